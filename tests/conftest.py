@@ -1,0 +1,52 @@
+"""Shared data, and the rule that nothing but a CUDA test may be skipped in CI."""
+
+import gzip
+import json
+import os
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+SHARED = Path(os.environ.get("DIALOGBENCH_SHARED", ROOT.parent / "shared")).resolve()
+
+
+def shared(relative):
+    path = SHARED / relative
+    if not path.exists():
+        pytest.skip(f"{path} is missing; set DIALOGBENCH_SHARED to the folder with data/ and oracles/")
+    return path
+
+
+@cache
+def oracle(name):
+    with gzip.open(shared(f"oracles/multiwoz/{name}.jsonl.gz")) as lines:
+        return [json.loads(line) for line in lines]
+
+
+@pytest.fixture(scope="session")
+def multiwoz():
+    return shared("data/multiwoz")
+
+
+@pytest.fixture(autouse=True)
+def scratch_folder(tmp_path, monkeypatch):
+    """Default run folders are relative, so no test runs in the checkout."""
+    monkeypatch.chdir(tmp_path)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("there is no CUDA device")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and os.environ.get("CI") == "true" and not item.get_closest_marker("cuda"):
+        report.outcome, report.longrepr = "failed", f"skipped in CI: {report.longrepr}"
+    return report
