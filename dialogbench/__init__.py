@@ -1,1 +1,36 @@
+"""A notebook-first workbench for training and comparing agents that talk.
+
+The names in `__all__` are the public interface. Each is imported on first use, so importing the package is quick.
+"""
+
 __version__ = "0.1.0"
+
+from importlib import import_module
+from typing import Any
+
+_HOMES = {
+    "algos.dqfd": ["DQfD"],
+    "algos.dqn": ["DQN"],
+    "algos.gdpl": ["GDPL"],
+    "algos.learner": ["Learner", "LearnerSettings", "Phase", "Rollout"],
+    "algos.mle": ["MLE"],
+    "algos.pg": ["PG"],
+    "algos.ppo": ["PPO"],
+    "core.errors": ["DialogbenchError"],
+    "runs.convlab2": ["export_convlab2"],
+    "runs.evaluate": ["evaluate", "make", "score"],
+    "runs.run": ["Run", "load"],
+    "runs.train": ["train"],
+}
+_MODULES = {name: module for module, names in _HOMES.items() for name in names}
+__all__ = sorted(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'dialogbench' has no attribute {name!r}")
+    return getattr(import_module(f"dialogbench.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

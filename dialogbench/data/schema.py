@@ -148,14 +148,12 @@ def read_schema(folder: Path) -> dict[str, dict[str, Any]]:
     return domains
 
 
-def _own_goals(folder: Path, world: World) -> tuple[dict[str, list[Goal]], list[Path]]:
+def _own_goals(folder: Path, world: World) -> dict[str, list[Goal]]:
     """Goals by split. A single file is divided 70/10/20 by content, so equal goals share a split."""
     paths = {split: path for split in SPLITS if (path := folder / f"goals.{split}.jsonl").exists()}
     single = folder / "goals.jsonl"
     if not single.exists():
-        return {split: read_records(path, lambda r: goal_of(world, r)) for split, path in paths.items()}, [
-            *paths.values()
-        ]
+        return {split: read_records(path, lambda r: goal_of(world, r)) for split, path in paths.items()}
     if paths:
         raise DialogbenchError(f"{folder} has both goals.jsonl and goals by split. Keep one kind.")
     goals: dict[str, list[Goal]] = {split: [] for split in SPLITS}
@@ -167,23 +165,26 @@ def _own_goals(folder: Path, world: World) -> tuple[dict[str, list[Goal]], list[
             f"{single} has too few distinct goals to divide: none is left for {empty[0]}. "
             "Add more, or rename it goals.test.jsonl to train on sampled goals."
         )
-    return goals, [single]
+    return goals
+
+
+def folder_files(folder: Path) -> list[Path]:
+    """The files that `read_folder` reads."""
+    optional = [folder / f"{name}.jsonl" for name in ("goals", *(f"goals.{split}" for split in SPLITS), "dialogues")]
+    tables = [entry["table"] for entry in read_schema(folder).values()]
+    return [folder / "schema.toml", *tables, *filter(Path.exists, optional)]
 
 
 def read_folder(folder: Path, name: str = "custom") -> World:
     """The world that `folder/schema.toml` describes."""
-    domains, paths = [], [folder / "schema.toml"]
+    domains, schema, logs = [], folder / "schema.toml", folder / "dialogues.jsonl"
     for domain, entry in read_schema(folder).items():
-        with located(f"{paths[0]}, [domains.{domain}]"):
+        with located(f"{schema}, [domains.{domain}]"):
             slots = slots_of(entry)
         sheet = read_table(entry["table"], [slot.name for slot in slots if not slot.book])
         domains.append(domain_from(domain, slots, sheet, "".join(_names(entry, "name"))))
-        paths.append(entry["table"])
     if sum(len(domain.slots) for domain in domains) > MAX_SLOTS:
-        raise DialogbenchError(f"{paths[0]}: a world may have at most {MAX_SLOTS} slots in all.")
-    world = World(name, tuple(domains))
-    goals, goal_paths = _own_goals(folder, world)
-    logs = folder / "dialogues.jsonl"
-    paths += goal_paths + [logs] * logs.exists()
+        raise DialogbenchError(f"{schema}: a world may have at most {MAX_SLOTS} slots in all.")
+    world = World(name, tuple(domains), {path.name: digest(read_bytes(path)) for path in folder_files(folder)})
     corpus = (lambda: read_transcripts(logs, world, needs_goal=False)) if logs.exists() else None
-    return replace(world, goals=goals, corpus=corpus, hashes={path.name: digest(read_bytes(path)) for path in paths})
+    return replace(world, goals=_own_goals(folder, world), corpus=corpus)

@@ -9,6 +9,7 @@ __all__ = []
 import math
 import re
 import unicodedata
+from functools import lru_cache
 
 BLANKS = frozenset({"", "dontcare", "dont care", "don't care", "do n't care", "not mentioned"})
 UNKNOWN = "unknown"
@@ -41,6 +42,7 @@ def tidy(text: str) -> str:
     return text if time is None else clock(time)
 
 
+@lru_cache(maxsize=1 << 14)
 def fold(text: str) -> str:
     """`text` as it is compared. A cell that holds `?` has the true value `unknown`."""
     text = tidy(text).casefold()

@@ -7,11 +7,12 @@ __all__ = []
 
 # %% ../../nbs/data/01_world.ipynb #2639d7a0
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from functools import cached_property
 from typing import Any
 
 from dialogbench.core.errors import DialogbenchError, unknown
+from dialogbench.core.files import digest
 
 # %% ../../nbs/data/01_world.ipynb #267a7786
 Act = Sequence[str]
@@ -108,6 +109,11 @@ class World:
     def by_label(self) -> dict[str, Domain]:
         """Domains by the labels that acts use."""
         return {domain.label: domain for domain in self.domains}
+
+    @cached_property
+    def content_hash(self) -> str:
+        """A hash of the schema and the tables as read, however their files were saved."""
+        return digest([(d.name, d.entity, [astuple(slot) for slot in d.slots], d.columns) for d in self.domains])
 
     @cached_property
     def booking_slots(self) -> dict[str, str]:

@@ -15,9 +15,9 @@ from dialogbench.core.errors import DialogbenchError, choose
 from dialogbench.core.interfaces import Array, Step
 from dialogbench.data.world import Act, Goal
 from dialogbench.envs.acts.engine.packing import pack_act, pack_goals
-from dialogbench.envs.acts.engine.records import DIALOGUE, MAX_ACTS, OUTCOME, Packed, Record
+from dialogbench.envs.acts.engine.records import DIALOGUE, MAX_ACTS, OUTCOME, WORK, Packed, Record
 from dialogbench.envs.acts.engine.systems import SYSTEMS
-from dialogbench.envs.acts.engine.turn import AGENDA, BITS, INDEX, NOBODY, ORDERS, Batch, compiled_play
+from dialogbench.envs.acts.engine.turn import AGENDA, BITS, INDEX, NOBODY, ORDERS, Batch, compiled_play, engine_hash
 from dialogbench.envs.acts.game import Game
 from dialogbench.envs.acts.protocols import ActSettings
 
@@ -35,12 +35,13 @@ class Dialogues:
         self.states, self.orders = np.zeros(size, DIALOGUE), np.zeros(1, ORDERS)[0]
         self.orders.seed, self.orders.shuffle = seed, shuffle
         self.bits, self.indices = np.zeros((size, game.spec.actions), bool), np.zeros(size, np.int64)
+        self._work, self._final_obs = np.zeros(1, WORK)[0], np.empty((size, game.spec.observations), np.float32)
 
     @property
     def packed(self) -> Packed:
         """The world as the engine sees it."""
         layout = self.game.layout
-        return Packed(self.rules, layout.domains, layout.slots, layout.entries, *self.lexicon.arrays())
+        return Packed(self.rules, self._work, layout.domains, layout.slots, layout.entries, *self.lexicon.arrays())
 
     def play(
         self,
@@ -51,7 +52,7 @@ class Dialogues:
         advise: bool = False,
         restart: bool = False,
     ) -> Batch:
-        """Run the engine once. The arrays that it writes are new each time, so callers may keep them."""
+        """Run the engine once. But for `final_obs`, the arrays that it writes are new, so callers may keep them."""
         orders, size, width = self.orders, self.size, self.game.spec.observations
         orders.system, orders.user, orders.ended = system, user, 0
         orders.begin, orders.advise, orders.restart = begin, advise, restart
@@ -66,8 +67,8 @@ class Dialogues:
             mask_rows=np.empty(size, np.int64),
             rewards=np.empty(size, np.float64),
             outcomes=np.empty(size, OUTCOME),
-            final_obs=np.empty((size * restart, width), np.float32),
-            final_mask_rows=np.empty(size * restart, np.int64),
+            final_obs=self._final_obs,
+            final_mask_rows=np.empty(size, np.int64),
         )
         compiled_play()(self.packed, batch, orders)
         return batch
@@ -129,9 +130,15 @@ class ActEnv:
         success = outcomes["ended"] & outcomes["success"]
         truncated = outcomes["timed_out"] & ~success
         return Step(
-            batch.obs, batch.masks[batch.mask_rows], batch.rewards.astype(np.float32), outcomes["ended"] & ~truncated,
-            truncated, success.astype(np.float32), batch.final_obs[:ended], batch.masks[batch.final_mask_rows[:ended]],
-        )  # fmt: skip
+            obs=batch.obs,
+            mask=batch.masks.take(batch.mask_rows, axis=0),
+            reward=batch.rewards.astype(np.float32),
+            terminated=outcomes["ended"] & ~truncated,
+            truncated=truncated,
+            success=success.astype(np.float32),
+            final_obs=batch.final_obs[:ended].copy(),
+            final_mask=batch.masks.take(batch.final_mask_rows[:ended], axis=0),
+        )
 
     def advice(self, system: str = "rule") -> Array:
         """The acts that a scripted system would choose now, one bit per act."""
@@ -153,12 +160,13 @@ class ActEnv:
 
     def state_dict(self) -> dict[str, Any]:
         """The live dialogues."""
-        return {
-            "states": self._dialogues.states.view(np.uint8).copy(),
-            "next": int(self._dialogues.orders.next_episode),
-        }
+        states = self._dialogues.states.view(np.uint8).copy()
+        return {"states": states, "next": int(self._dialogues.orders.next_episode), "engine": engine_hash()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a `state_dict`."""
+        """Go on from a `state_dict`. Dialogues that another version of the engine began are replaced by new ones."""
+        if state["engine"] != engine_hash():
+            self._dialogues.begin(state["next"])
+            return
         self._dialogues.states.view(np.uint8)[:] = state["states"]
         self._dialogues.orders.next_episode = state["next"]

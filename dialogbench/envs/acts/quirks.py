@@ -8,9 +8,10 @@ __all__ = []
 # %% ../../../nbs/envs/acts/01_quirks.ipynb #87f57c90
 import re
 from collections.abc import Sequence
+from functools import cache, lru_cache
 
 from dialogbench.data.values import BLANKS
-from dialogbench.data.world import BOOKING, Domain
+from dialogbench.data.world import BOOKING, Domain, Slot
 
 VENUES = ("attraction", "restaurant", "train", "hotel")
 """Domains whose match counts are observed, and that `Booking` acts can refer to."""
@@ -46,6 +47,13 @@ def system_can_say(domain: str, slot: str) -> bool:
     return slot == "none" or slot in SYSTEM_SAYS.get(domain, "").split()
 
 
+def user_can_say(domain: Domain, slot: Slot) -> bool:
+    """An attraction's price range is the one real slot that the user cannot name."""
+    real = slot in domain.slots and (domain.label, slot.label) != ("Attraction", "Price")
+    return real or slot.label in ("none", "Choice", "NotBook")
+
+
+@cache
 def is_scored(domain: str, slot: str) -> bool:
     """Whether telling this slot counts towards precision and recall."""
     if domain == "Taxi":
@@ -152,6 +160,7 @@ def _common(a: str, b: str) -> int:
     return row[-1]
 
 
+@lru_cache(maxsize=1 << 16)
 def similar(a: str, b: str) -> bool:
     """Whether the similarity of two strings rounds to 60 or more."""
     short, long = sorted((a.strip().lower(), b.strip().lower()), key=len)

@@ -8,10 +8,10 @@ __all__ = []
 # %% ../../../../nbs/envs/acts/engine/05_agenda.ipynb #401603db
 import numpy as np
 
+from dialogbench.envs.acts.engine.compiling import rule
 from dialogbench.envs.acts.engine.records import (
     BOOKED,
     BYE,
-    DOMAIN,
     FIELD,
     INFORM,
     NONE,
@@ -24,7 +24,6 @@ from dialogbench.envs.acts.engine.records import (
     below,
     discard,
     record,
-    rule,
     uniform,
 )
 from dialogbench.envs.acts.protocols import PROFILES, Profile
@@ -63,22 +62,16 @@ def give_up(w: Packed, d: Record) -> None:
 def fill_agenda(w: Packed, d: Record) -> None:
     """Stack each domain's constraints in random order, the first domain on top."""
     give_up(w, d)
-    for i in range(d.goal.n - 1, -1, -1):
-        if d.goal.at[i].intent != DOMAIN:
-            continue
-        domain, count = w.domains[w.slots[d.goal.at[i].slot].domain], 0
-        for s in range(domain.fields, domain.end):
-            if (
-                w.slots[s].search
-                and d.slots[s].active
-                and (d.slots[s].wanted or d.slots[s].first or not w.rules.quirks)
-            ):
+    for i in range(d.goal_domains - 1, -1, -1):
+        domain, count = w.domains[d.order[i]], 0
+        for s in range(domain.fields, domain.searched):
+            if d.slots[s].active and (d.slots[s].wanted or d.slots[s].first or not w.rules.quirks):
                 place = below(d, USER_STREAM, count + 1)
-                d.scratch[count] = d.scratch[place]
-                d.scratch[place] = s
+                w.work.scratch[count] = w.work.scratch[place]
+                w.work.scratch[place] = s
                 count += 1
         for j in range(count):
-            _stack(w, d, INFORM, int(d.scratch[j]), int(d.slots[d.scratch[j]].active))
+            _stack(w, d, INFORM, w.work.scratch[j], d.slots[w.work.scratch[j]].active)
         add(d.agenda, INFORM, domain.first + NONE, 0)
 
 
@@ -106,39 +99,36 @@ def is_open(w: Packed, d: Record, s: int) -> bool:
 
 
 @rule
-def has_questions(w: Packed, d: Record, k: int) -> bool:
-    """Whether any answer is open in domain `k`."""
-    for s in range(w.domains[k].fields, w.domains[k].end):
-        if is_open(w, d, s):
-            return True
-    return False
+def store_answer(w: Packed, d: Record, s: int, value: int) -> None:
+    """Keep an answer, or forget it with 0, and keep count of the domain's open questions."""
+    was_open = is_open(w, d, s)
+    d.slots[s].answer = value
+    d.domains[w.slots[s].domain].questions += int(is_open(w, d, s)) - int(was_open)
 
 
 @rule
-def outstanding(w: Packed, d: Record) -> int:
+def outstanding(d: Record) -> int:
     """The first goal domain with something left to do, or -1 if the user is satisfied."""
-    for i in range(d.goal.n):
-        if d.goal.at[i].intent == DOMAIN:
-            k = int(w.slots[d.goal.at[i].slot].domain)
-            state = d.domains[k]
-            if state.whim or (state.books and not state.believes_booked) or has_questions(w, d, k):
-                return k
+    for i in range(d.goal_domains):
+        state = d.domains[d.order[i]]
+        if state.questions or state.whim or (state.books and not state.believes_booked):
+            return int(d.order[i])
     return -1
 
 
 @rule
 def plan(w: Packed, d: Record, k: int) -> None:
     """Push the open requests of domain `k`, or else its booking details, unless they are stacked already."""
-    asking = has_questions(w, d, k)
+    asking = d.domains[k].questions > 0
     if has_stacked(w, d, k, REQUEST if asking else INFORM, not asking):
         return
     for i in range(d.goal.n):
         item = d.goal.at[i]
         s = int(item.slot)
         if w.slots[s].domain == k and asking and item.intent == REQT and is_open(w, d, s):
-            push(w, d, REQUEST, s, int(w.slots[s].ask))
+            push(w, d, REQUEST, s, w.slots[s].ask)
         elif w.slots[s].domain == k and not asking and item.intent == BOOKED:
-            push(w, d, INFORM, s, int(d.slots[s].active))
+            push(w, d, INFORM, s, d.slots[s].active)
 
 # %% ../../../../nbs/envs/acts/engine/05_agenda.ipynb #40144a0f
 @rule

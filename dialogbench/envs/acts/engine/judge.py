@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../../../nbs/envs/acts/engine/07_judge.ipynb #7bee3302
 from dialogbench.envs.acts.engine.agenda import outstanding
+from dialogbench.envs.acts.engine.compiling import rule
 from dialogbench.envs.acts.engine.lexicaliser import in_domain
 from dialogbench.envs.acts.engine.lookup import cell, load_query, next_match, row_meets, satisfies
 from dialogbench.envs.acts.engine.records import (
@@ -20,7 +21,6 @@ from dialogbench.envs.acts.engine.records import (
     Packed,
     Record,
     remove,
-    rule,
 )
 
 # %% ../../../../nbs/envs/acts/engine/07_judge.ipynb #d949f050
@@ -46,15 +46,15 @@ def _detail(w: Packed, d: Record, s: int) -> int:
     for i in range(min(d.reply.n, w.rules.acts_heard)):
         act = d.reply.at[i]
         confirms = act.intent == BOOK or act.intent == OFFERBOOKED
-        if confirms and in_domain(w, int(act.slot), int(d.topic)) == s and w.terms[act.value].fact:
+        if confirms and in_domain(w, act.slot, d.topic) == s and w.terms[act.value].fact:
             value = int(act.value)
     return value
 
 
 @rule
 def _is_refused(w: Packed, d: Record, k: int) -> bool:
-    for s in range(w.domains[k].fields, w.domains[k].end):
-        if w.slots[s].book and d.slots[s].first and w.terms[_detail(w, d, s)].text == w.terms[d.slots[s].first].text:
+    for s in range(w.domains[k].details, w.domains[k].end):
+        if d.slots[s].first and w.terms[_detail(w, d, s)].text == w.terms[d.slots[s].first].text:
             return True
     return False
 
@@ -71,7 +71,7 @@ def refuse_bookings(w: Packed, d: Record) -> None:
         act = d.reply.at[i - 1]
         act.intent, act.slot, act.value = NOBOOK, w.domains[w.rules.booking].first + NONE, 0
         for j in range(d.reply.n - 1, -1, -1):
-            s = in_domain(w, int(d.reply.at[j].slot), int(d.topic))
+            s = in_domain(w, d.reply.at[j].slot, d.topic)
             confirms = d.reply.at[j].intent == BOOK or d.reply.at[j].intent == OFFERBOOKED
             if s >= 0 and w.slots[s].domain == k and (confirms or w.slots[s].kind == REF):
                 remove(d.reply, j)
@@ -88,10 +88,10 @@ def _book(w: Packed, d: Record, k: int, row: int) -> None:
         return
     state.believes_booked = True
     state.rebooked |= state.row != row
-    for s in range(w.domains[k].fields, w.domains[k].end):
-        if w.slots[s].book and first:
+    for s in range(w.domains[k].details, w.domains[k].end):
+        if first:
             d.slots[s].booked_with = _detail(w, d, s)
-        elif w.slots[s].book:
+        else:
             state.rebooked |= w.terms[_detail(w, d, s)].text != w.terms[d.slots[s].booked_with].text
 
 
@@ -128,14 +128,14 @@ def note_reply(w: Packed, d: Record) -> None:
             d.current = w.slots[act.slot].domain
         k = _booked_domain(w, d, i)
         if k >= 0 and heard:
-            _book(w, d, k, int(act.value))
+            _book(w, d, k, act.value)
         if act.intent > BOOK or w.slots[act.slot].kind != FIELD:
             continue
         if w.slots[act.slot].scored and act.intent != BOOK and not w.terms[act.value].blank:
-            _note_form(w, d, int(act.slot), int(act.value))
-        s = in_domain(w, int(act.slot), int(d.topic))
-        if s >= 0 and w.terms[act.value].fact and w.slots[s].user_says:
-            _note_fact(w, d, s, int(act.value), heard)
+            _note_form(w, d, act.slot, act.value)
+        s = in_domain(w, act.slot, d.topic)
+        if s >= 0 and w.terms[act.value].fact and not w.slots[s].mute:
+            _note_fact(w, d, s, act.value, heard)
     d.outcome.acts += d.reply.n
 
 # %% ../../../../nbs/envs/acts/engine/07_judge.ipynb #4823083f
@@ -161,8 +161,8 @@ def _judge_strictly(w: Packed, d: Record, k: int) -> bool:
             fine &= w.terms[slot.booked_with].text == w.terms[slot.wanted].text
     load_query(w, d, k, True)
     if state.row >= 0 or w.domains[k].rows == 0:
-        right = _right_answers(w, d, k, int(state.row))
-        fine &= state.row < 0 or row_meets(w, d.query, int(state.row))
+        right = _right_answers(w, d, k, state.row)
+        fine &= state.row < 0 or row_meets(w, w.work.query, state.row)
     else:
         right, row = 0, next_match(w, d, k, 0)
         while row >= 0:
@@ -175,21 +175,21 @@ def _judge_strictly(w: Packed, d: Record, k: int) -> bool:
 
 # %% ../../../../nbs/envs/acts/engine/07_judge.ipynb #34dfc933
 @rule
-def _similar(w: Packed, d: Record, a: Record, b: Record) -> bool:
+def _similar(w: Packed, a: Record, b: Record) -> bool:
     """As `quirks.similar`."""
     short, long = (a, b) if a.length <= b.length else (b, a)
     for start in range(long.length if short.length else 0):
         window = min(short.length, long.length - start)
         for j in range(window + 1):
-            d.scratch[j] = 0
+            w.work.scratch[j] = 0
         for i in range(short.length):
             diagonal = 0
             for j in range(window):
-                above = int(d.scratch[j + 1])
+                above = int(w.work.scratch[j + 1])
                 equal = w.pool[short.chars + i] == w.pool[long.chars + start + j]
-                d.scratch[j + 1] = diagonal + 1 if equal else max(above, int(d.scratch[j]))
+                w.work.scratch[j + 1] = diagonal + 1 if equal else max(above, int(w.work.scratch[j]))
                 diagonal = above
-        if 400 * d.scratch[window] >= 119 * (short.length + window):
+        if 400 * w.work.scratch[window] >= 119 * (short.length + window):
             return True
     return False
 
@@ -201,9 +201,7 @@ def _agrees(w: Packed, d: Record, k: int, row: int) -> bool:
         answer, true = int(d.slots[s].answer if d.slots[s].answer else w.slots[s].ask), cell(w, s, row)
         if not d.slots[s].asked or true == 0 or w.terms[true].wild or w.terms[answer].blank or answer == true:
             continue
-        if not (
-            satisfies(w, s, true, answer) if w.slots[s].direction else _similar(w, d, w.terms[answer], w.terms[true])
-        ):
+        if not (satisfies(w, s, true, answer) if w.slots[s].direction else _similar(w, w.terms[answer], w.terms[true])):
             return False
     return True
 
@@ -213,7 +211,7 @@ def _is_consistent(w: Packed, d: Record, k: int) -> bool:
     state = d.domains[k]
     load_query(w, d, k, True)
     if state.books and state.row >= 0:
-        return row_meets(w, d.query, int(state.row)) and _agrees(w, d, k, int(state.row))
+        return row_meets(w, w.work.query, state.row) and _agrees(w, d, k, state.row)
     row = next_match(w, d, k, 0)
     while row >= 0 and w.domains[k].venue and not _agrees(w, d, k, row):
         row = next_match(w, d, k, row + 1)
@@ -241,7 +239,7 @@ def judge(w: Packed, d: Record) -> bool:
     outcome, current = d.outcome, False
     outcome.tp = outcome.fn = 0
     outcome.fp = d.unasked if w.rules.quirks else outcome.extra
-    outcome.success, outcome.complete = True, outstanding(w, d) < 0
+    outcome.success, outcome.complete = True, outstanding(d) < 0
     for k in range(w.rules.domains):
         state = d.domains[k]
         if state.in_goal:

@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../../../nbs/envs/acts/engine/04_lexicaliser.ipynb #e09dbc16
 from dialogbench.core.interfaces import Array
+from dialogbench.envs.acts.engine.compiling import rule
 from dialogbench.envs.acts.engine.lookup import cell, count_matches
 from dialogbench.envs.acts.engine.records import (
     CHOICE,
@@ -22,7 +23,6 @@ from dialogbench.envs.acts.engine.records import (
     Packed,
     Record,
     add,
-    rule,
 )
 
 # %% ../../../../nbs/envs/acts/engine/04_lexicaliser.ipynb #e060ff48
@@ -66,10 +66,10 @@ def _quirky_value(w: Packed, d: Record, intent: int, spoken: int, s: int, rank: 
 def say(w: Packed, d: Record, intent: int, spoken: int, rank: int) -> None:
     """Add an act to the reply, with its value."""
     kind = w.slots[spoken].kind
-    s = in_domain(w, spoken, int(d.venue if w.rules.quirks else d.topic))
+    s = in_domain(w, spoken, d.venue if w.rules.quirks else d.topic)
     value = 0
     if kind == CHOICE:
-        value = count_matches(w, d, int(w.slots[s].domain)) if s >= 0 else NO_COUNT
+        value = count_matches(w, d, w.slots[s].domain) if s >= 0 else NO_COUNT
     elif kind == REF:
         value = UNFILLED_REF if s < 0 and w.rules.quirks else NO_REF
         if s >= 0 and w.slots[s].system_says and w.domains[w.slots[s].domain].bookable:
@@ -88,7 +88,7 @@ def say(w: Packed, d: Record, intent: int, spoken: int, rank: int) -> None:
 def say_entry(w: Packed, d: Record, index: int) -> None:
     """Add one vocabulary entry to the reply."""
     entry = w.entries[index]
-    say(w, d, int(entry.intent), int(entry.slot), int(entry.rank))
+    say(w, d, entry.intent, entry.slot, entry.rank)
 
 
 @rule

@@ -8,7 +8,8 @@ __all__ = []
 # %% ../../../../nbs/envs/acts/engine/02_lookup.ipynb #40f61ace
 import numpy as np
 
-from dialogbench.envs.acts.engine.records import RANKS, Packed, Record, add, rule
+from dialogbench.envs.acts.engine.compiling import rule
+from dialogbench.envs.acts.engine.records import RANKS, Packed, Record, add
 
 ALL = 1 << 30
 _BIT_PLACES = np.zeros(37, np.int64)
@@ -62,21 +63,21 @@ def row_meets(w: Packed, query: Record, row: int) -> bool:
 
 @rule
 def load_query(w: Packed, d: Record, k: int, of_goal: bool) -> None:
-    """Set `d.query` to the system's belief about domain `k`, or to the user's true constraints."""
-    d.query.n = 0
-    for s in range(w.domains[k].fields, w.domains[k].end):
+    """Set `w.work.query` to the system's belief about domain `k`, or to the user's true constraints."""
+    w.work.query.n = 0
+    for s in range(w.domains[k].fields, w.domains[k].searched):
         value = d.slots[s].wanted if of_goal else d.slots[s].belief
         if w.terms[value].constrains:
-            add(d.query, 0, s, value)
+            add(w.work.query, 0, s, value)
 
 # %% ../../../../nbs/envs/acts/engine/02_lookup.ipynb #387b3773
 @rule
 def _scan_list(w: Packed, d: Record, rare: Record, start: int, limit: int) -> int:
     count = 0
     for at in range(_first_listed(w, rare, start), rare.rows + rare.row_count):
-        if row_meets(w, d.query, int(w.pool[at])):
+        if row_meets(w, w.work.query, w.pool[at]):
             if count < RANKS:
-                d.hits[count] = w.pool[at]
+                w.work.hits[count] = w.pool[at]
             count += 1
             if count == limit:
                 break
@@ -89,17 +90,17 @@ def _scan_bits(w: Packed, d: Record, rows: int, start: int, limit: int) -> int:
     for word in range(start >> 5, (rows + 31) >> 5):
         bits = (1 << min(32, rows - 32 * word)) - (1 << max(0, start - 32 * word))
         bounded = False
-        for i in range(d.query.n):
-            if w.slots[d.query.at[i].slot].direction:
+        for i in range(w.work.query.n):
+            if w.slots[w.work.query.at[i].slot].direction:
                 bounded = True
             else:
-                bits &= int(w.pool[w.terms[d.query.at[i].value].rows + word])
+                bits &= int(w.pool[w.terms[w.work.query.at[i].value].rows + word])
         while bits:
             row = 32 * word + int(_BIT_PLACES[(bits & -bits) % 37])
             bits &= bits - 1
-            if not bounded or row_meets(w, d.query, row):
+            if not bounded or row_meets(w, w.work.query, row):
                 if count < RANKS:
-                    d.hits[count] = row
+                    w.work.hits[count] = row
                 count += 1
                 if count == limit:
                     return count
@@ -108,22 +109,22 @@ def _scan_bits(w: Packed, d: Record, rows: int, start: int, limit: int) -> int:
 
 @rule
 def scan(w: Packed, d: Record, k: int, start: int, limit: int) -> int:
-    """Count up to `limit` matches of `d.query` from row `start` on. The first few go to `d.hits`."""
+    """Count up to `limit` matches of `w.work.query` from row `start` on. The first few go to `w.work.hits`."""
     rarest = 0
-    for i in range(d.query.n):
-        term = w.terms[d.query.at[i].value]
-        listed = not term.dense and w.slots[d.query.at[i].slot].direction == 0
+    for i in range(w.work.query.n):
+        term = w.terms[w.work.query.at[i].value]
+        listed = not term.dense and w.slots[w.work.query.at[i].slot].direction == 0
         if listed and (rarest == 0 or term.row_count < w.terms[rarest].row_count):
-            rarest = int(d.query.at[i].value)
+            rarest = int(w.work.query.at[i].value)
     if rarest:
         return _scan_list(w, d, w.terms[rarest], start, limit)
-    return _scan_bits(w, d, int(w.domains[k].rows), start, limit)
+    return _scan_bits(w, d, w.domains[k].rows, start, limit)
 
 
 @rule
 def next_match(w: Packed, d: Record, k: int, start: int) -> int:
-    """The first row from `start` on that meets `d.query`, or -1."""
-    return int(d.hits[0]) if scan(w, d, k, start, 1) else -1
+    """The first row from `start` on that meets `w.work.query`, or -1."""
+    return int(w.work.hits[0]) if scan(w, d, k, start, 1) else -1
 
 
 @rule

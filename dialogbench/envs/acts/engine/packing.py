@@ -50,6 +50,7 @@ def _all_domains(world: World, protocol: Protocol) -> list[tuple[Domain, list[Sl
     details = [Slot(name, label) for label, name in world.booking_slots.items()]
     mute = [slot for slot in details if slot.label in ("Name", "People", "Day", "Stay") and protocol.quirks]
     own = [(d, [*d.slots, *(slot for slot in mute if slot.label not in d.by_label)]) for d in world.domains]
+    own = [(domain, sorted(slots, key=lambda slot: (not slot.search, slot.book))) for domain, slots in own]
     shared = [(Domain(BOOKING, BOOKING, ()), details), (Domain(GENERAL, GENERAL, ()), [])]
     return [(domain, [Slot(word, word) for word in SPECIAL_SLOTS] + slots) for domain, slots in own + shared]
 
@@ -83,6 +84,7 @@ class Layout:
     def _describe_domain(self, k: int, domain: Domain, slot_count: int) -> None:
         info, first = self.domains[k], self.by_label[domain.label, "none"]
         info.first, info.fields, info.end = first, first + FIELD, first + slot_count
+        info.searched, info.details = info.fields + len(domain.having("search")), info.end - len(domain.having("book"))
         info.rows, info.entity = domain.size, self.by_name.get((domain.name, domain.entity), -1)
         info.bookable, info.journey = bool(domain.having("book")), any(slot.direction for slot in domain.slots)
         info.venue = domain.name in quirks.VENUES if self.protocol.quirks else info.bookable
@@ -104,7 +106,8 @@ class Layout:
             info.alias = self.by_label.get((BOOKING, slot.label), -1)
             info.detail = slot.name in quirks.DETAILS
             info.system_says = quirks.system_can_say(domain.label, slot.label)
-            info.user_says = slot in domain.slots or slot.name in ("none", "Choice", "NotBook")
+            info.mute = slot not in domain.slots
+            info.user_says = quirks.user_can_say(domain, slot)
             info.scored = quirks.is_scored(domain.label, slot.label) and domain.label != BOOKING
             info.costly, info.unchecked = slot.name in quirks.COSTLY, slot.name in quirks.UNCHECKED_IN_BOOKINGS
 

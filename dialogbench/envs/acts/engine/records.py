@@ -6,22 +6,15 @@
 __all__ = []
 
 # %% ../../../../nbs/envs/acts/engine/00_records.ipynb #a280950e
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple
 
 import numpy as np
-from numba.extending import register_jitable
 
 from dialogbench.core.interfaces import Array
 from dialogbench.data.world import MAX_DOMAINS, MAX_SLOTS
+from dialogbench.envs.acts.engine.compiling import rule
 
 Record = Any
-F = TypeVar("F", bound=Callable[..., Any])
-
-
-def rule(function: F) -> F:
-    """Make `function` callable from compiled code. Rules allocate nothing, so they need no reference counting."""
-    return cast(F, register_jitable(_nrt=False, error_model="numpy")(function))
 
 
 def record(**fields: Any) -> "np.dtype[Any]":
@@ -49,12 +42,13 @@ SURE, RANKS, MAX_ACTS = 255, 5, 256
 # %% ../../../../nbs/envs/acts/engine/00_records.ipynb #14c81876
 RULES = record(
     quirks="?", acts_heard="i4", domains="i4", slots="i4", booking="i4", general="i4",
-    profile="i4", noise="f8", confirm_below="f8", masked="?", reward="i4", act_cost="f8", fact_cost="f8",
+    profile="i4", noise="f8", confirm_below="f8", reward="i4", act_cost="f8", fact_cost="f8",
     system_bits="i4",  # where the system's last acts start in the observation
     turn_bit="i4",
 )  # fmt: skip
 DOMAIN_INFO = record(
-    first="i4", fields="i4", end="i4",  # its slots, and where those of kind FIELD begin
+    first="i4", end="i4",  # its slots: the four special ones, then search slots, other fields and booking details
+    fields="i4", searched="i4", details="i4",  # where the fields begin, the search slots end and the details begin
     rows="i4", entity="i4",
     venue="?",  # whether Booking acts can refer to it
     bookable="?", journey="?",  # a journey has times to compare
@@ -67,6 +61,7 @@ SLOT_INFO = record(
     search="?", request="?", book="?", direction="i4",
     detail="?",  # the user treats it as a booking detail
     names="?",  # it names an entity
+    mute="?",  # it is not really a slot of its domain
     system_says="?", user_says="?", scored="?", costly="?", unchecked="?",
     cells="i4",  # where its column of terms starts in the pool, or -1
     choices="i4", choice_count="i4",  # its possible terms, in the pool
@@ -86,11 +81,17 @@ TERM = record(
     chars="i4", length="i4",  # its spelling, in the pool
 )  # fmt: skip
 
+ITEM = record(intent="i2", slot="i2", value="i4")
+ITEMS = record(n="i8", at=(ITEM, MAX_ACTS))
+WORK = record(taken=ITEMS, query=ITEMS, hits=("i4", RANKS), scratch=("i4", 2 * MAX_ACTS))
+
 
 class Packed(NamedTuple):
     """A world as the engine sees it."""
 
     rules: Record
+    work: Record
+    """Room for a turn's rough work, which all dialogues share."""
     domains: Array
     slots: Array
     entries: Array
@@ -98,8 +99,6 @@ class Packed(NamedTuple):
     pool: Array
 
 # %% ../../../../nbs/envs/acts/engine/00_records.ipynb #57a96091
-ITEM = record(intent="i2", slot="i2", value="i4")
-ITEMS = record(n="i8", at=(ITEM, MAX_ACTS))
 SLOT_STATE = record(
     wanted="i4", first="i4", active="i4",  # the user's true value, its false start, and what it says now
     answer="i4", asked="?",  # the user's side of a request
@@ -108,7 +107,8 @@ SLOT_STATE = record(
     issued="i4",
 )  # fmt: skip
 DOMAIN_STATE = record(
-    in_goal="?", asks="?", books="?", trying="?", trying_book="?", believes_booked="?", whim="i4",  # the user's
+    in_goal="?", asks="?", books="?", trying="?", trying_book="?", believes_booked="?",  # the user's
+    questions="i4", whim="i4",
     spoken="?", count="i4", skip="i4", found=("i4", RANKS),  # the tracker's; count stops at RANKS
     row="i4", rebooked="?",  # the scorer's
 )  # fmt: skip
@@ -119,12 +119,12 @@ OUTCOME = record(
 DIALOGUE = record(
     outcome=OUTCOME, streams=("i8", 3), draws=("i8", 3), profile="i4",
     focus="i4", pushes="i4", refusals="i4", repeats="i4", last_said="i8",  # the user's
-    topic="i4", venue="i4",  # the tracker's
+    topic="i4", venue="i4", ready="?",  # the tracker's
     current="i4", unasked="i4", paid_fp="i4",  # the scorer's
+    goal_domains="i4", order=("i1", MAX_DOMAINS),
     said=ITEMS, reply=ITEMS, agenda=ITEMS, goal=ITEMS,
-    taken=ITEMS,  # the reply as the user groups it
     understood=ITEMS, confidence=("i2", MAX_ACTS),  # what the system made of `said`
-    query=ITEMS, hits=("i4", RANKS), scratch=("i4", 2 * MAX_ACTS),
+    blank_slot=SLOT_STATE,  # never written
     domains=(DOMAIN_STATE, MAX_DOMAINS + 2), slots=(SLOT_STATE, MAX_SLOTS + 7 * MAX_DOMAINS + MAX_SLOTS // 2),
 )  # fmt: skip
 

@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../../../nbs/envs/acts/engine/08_systems.ipynb #028ba340
 from dialogbench.core.interfaces import Array
+from dialogbench.envs.acts.engine.compiling import rule
 from dialogbench.envs.acts.engine.lexicaliser import say, say_entry
 from dialogbench.envs.acts.engine.lookup import cell, count_matches, load_query, next_match
 from dialogbench.envs.acts.engine.records import (
@@ -28,9 +29,7 @@ from dialogbench.envs.acts.engine.records import (
     Record,
     add,
     below,
-    rule,
 )
-from dialogbench.envs.acts.engine.tracker import ready_to_book
 
 SYSTEMS = ("rule", "terse", "random", "silent", "dump")
 RULE, TERSE, RANDOM, SILENT, DUMP = range(5)
@@ -65,48 +64,55 @@ def _ask_route(w: Packed, d: Record, k: int) -> None:
 def _serve(w: Packed, d: Record, k: int) -> None:
     """Answer the open requests, and go on with a booking that the user has begun."""
     domain, begun = w.domains[k], False
-    for s in range(domain.fields, domain.end):
-        begun |= w.slots[s].book and d.slots[s].belief != 0
+    for s in range(domain.fields, domain.details):
         if d.slots[s].open:
             say(w, d, INFORM, s, 1)
+    for s in range(domain.details, domain.end):
+        begun |= d.slots[s].belief != 0
     if d.reply.n or not begun or d.domains[k].row >= 0:
         return
-    if ready_to_book(w, d, k):
+    if d.ready:
         _say_booked(w, d)
-    for s in range(domain.fields, domain.end):
-        if w.slots[s].book and not d.slots[s].belief:
-            say(w, d, REQUEST, int(w.slots[s].alias), 1)
+    for s in range(domain.details, domain.end):
+        if not d.slots[s].belief:
+            say(w, d, REQUEST, w.slots[s].alias, 1)
 
 
 @rule
 def terse_reply(w: Packed, d: Record, k: int) -> None:
     """The first of these that has something to say: confirm, refuse, serve, name a match."""
     domain = w.domains[k]
-    for s in range(domain.fields, domain.end):
+    for s in range(domain.fields, domain.end if w.rules.noise else 0):
         if d.slots[s].belief and d.slots[s].sure < w.rules.confirm_below * SURE:
             say(w, d, CONFIRM, s, 1)
     if d.reply.n == 0 and d.domains[k].count == 0:
         _repeat_constraints(w, d, k, NOOFFER)
     if d.reply.n == 0 and w.rules.quirks and domain.journey and domain.rows:
-        _ask_route(w, d, k)  # ConvLab-2's user asks about a train before it has named the day
+        _ask_route(w, d, k)  # ConvLab-2's user asks about a train before it has named the day,
+        if d.reply.n:  # unless a count keeps it talking
+            say(w, d, INFORM, domain.first + CHOICE, 1)
     if d.reply.n == 0:
         _serve(w, d, k)
     if d.reply.n == 0 and domain.entity >= 0 and w.slots[domain.entity].system_says:
-        say(w, d, INFORM, int(domain.entity), 1)
+        say(w, d, INFORM, domain.entity, 1)
     if d.reply.n == 0:
         _say_general(w, d, REQMORE)
 
 
 @rule
 def dump_reply(w: Packed, d: Record, k: int) -> None:
-    """Everything at once."""
-    if ready_to_book(w, d, k):
+    """Everything at once. Under `strict`, a reply with room to spare is filled up from other domains."""
+    if d.ready:
         _say_booked(w, d)
     for s in range(w.domains[k].fields, w.domains[k].end):
         if w.slots[s].request:
             say(w, d, INFORM, s, 1)
     for s in range(w.domains[k].fields, w.domains[k].end):
         if not w.slots[s].request and not w.slots[s].book and w.slots[s].system_entry[INFORM] >= 0:
+            say(w, d, INFORM, s, 1)
+    for s in range(0 if w.rules.quirks else w.rules.slots):
+        slot = w.slots[s]
+        if d.reply.n < w.rules.acts_heard and slot.domain != k and slot.cells >= 0 and slot.request and not slot.search:
             say(w, d, INFORM, s, 1)
 
 
@@ -135,12 +141,12 @@ def _recommend(w: Packed, d: Record, k: int) -> None:
     for _ in range(below(d, SYSTEM_STREAM, count)):
         row = next_match(w, d, k, row + 1)
     if domain.venue:
-        _tell(w, d, RECOMMEND, int(domain.entity), row)
+        _tell(w, d, RECOMMEND, domain.entity, row)
     for _ in range(below(d, SYSTEM_STREAM, 3)):
         s = domain.fields + below(d, SYSTEM_STREAM, domain.end - domain.fields)
         while not w.slots[s].scored:
             s = domain.fields + below(d, SYSTEM_STREAM, domain.end - domain.fields)
-        _tell(w, d, RECOMMEND, int(s), row)
+        _tell(w, d, RECOMMEND, s, row)
 
 
 @rule
@@ -185,7 +191,7 @@ def convlab2_reply(w: Packed, d: Record, k: int) -> None:
     elif d.understood.at[0].intent == REQUEST and (matches or domain.journey):
         for i in range(d.understood.n if matches else 0):
             if w.slots[d.understood.at[i].slot].kind == FIELD:
-                say(w, d, INFORM, int(d.understood.at[i].slot), 1)
+                say(w, d, INFORM, d.understood.at[i].slot, 1)
     elif matches == 0:
         _repeat_constraints(w, d, k, NOOFFER)
     elif domain.journey and known >= 4:

@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../../../nbs/envs/acts/engine/03_tracker.ipynb #da4ec372
 from dialogbench.core.interfaces import Array
+from dialogbench.envs.acts.engine.compiling import rule
 from dialogbench.envs.acts.engine.lookup import load_query, scan
 from dialogbench.envs.acts.engine.records import (
     AFFIRM,
@@ -24,7 +25,6 @@ from dialogbench.envs.acts.engine.records import (
     Record,
     add,
     below,
-    rule,
     uniform,
 )
 
@@ -79,7 +79,7 @@ def transmit(w: Packed, d: Record) -> None:
         noisy = w.rules.noise > 0 and act.intent != BYE and w.slots[act.slot].kind == FIELD
         misheard = noisy and uniform(d, NOISE_STREAM) < w.rules.noise
         if misheard:
-            _add_misheard(w, d, int(act.intent), int(act.slot), int(act.value))
+            _add_misheard(w, d, act.intent, act.slot, act.value)
         else:
             add(d.understood, act.intent, act.slot, act.value)
         largest = uniform(d, NOISE_STREAM) ** (1 / 3) if noisy else 1.0
@@ -96,7 +96,7 @@ def refresh_matches(w: Packed, d: Record, k: int) -> None:
     load_query(w, d, k, False)
     state.count = scan(w, d, k, 0, RANKS)
     for rank in range(state.count):
-        state.found[rank] = d.hits[(rank + state.skip) % state.count]
+        state.found[rank] = w.work.hits[(rank + state.skip) % state.count]
 
 
 @rule
@@ -127,19 +127,20 @@ def track(w: Packed, d: Record) -> None:
             d.domains[k].skip += 1
         elif slot.search or slot.book:
             value = 0 if act.intent == DENY else int(w.terms[act.value].tracked)
-            _believe(w, d, int(act.slot), value, int(d.confidence[i]))
+            _believe(w, d, act.slot, value, d.confidence[i])
         if act.intent == ALTERNATIVE or (slot.search and act.intent != REQUEST):
             stale |= 1 << k
     for k in range(w.rules.domains):
         if stale >> k & 1:
             refresh_matches(w, d, k)
+    d.ready = d.topic >= 0 and _ready_to_book(w, d, d.topic)
 
 
 @rule
-def ready_to_book(w: Packed, d: Record, k: int) -> bool:
+def _ready_to_book(w: Packed, d: Record, k: int) -> bool:
     """Whether the system has heard every booking detail of domain `k`."""
-    for s in range(w.domains[k].fields, w.domains[k].end):
-        if w.slots[s].book and d.slots[s].belief == 0:
+    for s in range(w.domains[k].details, w.domains[k].end):
+        if d.slots[s].belief == 0:
             return False
     return bool(w.domains[k].bookable)
 
@@ -175,17 +176,17 @@ def observe(w: Packed, d: Record, obs: Array) -> None:
             obs[domain.topic_bit] = 1
         for s in range(domain.fields, domain.end if state.spoken else 0):
             slot, known = w.slots[s], d.slots[s]
-            if slot.filled_bit >= 0 and known.belief:
-                obs[slot.filled_bit] = 1
-            if slot.sure_bit >= 0 and known.belief:
-                obs[slot.sure_bit] = known.sure / SURE
-            if slot.open_bit >= 0 and known.open:
-                obs[slot.open_bit] = 1
+            if slot.filled_bit >= 0:
+                obs[slot.filled_bit] = known.belief != 0
+            if slot.sure_bit >= 0:
+                obs[slot.sure_bit] = known.sure * (1 / SURE)
+            if slot.open_bit >= 0:
+                obs[slot.open_bit] = known.open
     if w.rules.turn_bit >= 0:
         obs[w.rules.turn_bit] = min(6 * d.outcome.turn, SURE) / SURE
 
 
 @rule
-def mask_row(w: Packed, d: Record) -> int:
+def mask_row(d: Record) -> int:
     """Which of the world's few masks applies: it depends on the topic, and on whether it can be booked yet."""
-    return 0 if d.topic < 0 else 1 + 2 * int(d.topic) + (1 if ready_to_book(w, d, d.topic) else 0)
+    return 0 if d.topic < 0 else 1 + 2 * int(d.topic) + int(d.ready)

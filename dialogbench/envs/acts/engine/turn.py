@@ -16,6 +16,7 @@ import numba
 from dialogbench.core.files import cache_folder, digest
 from dialogbench.core.interfaces import Array
 from dialogbench.envs.acts.engine.agenda import HABITS, fill_agenda
+from dialogbench.envs.acts.engine.compiling import OPTIONS, bare, prefetch, rule
 from dialogbench.envs.acts.engine.judge import note_reply, refuse_bookings, reward
 from dialogbench.envs.acts.engine.lexicaliser import say_bits, say_entry
 from dialogbench.envs.acts.engine.records import (
@@ -25,6 +26,7 @@ from dialogbench.envs.acts.engine.records import (
     FAIL_INFO,
     IMPLIED,
     INFO,
+    RANKS,
     REQT,
     USER_STREAM,
     Packed,
@@ -33,7 +35,6 @@ from dialogbench.envs.acts.engine.records import (
     below,
     mix,
     record,
-    rule,
 )
 from dialogbench.envs.acts.engine.systems import scripted_reply
 from dialogbench.envs.acts.engine.tracker import (
@@ -41,7 +42,6 @@ from dialogbench.envs.acts.engine.tracker import (
     mask_row,
     observe,
     other_value,
-    refresh_matches,
     track,
     transmit,
 )
@@ -82,18 +82,18 @@ def _clear(w: Packed, d: Record) -> None:
     outcome.ended = outcome.timed_out = outcome.success = outcome.complete = False
     d.focus = d.topic = d.venue = d.current = -1
     d.refusals = d.repeats = d.last_said = d.unasked = d.paid_fp = d.pushes = 0
-    d.reply.n = d.said.n = d.understood.n = d.goal.n = 0
+    d.reply.n = d.said.n = d.understood.n = d.goal.n = d.goal_domains = 0
+    d.ready = False
     for s in range(w.rules.slots):
-        slot = d.slots[s]
-        slot.wanted = slot.first = slot.active = slot.answer = slot.belief = slot.sure = 0
-        slot.told = slot.told_at = slot.booked_with = slot.issued = 0
-        slot.asked = slot.open = slot.extra = slot.formed = False
+        d.slots[s] = d.blank_slot
     for k in range(w.rules.domains):
         state, domain = d.domains[k], w.domains[k]
         state.in_goal = state.asks = state.books = state.trying = state.trying_book = False
         state.believes_booked = state.spoken = state.rebooked = False
-        state.whim, state.skip, state.row = 0, 0, -1
-        refresh_matches(w, d, k)
+        state.questions, state.whim, state.skip, state.row = 0, 0, 0, -1
+        state.count = min(RANKS, max(1, domain.rows))
+        for rank in range(RANKS):
+            state.found[rank] = rank
         for s in range(domain.fields, domain.end if domain.rows == 0 else 0):
             if w.slots[s].request:
                 d.slots[s].issued = w.pool[w.slots[s].choices + below(d, USER_STREAM, w.slots[s].choice_count)]
@@ -105,11 +105,14 @@ def _adopt(w: Packed, d: Record, item: Record) -> None:
     slot, k = d.slots[item.slot], w.slots[item.slot].domain
     state = d.domains[k]
     add(d.goal, item.intent, item.slot, item.value)
-    state.in_goal = True
+    if not state.in_goal:
+        d.order[d.goal_domains], state.in_goal = k, True
+        d.goal_domains += 1
     state.asks |= item.intent == REQT
     state.books |= item.intent == BOOKED
     if item.intent == REQT:
         slot.asked = True
+        state.questions += 1
     elif item.intent == INFO or item.intent == BOOKED:
         slot.wanted = slot.active = item.value
     elif item.intent == IMPLIED:
@@ -119,9 +122,8 @@ def _adopt(w: Packed, d: Record, item: Record) -> None:
         slot.first = slot.active = item.value
         state.trying_book = True
     elif item.intent == FAIL_INFO:
-        for s in range(w.domains[k].fields, w.domains[k].end if not state.trying else 0):
-            if w.slots[s].search:
-                d.slots[s].active = 0
+        for s in range(w.domains[k].fields, w.domains[k].searched if not state.trying else 0):
+            d.slots[s].active = 0
         slot.first = slot.active = item.value
         state.trying = True
 
@@ -135,7 +137,7 @@ def _plant_whims(w: Packed, d: Record) -> None:
         state = d.domains[k]
         if item.intent != INFO or state.trying or state.whim or w.domains[k].rows == 0:
             continue
-        decoy = other_value(w, d, USER_STREAM, int(item.slot), int(item.value)) if below(d, USER_STREAM, 2) else 0
+        decoy = other_value(w, d, USER_STREAM, item.slot, item.value) if below(d, USER_STREAM, 2) else 0
         state.whim = CHANGES_MIND if decoy else WANTS_ANOTHER
         if decoy:
             d.slots[item.slot].active, state.trying = decoy, True
@@ -191,14 +193,27 @@ def _answer(w: Packed, d: Record, user: int) -> None:
     track(w, d)
 
 
+@rule
+def _warm(w: Packed, d: Record) -> None:
+    """Ask the memory for the parts of the next dialogue that its turn will need."""
+    for items in (d.said, d.reply, d.agenda, d.goal, d.understood):
+        prefetch(items)
+    prefetch(d.outcome)
+    prefetch(d.domains[max(0, d.topic)])
+    for s in range(w.domains[max(0, d.topic)].fields, w.domains[max(0, d.topic)].end):
+        prefetch(d.slots[s])
+
+
 def play(w: Packed, batch: Batch, orders: Record) -> None:
     """Carry out `orders` for every dialogue. One that has ended and is not restarted stays as it is."""
+    w = Packed(w.rules, w.work, bare(w.domains), bare(w.slots), bare(w.entries), bare(w.terms), bare(w.pool))
     for i in range(len(batch.dialogues)):
         d, starting = batch.dialogues[i], orders.begin
         batch.rewards[i] = 0
+        _warm(w, batch.dialogues[min(i + 1, len(batch.dialogues) - 1)])
         if not starting and not d.outcome.ended:
             if orders.system != NOBODY:
-                _compose(w, d, orders.system, batch.bits[i], batch.indices[i], batch.masks[mask_row(w, d)])
+                _compose(w, d, orders.system, batch.bits[i], batch.indices[i], batch.masks[mask_row(d)])
                 if orders.advise:
                     mark_reply(w, d, batch.bits[i], 0)
                     continue
@@ -209,7 +224,7 @@ def play(w: Packed, batch: Batch, orders: Record) -> None:
         batch.outcomes[i] = d.outcome
         if not starting and d.outcome.ended and orders.restart:
             observe(w, d, batch.final_obs[orders.ended])
-            batch.final_mask_rows[orders.ended] = mask_row(w, d)
+            batch.final_mask_rows[orders.ended] = mask_row(d)
             orders.ended += 1
             starting = True
         if starting:
@@ -217,17 +232,22 @@ def play(w: Packed, batch: Batch, orders: Record) -> None:
             if orders.user != NOBODY:
                 _answer(w, d, orders.user)
         observe(w, d, batch.obs[i])
-        batch.mask_rows[i] = mask_row(w, d)
+        batch.mask_rows[i] = mask_row(d)
 
 # %% ../../../../nbs/envs/acts/engine/09_turn.ipynb #06fe6531
 @cache
-def compiled_play() -> Callable[[Packed, Batch, Record], None]:
-    """`play`, compiled on first use and cached on disk."""
+def engine_hash() -> str:
+    """Changes whenever the compiled code might."""
     package = files("dialogbench")
     modules = [*(package / "envs/acts/engine").iterdir(), package / "envs/acts/protocols.py", package / "data/world.py"]
-    source = b"".join(m.read_bytes() for m in sorted(modules, key=lambda m: m.name) if m.name.endswith(".py"))
-    usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(cache_folder() / "engine" / digest(source))
+    return digest(b"".join(m.read_bytes() for m in sorted(modules, key=lambda m: m.name) if m.name.endswith(".py")))
+
+
+@cache
+def compiled_play() -> Callable[[Packed, Batch, Record], None]:
+    """`play`, compiled on first use and cached on disk."""
+    usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(cache_folder() / "engine" / engine_hash())
     try:
-        return cast(Callable[..., None], numba.njit(play, cache=True, nogil=True, _nrt=False, error_model="numpy"))
+        return cast(Callable[..., None], numba.njit(play, cache=True, nogil=True, **OPTIONS))
     finally:
         numba.config.CACHE_DIR = usual

@@ -6,7 +6,8 @@
 __all__ = []
 
 # %% ../../../../nbs/envs/acts/engine/06_user.ipynb #5b7ad828
-from dialogbench.envs.acts.engine.agenda import HABITS, busy, give_up, has_questions, outstanding, plan, pop_turn, push
+from dialogbench.envs.acts.engine.agenda import HABITS, busy, give_up, outstanding, plan, pop_turn, push, store_answer
+from dialogbench.envs.acts.engine.compiling import rule
 from dialogbench.envs.acts.engine.lexicaliser import in_domain
 from dialogbench.envs.acts.engine.lookup import satisfies
 from dialogbench.envs.acts.engine.records import (
@@ -35,7 +36,6 @@ from dialogbench.envs.acts.engine.records import (
     add,
     below,
     discard,
-    rule,
 )
 
 CHANGES_MIND, WANTS_ANOTHER = 1, 2
@@ -45,34 +45,37 @@ _INTENT_COUNT = len(INTENTS)
 # %% ../../../../nbs/envs/acts/engine/06_user.ipynb #89f87420
 @rule
 def _take_in(w: Packed, d: Record) -> None:
-    """Copy the reply to `d.taken`, group by group, with values as the user hears them."""
+    """Copy the reply to `w.work.taken`, group by group, with values as the user hears them."""
     heard = min(d.reply.n, w.rules.acts_heard)
     for i in range(heard):
         act = d.reply.at[i]
         nothing = w.slots[act.slot].kind == CHOICE and act.value == 0
-        d.scratch[i] = w.slots[act.slot].domain * _INTENT_COUNT + (NOOFFER if nothing else act.intent)
-    d.taken.n = 0
+        w.work.scratch[i] = w.slots[act.slot].domain * _INTENT_COUNT + (NOOFFER if nothing else act.intent)
+    w.work.taken.n = 0
     for first in range(heard):
-        group = d.scratch[first]
+        group = w.work.scratch[first]
         for i in range(first, heard if group >= 0 else 0):
-            if d.scratch[i] != group:
+            if w.work.scratch[i] != group:
                 continue
-            d.scratch[i] = -1
+            w.work.scratch[i] = -1
             act, slot = d.reply.at[i], w.slots[d.reply.at[i].slot]
             if slot.kind == CHOICE and act.value == 0:
-                add(d.taken, NOOFFER, w.domains[slot.domain].first + NONE, 0)
+                add(w.work.taken, NOOFFER, w.domains[slot.domain].first + NONE, 0)
             elif slot.system_says:
                 snapped = slot.kind == FIELD and slot.domain != w.rules.booking
-                add(d.taken, act.intent, act.slot, w.terms[act.value].heard if snapped else act.value)
+                add(w.work.taken, act.intent, act.slot, w.terms[act.value].heard if snapped else act.value)
                 if w.rules.quirks and d.domains[slot.domain].in_goal:
                     d.focus = slot.domain
 
 
 @rule
-def _group_end(w: Packed, d: Record, start: int) -> int:
-    first, end = d.taken.at[start], start + 1
-    while end < d.taken.n:
-        if d.taken.at[end].intent != first.intent or w.slots[d.taken.at[end].slot].domain != w.slots[first.slot].domain:
+def _group_end(w: Packed, start: int) -> int:
+    first, end = w.work.taken.at[start], start + 1
+    while end < w.work.taken.n:
+        if (
+            w.work.taken.at[end].intent != first.intent
+            or w.slots[w.work.taken.at[end].slot].domain != w.slots[first.slot].domain
+        ):
             break
         end += 1
     return end
@@ -89,7 +92,7 @@ def _subject(w: Packed, d: Record, s: int) -> int:
 def _reopen(w: Packed, d: Record, k: int) -> None:
     """Forget the answers in a domain: they were about the wrong entity."""
     for s in range(w.domains[k].fields, w.domains[k].end if not w.rules.quirks else 0):
-        d.slots[s].answer = 0
+        store_answer(w, d, s, 0)
 
 
 @rule
@@ -106,12 +109,11 @@ def _fall_back(w: Packed, d: Record, k: int) -> None:
             and w.slots[item.slot].domain == k
             and not _same(w, item.value, d.slots[item.slot].active)
         ):
-            push(w, d, INFORM, int(item.slot), int(item.value))
-    for s in range(w.domains[k].fields, w.domains[k].end):
-        if w.slots[s].search:
-            if d.slots[s].active and not d.slots[s].wanted and not w.rules.quirks:
-                push(w, d, INFORM, s, int(w.slots[s].dontcare))
-            d.slots[s].active = d.slots[s].wanted
+            push(w, d, INFORM, item.slot, item.value)
+    for s in range(w.domains[k].fields, w.domains[k].searched):
+        if d.slots[s].active and not d.slots[s].wanted and not w.rules.quirks:
+            push(w, d, INFORM, s, w.slots[s].dontcare)
+        d.slots[s].active = d.slots[s].wanted
     _reopen(w, d, k)
 
 
@@ -124,26 +126,26 @@ def _same(w: Packed, a: int, b: int) -> bool:
 def _restate(w: Packed, d: Record, k: int, start: int, end: int, booking: bool) -> None:
     """Say every constraint or booking detail again, and disown those that the refusal made up."""
     for i in range(start, end):
-        s = int(d.taken.at[i].slot)
-        if w.slots[s].search and not d.slots[s].active and w.terms[d.taken.at[i].value].fact:
-            push(w, d, INFORM, s, int(w.slots[s].dontcare))
+        s = int(w.work.taken.at[i].slot)
+        if w.slots[s].search and not d.slots[s].active and w.terms[w.work.taken.at[i].value].fact:
+            push(w, d, INFORM, s, w.slots[s].dontcare)
     for s in range(w.domains[k].fields, w.domains[k].end):
         if d.slots[s].active and w.slots[s].book == booking:
-            push(w, d, INFORM, s, int(d.slots[s].active))
+            push(w, d, INFORM, s, d.slots[s].active)
 
 
 @rule
 def _endure_refusal(w: Packed, d: Record, k: int, start: int, end: int) -> bool:
     """React to one NoOffer or NoBook group; false if the user gives up."""
-    state, booking = d.domains[k], d.taken.at[start].intent == NOBOOK
+    state, booking = d.domains[k], w.work.taken.at[start].intent == NOBOOK
     if not booking and state.trying:
         _fall_back(w, d, k)
     elif booking and state.trying_book:
         state.trying_book = False
-        for s in range(w.domains[k].fields, w.domains[k].end):
-            if w.slots[s].book and d.slots[s].first:
+        for s in range(w.domains[k].details, w.domains[k].end):
+            if d.slots[s].first:
                 d.slots[s].active = d.slots[s].wanted
-                push(w, d, INFORM, s, int(d.slots[s].wanted))
+                push(w, d, INFORM, s, d.slots[s].wanted)
     elif w.rules.quirks:
         return not (state.books if booking else state.asks)
     elif not booking or state.books:
@@ -166,14 +168,14 @@ def _hear_fact(w: Packed, d: Record, k: int, s: int, value: int) -> bool:
         return False
     if state.asked:
         if not busy(w, d, k):
-            state.answer = w.terms[value].stored
+            store_answer(w, d, s, w.terms[value].stored)
             discard(d.agenda, REQUEST, s)
         return False
     if not state.active or (w.rules.quirks and not state.wanted and not state.first):
         return False
-    if satisfies(w, s, value, int(state.active)) or (not w.rules.quirks and not w.terms[state.active].fact):
+    if satisfies(w, s, value, state.active) or (not w.rules.quirks and not w.terms[state.active].fact):
         return False
-    push(w, d, INFORM, s, int(state.active))
+    push(w, d, INFORM, s, state.active)
     if w.slots[s].search and w.domains[k].rows:
         _reopen(w, d, k)
     return True
@@ -187,7 +189,7 @@ def _hear_question(w: Packed, d: Record, k: int, s: int) -> None:
     else:
         answers = slot.search or (slot.book and d.domains[k].books)
     if answers:
-        push(w, d, INFORM, s, int(state.active if state.active else slot.dontcare))
+        push(w, d, INFORM, s, state.active if state.active else slot.dontcare)
 
 
 @rule
@@ -200,7 +202,7 @@ def _hear_confirmation(w: Packed, d: Record, s: int, value: int) -> None:
     if not _same(w, value, meant):
         push(w, d, INFORM, s, meant)
         if w.slots[s].search:
-            _reopen(w, d, int(w.slots[s].domain))
+            _reopen(w, d, w.slots[s].domain)
 
 
 @rule
@@ -208,36 +210,36 @@ def _hear_options(w: Packed, d: Record, k: int, start: int, end: int) -> None:
     """A Select group. ConvLab-2's user picks an option where it has no wish of its own; under `strict` it has none."""
     options = 0
     for i in range(start, end):
-        if w.slots[d.taken.at[i].slot].kind == CHOICE:
-            _hear_count(w, d, k, int(d.taken.at[i].value))
+        if w.slots[w.work.taken.at[i].slot].kind == CHOICE:
+            _hear_count(w, d, k, w.work.taken.at[i].value)
         else:
-            d.scratch[options] = i
+            w.work.scratch[options] = i
             options += 1
     if options == 0:
         return
-    s = int(d.taken.at[d.scratch[0]].slot)
+    s = int(w.work.taken.at[w.work.scratch[0]].slot)
     if w.slots[s].domain != k:
         return
     if not w.rules.quirks:
         _hear_question(w, d, k, s)
     elif d.slots[s].active:
-        push(w, d, INFORM, s, int(d.slots[s].active))
+        push(w, d, INFORM, s, d.slots[s].active)
     elif not busy(w, d, k):
-        picked = d.taken.at[d.scratch[below(d, USER_STREAM, options)]]
-        push(w, d, INFORM, int(picked.slot), int(picked.value))
+        picked = w.work.taken.at[w.work.scratch[below(d, USER_STREAM, options)]]
+        push(w, d, INFORM, picked.slot, picked.value)
         if d.slots[picked.slot].asked:
-            d.slots[picked.slot].answer = picked.value
+            store_answer(w, d, picked.slot, picked.value)
             discard(d.agenda, REQUEST, picked.slot)
 
 
 @rule
 def _hear_group(w: Packed, d: Record, k: int, start: int, end: int) -> None:
-    intent, corrected = d.taken.at[start].intent, False
+    intent, corrected = w.work.taken.at[start].intent, False
     if intent == SELECT:
         _hear_options(w, d, k, start, end)
         return
     for i in range(start, end):
-        s, value = in_domain(w, int(d.taken.at[i].slot), k), int(d.taken.at[i].value)
+        s, value = in_domain(w, w.work.taken.at[i].slot, k), int(w.work.taken.at[i].value)
         if s >= 0 and w.slots[s].kind == CHOICE and intent <= BOOK:
             _hear_count(w, d, k, value)
         elif s < 0 or w.slots[s].kind != FIELD:
@@ -255,25 +257,25 @@ def _hear_group(w: Packed, d: Record, k: int, start: int, end: int) -> None:
 @rule
 def _tidy_up(w: Packed, d: Record) -> None:
     """A name settles "any will do"; talk of booking is declined by a user who wants none."""
-    for i in range(d.taken.n):
-        act, slot = d.taken.at[i], w.slots[d.taken.at[i].slot]
+    for i in range(w.work.taken.n):
+        act, slot = w.work.taken.at[i], w.slots[w.work.taken.at[i].slot]
         is_name = slot.names and (slot.alias >= 0 and w.slots[slot.alias].system_says or not w.rules.quirks)
         if is_name and (act.intent == INFORM or act.intent == RECOMMEND):
             discard(d.agenda, INFORM, w.domains[slot.domain].first + CHOICE)
-        opens_group = i == 0 or _group_end(w, d, i - 1) == i
-        if slot.domain == w.rules.booking and opens_group and d.focus >= 0 and not d.domains[d.focus].books:
+        unwanted = slot.domain == w.rules.booking and d.focus >= 0 and not d.domains[d.focus].books
+        if unwanted and (i == 0 or _group_end(w, i - 1) == i):
             push(w, d, INFORM, w.domains[d.focus].first + NOTBOOK, 0)
 
 # %% ../../../../nbs/envs/acts/engine/06_user.ipynb #a29bbfba
 @rule
 def _look_ahead(w: Packed, d: Record) -> None:
     """Plan the next step. A fickle user follows its whim once its questions are answered, and then asks them again."""
-    k = outstanding(w, d)
+    k = outstanding(d)
     if k < 0:
         give_up(w, d)
     elif busy(w, d, k):
         return
-    elif has_questions(w, d, k) or not d.domains[k].whim:
+    elif d.domains[k].questions or not d.domains[k].whim:
         plan(w, d, k)
     elif d.domains[k].whim == CHANGES_MIND:
         _fall_back(w, d, k)
@@ -288,9 +290,11 @@ def _react(w: Packed, d: Record) -> None:
     _take_in(w, d)
     for refusals in (True, False):
         start = 0
-        while start < d.taken.n:
-            end, k = _group_end(w, d, start), _subject(w, d, int(d.taken.at[start].slot))
-            if k >= 0 and refusals == (d.taken.at[start].intent == NOOFFER or d.taken.at[start].intent == NOBOOK):
+        while start < w.work.taken.n:
+            end, k = _group_end(w, start), _subject(w, d, w.work.taken.at[start].slot)
+            if k >= 0 and refusals == (
+                w.work.taken.at[start].intent == NOOFFER or w.work.taken.at[start].intent == NOBOOK
+            ):
                 if not refusals:
                     _hear_group(w, d, k, start, end)
                 elif not _endure_refusal(w, d, k, start, end):
@@ -327,7 +331,7 @@ def user_move(w: Packed, d: Record) -> None:
         pop_turn(w, d)
     k = int(d.focus)
     describing = d.said.at[d.said.n - 1].intent == INFORM and not w.slots[d.said.at[d.said.n - 1].slot].detail
-    if habits.eager and describing and outstanding(w, d) == k and not busy(w, d, k):
+    if habits.eager and describing and outstanding(d) == k and not busy(w, d, k):
         d.pushes = 0
         plan(w, d, k)
         if d.pushes:
