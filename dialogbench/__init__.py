@@ -8,6 +8,8 @@ __version__ = "0.1.0"
 from importlib import import_module
 from typing import Any
 
+from gymnasium import register as _register
+
 _HOMES = {
     "algos.dqfd": ["DQfD"],
     "algos.dqn": ["DQN"],
@@ -17,13 +19,33 @@ _HOMES = {
     "algos.pg": ["PG"],
     "algos.ppo": ["PPO"],
     "core.errors": ["DialogbenchError"],
+    "data.drafting": ["draft_schema"],
+    "runs.checking": ["check"],
     "runs.convlab2": ["export_convlab2"],
     "runs.evaluate": ["evaluate", "make", "score"],
     "runs.run": ["Run", "load"],
     "runs.train": ["train"],
+    "views.curves": ["LiveCurves", "plot_curves"],
+    "views.failures": ["plot_failures"],
+    "views.report": ["show"],
+    "views.workbench": ["explore"],
 }
 _MODULES = {name: module for module, names in _HOMES.items() for name in names}
 __all__ = sorted(_MODULES)
+
+# An id's version is that of its protocol.
+for _name, _settings in {
+    "Town-v1": {"task": "town"},
+    "MultiWOZ-v1": {"task": "multiwoz"},
+    "MultiWOZConvLab2-v1": {"task": "multiwoz", "protocol": "convlab2"},
+    "Custom-v1": {"task": "custom"},
+}.items():
+    _register(
+        f"dialogbench/{_name}",
+        entry_point="dialogbench.runs.gym_ids:single",
+        vector_entry_point="dialogbench.runs.gym_ids:vector",
+        kwargs=_settings,
+    )
 
 
 def __getattr__(name: str) -> Any:

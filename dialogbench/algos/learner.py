@@ -188,7 +188,7 @@ class Learner:
 
     def state_dict(self) -> dict[str, Any]:
         """Everything needed to go on training."""
-        state = {}
+        state: dict[str, Any] = {}
         for name, part in vars(self).items():
             if isinstance(part, np.random.Generator):
                 state[name] = part.bit_generator.state

@@ -74,8 +74,8 @@ class Env(Protocol):
     spec: Spec
     num_envs: int
 
-    def reset(self) -> tuple[Array, Array]:
-        """Start again from episode 0; returns observations and masks."""
+    def reset(self, seed: int | None = None) -> tuple[Array, Array]:
+        """Start again from episode 0, with a new seed if one is given; returns observations and masks."""
 
     def observe(self) -> tuple[Array, Array]:
         """The current observations and masks."""

@@ -10,7 +10,7 @@ import datetime
 import math
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
@@ -118,7 +118,14 @@ def domain_from(name: str, slots: tuple[Slot, ...], sheet: Sheet, entity: str) -
         columns[slot.name] = sheet.columns[column]
     if not columns:
         raise DialogbenchError(f"Domain {name} uses no column of {sheet.path}. Give it `name`, `search` or `request`.")
-    return Domain(name, name, slots, columns, entity)
+    used = {column_for(sheet, slot) for slot in columns}
+    return Domain(name, name, slots, columns, entity, tuple(column for column in sheet.columns if column not in used))
+
+
+def check_size_of(domains: Sequence[Domain]) -> None:
+    """Refuse a world that the engine has no room for."""
+    if len(domains) > MAX_DOMAINS or sum(len(domain.slots) for domain in domains) > MAX_SLOTS:
+        raise DialogbenchError(f"a world may have at most {MAX_DOMAINS} domains and {MAX_SLOTS} slots in all.")
 
 # %% ../../nbs/data/04_schema.ipynb #eafd9524
 def read_schema(folder: Path) -> dict[str, dict[str, Any]]:
@@ -134,10 +141,8 @@ def read_schema(folder: Path) -> dict[str, dict[str, Any]]:
         sections = {choose("section", key, ["domains"]): value for key, value in schema.items()}.get("domains")
         if not isinstance(sections, dict) or not sections or not all(isinstance(s, dict) for s in sections.values()):
             raise DialogbenchError("it needs a section such as [domains.bike] for each table.")
-        if len(sections) > MAX_DOMAINS:
-            raise DialogbenchError(f"a world may have at most {MAX_DOMAINS} domains.")
         keys = ("table", "name", "search", "request", "book", "compare")
-        domains = {}
+        domains: dict[str, dict[str, Any]] = {}
         for name, section in sections.items():
             entry = {choose(f"key in [domains.{name}]", key, keys): value for key, value in section.items()}
             if heading(name) in (*domains, "", BOOKING.lower(), GENERAL):
@@ -183,8 +188,8 @@ def read_folder(folder: Path, name: str = "custom") -> World:
             slots = slots_of(entry)
         sheet = read_table(entry["table"], [slot.name for slot in slots if not slot.book])
         domains.append(domain_from(domain, slots, sheet, "".join(_names(entry, "name"))))
-    if sum(len(domain.slots) for domain in domains) > MAX_SLOTS:
-        raise DialogbenchError(f"{schema}: a world may have at most {MAX_SLOTS} slots in all.")
+        with located(schema):
+            check_size_of(domains)
     world = World(name, tuple(domains), {path.name: digest(read_bytes(path)) for path in folder_files(folder)})
     corpus = (lambda: read_transcripts(logs, world, needs_goal=False)) if logs.exists() else None
     return replace(world, goals=_own_goals(folder, world), corpus=corpus)

@@ -57,6 +57,8 @@ class Domain:
     """The table, column by column. An empty string is a missing cell."""
     entity: str = ""
     """The slot that names a row."""
+    unused: tuple[str, ...] = ()
+    """Columns of the user's file that no slot reads."""
 
     @cached_property
     def size(self) -> int:
@@ -140,7 +142,7 @@ def _checked_part(domain: Domain, part: str, content: Any) -> Any:
     for name in content:
         if name not in allowed:
             raise unknown(f"slot in {domain.name}.{part}", name, allowed)
-    if part == "reqt":
+    if not isinstance(content, dict):
         return list(dict.fromkeys(content))
     return {name: _text(value, f"{domain.name}.{part}.{name}") for name, value in content.items()}
 

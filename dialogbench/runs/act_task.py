@@ -18,6 +18,7 @@ from dialogbench.core.interfaces import Array
 from dialogbench.data.multiwoz import download_multiwoz, multiwoz_files, read_multiwoz
 from dialogbench.data.schema import TOWN, folder_files, read_folder
 from dialogbench.data.transcripts import goal_of, read_records, read_transcripts
+from dialogbench.data.unified import read_unified, unified_archive
 from dialogbench.data.world import SPLITS, Goal, Transcript
 from dialogbench.envs.acts.conversation import Responder
 from dialogbench.envs.acts.corpus import replay_corpus
@@ -34,7 +35,9 @@ from dialogbench.runs.task import Evaluation, Policy, Task
 # %% ../../nbs/runs/01_act_task.ipynb #865cda71
 @lru_cache(maxsize=4)
 def _game(name: str, folder: Path, protocol: Protocol, stamp: object) -> Game:
-    return Game(read_multiwoz(folder) if name == "multiwoz" else read_folder(folder, name), protocol)
+    if name == "multiwoz":
+        return Game(read_multiwoz(folder), protocol)
+    return Game(read_unified(archive) if (archive := unified_archive(folder)) else read_folder(folder, name), protocol)
 
 
 def load_game(name: str, settings: ActSettings) -> Game:
@@ -49,7 +52,8 @@ def load_game(name: str, settings: ActSettings) -> Game:
     )
     if not folder.exists():
         raise DialogbenchError(f"`data` is {folder}, which does not exist.")
-    paths = multiwoz_files(folder).values() if name == "multiwoz" else folder_files(folder)
+    archive = unified_archive(folder)
+    paths = multiwoz_files(folder).values() if name == "multiwoz" else [archive] if archive else folder_files(folder)
     stamp = tuple((path, path.stat().st_mtime_ns, path.stat().st_size) for path in paths if path.exists())
     return _game(name, folder, protocol, stamp)
 
@@ -106,7 +110,7 @@ class ActTask(Task):
         count = dialogues or len(pool)
         _, transcripts = play_goals(self.game, self.settings, agent, pool, count, seed, recorded=count)
         summary = summarise(self.game, transcripts, len(pool)) | {"split": split, "goals_set_aside": set_aside}
-        return Evaluation(self._identified(summary, [t["goal"] for t in transcripts]), transcripts)
+        return Evaluation(self._identified(summary, [t["goal"] for t in transcripts]), transcripts, self)
 
     def check(self, agent: Policy, dialogues: int, samples: int) -> Evaluation:
         pool = self.game.goals("dev", dialogues)
@@ -120,10 +124,10 @@ class ActTask(Task):
     def score(self, path: Path) -> Evaluation:
         dialogues = [d | verdict(self.game, d) for d in read_transcripts(path, self.game.world)]
         summary = summarise(self.game, dialogues, len(dialogues))
-        return Evaluation(self._identified(summary, [d["goal"] for d in dialogues]), dialogues)
+        return Evaluation(self._identified(summary, [d["goal"] for d in dialogues]), dialogues, self)
 
     def notes(self) -> list[str]:
-        notes = list(self.game.world.notes)
+        notes = [*self.game.world.notes, *filter(None, [self.game.overlap()])]
         if self._read_corpus and self.game.world.held_out:
             chosen_on = "sampled dev goals" if self.game.is_sampled("dev") else "the other tenth"
             notes.append(f"The corpus is nine tenths of dev, and the checkpoint was chosen on {chosen_on}.")

@@ -33,7 +33,7 @@ def read_policy(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         hidden = len(policy["0.bias"])
     except Exception as error:  # torch raises many kinds for a file that is cut, foreign or unsafe
         raise DialogbenchError(
-            f"{path} is neither a run folder nor a whole ConvLab-2 policy (net.0, net.2, net.4): {type(error).__name__}."
+            f"{path} is neither a run folder nor a whole ConvLab-2 policy: {type(error).__name__}."
         ) from None
     if [tuple(policy[key].shape) for key in _KEYS] != [
         (hidden, 340),

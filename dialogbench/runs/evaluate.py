@@ -46,7 +46,7 @@ def evaluate_run(
     agent = run.agent(checkpoint=checkpoint)
     evaluation = task.evaluate(agent, split, dialogues, goals, seed)
     cost = cost or {name: value for name, value in (run.result or {}).items() if name in ("steps", "seconds", "notes")}
-    return Evaluation({**evaluation.summary, "checkpoint": agent.step, **cost}, evaluation.dialogues)
+    return Evaluation({**evaluation.summary, "checkpoint": agent.step, **cost}, evaluation.dialogues, task)
 
 
 def own_policy(agent: Any, task: Task) -> Policy:

@@ -68,9 +68,8 @@ def _check_same(folder: Path, config: Mapping[str, Any]) -> dict[str, Any]:
         told = "; ".join(f"{name} was {before.get(name)!r} and is now {now.get(name)!r}" for name in changed[:5])
         raise DialogbenchError(f"{folder} holds a run with different settings: {told}. Choose another run_dir.")
     if config["settings"]["steps"] < old["settings"]["steps"]:
-        raise DialogbenchError(
-            f"{folder} holds a run with different settings: steps was {old['settings']['steps']}, and can only rise. Choose another run_dir."
-        )
+        told = f"steps was {old['settings']['steps']}, and can only rise"
+        raise DialogbenchError(f"{folder} holds a run with different settings: {told}. Choose another run_dir.")
     return old
 
 

@@ -67,6 +67,7 @@ class Trainer:
                     raise DialogbenchError(f"its weights do not fit this run's settings. {error}") from None
         self.phases, self.position = [phase for phase in self.learner.phases() if phase.steps], Position()
         self.pending: dict[str, list[Any]] = defaultdict(list)
+        self.clock = 0.0
 
     def _prepare(self) -> None:
         plan = self.plan

@@ -78,7 +78,7 @@ class Plan:
     @property
     def settings(self) -> dict[str, Any]:
         """All settings, flat."""
-        return self.run.model_dump() | self.task.settings.model_dump() | self.learning.model_dump(mode="json")
+        return {**self.run.model_dump(), **self.task.settings.model_dump(), **self.learning.model_dump(mode="json")}
 
 # %% ../../nbs/runs/08_plan.ipynb #e6d4c567
 def _learner_class(algo: Any, task: str) -> tuple[str, type[Learner], dict[str, str]]:

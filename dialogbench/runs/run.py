@@ -7,7 +7,6 @@ __all__ = ['Run', 'load']
 
 # %% ../../nbs/runs/06_run.ipynb #764e7ffa
 import json
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +38,10 @@ def checkpoint_path(folder: Path, step: int | None) -> Path:
     return folder / "checkpoints" / ("last.safetensors" if step is None else f"step-{step:09}.safetensors")
 
 
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+
+
 def read_log(path: Path) -> list[dict[str, Any]]:
     """The whole lines of a log that may still be written to."""
     rows = []
@@ -66,10 +69,7 @@ class Run:
             self.settings: dict[str, Any] = {
                 name: self.config["settings"][name] for name in ("algo", "task", *self.config["settings"])
             }
-            spec = Spec(
-                **{name: tuple(part) if isinstance(part, list) else part for name, part in self.config["spec"].items()}
-            )
-            self.spec = replace(spec, composites=tuple(map(tuple, spec.composites)))
+            self.spec = Spec(**{name: _frozen(part) for name, part in self.config["spec"].items()})
         except (KeyError, TypeError, AttributeError) as error:
             raise DialogbenchError(f"{self.path / 'config.json'} is incomplete ({error!r}).") from None
 

@@ -76,7 +76,7 @@ def demonstrate(task: Task, learner: Learner, source: str, steps: int, seed: int
     """Demonstrations from `source`: `auto`, `corpus`, a scripted system or a run folder."""
     if source == "corpus" or (source == "auto" and task.has_corpus()):
         return _from_corpus(task, learner)
-    source, notes = "rule" if source == "auto" else source, []
+    source, notes = "rule" if source == "auto" else source, list[Any]()
     env: Any = task.env(64, seed ^ 0x5EED)
     agent = None if source in task.scripted else Run(source, "cpu").agent()
     if agent and (agent.spec.observation_names, agent.spec.action_names) != (

@@ -63,5 +63,5 @@ def explained(folder: Path) -> Iterator[None]:
         if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(error):
             raise
         raise DialogbenchError(
-            f"Out of memory ({str(error)[:200]}). {intact} Free some, or lower replay_size, num_envs, batch_size or hidden."
+            f"Out of memory ({str(error)[:200]}). {intact} Free some, or lower replay_size, num_envs or hidden."
         ) from None

@@ -27,6 +27,7 @@ class Evaluation:
 
     summary: dict[str, Any]
     dialogues: list[dict[str, Any]] = field(repr=False)
+    _task: "Task | None" = field(default=None, repr=False, compare=False)
 
     def save(self, folder: PathLike) -> None:
         """Write `transcripts.jsonl` and `result.json`."""

@@ -144,6 +144,16 @@ class Conversation:
         """What the system has heard."""
         return slot_values(self._dialogues, self.state, "belief")
 
+    def matches(self) -> tuple[str, Array] | None:
+        """The domain under discussion, and its rows that meet the belief."""
+        if self.state.topic < 0:
+            return None
+        domain = self.world.domains[self.state.topic]
+        believed = self.belief().get(domain.name, {})
+        return domain.name, self.game.tables[domain.name].matching(
+            (s.name, believed.get(s.name, "")) for s in domain.having("search")
+        )
+
     def agenda(self) -> list[list[str]]:
         """What the user still means to say, top first."""
         return spelt(self._dialogues, self.state.agenda)[::-1]

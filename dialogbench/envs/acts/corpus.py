@@ -24,7 +24,7 @@ from dialogbench.envs.acts.vocabulary import delexicalise
 # %% ../../../nbs/envs/acts/10_corpus.ipynb #7ebca7b1
 def _user_acts(game: Game, turn: Transcript) -> list[Act]:
     """People say things that no schema has, and talk on after saying bye."""
-    acts = turn.get("understood", turn["usr"])
+    acts = turn["understood" if "understood" in turn else "usr"]
     return [act for act in acts if act[0] in INTENTS and act[0] != "bye" and (act[1], act[2]) in game.layout.by_label][
         :MAX_ACTS
     ]

@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../../nbs/envs/acts/06_game.ipynb #91526421
+import json
 import random
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
@@ -119,6 +120,21 @@ class Game:
                 raise DialogbenchError(f"No {split} goal can be met by the tables. `db.check(folder)` says why.")
             self._goals[split] = goals
         return self._goals[split][:count]
+
+    def overlap(self) -> str | None:
+        """A warning if a tenth or more of the test goals are also training goals, as happens in a small world."""
+
+        def key(goal: Goal) -> str:
+            return json.dumps(
+                {name: parts | {"reqt": sorted(parts.get("reqt", ()))} for name, parts in goal.items()}, sort_keys=True
+            )
+
+        train, test = (
+            [key(goal) for goal in (self.goals(s) if self.is_sampled(s) else self.world.goals[s])]
+            for s in ("train", "test")
+        )
+        repeated = sum(map(set(train).__contains__, test))
+        return f"{repeated} of the {len(test)} test goals also occur in train." if 10 * repeated >= len(test) else None
 
     def set_aside(self, split: str) -> int:
         """How many of the split's goals cannot be met."""
