@@ -1,5 +1,6 @@
 """Shared data, and the rule that nothing but a CUDA test may be skipped in CI."""
 
+import csv
 import gzip
 import json
 import os
@@ -50,3 +51,27 @@ def pytest_runtest_makereport(item):
     if report.skipped and os.environ.get("CI") == "true" and not item.get_closest_marker("cuda"):
         report.outcome, report.longrepr = "failed", f"skipped in CI: {report.longrepr}"
     return report
+
+
+BIKE_SCHEMA = """\
+[domains.bike]
+table = "bikes.csv"
+name = "model"
+search = ["kind", "size", "colour"]
+request = ["price", "shop", "phone"]
+book = { day = ["friday", "saturday"], hours = ["1", "2", "4"] }
+"""
+BIKES = [["model", "kind", "size", "colour", "price", "shop", "phone"]] + [
+    [f"Möwe {i}", ("city", "cargo", "racing")[i % 3], ("26", "28")[i % 2], ("red", "grün")[i % 7 % 2], f"{9 + i}.50"]
+    + [("Café Vélo", "Spokes, Ltd")[i % 5 % 2], f"0171{i:03}"]
+    for i in range(20)
+]
+
+
+@pytest.fixture
+def bike_shop(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shop")
+    (folder / "schema.toml").write_text(BIKE_SCHEMA)
+    with (folder / "bikes.csv").open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows(BIKES)
+    return folder

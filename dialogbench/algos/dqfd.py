@@ -23,7 +23,7 @@ from dialogbench.core.settings import setting
 class DQfDSettings(DQNSettings):
     """Settings of `dqfd`."""
 
-    steps: int = setting(200_000, "The budget: transitions summed over the batch.", gt=0)
+    steps: int = setting(250_000, "The budget: transitions summed over the batch.", gt=0)
     lr: float = setting(1e-3, "The learning rate.", gt=0)
     duelling: bool = setting(True, "Learn a state's value apart from its actions' advantages.")
     learning_starts: int = setting(0, "Transitions to gather before the first gradient step.", ge=0)

@@ -28,10 +28,9 @@ Batch = Mapping[str, Tensor]
 class DQNSettings(ReplaySettings):
     """Settings of `dqn`."""
 
-    steps: int = setting(400_000, "The budget: transitions summed over the batch.", gt=0)
+    steps: int = setting(800_000, "The budget: transitions summed over the batch.", gt=0)
     horizon: int = setting(1, "Steps of each episode between updates.", gt=0, le=10_000)
     lr: float = setting(2e-3, "The learning rate.", gt=0)
-    gamma: float = setting(0.9, "The discount.", ge=0, le=1)
     hidden: int = setting(128, "The width of the hidden layers.", gt=0)
     actions: Literal["single", "composite"] = setting("single", "Choose one act, or also common sets of acts.")
     double: bool = setting(True, "Let the online network pick the next action.")

@@ -34,7 +34,8 @@ class CloningSettings(LearnerSettings):
 class MLESettings(CloningSettings):
     """Settings of `mle`."""
 
-    steps: int = setting(100_000, "The budget, in examples.", gt=0)
+    steps: int = setting(300_000, "The budget, in examples.", gt=0)
+    positive_weight: float = setting(3.0, "The weight of acts that were said.", gt=0)
     lr: float = setting(2e-3, "The learning rate.", gt=0)
     batch_size: int = setting(64, "Examples in a gradient step.", gt=0)
 

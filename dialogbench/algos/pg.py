@@ -41,6 +41,8 @@ class PGSettings(GradientSettings):
     steps: int = setting(800_000, "The budget: transitions summed over the batch.", gt=0)
     num_envs: int = setting(32, "Episodes played at once.", gt=0, le=65_536)
     horizon: int = setting(64, "Steps of each episode between updates.", gt=0, le=10_000)
+    lr: float = setting(5e-4, "The learning rate.", gt=0)
+    entropy_weight: float = setting(3e-4, "The weight of the entropy bonus.", ge=0)
     baseline: Literal["critic", "mean", "none"] = setting("critic", "What is taken from the returns.")
 
 # %% ../../nbs/algos/07_pg.ipynb #cda941ea

@@ -79,6 +79,8 @@ def checked_dialogue(world: World, record: Any, needs_goal: bool = True) -> Tran
             if not isinstance(turn, dict) or not {"sys", "usr"} <= turn.keys():
                 raise DialogbenchError("A turn must be an object with `sys` and `usr`.")
             turn = turn | {side: checked_acts(turn[side]) for side in ("sys", "usr", "understood") if side in turn}
+            if not isinstance(turn.get("confidence", []), list):
+                raise DialogbenchError("`confidence` must be a list of numbers.")
             if "heard" in turn:
                 turn["heard"] = checked_rows(turn["heard"], "domain, slot, value")
         turns.append(turn)

@@ -35,7 +35,7 @@ def _slot(name: str) -> str:
 
 def _acts(turn: Mapping[str, Any]) -> Iterator[list[str]]:
     """A user's raw value gives way to the labelled state's."""
-    for act in [act for kind in turn["dialogue_acts"].values() for act in kind]:
+    for act in [act for kind in turn.get("dialogue_acts", {}).values() for act in kind]:
         intent, domain, slot = act["intent"].lower(), heading(act["domain"]), _slot(act["slot"]) or "none"
         labelled = turn.get("state", {}).get(act["domain"], {}).get(act["slot"]) if intent == "inform" else None
         value = "?" if intent == "request" else labelled or act.get("value", "none")

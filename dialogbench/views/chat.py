@@ -32,9 +32,8 @@ def _bubble(world: World, side: str, number: int, turn: Mapping[str, Any]) -> st
     lines = [act_text(turn[side])]
     if side == "usr" and "understood" in turn:
         sure = ", ".join(map(str, turn.get("confidence", [])))
-        lines.append(
-            f"{'heard' if turn['understood'] == turn['usr'] else 'MISHEARD as ' + act_text(turn['understood'])}, confidence {sure}"
-        )
+        how = "heard" if turn["understood"] == turn["usr"] else f"MISHEARD as {act_text(turn['understood'])}"
+        lines.append(f"{how}, confidence {sure}")
     speaker = f"<b>{number} {'User' if side == 'usr' else 'System'}:</b> "
     details = "".join(f'<div class="db-acts">{text(line)}</div>' for line in lines)
     return f'<div class="db-{side}">{speaker}{text(in_words(world, side, turn[side]))}{details}</div>'

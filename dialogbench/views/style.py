@@ -17,15 +17,17 @@ PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#0
 CSS = """<style>
 .db { font: 13px/1.4 var(--jp-ui-font-family, sans-serif); color: var(--jp-ui-font-color1, inherit); }
 .db h4 { margin: 8px 0 2px !important; font-size: 12px; letter-spacing: .04em; text-transform: uppercase; }
-.db table { border-collapse: collapse; margin: 0 !important; font-size: 12px; table-layout: auto !important; color: inherit; }
-.db th, .db td { text-align: left !important; padding: 1px 10px 1px 0 !important; vertical-align: top; overflow-wrap: anywhere; }
+.db table { border-collapse: collapse; margin: 0 !important; font-size: 12px; color: inherit; }
+.db table { table-layout: auto !important; }
+.db th, .db td { text-align: left !important; padding: 1px 10px 1px 0 !important; vertical-align: top; }
+.db td, .db-usr, .db-sys { overflow-wrap: anywhere; }
 .db th { white-space: nowrap; }
 .db tr { background: none !important; border-bottom: 1px solid #8883; }
 .db-row { display: flex; flex-wrap: wrap; gap: 0 18px; align-items: flex-start; }
 .db-row > div { flex: 1 1 250px; min-width: 0; }
 .db-scroll { max-height: 430px; overflow-y: auto; display: flex; flex-direction: column-reverse; }
 .db-chat { max-width: 720px; }
-.db-usr, .db-sys { margin: 4px 0; padding: 4px 8px; border-radius: 6px; width: fit-content; max-width: 85%; overflow-wrap: anywhere; }
+.db-usr, .db-sys { margin: 4px 0; padding: 4px 8px; border-radius: 6px; width: fit-content; max-width: 85%; }
 .db-usr { background: #0072B226; border-left: 3px solid #56B4E9; }
 .db-sys { background: #E69F0026; border-right: 3px solid #E69F00; margin-left: auto; }
 .db-acts { font: 11px/1.3 var(--jp-code-font-family, monospace); opacity: .8; }

@@ -23,6 +23,7 @@ class _DomainModel:
 
     def __init__(self, table: Table, seen: Sequence[dict[str, Any]], dialogues: int) -> None:
         self.table, self.name = table, table.domain.name
+        seen = [parts | {"info": {s: v for s, v in parts["info"].items() if v != "dontcare"}} for parts in seen]
         self.slot_sets = [sorted(parts["info"]) for parts in seen]
         self.values: dict[str, dict[str, list[str]]] = {"info": defaultdict(list), "book": defaultdict(list)}
         for parts in seen:

@@ -125,6 +125,8 @@ def track(w: Packed, d: Record) -> None:
             d.slots[act.slot].open = True
         elif act.intent == ALTERNATIVE:
             d.domains[k].skip += 1
+        elif act.intent == DENY and d.confidence[i] < SURE:
+            d.slots[act.slot].sure = int(d.slots[act.slot].sure) * (SURE - int(d.confidence[i])) // SURE
         elif slot.search or slot.book:
             value = 0 if act.intent == DENY else int(w.terms[act.value].tracked)
             _believe(w, d, act.slot, value, d.confidence[i])

@@ -103,6 +103,7 @@ def read_facts(game: Game, dialogue: Transcript) -> Facts:
         for intent, label, slot, value in turn.get("understood", turn["usr"]):
             if label in game.world.by_label:
                 topic = game.world.by_label[label]
-                if slot in topic.by_label and intent in ("Inform", "Affirm", "Deny"):
-                    belief[topic.name, topic.by_label[slot].name] = "" if intent == "Deny" else value
+                clears = intent == "Deny" and "understood" not in turn  # under noise a no only raises doubt
+                if slot in topic.by_label and (clears or intent in ("Inform", "Affirm")):
+                    belief[topic.name, topic.by_label[slot].name] = "" if clears else value
     return facts

@@ -108,7 +108,7 @@ def score_strictly(game: Game, dialogue: Transcript, facts: Facts) -> tuple[dict
         else:
             errors = list(_wrong_issues(name, dialogue.get("issued", {}).get(name, {}), answers))
         right, wrong, asked = right + len(answers) - len(errors), wrong + len(errors), asked + len(requests)
-        reasons += errors + list(_other_entity(table, parts["info"], answers) if errors else ())
+        reasons += errors + list(_other_entity(table, parts["info"], answers) if errors and table.domain.size else ())
         reasons += [
             Reason(UNANSWERED, name, slot, last, f"{slot} was never told") for slot in requests if slot not in answers
         ]

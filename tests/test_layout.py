@@ -1,0 +1,53 @@
+"""The shape of the package."""
+
+import ast
+import subprocess
+import sys
+
+from conftest import ROOT
+
+import dialogbench as db
+
+LAYERS = ["core", "data", "envs", "nets", "algos", "runs", "views"]
+UNKNOWN_TO = {
+    "core": {"torch"},
+    "data": {"torch"},
+    "envs": {"torch"},
+    "nets": {"envs", "data"},
+    "algos": {"envs", "data", "matplotlib", "pathlib"},
+    "runs": {"ipywidgets", "matplotlib"},
+}
+
+
+def imports(path):
+    """The layers and the outside packages that a module imports."""
+    package = path.relative_to(ROOT / "dialogbench").parts[:-1]
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            inside = [*package[: len(package) - node.level + 1]] if node.level else []
+            names = [[*inside, *(node.module or "").split(".")]]
+        else:
+            names = [alias.name.split(".") for alias in node.names] if isinstance(node, ast.Import) else []
+        yield from (parts[1] if parts[0] == "dialogbench" and parts[1:] else parts[0] for parts in names)
+
+
+def test_imports_point_only_up_the_layers():
+    assert {path.name for path in (ROOT / "nbs").iterdir() if any(path.glob("0*.ipynb"))} == set(LAYERS)
+    for rank, layer in enumerate(LAYERS):
+        found = {name for path in (ROOT / "dialogbench" / layer).rglob("*.py") for name in imports(path)}
+        assert not found & {*LAYERS[rank + 1 :], *UNKNOWN_TO.get(layer, ())}, layer
+        assert layer == "nets" or "core" in found
+
+
+def test_importing_the_package_loads_nothing_heavy():
+    code = "import sys, dialogbench; print(sorted({'torch', 'numba', 'matplotlib', 'pydantic'} & sys.modules.keys()))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def test_every_public_name_is_documented():
+    assert all(getattr(db, name).__doc__ for name in db.__all__)
+
+
+def test_the_settings_page_is_current():
+    written = subprocess.check_output([sys.executable, "-m", "scripts.settings_page"], cwd=ROOT, text=True)
+    assert written == (ROOT / "docs/settings.md").read_text(), "run: make docs"

@@ -1,0 +1,199 @@
+"""What must hold for every learner, run over the table of algorithms."""
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from toys import BEST, Doors, DoorsTask
+
+import dialogbench as db
+from dialogbench.runs.loop import Trainer
+from dialogbench.runs.plan import make_plan
+from dialogbench.runs.registry import ALGORITHMS, TASKS, Family
+from dialogbench.runs.sources import demonstrate
+
+VARIANTS = [(name, {}) for name in ALGORITHMS] + [
+    ("dqn", {"actions": "composite", "duelling": True, "replay": "prioritised"}),
+    ("dqn", {"replay": "lap", "munchausen": 0.9, "double": False, "n_step": 1}),
+    ("dqfd", {"replay": "prioritised", "munchausen": 0.9, "lr_decay": 0.99}),
+    ("pg", {"baseline": "none"}),
+    ("gdpl", {"estimator": "clipped", "optimizer": "rmsprop"}),
+]
+every_learner = pytest.mark.parametrize(
+    ("algo", "changes"), VARIANTS, ids=lambda v: "-".join(v) if type(v) is dict else v
+)
+QUICK = {"preset": "smoke", "progress": False, "device": "cpu"}
+
+
+def final_weights(run):
+    return torch.cat([tensor.ravel() for net in run._weights("last")[1].values() for tensor in net.values()])
+
+
+def learning_log(run):
+    return [{k: v for k, v in row.items() if "second" not in k} for row in run.metrics]
+
+
+@pytest.fixture
+def doors(monkeypatch):
+    monkeypatch.setitem(TASKS, "doors", Family(lambda: DoorsTask, tuple(ALGORITHMS)))
+
+
+@every_learner
+def test_finds_the_toy_optimum(doors, algo, changes):
+    """The policy-gradient learners start from scratch, so that they cannot simply copy it."""
+    settings = {"steps": 30_000, "num_envs": 32, "hidden": 32, "lr": 5e-3} | changes | {"actions": None}
+    fields = ALGORITHMS[algo].Settings.model_fields
+    settings |= {name: value for name, value in {"clone_steps": 0, "pretrain_steps": 5000}.items() if name in fields}
+    run = db.train(algo, "doors", progress=False, **settings | ({"horizon": 8} if algo == "pg" else {}))
+    obs, mask = np.eye(4, dtype=np.float32), Doors(4).observe()[1]
+    assert np.array_equal(run.agent(checkpoint="last").act(obs, mask), BEST)
+    if algo == "dqn" and "munchausen" not in changes:
+        values = np.stack(list(run.agent(checkpoint="last").scores(obs, mask).values()), 1)
+        np.testing.assert_allclose(values[2:, :3], [[0, 1, 0.2], [1, 0, 0.2]], atol=0.03)
+
+
+class Crash(Exception):
+    pass
+
+
+@every_learner
+def test_same_seed_same_run_even_if_it_crashes(monkeypatch, algo, changes):
+    settings = QUICK | changes | {"steps": 9000}
+    whole = db.train(algo, run_dir="whole", **settings)
+    log, rows = Trainer._log, []
+
+    def crashing(self, *arguments):
+        log(self, *arguments)
+        rows.append(self.position.step)
+        if len(rows) == 3 or (rows[-1] > 4500 and max(rows[:-1]) <= 4500):
+            raise Crash
+
+    monkeypatch.setattr(Trainer, "_log", crashing)
+    for _ in range(2):
+        with pytest.raises(Crash):
+            db.train(algo, run_dir="broken", **settings)
+    resumed = db.train(algo, run_dir="broken", **settings)
+    assert torch.equal(final_weights(whole), final_weights(resumed))
+    assert learning_log(whole) == learning_log(resumed) and whole.dialogues == resumed.dialogues
+    monkeypatch.setattr(Trainer, "_log", log)
+    assert not torch.equal(final_weights(whole), final_weights(db.train(algo, seed=1, **settings)))
+
+
+class OneDevice(TorchDispatchMode):
+    """Refuses what CUDA would: tensors of two devices in one operation, bar copies and CPU scalars."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        devices = {tensor.device.type for tensor in tensors if tensor.dim() or tensor.device.type != "cpu"}
+        if len(devices) > 1 and func is not torch.ops.aten.copy_.default:
+            raise RuntimeError(f"mixed devices in {func}")
+        self.seen |= {str(func)} if "meta" in devices else set()
+        return func(*args, **(kwargs or {}))
+
+
+def train_on_meta(monkeypatch, algo, changes):
+    """One update of each phase. A meta tensor has no values, so `.cpu()` gives zeros and `.item()` raises."""
+    plan = make_plan(QUICK | changes | {"algo": algo})
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: torch.zeros(tensor.shape, dtype=tensor.dtype))
+    learner = plan.learner(plan.spec, plan.learning, torch.device("meta"), np.random.default_rng(0))
+    shown = demonstrate(plan.task, learner, "rule", 2048, seed=0)
+    if learner.wanted_demonstrations():
+        learner.teach(shown)
+    batches = {"rollouts": shown.rollout, "demonstrations": shown.rollout.flat(), "replay": None}
+    with OneDevice() as mode:
+        learner.explore(shown.rollout.obs[0], shown.rollout.mask[0], 0.5)
+        for phase in learner.phases():
+            mode.seen.clear()
+            assert phase.update(batches[phase.source], 0.5)["grad_norm"].device.type == "meta"
+            assert any("backward" in name for name in mode.seen) and any("addcdiv" in name for name in mode.seen)
+
+
+@every_learner
+def test_every_tensor_is_on_the_device(monkeypatch, algo, changes):
+    train_on_meta(monkeypatch, algo, changes)
+
+
+def test_a_planted_cpu_tensor_is_caught(monkeypatch):
+    class Careless(db.DQN):
+        def regression(self, errors, weights):
+            return super().regression(errors, torch.ones(len(errors)))
+
+    with pytest.raises(RuntimeError, match="mixed devices"):
+        train_on_meta(monkeypatch, Careless, {})
+
+
+@pytest.mark.cuda
+@every_learner
+def test_trains_on_cuda_and_goes_on_on_the_cpu(algo, changes):
+    settings = QUICK | changes | {"run_dir": "run"}
+    run = db.train(algo, **settings | {"device": "cuda:0"})
+    obs, mask = db.make(num_envs=64).reset()
+    on_gpu, on_cpu = (db.load(run.path, device).agent().scores(obs, mask) for device in ("cuda", "cpu"))
+    np.testing.assert_allclose(np.array([*on_gpu.values()]), np.array([*on_cpu.values()]), atol=1e-3)
+    assert db.train(algo, **settings | {"steps": 8000}).result["steps"] >= 8000
+
+
+def test_truncation_bootstraps_from_the_final_observation():
+    from dialogbench.runs.sources import Collector
+
+    plan = make_plan(QUICK)
+    learner = plan.learner(plan.spec, plan.learning, torch.device("cpu"), np.random.default_rng(0))
+    reqmore = plan.spec.action_names.index("general-reqmore-none-none")
+    rollout = Collector(plan.task.env(1, 0)).collect(lambda obs, mask: learner.choices.action(np.array([reqmore])), 21)
+    learner.remember(learner.replay, rollout)
+    last = learner.fields(learner.replay, np.array([19]))
+    assert rollout.truncated[19, 0] and last["discount"] == pytest.approx(plan.learning.gamma)
+    assert last["far_obs"][0, plan.spec.observation_names.index("turn")] == 120  # twenty turns in, not a new dialogue
+
+
+def test_the_replay_outlives_episodes_and_holds_the_choice_that_was_made():
+    plan = make_plan(QUICK | {"actions": "composite"})
+    learner = plan.learner(plan.spec, plan.learning, torch.device("cpu"), np.random.default_rng(0))
+    from dialogbench.runs.sources import Collector
+
+    collector = Collector(plan.task.env(64, 0))
+    rollout = collector.collect(lambda obs, mask: learner.explore(obs, mask, 0.0), 40)
+    learner.update(rollout, 0.0)
+    stored = learner.replay.take("action", np.arange(len(learner.replay)))
+    assert rollout.terminated.any() and np.array_equal(learner.choices.action(stored), rollout.flat().action)
+    assert stored.max() >= plan.spec.actions and len({*plan.spec.composites}) == len(plan.spec.composites)
+
+
+@pytest.mark.parametrize("algo", ["dqn", "ppo"])
+def test_evaluation_never_explores(algo):
+    agent, (obs, mask) = db.train(algo, **QUICK).agent(), db.make(num_envs=256).reset()
+    assert np.array_equal(agent.act(obs, mask), agent.act(obs, mask)) and not (agent.act(obs, mask) & ~mask).any()
+
+
+def test_an_unsure_expert_offers_its_best_five_or_three():
+    plan = make_plan(QUICK | {"algo": "dqfd", "candidates": 5})
+    learner = plan.learner(plan.spec, plan.learning, torch.device("cpu"), np.random.default_rng(0))
+    scores = np.zeros((2, plan.spec.actions))
+    scores[:, :5] = [[0.9, 0.89, 0.88, 0.87, 0.86], [0.9, 0.8, 0.7, 0.6, 0.5]]
+    action, candidates = learner.imitate(scores > 0.895, scores, np.ones(scores.shape, bool))
+    assert candidates.sum(1).tolist() == [5, 3] and (action & candidates).sum(1).tolist() == [1, 1]
+
+
+def test_demonstrations_and_init_can_come_from_a_run():
+    teacher = db.train("mle", **QUICK | {"steps": 20_000, "hidden": 48})
+    assert db.train("dqfd", demonstrations=teacher, candidates=5, **QUICK).config["code"]["demonstrations"]
+    tuned = db.train("ppo", init=teacher.path, **QUICK)
+    assert tuned.settings["hidden"] == 48 and {row["phase"] for row in tuned.metrics} == {"train"}
+    assert tuned.metrics[0]["step"] == 0 and tuned.metrics[0]["success"] == max(
+        row["success"] for row in teacher.metrics if row["kind"] == "dev"
+    )
+    with pytest.raises(db.DialogbenchError, match=r"init: .*its networks are \['policy'\]"):
+        db.train("dqn", init=teacher.path, **QUICK)
+
+
+@pytest.mark.parametrize("algo", ["mle", "dqfd"])
+def test_learning_from_the_corpus_selects_on_the_other_tenth(multiwoz, algo):
+    run = db.train(algo, "multiwoz", data=multiwoz, demonstrations="corpus", **QUICK)
+    assert any("nine tenths of dev" in note and "the other tenth" in note for note in run.result["notes"])
+    world = run._task().game.world
+    assert len(world.corpus()) == 899 and len(world.held_out) == 100
