@@ -220,6 +220,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                    'dialogbench/core/interfaces.py'),
                                              'dialogbench.core.interfaces.Spec.actions': ( 'core/interfaces.html#spec.actions',
                                                                                            'dialogbench/core/interfaces.py'),
+                                             'dialogbench.core.interfaces.Spec.fits': ( 'core/interfaces.html#spec.fits',
+                                                                                        'dialogbench/core/interfaces.py'),
                                              'dialogbench.core.interfaces.Spec.observations': ( 'core/interfaces.html#spec.observations',
                                                                                                 'dialogbench/core/interfaces.py'),
                                              'dialogbench.core.interfaces.Step': ( 'core/interfaces.html#step',

@@ -8,10 +8,11 @@ from torch.utils._pytree import tree_leaves
 from toys import BEST, Doors, DoorsTask
 
 import dialogbench as db
+from dialogbench.nets.mlp import mlp
 from dialogbench.runs.loop import Trainer
 from dialogbench.runs.plan import make_plan
 from dialogbench.runs.registry import ALGORITHMS, TASKS, Family
-from dialogbench.runs.sources import demonstrate
+from dialogbench.runs.sources import Collector, demonstrate
 
 VARIANTS = [(name, {}) for name in ALGORITHMS] + [
     ("dqn", {"actions": "composite", "duelling": True, "replay": "prioritised"}),
@@ -40,11 +41,19 @@ def doors(monkeypatch):
 
 
 @every_learner
-def test_finds_the_toy_optimum(doors, algo, changes):
-    """The policy-gradient learners start from scratch, so that they cannot simply copy it."""
+def test_finds_the_toy_optimum(doors, monkeypatch, algo, changes):
+    """The policy-gradient learners start from scratch, so that they cannot simply copy it.
+
+    They start from fair coins: the usual 3% for each act suits hundreds of acts, and would hardly ever reach a door.
+    """
+    monkeypatch.setattr(db.MLE, "network", lambda self, inputs, outputs: mlp(inputs, 32, 2, outputs))
     settings = {"steps": 30_000, "num_envs": 32, "hidden": 32, "lr": 5e-3} | changes | {"actions": None}
     fields = ALGORITHMS[algo].Settings.model_fields
-    settings |= {name: value for name, value in {"clone_steps": 0, "pretrain_steps": 5000}.items() if name in fields}
+    settings |= {
+        name: value
+        for name, value in {"clone_steps": 0, "entropy_weight": 0.1, "pretrain_steps": 5000}.items()
+        if name in fields
+    }
     run = db.train(algo, "doors", progress=False, **settings | ({"horizon": 8} if algo == "pg" else {}))
     obs, mask = np.eye(4, dtype=np.float32), Doors(4).observe()[1]
     assert np.array_equal(run.agent(checkpoint="last").act(obs, mask), BEST)
@@ -139,8 +148,6 @@ def test_trains_on_cuda_and_goes_on_on_the_cpu(algo, changes):
 
 
 def test_truncation_bootstraps_from_the_final_observation():
-    from dialogbench.runs.sources import Collector
-
     plan = make_plan(QUICK)
     learner = plan.learner(plan.spec, plan.learning, torch.device("cpu"), np.random.default_rng(0))
     reqmore = plan.spec.action_names.index("general-reqmore-none-none")
@@ -154,8 +161,6 @@ def test_truncation_bootstraps_from_the_final_observation():
 def test_the_replay_outlives_episodes_and_holds_the_choice_that_was_made():
     plan = make_plan(QUICK | {"actions": "composite"})
     learner = plan.learner(plan.spec, plan.learning, torch.device("cpu"), np.random.default_rng(0))
-    from dialogbench.runs.sources import Collector
-
     collector = Collector(plan.task.env(64, 0))
     rollout = collector.collect(lambda obs, mask: learner.explore(obs, mask, 0.0), 40)
     learner.update(rollout, 0.0)

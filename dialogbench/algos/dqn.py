@@ -44,11 +44,17 @@ class DQNSettings(ReplaySettings):
     munchausen: float = setting(0.0, "The weight of the Munchausen bonus; 0.9 is usual, and 0 is off.", ge=0, le=1)
     temperature: float = setting(0.003, "The temperature of Munchausen's soft policy.", gt=0)
 
+
+# For a user who is misheard, and a start from a run without noise: from scratch, DQN learns little.
+_NOISY = {"act_cost": 0.003, "gamma": 0.97, "lr": 5e-4, "epsilon_start": 0.2}
+_NOISY |= {"replay_size": 100_000, "steps": 1_200_000}
+
 # %% ../../nbs/algos/04_dqn.ipynb #6f601fdc
 class DQN(Learner):
     """Deep Q-learning. Override `network` or `loss` to change just that."""
 
     Settings: ClassVar[type[LearnerSettings]] = DQNSettings
+    presets = {"noisy": _NOISY}
 
     @classmethod
     def uses_composites(cls, settings: Any) -> bool:

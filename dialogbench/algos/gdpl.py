@@ -34,7 +34,7 @@ class GDPL(PPO):
     """Guided dialogue policy learning."""
 
     Settings: ClassVar[type[LearnerSettings]] = GDPLSettings
-    presets = {"published": {"estimator": "clipped", "learned_weight": 1.0, "task_weight": 0.0}}
+    presets = {**PPO.presets, "published": {"estimator": "clipped", "learned_weight": 1.0, "task_weight": 0.0}}
 
     def setup(self) -> None:
         super().setup()

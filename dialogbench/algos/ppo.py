@@ -27,11 +27,17 @@ class PPOSettings(GradientSettings):
     clip: float = setting(0.2, "How far the probability ratio may move from 1 and still earn anything.", gt=0)
     gae_lambda: float = setting(0.9, "0 trusts the critic after one step, and 1 never.", ge=0, le=1)
 
+
+# For a user who is misheard. Confirming takes acts and turns, so both are made cheap, and the returns are noisy.
+_NOISY = {"demonstrations": "rule", "confirm_below": 0.6, "act_cost": 0.003, "gamma": 0.99, "entropy_weight": 0.003}
+_NOISY |= {"steps": 1_500_000, "num_envs": 256, "horizon": 32, "batch_size": 1024, "epochs": 2, "lr": 2e-3}
+
 # %% ../../nbs/algos/08_ppo.ipynb #a77c491c
 class PPO(PG):
     """Proximal policy optimisation. Override `network` or `loss` to change just that."""
 
     Settings: ClassVar[type[LearnerSettings]] = PPOSettings
+    presets = {"noisy": _NOISY}
 
     def credit(self, rollout: Rollout) -> tuple[Array, Array, Array]:
         value, next_value = self.values(rollout.obs), self.values(rollout.next_obs)

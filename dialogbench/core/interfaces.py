@@ -39,6 +39,10 @@ class Spec:
         """The width of a mask."""
         return len(self.action_names)
 
+    def fits(self, other: "Spec") -> bool:
+        """Whether a policy for one can play the other."""
+        return (self.observation_names, self.action_names) == (other.observation_names, other.action_names)
+
 # %% ../../nbs/core/04_interfaces.ipynb #9232791e
 class Step(NamedTuple):
     """What one step of `n` episodes returns."""

@@ -150,7 +150,7 @@ class ActTask(Task):
         return composites(self._logs, self.game.layout.system)
 
     def corpus(self) -> tuple[Array, Array, Array, Array, Array, Array]:
-        return replay_corpus(self.game, self.settings, self._logs) if self.has_corpus() else super().corpus()
+        return replay_corpus(self.game, self.settings, self._logs)
 
     def responder(self, agent: Policy) -> Responder:
         return Responder(self.game, self.settings, agent)

@@ -157,8 +157,14 @@ def _checked_names(given: Mapping[str, Any], groups: Sequence[type[Settings]], a
 def _expert_hashes(learning: LearnerSettings, task: Task) -> dict[str, str]:
     source = getattr(learning, "demonstrations", "auto")
     if Path(source).is_absolute():
-        return {"demonstrations": _weights_hash(Run(source, "cpu")._weights()[1])}
-    choose("demonstrations", source, ["auto", "corpus", *task.scripted])
+        expert = Run(source, "cpu")
+        if not expert.spec.fits(task.spec):
+            raise DialogbenchError(f"demonstrations: {source} belongs to another world or protocol than this run's.")
+        return {"demonstrations": _weights_hash(expert._weights()[1])}
+    if choose("demonstrations", source, ["auto", "corpus", *task.scripted]) == "corpus" and not task.has_corpus():
+        raise DialogbenchError(
+            f"Task {task.name} has no corpus here. Use a scripted system or a run as `demonstrations`."
+        )
     return {}
 
 
@@ -199,7 +205,7 @@ def make_plan(settings: Mapping[str, Any]) -> Plan:
     spec = replace(task.spec, composites=task.composites()) if learner.uses_composites(learning) else task.spec
     if run.init and start_spec is None:
         check_world(Path(run.init), spec)
-    elif start_spec and replace(start_spec, composites=()) != task.spec:
+    elif start_spec and not start_spec.fits(spec):
         raise DialogbenchError(f"init: {run.init} belongs to another world or protocol than this run's.")
     elif start_spec and start_spec.composites and spec.composites:
         spec = start_spec

@@ -142,10 +142,7 @@ class Run:
         if name != self.settings["task"]:
             own.pop("data", None)
         task = build_task(name, own | changes)
-        if (task.spec.observation_names, task.spec.action_names) != (
-            self.spec.observation_names,
-            self.spec.action_names,
-        ):
+        if not self.spec.fits(task.spec):
             raise DialogbenchError(
                 f"{self.path} belongs to another world or protocol: it was trained on "
                 f"{world_id(self.settings['task'], self.spec)}, not {world_id(name, task.spec)}."

@@ -79,11 +79,6 @@ def demonstrate(task: Task, learner: Learner, source: str, steps: int, seed: int
     source, notes = "rule" if source == "auto" else source, list[Any]()
     env: Any = task.env(64, seed ^ 0x5EED)
     agent = None if source in task.scripted else Run(source, "cpu").agent()
-    if agent and (agent.spec.observation_names, agent.spec.action_names) != (
-        env.spec.observation_names,
-        env.spec.action_names,
-    ):
-        raise DialogbenchError(f"demonstrations: {source} belongs to another world or protocol than this run's.")
 
     def expert(obs: Array, mask: Array) -> Array:
         scores = np.stack(list(agent.scores(obs, mask).values())[: env.spec.actions], 1) if agent else None

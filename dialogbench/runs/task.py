@@ -88,9 +88,7 @@ class Task(ABC):
 
     def corpus(self) -> tuple[Array, Array, Array, Array, Array, Array]:
         """Logged transitions, end to end: observations, masks, actions, ends, next observations and next masks."""
-        raise DialogbenchError(
-            f"Task {self.name} has no corpus here. Use a scripted system or a run as `demonstrations`."
-        )
+        raise NotImplementedError
 
     def responder(self, agent: Policy) -> Any:
         """Something that answers a real user."""

@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../nbs/views/09_stepper.ipynb #6cfce8cc
 from collections.abc import Sequence
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import ipywidgets as widgets
@@ -37,9 +37,7 @@ class Stepper(Panel):
         self.game, self.settings = subject.task.game, subject.task.settings
         trained = {THIS_RUN: subject.run} if subject.run and subject.run.checkpoints else {}
         alike = {
-            label: run
-            for label, run in subject.others.items()
-            if run.checkpoints and replace(run.spec, composites=()) == self.game.spec
+            label: run for label, run in subject.others.items() if run.checkpoints and run.spec.fits(self.game.spec)
         }
         self.systems: dict[str, System | Run] = {**trained, **{name: name for name in subject.task.scripted}, **alike}
         self.saved: Sequence[Transcript] = []
@@ -88,9 +86,8 @@ class Stepper(Panel):
             *(widgets.HTML(layout={"flex": "1 1 0", "min_width": "0"}) for _ in "lr"),
         )
         steps = [
-            self.button(label, lambda by=by: self.step(by))
-            for label, by in [("Back", -1), ("Forward", 1), ("End", 999)]
-        ]  # type: ignore[misc]
+            self.button(label, partial(self.step, by)) for label, by in [("Back", -1), ("Forward", 1), ("End", 999)]
+        ]
         self.compose = widgets.VBox(
             [self.composer.box, row(self.prompt, self.say_button, self.branch_button, self.button("Clear", self.draw))]
         )

@@ -23,13 +23,12 @@ class _DomainModel:
 
     def __init__(self, table: Table, seen: Sequence[dict[str, Any]], dialogues: int) -> None:
         self.table, self.name = table, table.domain.name
-        seen = [parts | {"info": {s: v for s, v in parts["info"].items() if v != "dontcare"}} for parts in seen]
         self.slot_sets = [sorted(parts["info"]) for parts in seen]
         self.values: dict[str, dict[str, list[str]]] = {"info": defaultdict(list), "book": defaultdict(list)}
         for parts in seen:
             for part, values in self.values.items():
                 for slot, value in parts.get(part, {}).items():
-                    values[slot].append(value)
+                    values[slot] += [value] * (value != "dontcare")
         self.distinct = {slot: sorted(set(values)) for slot, values in self.values["info"].items()}
         asked = Counter(slot for parts in seen for slot in parts.get("reqt", ()))
         self.request_odds = {slot: count / len(seen) for slot, count in asked.items()}

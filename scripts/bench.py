@@ -1,0 +1,136 @@
+"""Speed, on one core. Run it on an otherwise idle machine."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import dialogbench as db
+from scripts.report_own_domain import write_shop
+from scripts.reporting import MULTIWOZ, table, write
+
+BATCH = 1024
+BUILD = """
+import resource, sys, time
+import dialogbench as db
+db.make()
+start = time.perf_counter()
+db.make("custom", data=sys.argv[1], num_envs=128).step("rule")
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+"""
+
+
+def seconds(action: Callable[[], Any], times: int = 1) -> float:
+    """The mean time of `action`."""
+    start = time.perf_counter()
+    for _ in range(times):
+        action()
+    return (time.perf_counter() - start) / times
+
+
+def python(*arguments: str | Path, **environment: str) -> str:
+    """What a fresh interpreter prints."""
+    return subprocess.check_output([sys.executable, "-c", *arguments], env=os.environ | environment, text=True)
+
+
+def turn_rates(run: Any, device: str) -> list[str]:
+    """The three speeds are measured in alternation, so that a busy spell hits them alike."""
+    world = {**MULTIWOZ, "protocol": run.settings["protocol"], "num_envs": BATCH}
+    scripted, played, agent = db.make(**world), db.make(**world), db.load(run.path, device).agent()
+    state = played.reset()
+    inputs = torch.as_tensor(state[0], device=device)
+
+    def network() -> None:
+        with torch.no_grad():
+            agent._learner.q(inputs).cpu()
+
+    def rollout() -> None:
+        nonlocal state
+        state = played.step(agent.act(*state))[:2]
+
+    rounds = [
+        [BATCH / seconds(action, 40) for action in (lambda: scripted.step("rule"), network, rollout)] for _ in range(16)
+    ][1:]
+    share = statistics.median(whole / alone for _, alone, whole in rounds)
+    return [f"`{world['protocol']}`", device, *(f"{rate:,.0f}" for rate in np.median(rounds, 0)), f"{share:.0%}"]
+
+
+def workbench(run: Any) -> list[list[str]]:
+    """The kernel's share of the wait; the browser adds its own."""
+    db.evaluate("random", **MULTIWOZ, dialogues=10_000).save(run.path)  # long dialogues that mostly fail
+    bench = db.explore(run)
+    stepper, moves = bench.panel(0), [1] * 8 + [-1] * 8
+    stepper.beside.value = "rule"
+    steps = [seconds(partial(stepper.step, by)) for by in moves * 5]
+    opening = statistics.median(seconds(lambda: db.explore(run)) for _ in range(3))
+    failures = statistics.median(seconds(partial(db.explore(run).panel, 1)) for _ in range(3))
+    if bench.errors or stepper.errors:
+        raise SystemExit(f"The workbench failed: {bench.errors + stepper.errors}")
+    return [
+        [
+            "a step with two policies side by side: median, slowest",
+            f"{1000 * statistics.median(steps):.0f} ms, {1000 * max(steps):.0f} ms",
+        ],
+        ["opening a MultiWOZ run of 10,000 dialogues, with the world already read", f"{opening:.2f} s"],
+        ["loading and charting all its dialogues in the failure browser", f"{failures:.2f} s"],
+    ]
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as scratch:
+        compiling = seconds(lambda: python("import dialogbench as db; db.make()", DIALOGBENCH_CACHE=scratch))
+        cached = seconds(lambda: python("import dialogbench as db; db.make()", DIALOGBENCH_CACHE=scratch))
+        importing = statistics.median(seconds(lambda: python("import dialogbench")) for _ in range(5))
+        db.make()
+        reading = seconds(lambda: db.make(**MULTIWOZ))
+        small = {**MULTIWOZ, "preset": "smoke", "steps": 100_000, "eval_every": 100_000, "progress": False}
+        runs = [
+            db.train(protocol=protocol, run_dir=Path(scratch, protocol), **small) for protocol in ("strict", "convlab2")
+        ]
+        rates = [turn_rates(run, device) for device in ["cpu"] + ["cuda"] * torch.cuda.is_available() for run in runs]
+        waits = [*workbench(runs[0]), ["reading MultiWOZ, once in a kernel", f"{reading:.2f} s"]]
+        builds = {
+            rows: python(BUILD, write_shop(Path(scratch, "shop"), rows)).split()
+            for rows in (10_000, 100_000, 1_000_000)
+        }
+    write(
+        "speed",
+        "bench",
+        "Speed",
+        "## Turns a second",
+        f"One thread, {BATCH:,} MultiWOZ dialogues at once, with resets, observations and masks; medians of 15 rounds. "
+        "The rollout is a briefly trained default DQN acting greedily, and the network alone is its forward pass. "
+        "ConvLab-2 plays 86 turns a second with its rule system."
+        + " CUDA is unmeasured."
+        * (not torch.cuda.is_available()),
+        table(["protocol", "device", "rule system", "network alone", "rollout", "rollout / network"], rates),
+        "## Starting",
+        table(
+            ["a fresh interpreter, to", "seconds"],
+            [
+                ["`import dialogbench`", f"{importing:.2f}"],
+                ["the first `db.make()`, which compiles the engine", f"{compiling:.1f}"],
+                ["any later `db.make()`, imports included", f"{cached:.1f}"],
+            ],
+        ),
+        "## The workbench",
+        "Time in the kernel. The run holds the random system's dialogues, which are long and mostly fail.",
+        table(["action", "time"], waits),
+        "## Large tables",
+        "From the CSV file to a first step, with 10,000 training goals drawn. Every row has a name and a phone number "
+        "of its own. Memory is the whole process's peak, imports included.",
+        table(
+            ["rows", "seconds", "MB"],
+            [[f"{rows:,}", f"{float(s):.1f}", f"{float(mb):.0f}"] for rows, (s, mb) in builds.items()],
+        ),
+    )

@@ -1,0 +1,55 @@
+"""Prints docs/settings.md, from the settings classes."""
+
+from typing import Any, Literal, get_args, get_origin
+
+from dialogbench.envs.acts.protocols import ActSettings
+from dialogbench.runs.plan import RunSettings
+from dialogbench.runs.registry import ALGORITHMS
+from scripts.reporting import table
+
+
+def meaning(field: Any) -> str:
+    """A field's description, with its choices if the description does not name them all."""
+    choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+    unnamed = any(f"`{choice}`" not in field.description for choice in choices)
+    return str(field.description) + f" One of {', '.join(f'`{choice}`' for choice in choices)}." * unnamed
+
+
+def plain(group: Any) -> str:
+    """One settings class."""
+    rows = [
+        [f"`{name}`", "" if f.default is None else f"`{f.default}`", meaning(f)]
+        for name, f in group.model_fields.items()
+    ]
+    return table(["setting", "default", "meaning"], rows)
+
+
+def side_by_side(*algos: str) -> str:
+    """Related algorithms; an empty cell means that the algorithm lacks the setting."""
+    groups = [ALGORITHMS[algo].Settings.model_fields for algo in algos]
+    fields = {name: field for group in groups for name, field in group.items()}
+    rows = [
+        [f"`{name}`", *(f"`{g[name].default}`" if name in g else "" for g in groups), meaning(f)]
+        for name, f in fields.items()
+    ]
+    return table(["setting", *algos, "meaning"], rows)
+
+
+if __name__ == "__main__":
+    print(
+        "# Settings",
+        "`db.train(name=value)` and `papermill ... -p name value` take all of these, in one flat list. `db.evaluate`, "
+        "`db.score` and `db.make` take the task's. `make docs` writes this page from the code.",
+        "## The run",
+        plain(RunSettings),
+        "## The tasks `town`, `multiwoz` and `custom`",
+        plain(ActSettings),
+        "## Q-learning",
+        "The preset `noisy` suits a user who is misheard, with `init` from a run without noise.",
+        side_by_side("dqn", "dqfd"),
+        "## Cloning and policy gradients",
+        "For `mle`, `steps` counts examples. `ppo` and `gdpl` have the preset `noisy`, and `gdpl` also `published`: "
+        "its clipped reward alone.",
+        side_by_side("mle", "pg", "ppo", "gdpl"),
+        sep="\n\n",
+    )
