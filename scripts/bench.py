@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 import dialogbench as db
+from dialogbench.data.transcripts import write_records
 from scripts.report_own_domain import write_shop
 from scripts.reporting import MULTIWOZ, table, write
 
@@ -66,7 +67,7 @@ def turn_rates(run: Any, device: str) -> list[str]:
 
 def workbench(run: Any) -> list[list[str]]:
     """The kernel's share of the wait; the browser adds its own."""
-    db.evaluate("random", **MULTIWOZ, dialogues=10_000).save(run.path)  # long dialogues that mostly fail
+    write_records(run.path / "transcripts.jsonl", db.evaluate("random", **MULTIWOZ, dialogues=10_000).dialogues)
     bench = db.explore(run)
     stepper, moves = bench.panel(0), [1] * 8 + [-1] * 8
     stepper.beside.value = "rule"

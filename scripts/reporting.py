@@ -47,7 +47,7 @@ def _train(arm: Arm, seed: int) -> None:
     folder.parent.mkdir(parents=True, exist_ok=True)
     own = {"seed": seed, "run_dir": folder} | ({"init": arm["init"] / folder.name} if "init" in arm else {})
     flags = [part for pair in {**arm, **own}.items() for part in ("-p", *map(str, pair))]
-    command = [sys.executable, "-m", "papermill", ROOT / "nbs/train.ipynb", folder.with_suffix(".ipynb"), *flags]
+    command: list[str | Path] = [sys.executable, "-m", "papermill", ROOT / "nbs/train.ipynb", folder.with_suffix(".ipynb"), *flags]
     with folder.with_suffix(".log").open("w") as log:
         start, process = time.perf_counter(), subprocess.Popen(command, stdout=log, stderr=log)
         _, status, usage = os.wait4(process.pid, 0)

@@ -209,3 +209,13 @@ def test_bad_settings_fail_before_anything_is_written(settings, message):
     with pytest.raises(db.DialogbenchError, match=message):
         db.train(**settings)
     assert not os.listdir()
+
+
+def test_a_result_is_neither_overwritten_nor_passed_off_as_a_longer_runs(monkeypatch):
+    run = db.train(run_dir="run", **QUICK)
+    with pytest.raises(db.DialogbenchError, match="is a run folder"):
+        db.evaluate("rule", dialogues=3).save(run)
+    from_step(monkeypatch, 6000, lambda trainer: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        db.train(run_dir="run", **QUICK | {"steps": 12_000})
+    assert db.load("run").result is None and db.load("run").dialogues == [] and db.load("run").agent()

@@ -15,6 +15,7 @@ from test_learners import QUICK
 
 import dialogbench as db
 from dialogbench.runs.trackers import TRACKERS
+from dialogbench.runs.user_code import code_hash
 
 EXAMPLE = re.search(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)[1]
 
@@ -167,3 +168,59 @@ def test_a_failing_tracker_never_ends_a_run(monkeypatch, breaks):
     monkeypatch.setitem(TRACKERS, "tensorboard", type("Broken", (), methods))
     with pytest.warns(UserWarning, match="Tracker tensorboard failed"):
         assert db.train(track="tensorboard", **QUICK).result["steps"] == 4096
+
+
+TABLE = """
+class Mine(db.Learner):
+    def setup(self):
+        self.votes, self.tally = np.zeros((self.spec.observations, self.spec.actions)), {"updates": [0]}
+
+    def act(self, obs, mask):
+        return np.where(mask, obs @ self.votes, -np.inf).argmax(1)
+
+    def update(self, rollout, progress):
+        self.tally["updates"][0] += 1
+        self.votes += self.rng.normal(size=self.votes.shape) / self.tally["updates"][0]
+"""
+
+
+def test_state_outside_modules_is_kept_for_testing_and_for_resuming():
+    learner, (obs, mask) = from_a_cell(TABLE), db.make(num_envs=64).reset()
+    whole = db.train(learner, run_dir="whole", **QUICK | {"steps": 8000})
+    db.train(learner, run_dir="halves", **QUICK)
+    halves = db.train(learner, run_dir="halves", **QUICK | {"steps": 8000})
+    assert np.array_equal(whole.agent(checkpoint="last").act(obs, mask), halves.agent(checkpoint="last").act(obs, mask))
+    best = next(row for row in whole.metrics if row["kind"] == "dev" and row["step"] == whole.result["checkpoint"])
+    assert whole.agent()._learner.votes.any()
+    assert db.evaluate(whole, split="dev", dialogues=50).summary["turns"] == best["turns"]
+
+
+def test_values_that_code_depends_on_are_hashed():
+    class Scaled:
+        def __init__(self, scale):
+            self.scale = scale
+
+        def reward(self, obs, action, step):
+            return step.reward * self.scale[0]
+
+    scales = [[1], [2], torch.ones(1), -torch.ones(1), np.ones(1) * 3]
+    assert len({code_hash(Scaled(scale).reward) for scale in scales * 2}) == len(scales)
+
+
+def test_an_edited_neighbour_is_read_again():
+    Path("mine.py").write_text("def reward(obs, action, step):\n    import pay\n    return step.reward * 0 + pay.WAGE")
+    for wage in (1, 2):
+        Path("pay.py").write_text(f"WAGE = {wage}")
+        row = [row for row in db.train(reward="mine.py:reward", **QUICK).metrics if row["kind"] == "train"][-1]
+        assert row["reward"] == pytest.approx(wage * row["length"])
+
+
+def test_a_callbacks_own_notes_do_not_make_it_another_run():
+    notes = {}
+
+    def remember(row, learner):
+        notes[row["step"]] = row
+
+    assert db.train(callbacks=remember, **QUICK).path == db.train(callbacks=remember, **QUICK).path and notes
+    with pytest.raises(db.DialogbenchError, match=r"a function of \(row, learner\)"):
+        db.train(callbacks=lambda row: None, **QUICK)

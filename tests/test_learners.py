@@ -59,7 +59,7 @@ def test_finds_the_toy_optimum(doors, monkeypatch, algo, changes):
     assert np.array_equal(run.agent(checkpoint="last").act(obs, mask), BEST)
     if algo == "dqn" and "munchausen" not in changes:
         values = np.stack(list(run.agent(checkpoint="last").scores(obs, mask).values()), 1)
-        np.testing.assert_allclose(values[2:, :3], [[0, 1, 0.2], [1, 0, 0.2]], atol=0.03)
+        np.testing.assert_allclose(values[2:, :3], [[0, 1, 0.1], [1, 0, 0.1]], atol=0.03)
 
 
 class Crash(Exception):
@@ -200,5 +200,7 @@ def test_demonstrations_and_init_can_come_from_a_run():
 def test_learning_from_the_corpus_selects_on_the_other_tenth(multiwoz, algo):
     run = db.train(algo, "multiwoz", data=multiwoz, demonstrations="corpus", **QUICK)
     assert any("nine tenths of dev" in note and "the other tenth" in note for note in run.result["notes"])
+    heir = db.train("ppo" if algo == "mle" else "dqn", "multiwoz", data=multiwoz, init=run, **QUICK)
+    assert heir.result["notes"] == run.result["notes"]
     world = run._task().game.world
     assert len(world.corpus()) == 899 and len(world.held_out) == 100

@@ -193,3 +193,11 @@ def test_a_unified_slot_without_a_column_is_an_error():
         db.check(".")
     with pytest.raises(db.DialogbenchError, match="no table for restaurant"):
         db.check(shared("data/unified/woz"))
+
+
+def test_tables_of_one_name_have_a_hash_each(bike_shop):
+    (bike_shop / "old").mkdir()
+    (bike_shop / "old/bikes.csv").write_text(as_csv(BIKES[:5]), encoding="utf-8")
+    second = BIKE_SCHEMA.replace("domains.bike", "domains.old").replace("bikes.csv", "old/bikes.csv")
+    (bike_shop / "schema.toml").write_text(BIKE_SCHEMA + second)
+    assert len(set(read_folder(bike_shop).hashes.values())) == 3

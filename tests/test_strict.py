@@ -220,3 +220,19 @@ def test_nothing_leaks_from_one_episode_into_the_next(world):
         for place in np.flatnonzero(step.ended):
             seen = env.episodes[place]
             assert env.goals[place] == goals[seen] and np.array_equal(step.obs[place], obs[seen])
+
+
+def test_scoring_a_file_keeps_its_user_and_noise_and_warns_of_stray_acts():
+    played = db.evaluate("rule", noise=0.3, user="terse", dialogues=30)
+    played.save("saved")
+    assert db.score("saved").summary["fingerprint"] == played.summary["fingerprint"]
+    Path("lower.jsonl").write_text(Path("saved/transcripts.jsonl").read_text().replace('"Inform"', '"inform"'))
+    with pytest.warns(UserWarning, match="mean nothing in this world"):
+        db.score("lower.jsonl")
+
+
+def test_dontcare_is_no_booking_detail():
+    talk = Conversation.about({"bike": {"info": {"kind": "city"}, "book": {"day": "dontcare", "hours": "1"}}})
+    talk.reply([])
+    talk.reply([*talk.worded(["Booking-Book-Ref-1"]), ["Book", "Booking", "day", "friday"]])
+    assert talk.verdict()["success"] and talk.state.outcome.success

@@ -13,7 +13,7 @@ BEST = np.array([[1, 0, 0, 0], [0, 1, 0, 0], [0, 1, 0, 0], [1, 0, 0, 0]], bool)
 class Doors:
     """Two steps. Following the cue pays nothing yet, but leads to a door where the other side pays 1.
 
-    Grabbing pays 0.2 at once and ends the episode, so a learner that looks no further than one step fails.
+    Grabbing pays 0.1 at once and ends the episode, so a learner that looks no further than one step fails.
     """
 
     spec = SPEC
@@ -31,7 +31,7 @@ class Doors:
         assert not actions[:, 3].any(), "the mask was ignored"
         right = (actions == BEST[self.state]).all(1)
         won, ended = right & (self.state >= 2), ~right | (self.state >= 2)
-        reward = (won + 0.2 * (actions == [0, 0, 1, 0]).all(1)).astype(np.float32)
+        reward = (won + 0.1 * (actions == [0, 0, 1, 0]).all(1)).astype(np.float32)
         final_obs, final_mask = (array[ended] for array in self.observe())
         self.state = np.where(ended, (self.started + ended.cumsum()) % 2, self.state + 2)
         self.started += int(ended.sum())

@@ -32,7 +32,7 @@ class DQfDSettings(DQNSettings):
     demonstrations: str = setting("terse", "A scripted system, `corpus`, or a run folder.")
     demonstration_steps: int = setting(20_000, "Transitions to record, if they are played.", gt=0)
     demonstration_share: float = setting(0.25, "The share of each batch that comes from them.", ge=0, lt=1)
-    pretrain_steps: int = setting(128_000, "Examples to train on before playing.", ge=0)
+    pretrain_steps: int = setting(128_000, "Examples to train on before playing. With `init` the default is 0.", ge=0)
     margin: float = setting(0.1, "By how much the expert's choice should lead.", ge=0)
     margin_weight: float = setting(0.1, "The weight of the margin loss.", ge=0)
     one_step_weight: float = setting(1.0, "The weight of the one-step loss.", ge=0)
@@ -46,6 +46,7 @@ class DQfD(DQN):
     """Deep Q-learning from demonstrations."""
 
     Settings = DQfDSettings
+    training_only = (*DQN.training_only, "expert", "rewarded")
 
     def setup(self) -> None:
         super().setup()

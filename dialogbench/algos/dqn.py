@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from dialogbench.algos.choices import Choices
 from dialogbench.algos.learner import Learner, LearnerSettings, Metrics, Rollout, averaged, named
 from dialogbench.algos.replay import Replay, ReplaySettings
+from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.interfaces import Array
 from dialogbench.core.settings import setting
 from dialogbench.nets.mlp import Duelling, mlp
@@ -55,12 +56,15 @@ class DQN(Learner):
 
     Settings: ClassVar[type[LearnerSettings]] = DQNSettings
     presets = {"noisy": _NOISY}
+    training_only: ClassVar[tuple[str, ...]] = ("replay", "gradient_steps")
 
     @classmethod
     def uses_composites(cls, settings: Any) -> bool:
         return bool(settings.actions == "composite")
 
     def setup(self) -> None:
+        if self.settings.learning_starts > max(self.settings.steps, 1000):
+            raise DialogbenchError("learning_starts is above steps, so nothing would be learned. Lower it.")
         self.choices = Choices(self.spec)
         self.q = self.network(self.spec.observations, len(self.choices.names)).to(self.device)
         self.target = copy.deepcopy(self.q).requires_grad_(False)

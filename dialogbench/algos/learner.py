@@ -6,8 +6,10 @@
 __all__ = ['Rollout', 'Demonstrations', 'Phase', 'LearnerSettings', 'Learner']
 
 # %% ../../nbs/algos/00_learner.ipynb #207db463
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from itertools import chain, repeat
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -86,19 +88,60 @@ _OPTIMIZERS = {
     "adamax": torch.optim.Adamax,
     "rmsprop": torch.optim.RMSprop,
 }
-_PLAIN = (bool, int, float, np.ndarray, Tensor)
+_UNSAVED = object()
+
+
+def _saved(part: Any) -> Any:
+    """The state of an attribute, or `_UNSAVED` if it is of no kind that can be saved."""
+    if isinstance(part, np.random.Generator):
+        return part.bit_generator.state
+    if hasattr(part, "state_dict") and not isinstance(part, type):
+        return part.state_dict()
+    if isinstance(part, dict):
+        states = {key: _saved(item) for key, item in part.items()}
+        simple = all(isinstance(key, str | int | float) and state is not _UNSAVED for key, state in states.items())
+        return states if simple else _UNSAVED
+    if isinstance(part, list | deque) or type(part) is tuple:
+        items = [_saved(item) for item in part]
+        return _UNSAVED if any(item is _UNSAVED for item in items) else tuple(items) if type(part) is tuple else items
+    return part if part is None or isinstance(part, str | int | float | np.generic | np.ndarray | Tensor) else _UNSAVED
+
+
+def _restored(part: Any, saved: Any, device: torch.device) -> Any:
+    """`part` with its saved state. What an optimiser may hold on to is changed in place."""
+    if isinstance(part, np.random.Generator):
+        part.bit_generator.state = saved
+    elif hasattr(part, "load_state_dict"):
+        part.load_state_dict(saved)
+    elif isinstance(part, Tensor) and isinstance(saved, Tensor) and part.shape == saved.shape:
+        part.data.copy_(saved)
+    elif isinstance(saved, dict):
+        part = part if isinstance(part, dict) else {}
+        items = {key: _restored(part.get(key), item, device) for key, item in saved.items()}
+        part.clear()
+        part.update(items)
+    elif isinstance(saved, list | tuple):
+        old = chain(part if isinstance(part, list | tuple | deque) else (), repeat(None))
+        values = [_restored(before, item, device) for item, before in zip(saved, old, strict=False)]
+        return deque(values, part.maxlen) if isinstance(part, deque) else type(saved)(values)
+    else:
+        return saved.to(device) if isinstance(saved, Tensor) else saved
+    return part
 
 # %% ../../nbs/algos/00_learner.ipynb #0d0b85f2
 class Learner:
     """Subclass this, write `act` and `update`, and pass the class as `algo`.
 
-    Attributes that are modules, optimisers, NumPy generators, arrays, tensors or numbers, or that have a `state_dict`
-    of their own, are saved and restored. Draw random numbers from `self.rng` or from torch.
+    Attributes are saved and restored if they have a `state_dict`, or are NumPy generators, arrays, tensors, numbers or
+    text, or lists and dictionaries of these.
+    Draw random numbers from `self.rng` or from torch.
     """
 
     Settings: ClassVar[type[LearnerSettings]] = LearnerSettings
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     """Named groups of settings."""
+    training_only: ClassVar[tuple[str, ...]] = ()
+    """Attributes that acting does not need, such as a replay. Only the last checkpoint holds them."""
 
     def __init__(self, spec: Spec, settings: Any, device: torch.device, rng: np.random.Generator) -> None:
         self.spec, self.settings, self.device, self.rng = spec, settings, device, rng
@@ -175,39 +218,32 @@ class Learner:
         return norm
 
     def weights(self) -> dict[str, Any]:
-        """The state of each network, by attribute. This is all that acting may need."""
-        return {name: part.state_dict() for name, part in vars(self).items() if isinstance(part, nn.Module)}
+        """The state of every attribute that acting may need."""
+        learning = [
+            name for name, part in vars(self).items() if isinstance(part, torch.optim.Optimizer | np.random.Generator)
+        ]
+        return self._state_of(vars(self).keys() - {*learning, *self.training_only})
 
     def start_from(self, weights: Mapping[str, Any]) -> None:
-        """Take over another learner's networks of the same name."""
+        """Take over another learner's weights of the same name."""
         if not (shared := weights.keys() & self.weights().keys()):
             raise DialogbenchError(
                 f"its networks are {sorted(weights)}, but this learner's are {sorted(self.weights())}."
             )
         self.load_state_dict({name: weights[name] for name in shared})
 
+    def _state_of(self, names: Iterable[str]) -> dict[str, Any]:
+        states = {name: _saved(getattr(self, name)) for name in sorted(names)}
+        return {name: state for name, state in states.items() if state is not _UNSAVED}
+
     def state_dict(self) -> dict[str, Any]:
         """Everything needed to go on training."""
-        state: dict[str, Any] = {}
-        for name, part in vars(self).items():
-            if isinstance(part, np.random.Generator):
-                state[name] = part.bit_generator.state
-            elif hasattr(part, "state_dict") or isinstance(part, _PLAIN):
-                state[name] = part if isinstance(part, _PLAIN) else part.state_dict()
-        return state
+        return self._state_of(vars(self))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore some or all of a `state_dict`."""
         for name, saved in state.items():
-            part: Any = getattr(self, name, None)
-            if isinstance(part, np.random.Generator):
-                part.bit_generator.state = saved
-            elif hasattr(part, "load_state_dict"):
-                part.load_state_dict(saved)
-            elif isinstance(part, Tensor) and part.shape == saved.shape:
-                part.data.copy_(saved)  # in place, since an optimiser may hold it
-            else:
-                setattr(self, name, saved.to(self.device) if isinstance(saved, Tensor) else saved)
+            setattr(self, name, _restored(getattr(self, name, None), saved, self.device))
 
 # %% ../../nbs/algos/00_learner.ipynb #a3d411bd
 def named(losses: Tensor | Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -26,7 +26,9 @@ class GradientSettings(CloningSettings):
 
     steps: int = setting(400_000, "The budget: transitions summed over the batch.", gt=0)
     max_grad_norm: float = setting(1.0, "Longer gradients are scaled down to this norm.", gt=0)
-    clone_steps: int = setting(50_000, "Examples to clone first; 0 starts from scratch. Not used with `init`.", ge=0)
+    clone_steps: int = setting(
+        50_000, "Examples to clone first; 0 starts from scratch. With `init` that is the default.", ge=0
+    )
     clone_lr: float = setting(2e-3, "The learning rate while cloning.", gt=0)
     clone_batch_size: int = setting(64, "Examples in a gradient step while cloning.", gt=0)
     critic_hidden: int = setting(64, "The width of the critic's hidden layers.", gt=0)

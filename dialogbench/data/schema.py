@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/data/04_schema.ipynb #9089fb46
 import datetime
 import math
+import os
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
@@ -190,6 +191,10 @@ def read_folder(folder: Path, name: str = "custom") -> World:
         domains.append(domain_from(domain, slots, sheet, "".join(_names(entry, "name"))))
         with located(schema):
             check_size_of(domains)
-    world = World(name, tuple(domains), {path.name: digest(read_bytes(path)) for path in folder_files(folder)})
+    world = World(
+        name,
+        tuple(domains),
+        {Path(os.path.relpath(path, folder)).as_posix(): digest(read_bytes(path)) for path in folder_files(folder)},
+    )
     corpus = (lambda: read_transcripts(logs, world, needs_goal=False)) if logs.exists() else None
     return replace(world, goals=_own_goals(folder, world), corpus=corpus)

@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/runs/01_act_task.ipynb #1b2ee2bf
 import os
+import warnings
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -26,7 +27,7 @@ from dialogbench.envs.acts.engine.systems import SYSTEMS
 from dialogbench.envs.acts.env import ActEnv, Dialogues
 from dialogbench.envs.acts.game import Game
 from dialogbench.envs.acts.goals import solvable
-from dialogbench.envs.acts.protocols import ActSettings, Protocol
+from dialogbench.envs.acts.protocols import PROFILES, ActSettings, Protocol
 from dialogbench.envs.acts.recording import play_goals
 from dialogbench.envs.acts.scoring.verdict import figures, summarise, verdict
 from dialogbench.envs.acts.vocabulary import composites
@@ -69,13 +70,12 @@ class ActTask(Task):
         super().__init__(name, settings)
         self.game = load_game(name, settings)
         self.spec, self.hashes = self.game.spec, self.game.world.hashes
-        self._read_corpus = False
 
     def env(self, num_envs: int, seed: int, split: str = "train") -> ActEnv:
         return ActEnv(Dialogues(self.game, self.settings, self.game.goals(split), num_envs, seed, shuffle=True))
 
-    def _identified(self, summary: dict[str, Any], goals: Sequence[Goal]) -> dict[str, Any]:
-        protocol, s = self.game.protocol, self.settings
+    def _identified(self, summary: dict[str, Any], goals: Sequence[Goal], s: ActSettings) -> dict[str, Any]:
+        protocol = self.game.protocol
         setup = {
             "task": self.name,
             "protocol": protocol.name,
@@ -110,25 +110,44 @@ class ActTask(Task):
         count = dialogues or len(pool)
         _, transcripts = play_goals(self.game, self.settings, agent, pool, count, seed, recorded=count)
         summary = summarise(self.game, transcripts, len(pool)) | {"split": split, "goals_set_aside": set_aside}
-        return Evaluation(self._identified(summary, [t["goal"] for t in transcripts]), transcripts, self)
+        return Evaluation(self._identified(summary, [t["goal"] for t in transcripts], self.settings), transcripts, self)
 
     def check(self, agent: Policy, dialogues: int, samples: int) -> Evaluation:
         pool = self.game.goals("dev", dialogues)
-        if self._read_corpus and self.game.world.held_out and not self.game.is_sampled("dev"):
+        if self.saw_corpus and self.game.world.held_out and not self.game.is_sampled("dev"):
             pool = solvable(self.game.tables, self.game.world.held_out)
         outcomes, transcripts = play_goals(self.game, self.settings, agent, pool, dialogues, 0, recorded=samples)
         columns = {name: outcomes[name] for name in ("success", "tp", "fp", "fn", "acts")}
         columns |= {"turns": outcomes["turn"] + 1, "concise_success": outcomes["success"] & (outcomes["extra"] == 0)}
         return Evaluation(figures(self.game, columns, len(pool)), transcripts)
 
+    def _met_by(self, dialogues: Sequence[Transcript]) -> ActSettings:
+        """The settings, with the user and the noise that the transcripts themselves record."""
+        users = {
+            d["user"] if isinstance(d.get("user"), str) and d["user"] in PROFILES else self.settings.user
+            for d in dialogues
+        }
+        levels = {str(d.get("noise", self.settings.noise)) for d in dialogues}
+        if len(levels) > 1:
+            raise DialogbenchError(f"The transcripts mix the noise levels {sorted(levels)}. Score each apart.")
+        return ActSettings.parse(
+            self.settings.model_dump() | {"user": users.pop() if len(users) == 1 else "mixed", "noise": levels.pop()}
+        )
+
     def score(self, path: Path) -> Evaluation:
         dialogues = [d | verdict(self.game, d) for d in read_transcripts(path, self.game.world)]
         summary = summarise(self.game, dialogues, len(dialogues))
-        return Evaluation(self._identified(summary, [d["goal"] for d in dialogues]), dialogues, self)
+        acts = [act for dialogue in dialogues for turn in dialogue["turns"] for act in turn["sys"] + turn["usr"]]
+        if strays := [act for act in acts if not self.game.layout.knows(act)]:
+            summary["notes"] = [f"{len(strays)} of {len(acts)} acts mean nothing in this world, such as {strays[0]}."]
+            warnings.warn(summary["notes"][0], stacklevel=3)
+        return Evaluation(
+            self._identified(summary, [d["goal"] for d in dialogues], self._met_by(dialogues)), dialogues, self
+        )
 
     def notes(self) -> list[str]:
         notes = [*self.game.world.notes, *filter(None, [self.game.overlap()])]
-        if self._read_corpus and self.game.world.held_out:
+        if self.saw_corpus and self.game.world.held_out:
             chosen_on = "sampled dev goals" if self.game.is_sampled("dev") else "the other tenth"
             notes.append(f"The corpus is nine tenths of dev, and the checkpoint was chosen on {chosen_on}.")
         if set_aside := self.game.set_aside("train"):
@@ -140,8 +159,7 @@ class ActTask(Task):
 
     @cached_property
     def _logs(self) -> Sequence[Transcript]:
-        """The corpus, or else the rule system's dialogues. From here on, selection keeps clear of the corpus."""
-        self._read_corpus = self.has_corpus()
+        """The corpus, or else the rule system's dialogues."""
         if self.game.world.corpus:
             return self.game.world.corpus()
         return play_goals(self.game, self.settings, "rule", self.game.goals("train"), 1000, 0, recorded=1000)[1]

@@ -8,7 +8,7 @@ __all__ = []
 # %% ../../nbs/runs/04_checkpoint.ipynb #03f4bb88
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +19,14 @@ import torch
 from torch import Tensor
 
 from dialogbench.core.errors import DialogbenchError
-from dialogbench.core.files import write_atomically
+from dialogbench.core.files import digest, write_atomically
 
 FORMAT = 1
 """The version of run folders and checkpoints."""
 
 # %% ../../nbs/runs/04_checkpoint.ipynb #5c9b9333
 def _flatten(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
+    path += "'" * (path in tensors) * len(tensors)  # the keys 1 and "1" spell one path
     if isinstance(value, Tensor):
         tensors[path] = value.detach().cpu().contiguous().clone()
         return {"tensor": path}
@@ -74,6 +75,21 @@ def _checksum(tree: str, tensors: Mapping[str, Tensor]) -> str:
     for name in sorted(tensors):
         total = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, total)
     return str(total)
+
+
+def state_hash(state: Mapping[str, Any]) -> str:
+    """A hash of everything in `state`."""
+    tensors: dict[str, Tensor] = {}
+    return digest(json.dumps(_flatten(state, "", tensors)).encode() + safetensors.torch.save(tensors))
+
+
+def tensors_in(state: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
+    """Every tensor in nested state, with its place."""
+    if isinstance(state, Tensor):
+        yield path.lstrip("/"), state.detach()
+    elif isinstance(state, Mapping | list | tuple):
+        for key, part in state.items() if isinstance(state, Mapping) else enumerate(state):
+            yield from tensors_in(part, f"{path}/{key}")
 
 
 def save_checkpoint(path: Path, state: Mapping[str, Any], world: str) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from dialogbench.algos.learner import Learner
 from dialogbench.core.errors import DialogbenchError, choose, unknown
 from dialogbench.core.files import PathLike
 from dialogbench.core.settings import Settings, setting
@@ -19,7 +20,7 @@ from dialogbench.runs.convlab2 import convlab2_agent
 from dialogbench.runs.registry import TASKS, build_task
 from dialogbench.runs.run import Run
 from dialogbench.runs.task import Evaluation, Policy, Task
-from dialogbench.runs.user_code import instance, is_reference
+from dialogbench.runs.user_code import check_call, instance, is_reference, load_reference
 
 # %% ../../nbs/runs/15_evaluate.ipynb #72fcf706
 class _Counts(Settings):
@@ -51,12 +52,13 @@ def evaluate_run(
 
 def own_policy(agent: Any, task: Task) -> Policy:
     """A user's function, object or class, or a reference to one. A class is built, with the spec if it takes it."""
-    built = instance(agent, task.spec)
-    act = getattr(built, "act", built)
-    if not callable(act):
+    code = load_reference(agent) if is_reference(agent) else agent
+    if isinstance(code, type) and issubclass(code, Learner):
         raise DialogbenchError(
-            f"Cannot evaluate {agent!r}: give a run, a scripted system's name or a function of (obs, mask)."
+            f"{code.__name__} is a learner. Train it first, and evaluate the run that db.train returns."
         )
+    built = instance(code, task.spec)
+    check_call(act := getattr(built, "act", built), ("obs", "mask"))
 
     def policy(obs: Any, mask: Any) -> Any:
         return act(obs, mask)
@@ -84,7 +86,15 @@ def evaluate(
     `goals`, a list or a file, replaces the split's. `settings` are the task's; a run brings its own as defaults.
     """
     counts, settings = _Counts.parse({"dialogues": dialogues, "seed": seed}), _given(settings)
-    name = choose("task", task or "town", TASKS)
+    name, chosen_device = choose("task", task or "town", TASKS), find_device(device)
+    if isinstance(agent, Run) and device != "auto":
+        agent = Run(agent, device, agent._algo)
+    if isinstance(agent, Run):
+        return evaluate_run(
+            agent, agent._task(task=task, **settings), checkpoint, split, counts.dialogues, goals, counts.seed
+        )
+    if checkpoint != "best" and not (isinstance(agent, str | os.PathLike) and Path(agent).expanduser().is_dir()):
+        raise DialogbenchError("Only a run has checkpoints. Leave `checkpoint` out.")
     scripted = TASKS[name].load().scripted
     if isinstance(agent, str) and agent.lower() in scripted:
         return build_task(name, settings).evaluate(agent.lower(), split, counts.dialogues, goals, counts.seed)
@@ -98,15 +108,16 @@ def evaluate(
             raise DialogbenchError(
                 f"{path} is one checkpoint of a run. Give the run folder, and its step as `checkpoint`."
             )
+        if {".jsonl", ".json"} & set(path.suffixes):
+            raise DialogbenchError(f"{path} is no agent. To score transcripts, use db.score.")
         if not path.is_dir():
             chosen = build_task(name, {"mask": False} | settings)
             return chosen.evaluate(
-                convlab2_agent(path, chosen.spec, find_device(device)), split, counts.dialogues, goals, counts.seed
+                convlab2_agent(path, chosen.spec, chosen_device), split, counts.dialogues, goals, counts.seed
             )
-        agent = Run(path, device)
-    if isinstance(agent, Run):
+        run = Run(path, device)
         return evaluate_run(
-            agent, agent._task(task=task, **settings), checkpoint, split, counts.dialogues, goals, counts.seed
+            run, run._task(task=task, **settings), checkpoint, split, counts.dialogues, goals, counts.seed
         )
     chosen = build_task(name, settings)
     return chosen.evaluate(own_policy(agent, chosen), split, counts.dialogues, goals, counts.seed)
@@ -114,7 +125,12 @@ def evaluate(
 
 def score(transcripts: PathLike, task: str = "town", **settings: Any) -> Evaluation:
     """Score a file of transcripts from any system. `settings` are the task's."""
-    return build_task(task, _given(settings)).score(Path(transcripts).expanduser())
+    if not isinstance(transcripts, str | os.PathLike):
+        raise DialogbenchError(
+            f"db.score takes a file of transcripts, not a {type(transcripts).__name__}. Save them as JSON Lines."
+        )
+    path = Path(transcripts).expanduser()
+    return build_task(task, _given(settings)).score(path / "transcripts.jsonl" if path.is_dir() else path)
 
 
 def make(task: str = "town", *, num_envs: int = 1, seed: int = 0, split: str = "train", **settings: Any) -> Any:

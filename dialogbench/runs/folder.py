@@ -35,6 +35,7 @@ def _config(plan: Plan) -> dict[str, Any]:
         "versions": {"dialogbench": __version__, "python": platform.python_version(), **versions},
         "data": dict(plan.task.hashes),
         "code": {"dialogbench": package_hash(), **plan.code},
+        "saw_corpus": plan.task.saw_corpus,
         "spec": asdict(plan.spec),
     }
 

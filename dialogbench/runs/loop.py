@@ -23,10 +23,10 @@ from tqdm.auto import tqdm
 from dialogbench.algos.learner import Metrics, Phase, Rollout
 from dialogbench.core.errors import DialogbenchError, located
 from dialogbench.runs.agent import Agent
-from dialogbench.runs.checkpoint import load_checkpoint, save_checkpoint
+from dialogbench.runs.checkpoint import load_checkpoint, save_checkpoint, tensors_in
 from dialogbench.runs.plan import Plan
 from dialogbench.runs.run import Run, checkpoint_path, world_id
-from dialogbench.runs.sources import Collector, demonstrate
+from dialogbench.runs.sources import Collector, demonstrate, means_corpus
 from dialogbench.runs.stopping import Interruption
 from dialogbench.runs.trackers import Trackers
 
@@ -65,6 +65,9 @@ class Trainer:
                     self.learner.start_from(plan.start)
                 except RuntimeError as error:
                     raise DialogbenchError(f"its weights do not fit this run's settings. {error}") from None
+        self.wanted = self.learner.wanted_demonstrations()
+        plan.task.saw_corpus |= means_corpus(plan.task, self.wanted[0] if self.wanted else "")
+        plan.task.saw_corpus |= bool(plan.spec.composites) and plan.task.has_corpus()
         self.phases, self.position = [phase for phase in self.learner.phases() if phase.steps], Position()
         self.pending: dict[str, list[Any]] = defaultdict(list)
         self.clock = 0.0
@@ -72,8 +75,8 @@ class Trainer:
     def _prepare(self) -> None:
         plan = self.plan
         self.collector = Collector(plan.task.env(plan.learning.num_envs, plan.run.seed), plan.reward)
-        if wanted := self.learner.wanted_demonstrations():
-            shown = demonstrate(plan.task, self.learner, *wanted, plan.run.seed, plan.reward)
+        if self.wanted:
+            shown = demonstrate(plan.task, self.learner, *self.wanted, plan.run.seed, plan.reward)
             self.learner.teach(shown)
             self.examples = shown.rollout.flat()
 
@@ -95,7 +98,7 @@ class Trainer:
 
     def _healthy_weights(self) -> dict[str, Any]:
         weights = self.learner.weights()
-        if not all(tensor.isfinite().all() for network in weights.values() for tensor in network.values()):
+        if not all(tensor.isfinite().all() for _, tensor in tensors_in(weights)):
             raise FloatingPointError(f"the weights became NaN or infinite by step {self.position.step}")
         return weights
 
@@ -118,7 +121,7 @@ class Trainer:
         kept = {
             *(entry[-1] for entry in self.position.best),
             *self.position.periodic,
-            (run.result or {}).get("checkpoint"),
+            run._latest_result().get("checkpoint"),
         }
         for step in set(run.checkpoints) - kept:
             checkpoint_path(self.folder, step).unlink()
@@ -147,9 +150,7 @@ class Trainer:
         row |= {"seconds": self._tick(), **{name: value for name, value in figures.items() if name not in row}}
         self._append(LOGS[0], [row])
         networks = self.learner.weights() if kind == "dev" and self.plan.run.histograms else {}
-        self.trackers.log(
-            row, {f"{net}/{name}": t.cpu().numpy() for net, state in networks.items() for name, t in state.items()}
-        )
+        self.trackers.log(row, {name: tensor.cpu().numpy() for name, tensor in tensors_in(networks)})
         for callback in self.plan.callbacks:
             callback(row, self.learner)
 
@@ -187,6 +188,12 @@ class Trainer:
             batch = Rollout(*(array[places] for array in self.examples))
         metrics: Metrics = phase.update(batch, progress) or {}
         for name, value in metrics.items():
+            if (
+                value.numel() != 1
+                if isinstance(value, torch.Tensor)
+                else not isinstance(value, int | float | np.number)
+            ):
+                raise DialogbenchError(f"`update` must return a dict of scalars, but {name!r} is {value!r}.")
             self.pending[name].append(value.detach() if isinstance(value, torch.Tensor) else value)
         return phase.size * (self.collector.env.num_envs if phase.source == "rollouts" else 1)
 

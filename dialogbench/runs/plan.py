@@ -16,16 +16,26 @@ import torch
 
 from dialogbench.algos.learner import Learner, LearnerSettings
 from dialogbench.core.errors import DialogbenchError, choose, located, unknown
-from dialogbench.core.files import digest, read_bytes
+from dialogbench.core.files import digest
 from dialogbench.core.interfaces import Spec
 from dialogbench.core.settings import Settings, setting
 from dialogbench.runs.agent import find_device
+from dialogbench.runs.checkpoint import state_hash
 from dialogbench.runs.convlab2 import check_world, read_policy
 from dialogbench.runs.registry import ALGORITHMS, TASKS
 from dialogbench.runs.run import OWN_LEARNERS, Run
 from dialogbench.runs.task import Task
 from dialogbench.runs.trackers import chosen_trackers
-from dialogbench.runs.user_code import code_hash, instance, is_own, is_reference, load_reference, split_reference
+from dialogbench.runs.user_code import (
+    check_call,
+    code_hash,
+    instance,
+    is_own,
+    is_reference,
+    load_reference,
+    sources_hash,
+    split_reference,
+)
 
 # %% ../../nbs/runs/08_plan.ipynb #d10076fe
 class RunSettings(Settings):
@@ -101,13 +111,7 @@ def _learner_class(algo: Any, task: str) -> tuple[str, type[Learner], dict[str, 
     if not is_reference(algo):
         return kind.__name__, kind, hashes
     path, name = split_reference(algo)
-    return f"{path}:{name}", kind, hashes | {"algo_file": digest(read_bytes(path))}
-
-
-def _weights_hash(weights: Mapping[str, Any]) -> str:
-    return digest(
-        b"".join(t.reshape(-1).view(torch.uint8).numpy().tobytes() for net in weights.values() for t in net.values())
-    )
+    return f"{path}:{name}", kind, hashes | {"algo_file": sources_hash(path)}
 
 
 def _starting_point(init: Path) -> tuple[dict[str, Any], dict[str, Any], Spec | None]:
@@ -121,11 +125,10 @@ def _starting_point(init: Path) -> tuple[dict[str, Any], dict[str, Any], Spec | 
 
 def _path_text(value: Any) -> Any:
     """A run or a path as an absolute path, so that the run folder can be opened from anywhere."""
-    value = value.path if isinstance(value, Run) else value
     named = isinstance(value, os.PathLike | int) or (
         isinstance(value, str) and value.strip().lower() not in ("", "none", "null")
     )
-    return str(Path(str(value)).expanduser().resolve()) if named else value
+    return str(Path(str(value) if isinstance(value, int) else value).expanduser().resolve()) if named else value
 
 
 def _own_hooks(given: dict[str, Any]) -> tuple[Any, list[Any], dict[str, str]]:
@@ -135,10 +138,10 @@ def _own_hooks(given: dict[str, Any]) -> tuple[Any, list[Any], dict[str, str]]:
     callbacks = list(callbacks) if isinstance(callbacks, list | tuple) else [callbacks]
     hashes = {"reward": code_hash(reward)} if own_reward else {}
     if own := [c for c in callbacks if is_reference(c) or is_own(getattr(c, "func", c))]:
-        hashes["callbacks"] = digest([code_hash(callback) for callback in own])
+        hashes["callbacks"] = digest([code_hash(callback, with_data=False) for callback in own])
     hooks = [instance(hook) for hook in [reward] * own_reward + callbacks]
-    if strays := [hook for hook in hooks if not callable(hook)]:
-        raise DialogbenchError(f"A reward or callback must be callable, or `file.py:Name`. Got {strays[0]!r}.")
+    for place, hook in enumerate(hooks):
+        check_call(hook, ("obs", "action", "step") if place < own_reward else ("row", "learner"))
     return hooks[0] if own_reward else None, hooks[own_reward:], hashes
 
 
@@ -160,7 +163,7 @@ def _expert_hashes(learning: LearnerSettings, task: Task) -> dict[str, str]:
         expert = Run(source, "cpu")
         if not expert.spec.fits(task.spec):
             raise DialogbenchError(f"demonstrations: {source} belongs to another world or protocol than this run's.")
-        return {"demonstrations": _weights_hash(expert._weights()[1])}
+        return {"demonstrations": state_hash(expert._weights()[1])}
     if choose("demonstrations", source, ["auto", "corpus", *task.scripted]) == "corpus" and not task.has_corpus():
         raise DialogbenchError(
             f"Task {task.name} has no corpus here. Use a scripted system or a run as `demonstrations`."
@@ -173,7 +176,7 @@ def make_plan(settings: Mapping[str, Any]) -> Plan:
     given = {name: value for name, value in settings.items() if value is not None}
     given |= {name: _path_text(given[name]) for name in ("data", "init") if name in given}
     expert = given.get("demonstrations")
-    if isinstance(expert, Run | os.PathLike) or (isinstance(expert, str) and Path(expert, "config.json").exists()):
+    if isinstance(expert, os.PathLike) or (isinstance(expert, str) and Path(expert, "config.json").exists()):
         given["demonstrations"] = _path_text(expert)
     elif isinstance(expert, str) and not Path(expert).is_absolute():
         given["demonstrations"] = expert.lower()
@@ -189,7 +192,7 @@ def make_plan(settings: Mapping[str, Any]) -> Plan:
     if run.init:
         with located("init"):
             start, inherited, start_spec = _starting_point(Path(run.init))
-        hashes["init"], preset = _weights_hash(start), {**preset, "clone_steps": 0}
+        hashes["init"], preset = state_hash(start), {**preset, "clone_steps": 0, "pretrain_steps": 0}
     family = next(
         (algo for parent in learner.__mro__ for algo, built_in in ALGORITHMS.items() if parent is built_in), ""
     )
@@ -202,6 +205,10 @@ def make_plan(settings: Mapping[str, Any]) -> Plan:
     device = find_device(run.device)
     chosen_trackers(run.track)
     task = kind(name, task_settings)
+    teachers = [Path(str(path)) for path in (run.init, getattr(learning, "demonstrations", None))]
+    task.saw_corpus = any(
+        path.is_absolute() and path.is_dir() and Run(path, "cpu").config.get("saw_corpus") for path in teachers
+    )
     spec = replace(task.spec, composites=task.composites()) if learner.uses_composites(learning) else task.spec
     if run.init and start_spec is None:
         check_world(Path(run.init), spec)

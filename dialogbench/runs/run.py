@@ -7,6 +7,7 @@ __all__ = ['Run', 'load']
 
 # %% ../../nbs/runs/06_run.ipynb #764e7ffa
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from dialogbench.runs.agent import Agent, find_device
 from dialogbench.runs.checkpoint import FORMAT, load_checkpoint
 from dialogbench.runs.registry import ALGORITHMS, TASKS, build_task
 from dialogbench.runs.task import Task
-from dialogbench.runs.user_code import is_reference, load_reference, split_reference
+from dialogbench.runs.user_code import is_reference, load_reference, sources_hash, split_reference
 
 OWN_LEARNERS: dict[str, type[Learner]] = {}
 """The users' learners that this process has trained, by their hash."""
@@ -42,6 +43,12 @@ def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
+def runs_under(place: PathLike) -> list[Path]:
+    """The run folders at `place` or up to two levels below it, newest first."""
+    configs = [config for depth in range(3) for config in Path(place).expanduser().glob("*/" * depth + "config.json")]
+    return [config.parent.resolve() for config in sorted(configs, key=lambda config: -config.stat().st_mtime)]
+
+
 def read_log(path: Path) -> list[dict[str, Any]]:
     """The whole lines of a log that may still be written to."""
     rows = []
@@ -57,6 +64,8 @@ class Run:
     """A run folder, finished or not."""
 
     def __init__(self, path: PathLike, device: str = "auto", algo: type[Learner] | str | None = None) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise DialogbenchError(f"Expected a run or its folder, got {type(path).__name__}.")
         self.path, self._device, self._algo = Path(path).expanduser().resolve(), find_device(device), algo
         if not (self.path / "config.json").is_file():
             raise DialogbenchError(f"{self.path} is not a run folder: it has no config.json.")
@@ -67,19 +76,31 @@ class Run:
             raise DialogbenchError(f"{self.path} was written by a later dialogbench. Upgrade to open it.")
         try:
             self.settings: dict[str, Any] = {
-                name: self.config["settings"][name] for name in ("algo", "task", *self.config["settings"])
+                name: self.config["settings"][name] for name in ("algo", "task", "steps", *self.config["settings"])
             }
             self.spec = Spec(**{name: _frozen(part) for name, part in self.config["spec"].items()})
         except (KeyError, TypeError, AttributeError) as error:
             raise DialogbenchError(f"{self.path / 'config.json'} is incomplete ({error!r}).") from None
 
+    def __fspath__(self) -> str:
+        return str(self.path)
+
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
 
+    def _latest_result(self) -> dict[str, Any]:
+        """It may be of a smaller budget, if the run has been continued since."""
+        path = self.path / "result.json"
+        result = read_json(path) if path.exists() else {"steps": 0, "checkpoint": None}
+        if not isinstance(result, dict) or not {"steps", "checkpoint"} <= result.keys():
+            raise DialogbenchError(f"{path} is not the result of a run.")
+        return result
+
     @property
     def result(self) -> dict[str, Any] | None:
-        """The test figures of the chosen checkpoint; None until the run has finished."""
-        return read_json(self.path / "result.json") if (self.path / "result.json").exists() else None
+        """The test figures of the chosen checkpoint; None until the run has used up its budget."""
+        result = self._latest_result()
+        return result if result["steps"] >= self.settings["steps"] else None
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
@@ -90,7 +111,7 @@ class Run:
     def dialogues(self) -> list[dict[str, Any]]:
         """The test dialogues; none until the run has finished."""
         path = self.path / "transcripts.jsonl"
-        return read_records(path, lambda dialogue: dialogue) if path.exists() else []
+        return read_records(path, lambda dialogue: dialogue) if self.result and path.exists() else []
 
     @property
     def checkpoints(self) -> list[int]:
@@ -109,7 +130,7 @@ class Run:
                 )
         elif choose("checkpoint", checkpoint, ("best", "last")) == "last":
             return load_checkpoint(last, world, "position")["step"], load_checkpoint(last, world, "weights")
-        elif (result := self.result) and result["steps"] >= self.settings["steps"]:
+        elif result := self.result:
             step = result["checkpoint"]
         elif best := load_checkpoint(last, world, "position")["best"]:
             step = best[0][-1]
@@ -127,7 +148,7 @@ class Run:
         if is_reference(algo):
             path = split_reference(algo)[0]
             familiar = algo.startswith(str(path)) and self.path not in path.parents and path.is_file()
-            if self._algo or (familiar and digest(read_bytes(path)) == code.get("algo_file")):
+            if self._algo or (familiar and sources_hash(path) == code.get("algo_file")):
                 loaded: type[Learner] = load_reference(algo)
                 return loaded
         raise DialogbenchError(

@@ -72,9 +72,14 @@ def _from_corpus(task: Task, learner: Learner) -> Demonstrations:
     )
 
 
+def means_corpus(task: Task, source: str) -> bool:
+    """Whether demonstrations from `source` come from the corpus."""
+    return source in ("corpus", "auto") and task.has_corpus()
+
+
 def demonstrate(task: Task, learner: Learner, source: str, steps: int, seed: int, reward: Any = None) -> Demonstrations:
     """Demonstrations from `source`: `auto`, `corpus`, a scripted system or a run folder."""
-    if source == "corpus" or (source == "auto" and task.has_corpus()):
+    if means_corpus(task, source):
         return _from_corpus(task, learner)
     source, notes = "rule" if source == "auto" else source, list[Any]()
     env: Any = task.env(64, seed ^ 0x5EED)

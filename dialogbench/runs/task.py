@@ -6,6 +6,7 @@
 __all__ = ['Evaluation']
 
 # %% ../../nbs/runs/00_task.ipynb #937216d9
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -30,10 +31,18 @@ class Evaluation:
     _task: "Task | None" = field(default=None, repr=False, compare=False)
 
     def save(self, folder: PathLike) -> None:
-        """Write `transcripts.jsonl` and `result.json`."""
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        write_records(Path(folder) / "transcripts.jsonl", self.dialogues)
-        write_json(Path(folder) / "result.json", self.summary)
+        """Write `transcripts.jsonl` and `result.json` into a folder, which must not be a run's."""
+        if Path(folder, "config.json").exists():
+            raise DialogbenchError(f"{os.fspath(folder)} is a run folder, and has a result of its own. Choose another.")
+        try:
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            self._write(Path(folder))
+        except OSError as error:
+            raise DialogbenchError(f"Cannot write to {os.fspath(folder)}: {error.strerror}.") from None
+
+    def _write(self, folder: Path) -> None:
+        write_records(folder / "transcripts.jsonl", self.dialogues)
+        write_json(folder / "result.json", self.summary)
 
 # %% ../../nbs/runs/00_task.ipynb #345c2c97
 class Task(ABC):
@@ -51,6 +60,8 @@ class Task(ABC):
 
     def __init__(self, name: str, settings: Any) -> None:
         self.name, self.settings = name, settings
+        self.saw_corpus = False
+        """Whether what is being trained has learned from the corpus. If so, `check` must keep clear of it."""
 
     @classmethod
     def learner_defaults(cls, task: str, algo: str, given: Mapping[str, Any]) -> Mapping[str, Any]:

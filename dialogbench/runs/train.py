@@ -46,9 +46,9 @@ def train(algo: str | type[Learner] | None = None, task: str | None = None, **se
         trainer = Trainer(plan, folder)
         with claimed(folder, plan):
             run = Run(folder, plan.run.device, plan.learner)
-            if (run.result or {}).get("steps", 0) < plan.learning.steps:
+            if run.result is None:
                 trainer.fit()
                 position = trainer.position
                 cost = {"steps": position.step, "seconds": round(position.seconds, 1), "notes": plan.task.notes()}
-                evaluate_run(run, plan.task, "best", "test", plan.run.test_dialogues, cost=cost).save(folder)
+                evaluate_run(run, plan.task, "best", "test", plan.run.test_dialogues, cost=cost)._write(folder)
     return run

@@ -6,7 +6,9 @@
 __all__ = []
 
 # %% ../../nbs/runs/03_user_code.ipynb #a4375ffe
+import contextlib
 import functools
+import importlib.util
 import inspect
 import re
 import sys
@@ -18,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from dialogbench.core.errors import DialogbenchError, unknown
 from dialogbench.core.files import digest, read_bytes
@@ -34,22 +37,51 @@ def split_reference(reference: str) -> tuple[Path, str]:
     return Path(path).expanduser().resolve(), name
 
 
+def _with_neighbours(path: Path) -> dict[Path, bytes]:
+    """The source of a file, and of each file in its folder that it imports, directly or not."""
+    sources, waiting = dict[Path, bytes](), [path]
+    while waiting:
+        if (current := waiting.pop()) not in sources:
+            sources[current] = read_bytes(current)
+            lines = re.findall(rb"^\s*(?:from|import)\s.*", sources[current], re.MULTILINE)
+            for name in sorted({word.decode() for line in lines for word in re.findall(rb"\w+", line)}):
+                package = (
+                    sorted((path.parent / name).rglob("*.py")) if (path.parent / name / "__init__.py").exists() else []
+                )
+                waiting += [
+                    *filter(Path.is_file, [path.parent / f"{name}.py"]),
+                    *(package if name != "dialogbench" else []),
+                ]
+    return sources
+
+
+def sources_hash(path: Path) -> str:
+    """Changes with a user's file, and with its neighbours that it imports."""
+    return digest(b"\0".join(_with_neighbours(path).values()))
+
+
 def load_reference(reference: str) -> Any:
-    """Run the file, and return the object. The source is compiled afresh, so no stale bytecode is used."""
+    """Run the file, and return the object. After an edit, the file and its neighbours are read afresh."""
     path, name = split_reference(reference)
-    source = read_bytes(path)
-    key = f"dialogbench_user_{digest(str(path).encode() + source)}"
+    key = f"dialogbench_user_{digest([str(path), sources_hash(path)])}"
     if key not in sys.modules:
+        sources = _with_neighbours(path)
+        for neighbour in sources.keys() - {path}:
+            sys.modules.pop(
+                ".".join(neighbour.relative_to(path.parent).with_suffix("").parts).removesuffix(".__init__"), None
+            )
+            with contextlib.suppress(OSError):  # bytecode goes by the second, and would miss a quick edit
+                Path(importlib.util.cache_from_source(str(neighbour))).unlink()
+        if len(sources) > 1:
+            sys.path.insert(0, str(path.parent))
+            importlib.invalidate_caches()
         module = sys.modules[key] = types.ModuleType(key)
         module.__file__ = str(path)
-        sys.path.insert(0, str(path.parent))  # it may import its neighbours
         try:
-            exec(compile(source, path, "exec"), vars(module))
+            exec(compile(sources[path], path, "exec"), vars(module))
         except Exception as error:
             del sys.modules[key]
             raise DialogbenchError(f"{path} fails to import: {type(error).__name__}: {error}") from error
-        finally:
-            sys.path.remove(str(path.parent))
     if not hasattr(sys.modules[key], name):
         raise unknown(f"name in {path}", name, [n for n in vars(sys.modules[key]) if not n.startswith("_")])
     return getattr(sys.modules[key], name)
@@ -61,6 +93,17 @@ def instance(code: Any, *arguments: Any) -> Any:
     if not isinstance(code, type):
         return code
     return code(*arguments) if inspect.signature(code).parameters else code()
+
+
+def check_call(function: Any, parameters: tuple[str, ...]) -> None:
+    """Refuse, before any work is done, what cannot be called with these arguments."""
+    try:
+        with contextlib.suppress(ValueError):  # some built-in functions do not say what they take
+            inspect.signature(function).bind(*parameters)
+    except TypeError:
+        raise DialogbenchError(
+            f"Expected a function of ({', '.join(parameters)}), or `file.py:Name`. Got {function!r}."
+        ) from None
 
 # %% ../../nbs/runs/03_user_code.ipynb #af615ef7
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
@@ -76,9 +119,7 @@ def is_own(thing: Any) -> bool:
 
 def _code_parts(code: types.CodeType, namespace: dict[str, Any]) -> Iterator[Any]:
     yield code.co_code, code.co_names
-    yield from (
-        namespace[name] for name in code.co_names if name in namespace and not isinstance(namespace[name], list | set)
-    )
+    yield from (namespace[name] for name in code.co_names if name in namespace)
     for constant in code.co_consts:
         yield from _code_parts(constant, namespace) if isinstance(constant, types.CodeType) else [constant]
 
@@ -91,56 +132,56 @@ def _parts(thing: Any) -> Iterator[Any]:
         yield from (thing.func, thing.args, thing.keywords)
     elif isinstance(thing, property | staticmethod | classmethod | types.MethodType):
         yield thing.fget if isinstance(thing, property) else thing.__func__
+        yield getattr(thing, "__self__", None)
     elif inspect.ismodule(thing):
         yield read_bytes(Path(thing.__file__)) if is_own(thing) and thing.__file__ else thing.__name__
     elif not isinstance(thing, type | types.FunctionType):
         yield type(thing)
-        if is_own(type(thing)):
-            yield {
-                name: value
-                for name, value in getattr(thing, "__dict__", {}).items()
-                if not isinstance(value, list | set)
-            }
+        if is_own(type(thing)) or isinstance(thing, torch.nn.Module):
+            yield getattr(thing, "__dict__", None)
     elif not is_own(thing):
         yield thing.__qualname__
     elif isinstance(thing, type):
-        yield (
-            thing.__bases__,
-            {
-                name: part
-                for name, part in vars(thing).items()
-                if name[0] != "_" or inspect.isfunction(part) or name[1] != "_"
-            },
+        yield thing.__bases__
+        yield from (
+            (name, part)
+            for name, part in vars(thing).items()
+            if not name.startswith(("__", "_abc")) or inspect.isfunction(part)
         )
-        yield {name: field.default for name, field in getattr(thing, "model_fields", {}).items()}
+        yield from ((name, field.default) for name, field in getattr(thing, "model_fields", {}).items())
     else:
         yield from _code_parts(thing.__code__, thing.__globals__)
-        cells = [cell.cell_contents for cell in thing.__closure__ or ()]
-        yield thing.__defaults__, thing.__kwdefaults__, [cell for cell in cells if not isinstance(cell, list | set)]
-        yield getattr(thing, "__wrapped__", None)
+        yield thing.__defaults__, tuple((thing.__kwdefaults__ or {}).items())
+        for cell in thing.__closure__ or ():
+            with contextlib.suppress(ValueError):  # a name that is not bound yet
+                yield cell.cell_contents
+    if isinstance(thing, types.FunctionType) or hasattr(thing, "cache_info"):
+        yield getattr(thing, "__wrapped__", None)  # a library's decorator hides the user's function
 
 
-def code_hash(code: Any) -> str:
-    """A hash of an object or of a reference, which changes when its behaviour might."""
+def code_hash(code: Any, with_data: bool = True) -> str:
+    """A hash of an object or a reference, which changes when its behaviour might."""
     seen: dict[int, Any] = {}
 
     def describe(thing: Any) -> Any:
         if thing is None or isinstance(thing, str | bytes | int | float | complex | np.number | Path):
             return repr(thing)
-        if isinstance(thing, set | frozenset | np.ndarray):
-            return digest(thing.tobytes()) if isinstance(thing, np.ndarray) else sorted(map(repr, thing))
+        if not with_data and isinstance(thing, list | dict | set | np.ndarray | torch.Tensor):
+            return "data"
+        if isinstance(thing, np.ndarray | torch.Tensor):
+            return digest(repr(thing.tolist()).encode())
+        if isinstance(thing, set | frozenset):
+            return sorted(map(repr, thing))
         if id(thing) in seen and not isinstance(thing, tuple):
             return "again"
         seen[id(thing)] = thing
-        return [describe(part) for part in _parts(thing)] + describe_wrapped(thing)
+        return [describe(part) for part in _parts(thing)]
 
-    def describe_wrapped(thing: Any) -> list[Any]:
-        """A library's decorator, such as `torch.no_grad`, hides the user's function."""
-        return [describe(thing.__wrapped__)] if callable(thing) and hasattr(thing, "__wrapped__") else []
-
-    if is_reference(code):
-        return digest([digest(read_bytes(split_reference(code)[0])), describe(load_reference(code))])
-    return digest(describe(code))
+    return (
+        sources_hash(split_reference(code)[0]) + f":{split_reference(code)[1]}"
+        if is_reference(code)
+        else digest(describe(code))
+    )
 
 
 @functools.cache

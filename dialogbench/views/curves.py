@@ -9,6 +9,7 @@ __all__ = ['plot_curves', 'LiveCurves']
 import math
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from dialogbench.core.errors import DialogbenchError, choose, unknown
 from dialogbench.core.files import PathLike
 from dialogbench.core.interfaces import Array
 from dialogbench.runs.plan import FREE
-from dialogbench.runs.run import Run
+from dialogbench.runs.run import Run, runs_under
 from dialogbench.views.style import PALETTE, Plot, empty_plot, plain, tidy_axes
 
 Rows = Sequence[Mapping[str, Any]]
@@ -129,11 +130,11 @@ def plot_curves(
     x: str = "steps",
     smoothing: float = 0.6,
 ) -> Plot:
-    """A matplotlib figure of learning curves. `figures` are names such as `dev success` or `loss`."""
+    """A matplotlib figure of some runs, or a folder of them. `figures` are names such as `dev success` or `loss`."""
     if not 0 <= smoothing < 1:
         raise DialogbenchError(f"smoothing must be at least 0 and below 1, got {smoothing}.")
     listed = runs if isinstance(runs, Iterable) and not isinstance(runs, str) else [runs]
-    opened = [run if isinstance(run, Run) else Run(run, "cpu") for run in listed]
+    opened = [Run(folder, "cpu") for place in listed for folder in runs_under(place) or [Path(place)]]
     names = [figures] if isinstance(figures, str) else figures
     return draw_curves(grouped(opened), names, choose("x", x, ["steps", "seconds"]), smoothing)
 

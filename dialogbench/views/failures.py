@@ -51,7 +51,7 @@ def plot_failures(result: Run | Evaluation | PathLike | Dialogues) -> Plot:
     axes.set_title(f"{len(failures)} of {len(dialogues)} dialogues failed", fontsize=10, loc="left")
     tidy_axes(axes)
     axes.tick_params(axis="y", labelsize=9)
-    figure.legend(bars, list(map(plain, domains)), loc="outside right upper", frameon=False, fontsize=9)
+    axes.legend(bars, list(map(plain, domains)), loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=9)
     return figure
 
 # %% ../../nbs/views/11_failures.ipynb #273ea5c6

@@ -167,10 +167,14 @@ class Stepper(Panel):
         self.composer.prepare(moment)
 
     def take_over(self) -> None:
-        """From here on a person plays one side; or nobody does, and the dialogue plays to its end."""
+        """A person plays one side from its latest move on; or nobody does, and the dialogue plays to its end."""
         here, side = self._here(), self.side.value
-        here -= self.line.moments[here].talk.ended + (side == "sys" and self.line.moments[here].talk.ended)
-        self.line = self.line.cut(here - (side == "usr" and self.line.moments[here].next_side == "sys"))
+        mine = [
+            i
+            for i, moment in enumerate(self.line.moments[: here + 1])
+            if moment.next_side == side and not moment.talk.ended
+        ]
+        self.line = self.line.cut(mine[-1] if mine else here)
         while not self.line.ended and self.line.moments[-1].next_side != side:
             self.line.move()
         self._show(len(self.line.moments) - 1 if side else here)

@@ -14,7 +14,6 @@ import numpy as np
 
 from dialogbench.data.world import Act, Goal, Transcript
 from dialogbench.envs.acts.conversation import Conversation
-from dialogbench.envs.acts.engine.records import INTENTS
 from dialogbench.envs.acts.game import Game
 from dialogbench.envs.acts.protocols import PROFILES, ActSettings
 from dialogbench.envs.acts.recording import System
@@ -95,7 +94,7 @@ class Timeline:
 
 # %% ../../nbs/views/06_timeline.ipynb #c5c9a964
 def _known(game: Game, acts: Sequence[Act]) -> list[Act]:
-    return [act for act in acts if act[0] in INTENTS and (act[1], act[2]) in game.layout.by_label]
+    return [act for act in acts if game.layout.knows(act)]
 
 
 def _replay(line: Timeline, dialogue: Transcript) -> bool:

@@ -15,7 +15,7 @@ import ipywidgets as widgets
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.files import PathLike
 from dialogbench.runs.registry import build_task
-from dialogbench.runs.run import Run
+from dialogbench.runs.run import Run, runs_under
 from dialogbench.views.failures import Dialogues, Failures
 from dialogbench.views.families import view_of
 from dialogbench.views.monitor import Monitor
@@ -34,12 +34,9 @@ def find_runs(places: Runs) -> tuple[dict[str, Run], list[str]]:
         if isinstance(place, Run):
             found[place.path] = place
             continue
-        configs = [
-            config for depth in range(3) for config in Path(place).expanduser().glob("*/" * depth + "config.json")
-        ]
-        for config in sorted(configs, key=lambda config: -config.stat().st_mtime):
+        for folder in runs_under(place):
             try:
-                found.setdefault(config.parent.resolve(), Run(config.parent, "cpu"))
+                found.setdefault(folder, Run(folder, "cpu"))
             except DialogbenchError as error:
                 complaints.append(str(error))
     names = [path.name for path in found]

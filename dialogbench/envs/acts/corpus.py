@@ -13,7 +13,7 @@ import numpy as np
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.interfaces import Array
 from dialogbench.data.world import Act, Transcript
-from dialogbench.envs.acts.engine.records import INTENTS, MAX_ACTS
+from dialogbench.envs.acts.engine.records import MAX_ACTS
 from dialogbench.envs.acts.engine.turn import BITS, NOBODY, OUTSIDE
 from dialogbench.envs.acts.env import Dialogues
 from dialogbench.envs.acts.game import Game
@@ -25,9 +25,7 @@ from dialogbench.envs.acts.vocabulary import delexicalise
 def _user_acts(game: Game, turn: Transcript) -> list[Act]:
     """People say things that no schema has, and talk on after saying bye."""
     acts = turn["understood" if "understood" in turn else "usr"]
-    return [act for act in acts if act[0] in INTENTS and act[0] != "bye" and (act[1], act[2]) in game.layout.by_label][
-        :MAX_ACTS
-    ]
+    return [act for act in acts if game.layout.knows(act) and act[0] != "bye"][:MAX_ACTS]
 
 
 def _replay(dialogues: Dialogues, logs: Sequence[Transcript]) -> list[tuple[Array, ...]]:

@@ -114,7 +114,9 @@ class ActEnv:
     def reset(self, seed: int | None = None) -> tuple[Array, Array]:
         """Start again from episode 0, with a new seed if one is given. Returns observations and masks."""
         if seed is not None:
-            self._dialogues.orders.seed = seed & 0xFFFFFFFF
+            if not isinstance(seed, int | np.integer):
+                raise DialogbenchError(f"The seed must be a whole number, got {seed!r}.")
+            self._dialogues.orders.seed = int(seed) & 0xFFFFFFFF
         batch = self._dialogues.begin()
         return batch.obs, batch.masks[batch.mask_rows]
 

@@ -74,6 +74,8 @@ class Recorder:
             "goal": goal,
             "turns": list(self.turns),
         }
+        if self.dialogues.settings.noise:
+            dialogue["noise"] = self.dialogues.settings.noise
         if issued := {
             name: values for name, values in slot_values(self.dialogues, state, "issued").items() if name in goal
         }:

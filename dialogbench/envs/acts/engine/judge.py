@@ -157,7 +157,7 @@ def _judge_strictly(w: Packed, d: Record, k: int) -> bool:
         slot = d.slots[s]
         asked += slot.asked
         told += slot.asked and slot.told != 0
-        if w.slots[s].book and slot.wanted:
+        if w.slots[s].book and slot.wanted and slot.wanted != w.slots[s].dontcare:
             fine &= w.terms[slot.booked_with].text == w.terms[slot.wanted].text
     load_query(w, d, k, True)
     if state.row >= 0 or w.domains[k].rows == 0:

@@ -73,6 +73,10 @@ class Layout:
         self.entries = self._number(self.system, "system_entry")
         self._number(self.user, "user_entry")
 
+    def knows(self, act: Act) -> bool:
+        """Whether an act's intent, domain and slot exist."""
+        return act[0] in INTENTS and (act[1], act[2]) in self.by_label
+
     def slot(self, domain: str, slot: str) -> int:
         """The number of a slot, by the labels that acts use."""
         if (domain, slot) in self.by_label:

@@ -47,7 +47,7 @@ def _booking_faults(table: Table, parts: dict[str, Any], bookings: list[Booking]
     for slot, how in _unmet(table, first.row, parts["info"]):
         yield Reason(BOOKING_FAULT, name, slot, first.turn, f"the booked {how}")
     for slot, value in wanted.items():
-        if fold(made := first.details[slot]) != fold(value):
+        if value != "dontcare" and fold(made := first.details[slot]) != fold(value):
             text = f"booked with {slot} {made or 'unknown'}, but the goal is {value}"
             yield Reason(BOOKING_FAULT, name, slot, first.turn, text)
     for later in bookings[1:]:
