@@ -45,6 +45,7 @@ if __name__ == "__main__":
         "## The tasks `town`, `multiwoz` and `custom`",
         plain(ActSettings),
         "## Q-learning",
+        "For `dqn`, `steps` defaults to 500000 in `town` and 300000 in `custom`. "
         "The preset `noisy` suits a user who is misheard, with `init` from a run without noise.",
         side_by_side("dqn", "dqfd"),
         "## Cloning and policy gradients",

@@ -8,7 +8,7 @@ __all__ = []
 # %% ../../nbs/runs/01_act_task.ipynb #1b2ee2bf
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -70,6 +70,11 @@ class ActTask(Task):
         super().__init__(name, settings)
         self.game = load_game(name, settings)
         self.spec, self.hashes = self.game.spec, self.game.world.hashes
+
+    @classmethod
+    def learner_defaults(cls, task: str, algo: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """DQN's own budget is what MultiWOZ needs. Smaller worlds need less."""
+        return {"steps": {"town": 500_000, "custom": 300_000}[task]} if algo == "dqn" and task != "multiwoz" else {}
 
     def env(self, num_envs: int, seed: int, split: str = "train") -> ActEnv:
         return ActEnv(Dialogues(self.game, self.settings, self.game.goals(split), num_envs, seed, shuffle=True))

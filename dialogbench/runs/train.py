@@ -23,15 +23,20 @@ from dialogbench.runs.stopping import explained
 # %% ../../nbs/runs/14_train.ipynb #b182ba96
 @contextmanager
 def _seeded(plan: Plan) -> Iterator[None]:
-    """Set torch's random state and threads, and give the caller's back afterwards."""
-    threads = torch.get_num_threads()
+    """Set torch's random state and threads, and give the caller's back afterwards.
+
+    Adam's averages for rare inputs decay into denormal numbers, which are slow to compute with, so those count as 0.
+    """
+    threads, was_flushing = torch.get_num_threads(), bool(torch.tensor(1e-30) * 1e-10 == 0)
     with torch.random.fork_rng(devices=[plan.device] if plan.device.type == "cuda" else []):
         torch.manual_seed(plan.run.seed)
         torch.set_num_threads(plan.run.threads)
+        torch.set_flush_denormal(True)
         try:
             yield
         finally:
             torch.set_num_threads(threads)
+            torch.set_flush_denormal(was_flushing)
 
 # %% ../../nbs/runs/14_train.ipynb #554ec1d5
 def train(algo: str | type[Learner] | None = None, task: str | None = None, **settings: Any) -> Run:
