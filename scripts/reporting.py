@@ -22,6 +22,7 @@ ROOT = Path(__file__).parent.parent
 SHARED = Path(os.environ.get("DIALOGBENCH_SHARED", ROOT.parent / "shared")).resolve()
 RUNS = Path(os.environ.get("DIALOGBENCH_REPORT_RUNS", ROOT / "runs" / "reports"))
 MULTIWOZ: dict[str, Any] = {"task": "multiwoz", "data": str(SHARED / "data" / "multiwoz")}
+JOBS = int(os.environ.get("DIALOGBENCH_REPORT_JOBS", os.cpu_count() or 1))
 SEEDS = (0, 1, 2)
 FIGURES = {"concise_success": "concise", "precision": "precision", "turns": "turns", "acts_per_turn": "acts a turn"}
 Arm = Mapping[str, Any]
@@ -47,7 +48,14 @@ def _train(arm: Arm, seed: int) -> None:
     folder.parent.mkdir(parents=True, exist_ok=True)
     own = {"seed": seed, "run_dir": folder} | ({"init": arm["init"] / folder.name} if "init" in arm else {})
     flags = [part for pair in {**arm, **own}.items() for part in ("-p", *map(str, pair))]
-    command: list[str | Path] = [sys.executable, "-m", "papermill", ROOT / "nbs/train.ipynb", folder.with_suffix(".ipynb"), *flags]
+    command: list[str | Path] = [
+        sys.executable,
+        "-m",
+        "papermill",
+        ROOT / "nbs/train.ipynb",
+        folder.with_suffix(".ipynb"),
+        *flags,
+    ]
     with folder.with_suffix(".log").open("w") as log:
         start, process = time.perf_counter(), subprocess.Popen(command, stdout=log, stderr=log)
         _, status, usage = os.wait4(process.pid, 0)
@@ -63,7 +71,7 @@ def _train(arm: Arm, seed: int) -> None:
 def train_all(arms: Iterable[Arm]) -> None:
     """Train each arm on each seed, a run to a core. Finished runs are kept: delete `runs/reports` to redo them."""
     jobs = [(arm, seed) for arm in arms for seed in SEEDS]
-    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(JOBS, mp_context=multiprocessing.get_context("spawn")) as pool:
         list(pool.map(_train, *zip(*jobs, strict=True)))
 
 
