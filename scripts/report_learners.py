@@ -11,23 +11,15 @@ DEFAULTS = {
     protocol: [{"algo": algo, **MULTIWOZ, "protocol": protocol} for algo in ALGOS]
     for protocol in ("convlab2", "strict")
 }
-ONE_AID_LESS = [
-    *(
-        {"algo": algo, **CONVLAB2, **change}
-        for algo in ("ppo", "dqn")
-        for change in ({"mask": False}, {"reward": "evaluator"})
-    ),
-    {"algo": "gdpl", **CONVLAB2, "preset": "published"},
-]
+ONE_AID_LESS = [{"algo": "ppo", **CONVLAB2, **change} for change in ({"mask": False}, {"reward": "evaluator"})]
 UNAIDED: list[tuple[dict[str, Any], str]] = [
     ({"algo": "mle", **CONVLAB2, "mask": False}, "0.56"),
     ({"algo": "pg", **CONVLAB2, "mask": False, "reward": "evaluator"}, "0.54"),
     ({"algo": "gdpl", **CONVLAB2, "mask": False, "preset": "published"}, "0.58"),
     ({"algo": "ppo", **CONVLAB2, "mask": False, "reward": "evaluator"}, "0.89"),
     ({"algo": "dqn", **CONVLAB2, "mask": False, "reward": "evaluator"}, "0.70"),
-    ({"algo": "dqfd", **CONVLAB2, "mask": False, "reward": "user"}, "0.78"),
 ]
-HEADER = ["system", "success by seed", *FIGURES.values(), "dev: start, end", "seconds"]
+HEADER = ["system", "success by seed", *FIGURES.values(), "dev: start, end", "CPU seconds"]
 
 
 def learned(arm: Arm) -> list[str]:
@@ -40,7 +32,7 @@ def learned(arm: Arm) -> list[str]:
         by_seed(results),
         *means(results),
         course,
-        f"{cost_of(arm, 'seconds'):.0f}",
+        f"{cost_of(arm, 'cpu_seconds'):.0f}",
     ]
 
 
@@ -61,7 +53,7 @@ if __name__ == "__main__":
         "The single-agent learners on MultiWOZ",
         "Seeds 0, 1 and 2, on 1,000 test goals, with default settings but for those shown. Figures other than success "
         "are means over the seeds. *Dev: start, end* is each seed's dev success after its warm start and at its last "
-        "step. Seconds are the worst seed's whole papermill command, with another run on the other core.",
+        "step. CPU seconds are those of the worst seed's whole papermill command, which trains on one thread.",
         "The published training dialogues were not at hand. Cloning therefore used 899 dev dialogues, and under "
         "`strict` those runs chose their checkpoint on the other 100 dev goals. `dqfd` learns from the `terse` script.",
         "## `strict`",
@@ -72,13 +64,12 @@ if __name__ == "__main__":
         "therefore do not compare algorithms with published ones.",
         table(HEADER, [*scripted("convlab2"), *map(learned, DEFAULTS["convlab2"])]),
         "### With one aid less",
-        "`preset=published` is GDPL with its learned reward alone. Nothing was tuned again for these rows or the next.",
+        "Nothing was tuned again for these rows or the next.",
         table(HEADER, map(learned, ONE_AID_LESS)),
         "### Without the mask, and with the reference's reward",
         "Only these rows can be set beside published ones, and even they differ in budget, hyper-parameters and "
-        "cloning data. ConvLab-2's README gives the first four, from 100 dialogues with an older user; people who "
-        "rerun "
-        "its defaults report 0.26 to 0.54 for PPO and 0.01 for DQN. The last two are from the README of "
-        "Happy-Yasuo/MSc-Project.",
+        "cloning data. `preset=published` is GDPL with its learned reward alone. ConvLab-2's README gives the first "
+        "four, from 100 dialogues with an older user; people who rerun its defaults report 0.26 to 0.54 for PPO and "
+        "0.01 for DQN. The last is from the README of Happy-Yasuo/MSc-Project.",
         table([*HEADER, "published"], [[*learned(arm), published] for arm, published in UNAIDED]),
     )

@@ -62,7 +62,7 @@ def noise_rows(noise: float) -> list[list[object]]:
                 by_seed(results),
                 lead,
                 *means(results, ["precision", "turns"]),
-                f"{cost_of(arm(algo, noise), 'seconds'):.0f}",
+                f"{cost_of(arm(algo, noise), 'cpu_seconds'):.0f}",
             ]
         )
     return rows
@@ -79,7 +79,7 @@ def profile_row(label: str, agents: list[Any], met: tuple[str, ...]) -> list[str
 
 
 if __name__ == "__main__":
-    policies = [(algo, user) for algo in ("dqn", "ppo") for user in ("standard", "mixed")]
+    policies = [("dqn", "standard"), ("ppo", "standard"), ("ppo", "mixed")]
     trained = {(algo, user): arm(algo) if user == "standard" else arm(algo, user=user) for algo, user in policies}
     train_all(trained.values())
     train_all(arm(algo, noise) for noise in LEVELS[:0:-1] for algo in ("ppo", "dqn"))
@@ -97,13 +97,11 @@ if __name__ == "__main__":
         "MultiWOZ under `strict`, on 1,000 test goals, with seeds 0, 1 and 2.",
         "## Noise",
         "The rule system's threshold is the best of 0, 0.1, ... 0.9 on dev, for each level. With noise the learners "
-        "use "
-        "`preset=noisy`; PPO first clones the rule system, and DQN starts from its own run without noise. The lead "
-        "over "
-        "the rule system is the mean over seeds, paired by goal, with its 95% interval over goals. Seconds are the "
-        "worst seed's whole command.",
+        "use `preset=noisy`; PPO first clones the rule system, and DQN starts from its own run without noise. The "
+        "lead over the rule system is the mean over seeds, paired by goal, with its 95% interval over goals. CPU "
+        "seconds are those of the worst seed's whole command.",
         table(
-            ["noise", "system", "success", "lead over the rule", "precision", "turns", "seconds"],
+            ["noise", "system", "success", "lead over the rule", "precision", "turns", "CPU seconds"],
             [row for noise in LEVELS for row in noise_rows(noise)],
         ),
         "## Profiles",

@@ -39,7 +39,7 @@ def _folder(arm: Arm, seed: int) -> Path:
 
 
 def _train(arm: Arm, seed: int) -> None:
-    """The whole papermill command, with its wall time and the peak memory of its largest process."""
+    """The whole papermill command, with its wall and processor time, and the peak memory of its largest process."""
     folder = _folder(arm, seed)
     if folder.with_suffix(".json").exists():
         return
@@ -63,6 +63,7 @@ def _train(arm: Arm, seed: int) -> None:
         raise SystemExit(f"Training failed; see {folder.with_suffix('.log')}")
     cost = {
         "seconds": time.perf_counter() - start,
+        "cpu_seconds": usage.ru_utime + usage.ru_stime,
         "megabytes": usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10),
     }
     folder.with_suffix(".json").write_text(json.dumps(cost))
@@ -81,7 +82,7 @@ def runs_of(arm: Arm) -> list[Any]:
 
 
 def cost_of(arm: Arm, name: str) -> float:
-    """The largest `seconds` or `megabytes` of an arm's commands."""
+    """The largest `seconds`, `cpu_seconds` or `megabytes` of an arm's commands."""
     return float(max(json.loads(_folder(arm, seed).with_suffix(".json").read_text())[name] for seed in SEEDS))
 
 

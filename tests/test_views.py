@@ -153,7 +153,7 @@ def test_no_runs_an_empty_run_and_a_half_written_line(runs):
     monitor, row = empty.panel(2), json.dumps({"kind": "dev", "step": 5, "seconds": 1, "success": 0.5})
     for written, figures in [(row[:20], ()), (row + "\n" + row[:20], ("dev success",))]:
         Path("empty/metrics.jsonl").write_text(written)
-        monitor.clock.value += 1
+        monitor.tick()
         assert monitor.figures.value == figures
     for bench in (nothing, empty):
         assert not [error for panel in (bench, *map(bench.panel, range(3))) for error in panel.errors]

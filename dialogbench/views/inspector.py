@@ -21,7 +21,8 @@ def _matches(moment: Moment) -> str:
         )
     )[:4]
     rows = [[moment.talk.game.tables[domain.name].cell(row, slot) for slot in slots] for row in found[1][:3]]
-    return section(f"Matching rows: {len(found[1])}", table(rows, [slot_words(slot) for slot in slots]))
+    shown = table(rows, [slot_words(slot) for slot in slots])
+    return section(f"Matching rows: {len(found[1])}", f'<div class="db-part">{shown}</div>')
 
 
 def _scores(moment: Moment) -> str:
@@ -60,9 +61,11 @@ def moment_html(line: Timeline, index: int) -> str:
     agenda = table([[act_text([act])] for act in talk.agenda()[:6]]) if line.simulated else "<i>not recorded</i>"
     columns = [
         section(line.title, f'<div class="db-scroll">{said}</div>') + (verdict_note(dialogue) if over else ""),
-        section("Goal", goal_table(talk.game, dialogue))
-        + section("Agenda, top first", agenda)
-        + section("Reward", _rewards(moment)),
-        section("Belief", table(belief)) + _matches(moment) + section("Policy's top choices", _scores(moment)),
+        section("Goal", f'<div class="db-part">{goal_table(talk.game, dialogue)}</div>')
+        + section("Agenda, top first", agenda),
+        section("Policy's top choices", _scores(moment))
+        + section("Reward", _rewards(moment))
+        + section("Belief", table(belief))
+        + _matches(moment),
     ]
     return '<div class="db-row">' + "".join(f"<div>{column}</div>" for column in columns) + "</div>"

@@ -6,7 +6,10 @@
 __all__ = []
 
 # %% ../../nbs/views/12_monitor.ipynb #b16fedf5
+import asyncio
 from collections.abc import Mapping
+from contextlib import suppress
+from typing import ClassVar
 
 import ipywidgets as widgets
 
@@ -17,6 +20,8 @@ from dialogbench.views.panel import Panel, row
 # %% ../../nbs/views/12_monitor.ipynb #5dea6db7
 class Monitor(Panel):
     """Curves of chosen runs."""
+
+    following: ClassVar["Monitor | None"] = None
 
     def __init__(self, runs: Mapping[str, Run]) -> None:
         super().__init__()
@@ -36,22 +41,34 @@ class Monitor(Panel):
             step=0.05,
             continuous_update=False,
         )
-        self.follow = self.control(widgets.Checkbox, "Follow", self.poll, value=True, indent=False)
-        self.clock = widgets.Play(interval=2000, max=10**6, playing=True, repeat=True, layout={"display": "none"})
-        self.clock.observe(self.guarded(self.poll), "value")
+        self.follow = self.control(widgets.Checkbox, "Follow", self.wind, value=True, indent=False)
+        self.timer: asyncio.TimerHandle | None = None
         self.image = widgets.Image(layout={"max_width": "100%", "align_self": "flex-start"})
         options = widgets.VBox([self.x, self.smoothing, self.follow])
-        self.box.children = [row(self.chosen, self.figures, options), self.message, self.image, self.clock]
+        self.box.children = [row(self.chosen, self.figures, options), self.message, self.image]
         self.guarded(self.draw)()
+        self.wind()
 
     def _sizes(self) -> list[int]:
         logs = [self.runs[label].path / "metrics.jsonl" for label in self.chosen.value]
         return [log.stat().st_size if log.exists() else 0 for log in logs]
 
-    def poll(self) -> None:
+    def wind(self) -> None:
+        """Set the next tick, if this monitor is to follow."""
+        if self.timer:
+            self.timer.cancel()
+        if self.follow.value:
+            if Monitor.following and Monitor.following is not self:
+                Monitor.following.follow.value = False
+            Monitor.following = self
+            with suppress(RuntimeError):  # outside a kernel there is no loop
+                self.timer = asyncio.get_running_loop().call_later(2, self.tick)
+
+    def tick(self) -> None:
         """Redraw if a log has changed."""
-        if self.follow.value and self._sizes() != self.sizes:
-            self.draw()
+        if self._sizes() != self.sizes:
+            self.guarded(self.draw)()
+        self.wind()
 
     def draw(self) -> None:
         """Read the logs and draw them."""

@@ -74,7 +74,7 @@ class Panel:
 
 def row(*children: Any) -> Any:
     """Widgets side by side, wrapping where the page is narrow."""
-    return widgets.HBox(children, layout={"flex_flow": "row wrap", "align_items": "center"})
+    return widgets.HBox(children, layout={"flex_flow": "row wrap", "align_items": "center", "grid_gap": "0 6px"})
 
 
 def show_if(widget: Any, condition: object) -> None:

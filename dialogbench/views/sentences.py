@@ -14,6 +14,7 @@ from dialogbench.data.values import BLANKS, fold
 from dialogbench.data.world import BOOKING, Act, World
 
 _WORDS = {"pricerange": "price range", "leaveAt": "departure time", "arriveBy": "arrival time", "trainID": "train ID"}
+_WORDS |= {"leaves": "departure time", "arrives": "arrival time", "opens": "opening time", "stars": "star rating"}
 _FIXED = {
     ("usr", "Inform", "none"): "I am looking for {a}.",
     ("usr", "Inform", "Choice"): "Any of them will do.",

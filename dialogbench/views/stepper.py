@@ -48,8 +48,8 @@ class Stepper(Panel):
 
     def _build_choices(self) -> None:
         fixed, users = self.game.protocol.quirks, [*PROFILES, "mixed"]
-        self.system = self.control(widgets.Dropdown, "System", self.restart, "170px", options=list(self.systems))
-        self.beside = self.control(widgets.Dropdown, "Beside", self.compare, "170px", options=[NOBODY, *self.systems])
+        self.system = self.control(widgets.Dropdown, "System", self.restart, "150px", options=list(self.systems))
+        self.beside = self.control(widgets.Dropdown, "Beside", self.compare, "150px", options=[NOBODY, *self.systems])
         self.user = self.control(
             widgets.Dropdown, "User", self.restart, options=users, value=self.settings.user, disabled=fixed
         )
@@ -64,7 +64,7 @@ class Stepper(Panel):
             disabled=fixed,
         )
         self.split = self.control(widgets.Dropdown, "Goals", self.restart, options=["dev", "test", "train"])
-        self.goal = self.control(widgets.BoundedIntText, "Number", self.restart, "130px", max=10**7)
+        self.goal = self.control(widgets.BoundedIntText, "No.", self.restart, "100px", max=10**7)
         self.path = self.control(
             widgets.Text, "Transcripts", lambda: None, "420px", placeholder="path of a .jsonl file"
         )
@@ -95,8 +95,8 @@ class Stepper(Panel):
             row(self.system, self.beside, self.user, self.noise, self.split, self.goal),
             row(*steps, self.player, self.cursor, self.side),
             self.message,
-            widgets.HBox([self.left, self.right]),
             self.compose,
+            widgets.HBox([self.left, self.right]),
             row(self.path, self.button("Open", self.open_file)),
         ]
 

@@ -20,7 +20,8 @@ CSS = """<style>
 .db table { border-collapse: collapse; margin: 0 !important; font-size: 12px; color: inherit; }
 .db table { table-layout: auto !important; }
 .db th, .db td { text-align: left !important; padding: 1px 10px 1px 0 !important; vertical-align: top; }
-.db td, .db-usr, .db-sys { overflow-wrap: anywhere; }
+.db td, .db-usr, .db-sys { overflow-wrap: break-word; }
+.db-part { max-height: 260px; overflow: auto; }
 .db th { white-space: nowrap; }
 .db tr { background: none !important; border-bottom: 1px solid #8883; }
 .db-row { display: flex; flex-wrap: wrap; gap: 0 18px; align-items: flex-start; }

@@ -74,7 +74,7 @@ class ActSettings(Settings):
     reward: Literal["success", "evaluator", "user"] = setting(
         "success", "`success` pays 1, once, less the costs below. The others are ConvLab-2's two rewards."
     )
-    act_cost: float = setting(0.03, "The cost of each act. An empty reply counts as one.", ge=0)
+    act_cost: float = setting(0.01, "The cost of each act. An empty reply counts as one.", ge=0)
     fact_cost: float = setting(0.1, "The cost of each false positive.", ge=0)
     confirm_below: float = setting(0.5, "The rule system confirms values heard with less confidence.", ge=0, le=1)
 
