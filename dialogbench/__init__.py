@@ -15,6 +15,7 @@ _HOMES = {
     "algos.dqn": ["DQN"],
     "algos.gdpl": ["GDPL"],
     "algos.learner": ["Learner", "LearnerSettings", "Phase", "Rollout"],
+    "algos.madpl": ["CRL", "MADPL", "IterDPL"],
     "algos.mle": ["MLE"],
     "algos.pg": ["PG"],
     "algos.ppo": ["PPO"],
@@ -23,6 +24,7 @@ _HOMES = {
     "runs.checking": ["check"],
     "runs.convlab2": ["export_convlab2"],
     "runs.evaluate": ["evaluate", "make", "score"],
+    "runs.gym_ids": ["make_pettingzoo"],
     "runs.run": ["Run", "load"],
     "runs.train": ["train"],
     "views.curves": ["LiveCurves", "plot_curves"],
@@ -38,6 +40,7 @@ for _name, _settings in {
     "Town-v1": {"task": "town"},
     "MultiWOZ-v1": {"task": "multiwoz"},
     "MultiWOZConvLab2-v1": {"task": "multiwoz", "protocol": "convlab2"},
+    "SGD-v1": {"task": "sgd"},
     "Custom-v1": {"task": "custom"},
 }.items():
     _register(

@@ -42,7 +42,7 @@ if __name__ == "__main__":
         "`db.score` and `db.make` take the task's. `make docs` writes this page from the code.",
         "## The run",
         plain(RunSettings),
-        "## The tasks `town`, `multiwoz` and `custom`",
+        "## The tasks `town`, `multiwoz`, `sgd` and `custom`",
         plain(ActSettings),
         "## Q-learning",
         "For `dqn`, `steps` defaults to 500000 in `town` and 300000 in `custom`. "
@@ -52,5 +52,8 @@ if __name__ == "__main__":
         "For `mle`, `steps` counts examples. `ppo` and `gdpl` have the preset `noisy`, and `gdpl` also `published`: "
         "its clipped reward alone.",
         side_by_side("mle", "pg", "ppo", "gdpl"),
+        "## Both sides together",
+        "`steps` counts exchanges. The presets are [the baselines](pairs.md#methods).",
+        side_by_side("madpl", "crl", "iterdpl"),
         sep="\n\n",
     )

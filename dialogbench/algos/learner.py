@@ -49,6 +49,8 @@ class Demonstrations(NamedTuple):
     """False for a corpus, whose dialogues were not played in the simulator and so have no rewards."""
     candidates: Array | None = None
     """Whatever `Learner.imitate` returned beside the actions."""
+    user: Rollout | None = None
+    """The user's side, for a learner that plays both."""
 
 
 @dataclass(frozen=True)
@@ -143,6 +145,9 @@ class Learner:
     training_only: ClassVar[tuple[str, ...]] = ()
     """Attributes that acting does not need, such as a replay. Only the last checkpoint holds them."""
 
+    two_sided: ClassVar[bool] = False
+    """Whether it plays the user too. It then gets `spec.user`, and its rollouts are exchanges."""
+
     def __init__(self, spec: Spec, settings: Any, device: torch.device, rng: np.random.Generator) -> None:
         self.spec, self.settings, self.device, self.rng = spec, settings, device, rng
         self.setup()
@@ -167,6 +172,10 @@ class Learner:
         chosen = np.asarray(self.act(obs, mask))
         bits = chosen if chosen.ndim == 2 else chosen[:, None] == np.arange(self.spec.actions)
         return dict(zip(self.spec.action_names, np.where(mask, bits, np.nan).T, strict=True))
+
+    def side(self, name: str) -> "Learner":
+        """The learner as the `system` or, if it is two-sided, as the `user`."""
+        return self
 
     def phases(self) -> list[Phase]:
         """What to do, in order."""

@@ -28,6 +28,8 @@ class Spec:
     """Whether every observed number is one of 0, 1/255, ... 1, so that a memory can hold it in a byte."""
     composites: tuple[tuple[int, ...], ...] = field(default=(), repr=False)
     """Common sets of actions, for learners that make one choice a step."""
+    user: "Spec | None" = field(default=None, repr=False)
+    """The user's side, for learners that play both."""
 
     @property
     def observations(self) -> int:

@@ -205,12 +205,14 @@ def read_multiwoz(folder: Path) -> World:
         path = paths.get("train", paths["val"])
         logs = _read_split(path, "log")
         try:
-            return [_transcript(world, log) for i, log in enumerate(logs) if "train" in paths or i % 10]
+            wishes = splits["train"] if "train" in paths else all_dev
+            both = enumerate(zip(logs, wishes, strict=True))
+            return [_transcript(world, log) | {"goal": goal} for i, (log, goal) in both if "train" in paths or i % 10]
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise DialogbenchError(f"{path}: a dialogue is not in the published format ({error!r}).") from None
 
     raw_dev, notes = _read_split(paths["val"], "goal"), []
-    dev = goals(raw_dev, "val")
+    dev = all_dev = goals(raw_dev, "val")
     held_out = [] if "train" in paths else dev[::10]
     if "train" in paths:
         role, raw_train = "train", _read_split(paths["train"], "goal")

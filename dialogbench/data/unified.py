@@ -121,4 +121,6 @@ def read_unified(archive: Path) -> World:
         )
         for split, goal in wishes:
             goals.setdefault(split, []).append(checked_goal(world, goal))
+    if len(goals.get("train", ())) == len(logs):
+        logs = [log | {"goal": goal} for log, goal in zip(logs, goals.get("train", ()), strict=True)]
     return replace(world, goals=goals, corpus=(lambda: logs) if logs else None)

@@ -59,6 +59,8 @@ class Domain:
     """The slot that names a row."""
     unused: tuple[str, ...] = ()
     """Columns of the user's file that no slot reads."""
+    confirms: bool = False
+    """Whether a booking goes through only once the system has confirmed each detail, and the user has said yes."""
 
     @cached_property
     def size(self) -> int:
@@ -115,7 +117,8 @@ class World:
     @cached_property
     def content_hash(self) -> str:
         """A hash of the schema and the tables as read, however their files were saved."""
-        return digest([(d.name, d.entity, [astuple(slot) for slot in d.slots], d.columns) for d in self.domains])
+        described = [(d.name, d.entity, [astuple(slot) for slot in d.slots], d.columns) for d in self.domains]
+        return digest(described + [domain.name for domain in self.domains if domain.confirms])
 
     @cached_property
     def booking_slots(self) -> dict[str, str]:
@@ -133,6 +136,7 @@ def _text(value: Any, place: str) -> str:
 
 def _checked_part(domain: Domain, part: str, content: Any) -> Any:
     roles = {"info": "search", "fail_info": "search", "book": "book", "fail_book": "book", "reqt": "request"}
+    roles["another"] = "request"
     if part not in roles:
         raise unknown(f"part of a {domain.name} goal", part, roles)
     if not isinstance(content, list | tuple if part == "reqt" else dict):
@@ -159,6 +163,11 @@ def checked_goal(world: World, goal: Any) -> Goal:
             raise DialogbenchError(f"The goal for {name} must be an object with info, reqt or book, got {parts!r}.")
         given = {part: _checked_part(world.by_name[name], part, content) for part, content in parts.items() if content}
         checked[name] = {"info": {}} | given
+        another = list(given.get("another", {}).items())
+        if another[1:] or any(
+            slot not in given.get("reqt", ()) or count not in set("123456789") for slot, count in another
+        ):
+            raise DialogbenchError(f"{name}.another must give one slot of `reqt` a count from 1 to 9, got {another}.")
     if sum(len(content) for parts in checked.values() for content in parts.values()) > MAX_GOAL_ITEMS:
         raise DialogbenchError(f"A goal may hold at most {MAX_GOAL_ITEMS} constraints, requests and booking details.")
     return checked

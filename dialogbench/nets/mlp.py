@@ -35,6 +35,24 @@ class Duelling(nn.Module):
         advantages = out[..., 1:]
         return advantages + (out[..., :1] - advantages.mean(-1, keepdim=True))
 
+# %% ../../nbs/nets/00_mlp.ipynb #c20c35e0
+class HybridValues(nn.Module):
+    """`(n, 3)` values: from the user's state, from the system's, and from both. The heads share two encoders."""
+
+    def __init__(self, user_inputs: int, system_inputs: int, hidden: int) -> None:
+        super().__init__()
+        self.user, self.system = (
+            nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(inplace=True), nn.Linear(hidden, hidden), nn.Tanh())
+            for inputs in (user_inputs, system_inputs)
+        )
+        self.heads = nn.ModuleList(mlp(inputs, hidden, 1, 1) for inputs in (hidden, hidden, 2 * hidden))
+
+    def forward(self, user_obs: Tensor, system_obs: Tensor) -> Tensor:
+        codes = [self.user(user_obs), self.system(system_obs)]
+        return torch.cat(
+            [head(code) for head, code in zip(self.heads, [*codes, torch.cat(codes, -1)], strict=True)], -1
+        )
+
 # %% ../../nbs/nets/00_mlp.ipynb #e3449b7e
 class RewardEstimator(nn.Module):
     """How much a transition looks like a demonstration."""

@@ -36,6 +36,8 @@ class Agent:
 
     def __init__(self, learner: Learner, step: int | None = None) -> None:
         self._learner, self.spec, self.step = learner, learner.spec, step
+        self.partner = Agent(learner.side("user"), step) if learner.spec.user else None
+        """The user that this system was trained with, if it was learned too."""
 
     @contextmanager
     def _inputs(self, obs: Array, mask: Array | None) -> Iterator[tuple[Array, Array]]:
@@ -70,6 +72,11 @@ class Agent:
         """`(n,)` probabilities or Q-values by the name of each choice, NaN where it is forbidden."""
         with self._inputs(obs, mask) as inputs:
             return self._learner.scores(*inputs)
+
+    def values(self, user_obs: Array, system_obs: Array) -> dict[str, Array]:
+        """`(n,)` values by role, from the critic of a pair; none from any other agent."""
+        critic = getattr(self._learner, "state_values", None)
+        return critic(np.asarray(user_obs, np.float32), np.asarray(system_obs, np.float32)) if critic else {}
 
     def reset(self) -> None:
         """Forget any state that is kept for the current dialogues."""

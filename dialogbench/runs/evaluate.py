@@ -42,9 +42,12 @@ def evaluate_run(
     goals: Any = None,
     seed: int = 0,
     cost: Mapping[str, Any] | None = None,
+    alone: bool = False,
 ) -> Evaluation:
-    """Evaluate a checkpoint, and say which it was and what its run cost."""
+    """Evaluate a checkpoint, and say which it was and what its run cost. A system `alone` leaves its partner out."""
     agent = run.agent(checkpoint=checkpoint)
+    if alone:
+        agent.partner = None
     evaluation = task.evaluate(agent, split, dialogues, goals, seed)
     cost = cost or {name: value for name, value in (run.result or {}).items() if name in ("steps", "seconds", "notes")}
     return Evaluation({**evaluation.summary, "checkpoint": agent.step, **cost}, evaluation.dialogues, task)
@@ -84,15 +87,19 @@ def evaluate(
     `agent` is a run or its folder, a scripted system's name, a ConvLab-2 checkpoint (played without the mask unless
     you ask for it), or your own policy: a function of `(obs, mask)`, a class with `act`, or `file.py:Name`.
     `goals`, a list or a file, replaces the split's. `settings` are the task's; a run brings its own as defaults.
+    A run that learned both sides is scored in all three `pairings`, unless you name a `user` for its system.
     """
     counts, settings = _Counts.parse({"dialogues": dialogues, "seed": seed}), _given(settings)
     name, chosen_device = choose("task", task or "town", TASKS), find_device(device)
-    if isinstance(agent, Run) and device != "auto":
-        agent = Run(agent, device, agent._algo)
-    if isinstance(agent, Run):
+
+    def of_run(run: Run) -> Evaluation:
+        chosen = run._task(task=task, **settings)
         return evaluate_run(
-            agent, agent._task(task=task, **settings), checkpoint, split, counts.dialogues, goals, counts.seed
+            run, chosen, checkpoint, split, counts.dialogues, goals, counts.seed, alone="user" in settings
         )
+
+    if isinstance(agent, Run):
+        return of_run(agent if device == "auto" else Run(agent, device, agent._algo))
     if checkpoint != "best" and not (isinstance(agent, str | os.PathLike) and Path(agent).expanduser().is_dir()):
         raise DialogbenchError("Only a run has checkpoints. Leave `checkpoint` out.")
     scripted = TASKS[name].load().scripted
@@ -115,10 +122,7 @@ def evaluate(
             return chosen.evaluate(
                 convlab2_agent(path, chosen.spec, chosen_device), split, counts.dialogues, goals, counts.seed
             )
-        run = Run(path, device)
-        return evaluate_run(
-            run, run._task(task=task, **settings), checkpoint, split, counts.dialogues, goals, counts.seed
-        )
+        return of_run(Run(path, device))
     chosen = build_task(name, settings)
     return chosen.evaluate(own_policy(agent, chosen), split, counts.dialogues, goals, counts.seed)
 

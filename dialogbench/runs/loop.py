@@ -24,6 +24,7 @@ from dialogbench.algos.learner import Metrics, Phase, Rollout
 from dialogbench.core.errors import DialogbenchError, located
 from dialogbench.runs.agent import Agent
 from dialogbench.runs.checkpoint import load_checkpoint, save_checkpoint, tensors_in
+from dialogbench.runs.pair_source import PairCollector
 from dialogbench.runs.plan import Plan
 from dialogbench.runs.run import Run, checkpoint_path, world_id
 from dialogbench.runs.sources import Collector, demonstrate, means_corpus
@@ -74,7 +75,12 @@ class Trainer:
 
     def _prepare(self) -> None:
         plan = self.plan
-        self.collector = Collector(plan.task.env(plan.learning.num_envs, plan.run.seed), plan.reward)
+        size, seed = plan.learning.num_envs, plan.run.seed
+        self.collector: Any = (
+            PairCollector(plan.task.pair_env(size, seed, getattr(plan.learning, "scripted_share", 0.0)))
+            if plan.learner.two_sided
+            else Collector(plan.task.env(size, seed), plan.reward)
+        )
         if self.wanted:
             shown = demonstrate(plan.task, self.learner, *self.wanted, plan.run.seed, plan.reward)
             self.learner.teach(shown)
@@ -182,7 +188,8 @@ class Trainer:
         """One batch; returns its size in steps."""
         batch: Rollout | None = None
         if phase.source == "rollouts":
-            batch = self.collector.collect(partial(self.learner.explore, progress=progress), phase.size)
+            sides = [self.learner, self.learner.side("user")] if self.learner.two_sided else [self.learner]
+            batch = self.collector.collect(*(partial(side.explore, progress=progress) for side in sides), phase.size)
         elif phase.source == "demonstrations":
             places = self.rng.integers(len(self.examples.obs), size=phase.size)
             batch = Rollout(*(array[places] for array in self.examples))

@@ -50,6 +50,7 @@ class RunSettings(Settings):
     )
     run_dir: str | None = setting(None, "The run folder. By default, one in `runs/` named after settings and code.")
     init: str | None = setting(None, "A run folder or a ConvLab-2 checkpoint whose weights to start from.")
+    user_init: str | None = setting(None, "For a two-sided learner: a run whose user to start from, if not `init`'s.")
     preset: str | None = setting(None, "A named group of settings. `smoke` makes any run tiny.")
     eval_every: int | None = setting(None, "Steps between dev evaluations. By default, a tenth of the budget.", gt=0)
     eval_dialogues: int = setting(1000, "Dialogues in each dev evaluation.", gt=0)
@@ -62,7 +63,19 @@ class RunSettings(Settings):
     progress: bool = setting(True, "Show a progress bar.")
 
 
-FREE = ("device", "threads", "run_dir", "track", "histograms", "progress", "data", "init", "steps", "preset")
+FREE = (
+    "device",
+    "threads",
+    "run_dir",
+    "track",
+    "histograms",
+    "progress",
+    "data",
+    "init",
+    "user_init",
+    "steps",
+    "preset",
+)
 """Settings that may differ when a run is resumed. Data and `init` are compared by their hashes instead."""
 SMOKE = {"steps": 4000, "eval_every": 2000, "eval_dialogues": 50, "test_dialogues": 50}
 SMOKE |= {"clone_steps": 2000, "pretrain_steps": 2000, "demonstration_steps": 2000}
@@ -123,6 +136,23 @@ def _starting_point(init: Path) -> tuple[dict[str, Any], dict[str, Any], Spec | 
     return run._weights()[1], {name: run.settings[name] for name in _SHAPE if name in run.settings}, run.spec
 
 
+def _user_side(task: Task, algo: str, other_reward: bool) -> Spec:
+    if task.partners:
+        raise DialogbenchError(f"{algo} learns its own user. To start that from another run's, use `user_init`.")
+    if other_reward:
+        raise DialogbenchError(f"{algo} has three rewards of its own. Leave `reward` out.")
+    return task.user_spec()
+
+
+def _user_start(folder: Path, spec: Spec) -> dict[str, Any]:
+    run = Run(folder, "cpu")
+    if not spec.user:
+        raise DialogbenchError("only a two-sided learner has a user to start. To train against that run's, use `user`.")
+    if not run.spec.user or not run.spec.user.fits(spec.user):
+        raise DialogbenchError(f"{folder} learned no user of this world.")
+    return {name: part for name, part in run._weights()[1].items() if name.startswith("user_")}
+
+
 def _path_text(value: Any) -> Any:
     """A run or a path as an absolute path, so that the run folder can be opened from anywhere."""
     named = isinstance(value, os.PathLike | int) or (
@@ -174,7 +204,7 @@ def _expert_hashes(learning: LearnerSettings, task: Task) -> dict[str, str]:
 def make_plan(settings: Mapping[str, Any]) -> Plan:
     """Resolve and check flat settings. None stands for the default."""
     given = {name: value for name, value in settings.items() if value is not None}
-    given |= {name: _path_text(given[name]) for name in ("data", "init") if name in given}
+    given |= {name: _path_text(given[name]) for name in ("data", "init", "user_init") if name in given}
     expert = given.get("demonstrations")
     if isinstance(expert, os.PathLike) or (isinstance(expert, str) and Path(expert, "config.json").exists()):
         given["demonstrations"] = _path_text(expert)
@@ -192,7 +222,9 @@ def make_plan(settings: Mapping[str, Any]) -> Plan:
     if run.init:
         with located("init"):
             start, inherited, start_spec = _starting_point(Path(run.init))
-        hashes["init"], preset = state_hash(start), {**preset, "clone_steps": 0, "pretrain_steps": 0}
+        hashes["init"] = state_hash(start)
+        if not learner.two_sided:  # which clones whichever side is not given
+            preset = {**preset, "clone_steps": 0, "pretrain_steps": 0}
     family = next(
         (algo for parent in learner.__mro__ for algo, built_in in ALGORITHMS.items() if parent is built_in), ""
     )
@@ -205,7 +237,7 @@ def make_plan(settings: Mapping[str, Any]) -> Plan:
     device = find_device(run.device)
     chosen_trackers(run.track)
     task = kind(name, task_settings)
-    teachers = [Path(str(path)) for path in (run.init, getattr(learning, "demonstrations", None))]
+    teachers = [Path(str(path)) for path in (run.init, run.user_init, getattr(learning, "demonstrations", None))]
     task.saw_corpus = any(
         path.is_absolute() and path.is_dir() and Run(path, "cpu").config.get("saw_corpus") for path in teachers
     )
@@ -216,6 +248,12 @@ def make_plan(settings: Mapping[str, Any]) -> Plan:
         raise DialogbenchError(f"init: {run.init} belongs to another world or protocol than this run's.")
     elif start_spec and start_spec.composites and spec.composites:
         spec = start_spec
+    if learner.two_sided:
+        spec = replace(spec, user=_user_side(task, run.algo, bool(reward) or "reward" in given))
+    if run.user_init:
+        with located("user_init"):
+            user_weights = _user_start(Path(run.user_init), spec)
+        start, hashes["user_init"] = {**(start or {}), **user_weights}, state_hash(user_weights)
     return Plan(
         run,
         task,
@@ -223,7 +261,7 @@ def make_plan(settings: Mapping[str, Any]) -> Plan:
         learning,
         spec,
         device,
-        code | hashes | _expert_hashes(learning, task),
+        code | hashes | dict(task.partners) | _expert_hashes(learning, task),
         start,
         reward,
         callbacks,

@@ -13,6 +13,7 @@ from dialogbench.algos.dqfd import DQfD
 from dialogbench.algos.dqn import DQN
 from dialogbench.algos.gdpl import GDPL
 from dialogbench.algos.learner import Learner
+from dialogbench.algos.madpl import CRL, MADPL, IterDPL
 from dialogbench.algos.mle import MLE
 from dialogbench.algos.pg import PG
 from dialogbench.algos.ppo import PPO
@@ -21,6 +22,7 @@ from dialogbench.runs.task import Task
 
 # %% ../../nbs/runs/02_registry.ipynb #48afe0ab
 ALGORITHMS: dict[str, type[Learner]] = {"dqn": DQN, "dqfd": DQfD, "mle": MLE, "pg": PG, "ppo": PPO, "gdpl": GDPL}
+ALGORITHMS |= {"madpl": MADPL, "crl": CRL, "iterdpl": IterDPL}
 
 
 class Family(NamedTuple):
@@ -36,8 +38,8 @@ def _acts() -> type[Task]:
     return ActTask
 
 
-_ACTS = Family(_acts, ("dqn", "dqfd", "mle", "pg", "ppo", "gdpl"))
-TASKS = {"town": _ACTS, "multiwoz": _ACTS, "custom": _ACTS}
+_ACTS = Family(_acts, ("dqn", "dqfd", "mle", "pg", "ppo", "gdpl", "madpl", "crl", "iterdpl"))
+TASKS = {"town": _ACTS, "multiwoz": _ACTS, "sgd": _ACTS, "custom": _ACTS}
 
 
 def build_task(name: str, settings: Mapping[str, Any]) -> Task:

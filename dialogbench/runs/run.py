@@ -40,7 +40,13 @@ def checkpoint_path(folder: Path, step: int | None) -> Path:
 
 
 def _frozen(value: Any) -> Any:
+    if isinstance(value, dict):
+        return _spec(value)
     return tuple(map(_frozen, value)) if isinstance(value, list) else value
+
+
+def _spec(fields: dict[str, Any]) -> Spec:
+    return Spec(**{name: _frozen(part) for name, part in fields.items()})
 
 
 def runs_under(place: PathLike) -> list[Path]:
@@ -78,7 +84,7 @@ class Run:
             self.settings: dict[str, Any] = {
                 name: self.config["settings"][name] for name in ("algo", "task", "steps", *self.config["settings"])
             }
-            self.spec = Spec(**{name: _frozen(part) for name, part in self.config["spec"].items()})
+            self.spec = _spec(self.config["spec"])
         except (KeyError, TypeError, AttributeError) as error:
             raise DialogbenchError(f"{self.path / 'config.json'} is incomplete ({error!r}).") from None
 
@@ -161,7 +167,7 @@ class Run:
         name = choose("task", changes.pop("task", None) or self.settings["task"], TASKS)
         own = {key: value for key, value in self.settings.items() if key in TASKS[name].load().Settings.model_fields}
         if name != self.settings["task"]:
-            own.pop("data", None)
+            own = {key: value for key, value in own.items() if key not in ("data", "services")}
         task = build_task(name, own | changes)
         if not self.spec.fits(task.spec):
             raise DialogbenchError(
@@ -171,8 +177,9 @@ class Run:
         return task
 
     def agent(self, side: str = "system", *, checkpoint: str | int = "best") -> Agent:
-        """The policy at a checkpoint: `best` on dev, `last`, or a step."""
-        choose("side", side, ["system"])
+        """The `system`, or a learned `user`, at a checkpoint: `best` on dev, `last`, or a step."""
+        if (side := choose("side", side, ["system", "user"])) == "user" and not self.spec.user:
+            raise DialogbenchError(f"{self.path} learned no user. Train one with algo madpl, crl or iterdpl.")
         kind, (step, weights) = self._learner_class(), self._weights(checkpoint)
         with torch.random.fork_rng(devices=[]):
             learner = kind(self.spec, kind.Settings.among(self.settings), self._device, np.random.default_rng(0))
@@ -182,7 +189,7 @@ class Run:
             raise DialogbenchError(
                 f"The checkpoint of step {step} in {self.path} does not fit its settings: {error}"
             ) from None
-        return Agent(learner, step)
+        return Agent(learner.side(side), step)
 
     def responder(self, *, checkpoint: str | int = "best", **settings: Any) -> Any:
         """The policy outside the simulator, for one conversation at a time."""

@@ -18,35 +18,20 @@ from dialogbench.runs.run import Run
 from dialogbench.runs.task import Task
 
 # %% ../../nbs/runs/11_sources.ipynb #d904aee0
-class Collector:
-    """Plays an environment, and keeps count of the episodes that end."""
+class Tally:
+    """Keeps count of an environment's episodes."""
 
-    def __init__(self, env: Env, reward: Callable[..., Array] | None = None) -> None:
-        self.env, self.reward = env, reward
-        self.obs, self.mask = env.observe()
+    def __init__(self, env: Any) -> None:
+        self.env = env
         self.running = np.zeros((2, env.num_envs))  # each live episode's return and length
         self.totals = np.zeros(4)  # of the episodes that have ended: return, length, success, count
 
-    def _step(self, policy: Callable[[Array, Array], Any]) -> tuple[Array, ...]:
-        obs, mask = self.obs, self.mask
-        action = np.asarray(policy(obs, mask))
-        step = self.env.step(action)
-        reward, ended = step.reward, step.ended
-        if self.reward:
-            reward = np.asarray(self.reward(obs, action, step), np.float32)
-            if reward.shape != step.reward.shape:
-                raise DialogbenchError(f"Your reward must have shape {step.reward.shape}, but has {reward.shape}.")
+    def count(self, reward: Array, ended: Array, success: Array) -> None:
+        """Add one step of every episode."""
         self.running[0] += reward
         self.running[1] += 1
-        self.totals += (*(self.running @ ended), step.success.sum(), ended.sum())
+        self.totals += (*(self.running @ ended), success.sum(), ended.sum())
         self.running *= ~ended
-        self.obs, self.mask = step.obs, step.mask
-        return obs, mask, action, reward, step.terminated, step.truncated, *step.successors()
-
-    def collect(self, policy: Callable[[Array, Array], Any], horizon: int) -> Rollout:
-        """The next `horizon` steps of every episode."""
-        steps = [self._step(policy) for _ in range(horizon)]
-        return Rollout(*(arrays[0][None] if horizon == 1 else np.stack(arrays) for arrays in zip(*steps, strict=True)))
 
     def report(self) -> dict[str, float]:
         """Means over the episodes that have ended since the last report."""
@@ -57,18 +42,48 @@ class Collector:
         """The live episodes, and the counts."""
         return {"env": self.env.state_dict(), "running": self.running, "totals": self.totals}
 
+
+class Collector(Tally):
+    """Plays an environment."""
+
+    def __init__(self, env: Env, reward: Callable[..., Array] | None = None) -> None:
+        super().__init__(env)
+        self.reward, (self.obs, self.mask) = reward, env.observe()
+
+    def _step(self, policy: Callable[[Array, Array], Any]) -> tuple[Array, ...]:
+        obs, mask = self.obs, self.mask
+        action = np.asarray(policy(obs, mask))
+        step = self.env.step(action)
+        reward = step.reward
+        if self.reward:
+            reward = np.asarray(self.reward(obs, action, step), np.float32)
+            if reward.shape != step.reward.shape:
+                raise DialogbenchError(f"Your reward must have shape {step.reward.shape}, but has {reward.shape}.")
+        self.count(reward, step.ended, step.success)
+        self.obs, self.mask = step.obs, step.mask
+        return obs, mask, action, reward, step.terminated, step.truncated, *step.successors()
+
+    def collect(self, policy: Callable[[Array, Array], Any], horizon: int) -> Rollout:
+        """The next `horizon` steps of every episode."""
+        steps = [self._step(policy) for _ in range(horizon)]
+        return Rollout(*(arrays[0][None] if horizon == 1 else np.stack(arrays) for arrays in zip(*steps, strict=True)))
+
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state_dict`."""
         self.env.load_state_dict(state["env"])
         self.running, self.totals, (self.obs, self.mask) = state["running"], state["totals"], self.env.observe()
 
 # %% ../../nbs/runs/11_sources.ipynb #876c0e4c
-def _from_corpus(task: Task, learner: Learner) -> Demonstrations:
-    obs, mask, action, end, next_obs, next_mask = task.corpus()
-    action, candidates = learner.imitate(action, None, mask)
+def _unrewarded(obs: Array, mask: Array, action: Array, end: Array, next_obs: Array, next_mask: Array) -> Rollout:
     arrays = obs, mask, action, np.zeros(len(obs), np.float32), end, np.zeros_like(end), next_obs, next_mask
+    return Rollout(*(array[:, None] for array in arrays))
+
+
+def _from_corpus(task: Task, learner: Learner) -> Demonstrations:
+    obs, mask, action, *rest = task.corpus()
+    action, candidates = learner.imitate(action, None, mask)
     return Demonstrations(
-        Rollout(*(a[:, None] for a in arrays)), False, None if candidates is None else candidates[:, None]
+        _unrewarded(obs, mask, action, *rest), False, None if candidates is None else candidates[:, None]
     )
 
 
@@ -77,10 +92,7 @@ def means_corpus(task: Task, source: str) -> bool:
     return source in ("corpus", "auto") and task.has_corpus()
 
 
-def demonstrate(task: Task, learner: Learner, source: str, steps: int, seed: int, reward: Any = None) -> Demonstrations:
-    """Demonstrations from `source`: `auto`, `corpus`, a scripted system or a run folder."""
-    if means_corpus(task, source):
-        return _from_corpus(task, learner)
+def _played(task: Task, learner: Learner, source: str, steps: int, seed: int, reward: Any) -> Demonstrations:
     source, notes = "rule" if source == "auto" else source, list[Any]()
     env: Any = task.env(64, seed ^ 0x5EED)
     agent = None if source in task.scripted else Run(source, "cpu").agent()
@@ -93,3 +105,10 @@ def demonstrate(task: Task, learner: Learner, source: str, steps: int, seed: int
 
     rollout = Collector(env, reward).collect(expert, -(-steps // env.num_envs))
     return Demonstrations(rollout, True, None if notes[0] is None else np.stack(notes))
+
+
+def demonstrate(task: Task, learner: Learner, source: str, steps: int, seed: int, reward: Any = None) -> Demonstrations:
+    """Demonstrations from `source`: `auto`, `corpus`, a scripted system or a run folder."""
+    logged = means_corpus(task, source)
+    shown = _from_corpus(task, learner) if logged else _played(task, learner, source, steps, seed, reward)
+    return shown._replace(user=_unrewarded(*task.user_examples(logged, steps))) if learner.two_sided else shown

@@ -57,6 +57,8 @@ class Task(ABC):
     spec: Spec
     hashes: Mapping[str, str]
     """A hash of each data file."""
+    partners: Mapping[str, str] = {}
+    """A hash of each learned partner, by the setting that names its run."""
 
     def __init__(self, name: str, settings: Any) -> None:
         self.name, self.settings = name, settings
@@ -99,6 +101,18 @@ class Task(ABC):
 
     def corpus(self) -> tuple[Array, Array, Array, Array, Array, Array]:
         """Logged transitions, end to end: observations, masks, actions, ends, next observations and next masks."""
+        raise NotImplementedError
+
+    def user_spec(self) -> Spec:
+        """The user's side, for a learner that plays both."""
+        raise DialogbenchError(f"Task {self.name} has no user that can be learned.")
+
+    def pair_env(self, num_envs: int, seed: int, scripted: float = 0.0, split: str = "train") -> Any:
+        """A batch of episodes in which both sides move from outside, but for a share `scripted` of them."""
+        raise DialogbenchError(f"Task {self.name} has no user that can be learned.")
+
+    def user_examples(self, from_corpus: bool, steps: int) -> tuple[Array, Array, Array, Array, Array, Array]:
+        """The user's transitions, as in `corpus`: logged ones, or else about `steps` of the simulated user's."""
         raise NotImplementedError
 
     def responder(self, agent: Policy) -> Any:

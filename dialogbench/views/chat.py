@@ -68,6 +68,7 @@ def _goal_rows(game: Game, dialogue: Transcript) -> Iterator[tuple[str, str, str
                 )
                 if part == "reqt":
                     told, wish = facts.told.get((name, slot)), f"ask: {slot_words(slot)}"
+                    wish += f" (turns down {parts['another'][slot]})" if slot in parts.get("another", ()) else ""
                     state = (
                         f"{'✗ wrong' if (name, slot) in wrong else '✓ told'}: {told.value}"
                         if told

@@ -25,17 +25,16 @@ def _matches(moment: Moment) -> str:
     return section(f"Matching rows: {len(found[1])}", f'<div class="db-part">{shown}</div>')
 
 
-def _scores(moment: Moment) -> str:
-    if not moment.scores:
+def _scores(scores: list[tuple[str, float]]) -> str:
+    if not scores:
         return "<i>none here: only a learned policy has scores</i>"
-    low, high = min(0.0, moment.scores[-1][1]), max(1.0, moment.scores[0][1])
+    low, high = min(0.0, scores[-1][1]), max(1.0, scores[0][1])
     bars = [
-        f'<span class="db-bar" style="width:{50 * (score - low) / (high - low):.0f}px"></span>'
-        for _, score in moment.scores
+        f'<span class="db-bar" style="width:{50 * (score - low) / (high - low):.0f}px"></span>' for _, score in scores
     ]
     cells = [
         f"<td>{text(name)}</td><th>{score:.3f}</th><td>{bar}</td>"
-        for (name, score), bar in zip(moment.scores, bars, strict=True)
+        for (name, score), bar in zip(scores, bars, strict=True)
     ]
     return "<table>" + "".join(f"<tr>{row}</tr>" for row in cells) + "</table>"
 
@@ -43,6 +42,23 @@ def _scores(moment: Moment) -> str:
 def _rewards(moment: Moment) -> str:
     rewards = [turn["reward"] for turn in moment.turns[1:] if isinstance(turn.get("reward"), int | float)]
     return f"last turn {rewards[-1]:+.2f}, in all {sum(rewards):+.2f}" if rewards else "<i>none yet</i>"
+
+
+def _roles(moment: Moment) -> str:
+    if moment.user_obs is None:
+        return ""
+    rewards = [f"{reward:+.0f}" for reward in moment.rewards] or [""] * 3
+    values = [f"{value[0]:+.1f}".replace("+nan", "unused") for value in moment.values.values()] or [""] * 3
+    rows = [["reward", *rewards], ["value", *values]]
+    return section("Latest exchange, by role", table(rows, ["", "user", "system", "shared"]))
+
+
+def _user_side(line: Timeline, moment: Moment) -> str:
+    talk = moment.talk
+    if not talk.user or moment.user_obs is None:
+        agenda = table([[act_text([act])] for act in talk.agenda()[:6]]) if line.simulated else "<i>not recorded</i>"
+        return section("Agenda, top first", agenda)
+    return section("User's top choices", _scores(moment.user_scores))
 
 
 def moment_html(line: Timeline, index: int) -> str:
@@ -58,13 +74,11 @@ def moment_html(line: Timeline, index: int) -> str:
     belief = [
         (name, slot_words(slot), value) for name, values in talk.belief().items() for slot, value in values.items()
     ]
-    agenda = table([[act_text([act])] for act in talk.agenda()[:6]]) if line.simulated else "<i>not recorded</i>"
     columns = [
         section(line.title, f'<div class="db-scroll">{said}</div>') + (verdict_note(dialogue) if over else ""),
-        section("Goal", f'<div class="db-part">{goal_table(talk.game, dialogue)}</div>')
-        + section("Agenda, top first", agenda),
-        section("Policy's top choices", _scores(moment))
-        + section("Reward", _rewards(moment))
+        section("Goal", f'<div class="db-part">{goal_table(talk.game, dialogue)}</div>') + _user_side(line, moment),
+        section("Policy's top choices", _scores(moment.scores))
+        + (_roles(moment) or section("Reward", _rewards(moment)))
         + section("Belief", table(belief))
         + _matches(moment),
     ]

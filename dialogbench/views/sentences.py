@@ -61,6 +61,12 @@ def slot_words(name: str) -> str:
     return _WORDS.get(name, name.replace("_", " "))
 
 
+def _one(domain: str) -> str:
+    if re.fullmatch(r"[A-Z][A-Za-z]*_\d+(_\w+)?", domain):  # one of SGD's services
+        return f"something in {domain}"
+    return ("an " if re.match("[aeiou]", domain) else "a ") + domain
+
+
 def _clause(world: World, side: str, act: Act) -> tuple[str, str, str]:
     """The sentence that an act belongs in, its domain, and its clause."""
     intent, label, slot_label, value = act
@@ -70,7 +76,7 @@ def _clause(world: World, side: str, act: Act) -> tuple[str, str, str]:
         return (
             "{}",
             name,
-            fixed.format(domain=name, value=value, a=("an " if re.match("[aeiou]", name) else "a ") + name),
+            fixed.format(domain=name, value=value, a=_one(name)),
         )
     blank, kind = fold(value) in BLANKS, {"Recommend": "Inform", "OfferBooked": "Book"}.get(intent, intent)
     if side == "usr" and intent == "Inform":

@@ -15,9 +15,10 @@ import ipywidgets as widgets
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.data.transcripts import checked_dialogue, read_transcripts
 from dialogbench.data.world import Transcript
-from dialogbench.envs.acts.protocols import PROFILES, ActSettings
+from dialogbench.envs.acts.env import LearnedUser
+from dialogbench.envs.acts.protocols import USERS, ActSettings
 from dialogbench.envs.acts.recording import System
-from dialogbench.runs.act_task import ActTask
+from dialogbench.runs.act_task import ActTask, learned_user
 from dialogbench.runs.run import Run
 from dialogbench.views.composer import Composer
 from dialogbench.views.inspector import moment_html
@@ -25,7 +26,7 @@ from dialogbench.views.panel import Panel, Subject, row, show_if
 from dialogbench.views.style import page
 from dialogbench.views.timeline import Timeline, replayed
 
-THIS_RUN, NOBODY, SAVED = "this run", "nobody", "saved"
+THIS_RUN, NOBODY, SAVED, LEARNED = "this run", "nobody", "saved", "learned"
 
 # %% ../../nbs/views/09_stepper.ipynb #f00b78f9
 class Stepper(Panel):
@@ -40,6 +41,8 @@ class Stepper(Panel):
             label: run for label, run in subject.others.items() if run.checkpoints and run.spec.fits(self.game.spec)
         }
         self.systems: dict[str, System | Run] = {**trained, **{name: name for name in subject.task.scripted}, **alike}
+        self.users: dict[str, LearnedUser | Run] = {LEARNED: subject.task.user} if subject.task.user else {}
+        self.users |= {f"user of {label}": run for label, run in {**trained, **alike}.items() if run.spec.user}
         self.saved: Sequence[Transcript] = []
         self.other: Timeline | None = None
         self._build_choices()
@@ -47,11 +50,12 @@ class Stepper(Panel):
         self.guarded(self.restart)()
 
     def _build_choices(self) -> None:
-        fixed, users = self.game.protocol.quirks, [*PROFILES, "mixed"]
+        fixed, users = self.game.protocol.quirks, [*USERS, *self.users]
+        usual = next((own for own in (LEARNED, f"user of {THIS_RUN}") if own in users), self.settings.user)
         self.system = self.control(widgets.Dropdown, "System", self.restart, "150px", options=list(self.systems))
         self.beside = self.control(widgets.Dropdown, "Beside", self.compare, "150px", options=[NOBODY, *self.systems])
         self.user = self.control(
-            widgets.Dropdown, "User", self.restart, options=users, value=self.settings.user, disabled=fixed
+            widgets.Dropdown, "User", self.restart, "170px", options=users, value=usual, disabled=fixed
         )
         self.noise = self.control(
             widgets.BoundedFloatText,
@@ -106,8 +110,15 @@ class Stepper(Panel):
             system = self.systems[label] = system.agent()
         return system
 
+    def _user(self) -> LearnedUser | None:
+        user = self.users.get(self.user.value)
+        if isinstance(user, Run):
+            user = self.users[self.user.value] = learned_user(self.game, user)
+        return user
+
     def _settings(self) -> ActSettings:
-        return ActSettings.parse(self.settings.model_dump() | {"user": self.user.value, "noise": self.noise.value})
+        profile = self.settings.profile if self.user.value in self.users else self.user.value
+        return ActSettings.parse(self.settings.model_dump() | {"user": profile, "noise": self.noise.value})
 
     def _timeline(self, label: str, replay: bool) -> Timeline:
         """The chosen goal played by a system, or the saved dialogue itself."""
@@ -115,12 +126,17 @@ class Stepper(Panel):
         if self.split.value != SAVED:
             goals = self.game.goals(self.split.value, min(number, 99_999) + 1)
             return Timeline.start(
-                label, system, self.game, self._settings(), goals[number % len(goals)], number
+                label, system, self.game, self._settings(), goals[number % len(goals)], number, self._user()
             ).finish()
         if number >= len(self.saved):
             raise DialogbenchError(f"The saved dialogues are numbered from 0 to {len(self.saved) - 1}.")
         line = replayed(
-            "saved dialogue", system, self.game, self._settings(), checked_dialogue(self.game.world, self.saved[number])
+            "saved dialogue",
+            system,
+            self.game,
+            self._settings(),
+            checked_dialogue(self.game.world, self.saved[number]),
+            self._user(),
         )
         return line if replay else Timeline(label, system, line.moments[:1]).finish()
 

@@ -12,8 +12,10 @@ from typing import Any, Self
 
 import numpy as np
 
+from dialogbench.core.interfaces import Array
 from dialogbench.data.world import Act, Goal, Transcript
 from dialogbench.envs.acts.conversation import Conversation
+from dialogbench.envs.acts.env import LearnedUser
 from dialogbench.envs.acts.game import Game
 from dialogbench.envs.acts.protocols import PROFILES, ActSettings
 from dialogbench.envs.acts.recording import System
@@ -31,13 +33,29 @@ class Moment:
     next_side: str = "usr"
     scores: list[tuple[str, float]] = field(default_factory=list)
     """What the policy makes of the user's latest move, best first."""
+    user_obs: Array | None = None
+    """Where a user is learned: what it observed after the latest reply."""
+    user_scores: list[tuple[str, float]] = field(default_factory=list)
+    rewards: tuple[float, ...] = ()
+    """The user's, the system's and the shared reward for the latest exchange."""
+    values: dict[str, Array] = field(default_factory=dict)
+    """The critic's values of the latest exchange, by role."""
 
 
-def _top_scores(system: System, talk: Conversation) -> list[tuple[str, float]]:
-    if not hasattr(system, "scores") or talk.ended:
-        return []
-    scores = [(name, float(values[0])) for name, values in system.scores(talk.obs, talk.mask).items()]
+def _top_scores(agent: Any, obs: Array, mask: Array) -> list[tuple[str, float]]:
+    scores = [(name, float(v[0])) for name, v in agent.scores(obs, mask).items()] if hasattr(agent, "scores") else []
     return sorted((pair for pair in scores if not np.isnan(pair[1])), key=lambda pair: -pair[1])[:6]
+
+
+def _listened(moment: Moment, system: System) -> Moment:
+    """With the user's side filled in, if that or the system comes from a learned pair."""
+    talk = moment.talk
+    if not (talk.user or getattr(system, "partner", None)):
+        return moment
+    obs, mask = talk.listen()
+    scores = _top_scores(talk.user.act, obs, mask) if talk.user and not talk.state.own.over else moment.user_scores
+    rewards = tuple(talk.state.own.rewards.tolist()) if moment.turns else ()
+    return replace(moment, user_obs=obs, user_scores=scores, rewards=rewards)
 
 
 @dataclass
@@ -52,10 +70,19 @@ class Timeline:
     issued: dict[str, Any] | None = None
 
     @classmethod
-    def start(cls, title: str, system: System, game: Game, settings: ActSettings, goal: Goal, episode: int = 0) -> Self:
+    def start(
+        cls,
+        title: str,
+        system: System,
+        game: Game,
+        settings: ActSettings,
+        goal: Goal,
+        episode: int = 0,
+        user: LearnedUser | None = None,
+    ) -> Self:
         """Before the first word."""
         getattr(system, "reset", lambda: None)()
-        return cls(title, system, [Moment(Conversation(game, settings, goal, episode))])
+        return cls(title, system, [_listened(Moment(Conversation(game, settings, goal, episode, user=user)), system)])
 
     @property
     def ended(self) -> bool:
@@ -68,10 +95,14 @@ class Timeline:
         talk = last.talk.copy()
         if last.next_side == "sys":
             said = talk.system_moves(self.system if acts is None else acts)
-            self.moments.append(Moment(talk, (*last.turns, {"sys": said, "usr": []}), "usr", last.scores))
+            moment = replace(last, talk=talk, turns=(*last.turns, {"sys": said, "usr": []}), next_side="usr")
         else:
             talk.user_moves(acts)
-            self.moments.append(Moment(talk, (*last.turns[:-1], talk.turns[-1]), "sys", _top_scores(self.system, talk)))
+            scores = [] if talk.ended else _top_scores(self.system, talk.obs, talk.mask)
+            moment = replace(last, talk=talk, turns=(*last.turns[:-1], talk.turns[-1]), next_side="sys", scores=scores)
+            if last.user_obs is not None and hasattr(self.system, "values"):
+                moment = replace(moment, values=self.system.values(last.user_obs, talk.obs))
+        self.moments.append(_listened(moment, self.system) if moment.next_side == "usr" or talk.ended else moment)
 
     def finish(self) -> Self:
         """Let the dialogue play on to its end."""
@@ -120,12 +151,14 @@ def _replay(line: Timeline, dialogue: Transcript) -> bool:
     return True
 
 
-def replayed(title: str, system: System, game: Game, settings: ActSettings, dialogue: Transcript) -> Timeline:
+def replayed(
+    title: str, system: System, game: Game, settings: ActSettings, dialogue: Transcript, user: LearnedUser | None = None
+) -> Timeline:
     """A saved dialogue as a timeline. `system` gives the scores, and plays on in any branch."""
-    if isinstance(user := dialogue.get("user"), str) and user in PROFILES and not game.protocol.quirks:
-        settings = settings.model_copy(update={"user": user})
+    if isinstance(profile := dialogue.get("user"), str) and profile in PROFILES and not game.protocol.quirks:
+        settings, user = settings.model_copy(update={"user": profile}), None
     episode = dialogue["id"] if isinstance(dialogue.get("id"), int) and 0 <= dialogue["id"] < 2**62 else 0
-    line = Timeline.start(title, system, game, settings, dialogue["goal"], episode)
+    line = Timeline.start(title, system, game, settings, dialogue["goal"], episode, user)
     if not _replay(line, dialogue):
         line = Timeline.start(
             title, system, game, settings.model_copy(update={"noise": 0.0}), dialogue["goal"], episode

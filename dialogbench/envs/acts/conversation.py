@@ -20,7 +20,7 @@ from dialogbench.data.transcripts import checked_acts
 from dialogbench.data.world import Act, Goal, Transcript, checked_goal
 from dialogbench.envs.acts.engine.records import Packed, Record
 from dialogbench.envs.acts.engine.turn import AGENDA, NOBODY, OUTSIDE, Batch
-from dialogbench.envs.acts.env import Dialogues
+from dialogbench.envs.acts.env import Dialogues, LearnedUser
 from dialogbench.envs.acts.game import Game
 from dialogbench.envs.acts.protocols import STRICT, ActSettings
 from dialogbench.envs.acts.recording import Recorder, System, slot_values, spelt
@@ -36,9 +36,17 @@ def town() -> Game:
 class Conversation:
     """Episode `episode` of an evaluation with this `seed`. The user has not spoken yet."""
 
-    def __init__(self, game: Game, settings: ActSettings, goal: Goal, episode: int = 0, seed: int = 0) -> None:
+    def __init__(
+        self,
+        game: Game,
+        settings: ActSettings,
+        goal: Goal,
+        episode: int = 0,
+        seed: int = 0,
+        user: LearnedUser | None = None,
+    ) -> None:
         self.game, self.world, self.goal = game, game.world, goal
-        self._dialogues = Dialogues(game, settings, [goal], 1, seed, shuffle=False)
+        self._dialogues = Dialogues(game, settings, [goal], 1, seed, shuffle=False, user=user)
         self._batch, self._recorder = self._dialogues.begin(episode, user=NOBODY), Recorder(self._dialogues)
 
     @classmethod
@@ -83,6 +91,10 @@ class Conversation:
         self._recorder.note(self.state, batch.rewards[0] if self.turns else 0.0)
         return list(self.turns[-1]["usr"])
 
+    def listen(self) -> tuple[Array, Array]:
+        """What a learned user would observe now, and its mask. Call it before each of the user's moves, or never."""
+        return self._dialogues.listen()
+
     def reply(self, system: System | Sequence[Act]) -> list[list[str]]:
         """A whole turn. Returns the simulated user's answer."""
         self.system_moves(system)
@@ -101,6 +113,11 @@ class Conversation:
         branch = self.copy()
         branch._dialogues.play(branch._dialogues.choose(bits[None]), advise=True)
         return branch.last_reply()
+
+    @property
+    def user(self) -> LearnedUser | None:
+        """The learned user, if it is not the agenda that speaks."""
+        return self._dialogues.user
 
     @property
     def state(self) -> Record:

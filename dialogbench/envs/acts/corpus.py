@@ -12,14 +12,15 @@ import numpy as np
 
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.interfaces import Array
-from dialogbench.data.world import Act, Transcript
+from dialogbench.data.world import GENERAL, Act, Transcript
 from dialogbench.envs.acts.engine.records import MAX_ACTS
 from dialogbench.envs.acts.engine.turn import BITS, NOBODY, OUTSIDE
 from dialogbench.envs.acts.env import Dialogues
 from dialogbench.envs.acts.game import Game
+from dialogbench.envs.acts.goals import playable
 from dialogbench.envs.acts.protocols import ActSettings
 from dialogbench.envs.acts.recording import BATCH
-from dialogbench.envs.acts.vocabulary import delexicalise
+from dialogbench.envs.acts.vocabulary import Entry, delexicalise
 
 # %% ../../../nbs/envs/acts/10_corpus.ipynb #7ebca7b1
 def _user_acts(game: Game, turn: Transcript) -> list[Act]:
@@ -28,31 +29,48 @@ def _user_acts(game: Game, turn: Transcript) -> list[Act]:
     return [act for act in acts if game.layout.knows(act) and act[0] != "bye"][:MAX_ACTS]
 
 
-def _replay(dialogues: Dialogues, logs: Sequence[Transcript]) -> list[tuple[Array, ...]]:
-    """For each log: its observations, its masks, and the actions between them."""
+def _replay(dialogues: Dialogues, logs: Sequence[Transcript], side: str) -> list[tuple[Array, ...]]:
+    """For each log: one side's observations, its masks, and the actions between them."""
     game, seen = dialogues.game, []
     index = {entry: i for i, entry in enumerate(game.layout.system)}
+    lengths = np.array([len(log["turns"]) for log in logs])
     dialogues.begin(user=NOBODY)
-    for t in range(max(len(log["turns"]) for log in logs)):
-        dialogues.bits[:], dialogues.states["said"]["n"] = False, 0
-        for i, log in enumerate(logs):
-            if t < len(log["turns"]):
-                dialogues.bits[i, list(delexicalise(log["turns"][t]["sys"], index))] = True
-                dialogues.write(dialogues.states[i].said, _user_acts(game, log["turns"][t]))
-        batch = dialogues.play(BITS if t else NOBODY, OUTSIDE)
-        seen.append((batch.obs, batch.masks[batch.mask_rows], dialogues.bits.copy()))
+    for t in range(lengths.max()):
+        turns = [log["turns"][t] if t < len(log["turns"]) else {"sys": [], "usr": []} for log in logs]
+        dialogues.bits[:] = False
+        for i, turn in enumerate(turns):
+            dialogues.bits[i, list(delexicalise(turn["sys"], index))] = True
+        dialogues.play(BITS if t else NOBODY)
+        view = dialogues.listen() if side == "user" else ()
+        for i, turn in enumerate(turns):
+            dialogues.write(dialogues.states[i].said, _user_acts(game, turn))
+        batch = dialogues.play(user=OUTSIDE)
+        if side == "user":  # the system's observation begins with the user's acts
+            seen.append((*view, batch.obs[:, : len(game.layout.user)] > 0))
+        else:
+            seen.append((batch.obs, batch.masks[batch.mask_rows], dialogues.bits.copy()))
     obs, masks, bits = (np.stack(arrays, 1) for arrays in zip(*seen, strict=True))
-    lengths = [len(log["turns"]) for log in logs]
-    return [(obs[i, :n].copy(), masks[i, :n].copy(), bits[i, 1:n].copy()) for i, n in enumerate(lengths)]
+    if side == "system":
+        return [(obs[i, :n].copy(), masks[i, :n].copy(), bits[i, 1:n].copy()) for i, n in enumerate(lengths)]
+    lengths -= [not log["turns"][-1]["usr"] and len(log["turns"]) > 1 for log in logs]  # the system had the last word
+    bits[np.arange(len(logs)), lengths - 1, game.layout.user.index(Entry(GENERAL, "bye"))] = True
+    return [
+        (obs[i, [*range(n), n - 1]], masks[i, [*range(n), n - 1]], bits[i, :n].copy()) for i, n in enumerate(lengths)
+    ]
 
 
 def replay_corpus(
-    game: Game, settings: ActSettings, logs: Sequence[Transcript]
+    game: Game, settings: ActSettings, logs: Sequence[Transcript], side: str = "system"
 ) -> tuple[Array, Array, Array, Array, Array, Array]:
-    """All transitions, end to end: observations, masks, actions, ends, next observations and next masks."""
-    clear = settings.model_copy(update={"noise": 0.0, "user": "standard"})
-    dialogues = Dialogues(game, clear, [{}], min(BATCH, len(logs)), seed=0, shuffle=False)
-    played = [one for start in range(0, len(logs), BATCH) for one in _replay(dialogues, logs[start : start + BATCH])]
+    """One side's transitions, end to end: observations, masks, actions, ends, next observations and next masks.
+
+    The user's side needs each log's goal, and has the terminal bit set in its last turn.
+    """
+    clear, played = settings.model_copy(update={"noise": 0.0, "user": "standard"}), list[tuple[Array, ...]]()
+    for start in range(0, len(logs), BATCH):
+        some = logs[start : start + BATCH]
+        goals = [playable(game.tables, log["goal"]) for log in some] if side == "user" else [{}]
+        played += _replay(Dialogues(game, clear, goals, len(some), seed=0, shuffle=False), some, side)
     if not any(bits.any() for _, _, bits in played):
         raise DialogbenchError("No logged dialogue has a system act in this world's vocabulary. Check their spelling.")
     parts = [(o[:-1], m[:-1], bits, np.arange(len(bits)) == len(bits) - 1, o[1:], m[1:]) for o, m, bits in played]

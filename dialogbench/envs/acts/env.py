@@ -6,8 +6,8 @@
 __all__ = ['ActEnv']
 
 # %% ../../../nbs/envs/acts/07_env.ipynb #40ce121b
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,18 +17,44 @@ from dialogbench.data.world import Act, Goal
 from dialogbench.envs.acts.engine.packing import pack_act, pack_goals
 from dialogbench.envs.acts.engine.records import DIALOGUE, MAX_ACTS, OUTCOME, WORK, Packed, Record
 from dialogbench.envs.acts.engine.systems import SYSTEMS
-from dialogbench.envs.acts.engine.turn import AGENDA, BITS, INDEX, NOBODY, ORDERS, Batch, compiled_play, engine_hash
+from dialogbench.envs.acts.engine.turn import (
+    AGENDA,
+    BITS,
+    INDEX,
+    NOBODY,
+    ORDERS,
+    OUTSIDE,
+    Batch,
+    compiled,
+    engine_hash,
+    play,
+)
+from dialogbench.envs.acts.engine.user_turn import UserBatch, play_user
 from dialogbench.envs.acts.game import Game
 from dialogbench.envs.acts.protocols import ActSettings
 
 # %% ../../../nbs/envs/acts/07_env.ipynb #4067068c
+class LearnedUser(NamedTuple):
+    """A policy for the user's side, and what transcripts and fingerprints call it."""
+
+    label: str
+    act: Callable[[Array, Array], Array]
+
+
 class Dialogues:
     """`size` dialogues on `goals`: drawn at random if `shuffle`, or else episode *i* on goal *i*."""
 
     def __init__(
-        self, game: Game, settings: ActSettings, goals: Sequence[Goal], size: int, seed: int, shuffle: bool
+        self,
+        game: Game,
+        settings: ActSettings,
+        goals: Sequence[Goal],
+        size: int,
+        seed: int,
+        shuffle: bool,
+        user: LearnedUser | None = None,
     ) -> None:
-        self.game, self.settings, self.goals, self.size = game, settings, goals, size
+        self.game, self.settings, self.goals, self.size, self.user = game, settings, goals, size, user
         self.lexicon, self.rules = game.lexicon.fork(), game.rules(settings)
         self.goal_items, self.goal_starts = pack_goals(self.lexicon, goals)
         self.masks = game.masks if settings.mask else np.ones_like(game.masks)
@@ -51,11 +77,14 @@ class Dialogues:
         begin: bool = False,
         advise: bool = False,
         restart: bool = False,
+        opening: bool = False,
     ) -> Batch:
         """Run the engine once. But for `final_obs`, the arrays that it writes are new, so callers may keep them."""
+        if user == AGENDA and self.user:
+            return self._play_with(self.user, system, begin, restart)
         orders, size, width = self.orders, self.size, self.game.spec.observations
         orders.system, orders.user, orders.ended = system, user, 0
-        orders.begin, orders.advise, orders.restart = begin, advise, restart
+        orders.begin, orders.advise, orders.restart, orders.opening = begin, advise, restart, opening
         batch = Batch(
             self.states,
             self.goal_items,
@@ -70,8 +99,57 @@ class Dialogues:
             final_obs=self._final_obs,
             final_mask_rows=np.empty(size, np.int64),
         )
-        compiled_play()(self.packed, batch, orders)
+        compiled(play)(self.packed, batch, orders)
         return batch
+
+    def _user_turn(self, speaking: Array, bits: Array, listeners: int) -> tuple[Array, Array]:
+        game, spec = self.game, self.game.user_spec
+        obs, mask = np.zeros((listeners, spec.observations), np.float32), np.zeros((listeners, spec.actions), bool)
+        compiled(play_user)(
+            self.packed, UserBatch(self.states, game.layout.user_entries, game.user_places, speaking, bits, obs, mask)
+        )
+        return obs, mask if self.settings.mask else np.ones_like(mask)
+
+    def listen(self) -> tuple[Array, Array]:
+        """Bring each user's goal state up to date, with the rewards of its latest exchange. Returns its view."""
+        return self._user_turn(np.zeros(self.size, bool), np.zeros((0, 0), bool), self.size)
+
+    def speak(self, bits: Array, where: Any = True) -> None:
+        """Load the users' next move, one bit per act, for `play` to make as `OUTSIDE`. They must have listened."""
+        self._user_turn(where & ~self.states["outcome"]["ended"], np.ascontiguousarray(bits, bool), 0)
+
+    def _play_with(self, user: LearnedUser, system: int, begin: bool, restart: bool) -> Batch:
+        self.play(system, begin=begin)
+        self.speak(user.act(*self.listen()))
+        batch = self.play(user=OUTSIDE, restart=restart)
+        if ended := int(self.orders.ended):
+            self.speak(user.act(*self.listen()), ~self.states["opened"])
+            opened = self.play(user=OUTSIDE, opening=True)
+            batch, self.orders.ended = batch._replace(obs=opened.obs, mask_rows=opened.mask_rows), ended
+        return batch._replace(rewards=np.zeros(self.size)) if begin else batch
+
+    def reseed(self, seed: int | None) -> None:
+        """Change the seed, if one is given."""
+        if seed is not None:
+            if not isinstance(seed, int | np.integer):
+                raise DialogbenchError(f"The seed must be a whole number, got {seed!r}.")
+            self.orders.seed = int(seed) & 0xFFFFFFFF
+
+    def state_dict(self) -> dict[str, Any]:
+        """The live dialogues."""
+        return {
+            "states": self.states.view(np.uint8).copy(),
+            "next": int(self.orders.next_episode),
+            "engine": engine_hash(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any], user: int = AGENDA) -> bool:
+        """Go on from a `state_dict`. If another version of the engine wrote it, begin afresh and return false."""
+        if state["engine"] != engine_hash():
+            self.begin(state["next"], user)
+            return False
+        self.states.view(np.uint8)[:], self.orders.next_episode = state["states"], state["next"]
+        return True
 
     def begin(self, episode: int = 0, user: int = AGENDA) -> Batch:
         """Start the episodes from `episode` on."""
@@ -113,10 +191,7 @@ class ActEnv:
 
     def reset(self, seed: int | None = None) -> tuple[Array, Array]:
         """Start again from episode 0, with a new seed if one is given. Returns observations and masks."""
-        if seed is not None:
-            if not isinstance(seed, int | np.integer):
-                raise DialogbenchError(f"The seed must be a whole number, got {seed!r}.")
-            self._dialogues.orders.seed = int(seed) & 0xFFFFFFFF
+        self._dialogues.reseed(seed)
         batch = self._dialogues.begin()
         return batch.obs, batch.masks[batch.mask_rows]
 
@@ -162,13 +237,8 @@ class ActEnv:
 
     def state_dict(self) -> dict[str, Any]:
         """The live dialogues."""
-        states = self._dialogues.states.view(np.uint8).copy()
-        return {"states": states, "next": int(self._dialogues.orders.next_episode), "engine": engine_hash()}
+        return self._dialogues.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state_dict`. Dialogues that another version of the engine began are replaced by new ones."""
-        if state["engine"] != engine_hash():
-            self._dialogues.begin(state["next"])
-            return
-        self._dialogues.states.view(np.uint8)[:] = state["states"]
-        self._dialogues.orders.next_episode = state["next"]
+        self._dialogues.load_state_dict(state)

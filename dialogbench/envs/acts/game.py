@@ -19,6 +19,7 @@ from dialogbench.data.world import BOOKING, GENERAL, SPLITS, Goal, World
 from dialogbench.envs.acts.convlab2_goals import GoalSampler
 from dialogbench.envs.acts.engine.packing import Layout, Lexicon
 from dialogbench.envs.acts.engine.records import RANKS, RULES, Record
+from dialogbench.envs.acts.engine.user_turn import user_layout
 from dialogbench.envs.acts.goals import sample_goal, solvable
 from dialogbench.envs.acts.protocols import PROFILES, REWARDS, ActSettings, Protocol
 
@@ -44,6 +45,7 @@ def _lay_out_observation(layout: Layout) -> tuple[str, ...]:
         counts = [f"matches:{domain.name}={count}{'+' * (count == RANKS)}" for count in range(RANKS + 1)]
         info.count_bit = place(*counts) if (domain.size and domain.having("search") if strict else info.venue) else -1
     place_slots("open_bit", "requested", lambda slot: strict and slot.request)
+    place_slots("affirmed_bit", "affirmed", lambda slot: slot.book and layout.domains[slot.domain].confirms)
     place_slots("sure_bit", "confidence", lambda slot: strict and (slot.search or slot.book))
     for info, domain in zip(layout.domains, domains, strict=False):
         info.topic_bit = place(f"topic:{domain.name}") if strict else -1
@@ -83,12 +85,28 @@ class Game:
         self.tables = self.lexicon.tables
         self._goals: dict[str, list[Goal]] = {}
 
+    @cached_property
+    def _user_layout(self) -> tuple[Spec, Array]:
+        if self.protocol.quirks:
+            raise DialogbenchError("Protocol convlab2 has one user, which cannot be learned. Use protocol strict.")
+        return user_layout(self.layout)
+
+    @property
+    def user_spec(self) -> Spec:
+        """What a learned user observes and chooses from."""
+        return self._user_layout[0]
+
+    @property
+    def user_places(self) -> Array:
+        """Where its goal state goes in that observation."""
+        return self._user_layout[1]
+
     def rules(self, settings: ActSettings) -> Record:
         """The engine's switches."""
         rules, domains = np.zeros(1, RULES)[0], len(self.world.domains)
         rules.quirks, rules.acts_heard = self.protocol.quirks, self.protocol.acts_heard
         rules.domains, rules.booking, rules.general, rules.slots = domains, domains, domains + 1, len(self.layout.pairs)
-        rules.profile = list(PROFILES).index(settings.user) if settings.user in PROFILES else -1
+        rules.profile = -1 if settings.user == "mixed" else list(PROFILES).index(settings.profile)
         rules.noise, rules.confirm_below = settings.noise, settings.confirm_below
         rules.reward, rules.act_cost, rules.fact_cost = (
             REWARDS.index(settings.reward),

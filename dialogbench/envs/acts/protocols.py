@@ -7,9 +7,12 @@ __all__ = []
 
 # %% ../../../nbs/envs/acts/00_protocols.ipynb #cb98f6fd
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
-from dialogbench.core.errors import DialogbenchError
+from pydantic import field_validator
+
+from dialogbench.core.errors import DialogbenchError, choose
 from dialogbench.core.settings import Settings, setting
 
 # %% ../../../nbs/envs/acts/00_protocols.ipynb #8c66bd03
@@ -58,16 +61,20 @@ PROFILES = {
 }
 
 # %% ../../../nbs/envs/acts/00_protocols.ipynb #452d51b3
+USERS = (*PROFILES, "mixed")
 REWARDS = ("success", "evaluator", "user")
 
 
 class ActSettings(Settings):
     """Settings of the tasks that are played in dialogue acts."""
 
-    data: str | None = setting(None, "The folder to read. MultiWOZ is downloaded if this is left out.")
+    data: str | None = setting(None, "The folder to read. MultiWOZ and SGD are downloaded if this is left out.")
     protocol: Literal["strict", "convlab2"] = setting("strict", "The rules; `convlab2` is for MultiWOZ only.")
-    user: Literal["standard", "terse", "talkative", "impatient", "fickle", "mixed"] = setting(
-        "standard", "The user's profile; `mixed` draws one for each dialogue."
+    services: str | None = setting(None, "For `sgd`: the services to use, with commas between. By default, eight.")
+    user: str = setting(
+        "standard",
+        "A profile (`standard`, `terse`, `talkative`, `impatient` or `fickle`), `mixed` to draw one for each dialogue, "
+        "or the folder of a run that learned a user.",
     )
     noise: float = setting(0.0, "The chance that a user act is misheard.", ge=0, le=1)
     mask: bool = setting(True, "Allow only acts that fit what the system has heard.")
@@ -77,6 +84,23 @@ class ActSettings(Settings):
     act_cost: float = setting(0.01, "The cost of each act. An empty reply counts as one.", ge=0)
     fact_cost: float = setting(0.1, "The cost of each false positive.", ge=0)
     confirm_below: float = setting(0.5, "The rule system confirms values heard with less confidence.", ge=0, le=1)
+
+    @field_validator("services", mode="before")
+    @classmethod
+    def _listed(cls, value: Any) -> Any:
+        return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
+
+    @field_validator("user")
+    @classmethod
+    def _named_or_found(cls, user: str) -> str:
+        if user.strip().lower() in USERS or not (Path(user).expanduser().is_dir() or Path(user).name != user):
+            return choose("user", user, USERS)
+        return str(Path(user).expanduser().resolve())
+
+    @property
+    def profile(self) -> str:
+        """A learned user is given as many turns as the standard one."""
+        return self.user if self.user in USERS else "standard"
 
     def rules(self) -> Protocol:
         """The protocol, if it allows the other settings."""

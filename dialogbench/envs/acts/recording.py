@@ -16,7 +16,7 @@ from dialogbench.data.world import Goal, Transcript
 from dialogbench.envs.acts.engine.packing import spell_acts
 from dialogbench.envs.acts.engine.records import SURE, Record
 from dialogbench.envs.acts.engine.turn import AGENDA
-from dialogbench.envs.acts.env import Dialogues
+from dialogbench.envs.acts.env import Dialogues, LearnedUser
 from dialogbench.envs.acts.game import Game
 from dialogbench.envs.acts.protocols import PROFILES, ActSettings
 from dialogbench.envs.acts.scoring.verdict import verdict
@@ -69,7 +69,7 @@ class Recorder:
         goal = self.dialogues.goals[outcome["goal"]]
         dialogue = {
             "id": int(outcome["episode"]),
-            "user": list(PROFILES)[state["profile"]],
+            "user": self.dialogues.user.label if self.dialogues.user else list(PROFILES)[state["profile"]],
             "domains": list(goal),
             "goal": goal,
             "turns": list(self.turns),
@@ -94,11 +94,18 @@ def _batches(count: int) -> Iterator[tuple[int, int]]:
 
 
 def play_goals(
-    game: Game, settings: ActSettings, system: System, goals: Sequence[Goal], count: int, seed: int, recorded: int
+    game: Game,
+    settings: ActSettings,
+    system: System,
+    goals: Sequence[Goal],
+    count: int,
+    seed: int,
+    recorded: int,
+    user: LearnedUser | None = None,
 ) -> tuple[Array, list[Transcript]]:
     """Play `count` dialogues, going round `goals`. Returns all outcomes, and the first `recorded` transcripts."""
     outcomes, transcripts = [], []
-    dialogues = Dialogues(game, settings, goals, min(BATCH, count), seed, shuffle=False)
+    dialogues = Dialogues(game, settings, goals, min(BATCH, count), seed, shuffle=False, user=user)
     for start, size in _batches(count):
         batch = dialogues.begin(start)
         dialogues.states["outcome"]["ended"][size:] = True

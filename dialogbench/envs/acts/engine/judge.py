@@ -22,6 +22,7 @@ from dialogbench.envs.acts.engine.records import (
     Record,
     remove,
 )
+from dialogbench.envs.acts.engine.tracker import ready_to_book
 
 # %% ../../../../nbs/envs/acts/engine/07_judge.ipynb #d949f050
 @rule
@@ -36,6 +37,8 @@ def _booked_domain(w: Packed, d: Record, i: int) -> int:
         k = -1 if not accepted else int(d.current) if k == w.rules.booking else k
     elif k == w.rules.booking:
         k = int(d.topic)
+    if k >= 0 and w.domains[k].confirms and not ready_to_book(w, d, k):
+        return -1
     return k if k >= 0 and w.domains[k].bookable and 0 <= act.value < w.domains[k].rows else -1
 
 
@@ -150,9 +153,9 @@ def _right_answers(w: Packed, d: Record, k: int, row: int) -> int:
 
 
 @rule
-def _judge_strictly(w: Packed, d: Record, k: int) -> bool:
+def judge_strictly(w: Packed, d: Record, k: int) -> bool:
     """Whether goal domain `k` is a success; adds its counts to the outcome."""
-    state, asked, told, fine = d.domains[k], 0, 0, True
+    state, asked, told, fine = d.domains[k], 0, 0, not d.domains[k].rebooked
     for s in range(w.domains[k].fields, w.domains[k].end):
         slot = d.slots[s]
         asked += slot.asked
@@ -243,7 +246,7 @@ def judge(w: Packed, d: Record) -> bool:
     for k in range(w.rules.domains):
         state = d.domains[k]
         if state.in_goal:
-            fine = _judge_by_form(w, d, k) if w.rules.quirks else _judge_strictly(w, d, k) and not state.rebooked
+            fine = _judge_by_form(w, d, k) if w.rules.quirks else judge_strictly(w, d, k)
             current |= fine and k == d.current
             outcome.success = outcome.success and fine and (not w.rules.quirks or _is_consistent(w, d, k))
         elif state.row >= 0 and not w.rules.quirks:

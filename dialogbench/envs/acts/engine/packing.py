@@ -20,6 +20,7 @@ from dialogbench.data.values import BLANKS, UNKNOWN, fold, magnitude, tidy
 from dialogbench.data.world import BOOKING, GENERAL, SPECIAL_SLOTS, Act, Domain, Goal, Slot, World
 from dialogbench.envs.acts import quirks
 from dialogbench.envs.acts.engine.records import (
+    ANOTHER,
     ANY_COUNT,
     CHOICE,
     DIALOGUE,
@@ -35,6 +36,7 @@ from dialogbench.envs.acts.engine.records import (
     NONE,
     PARTS,
     REF,
+    REQT,
     SLOT_INFO,
     TERM,
     UNFILLED_REF,
@@ -71,7 +73,7 @@ class Layout:
             self._describe_domain(k, domain, len(slots))
         self.system, self.user = vocabulary(world, protocol, "system"), vocabulary(world, protocol, "user")
         self.entries = self._number(self.system, "system_entry")
-        self._number(self.user, "user_entry")
+        self.user_entries = self._number(self.user, "user_entry")
 
     def knows(self, act: Act) -> bool:
         """Whether an act's intent, domain and slot exist."""
@@ -91,6 +93,7 @@ class Layout:
         info.searched, info.details = info.fields + len(domain.having("search")), info.end - len(domain.having("book"))
         info.rows, info.entity = domain.size, self.by_name.get((domain.name, domain.entity), -1)
         info.bookable, info.journey = bool(domain.having("book")), any(slot.direction for slot in domain.slots)
+        info.confirms = domain.confirms
         info.venue = domain.name in quirks.VENUES if self.protocol.quirks else info.bookable
         names = [slot.name for _, slot in self.pairs]
         for s in range(first, info.end):
@@ -273,6 +276,9 @@ def pack_goals(lexicon: Lexicon, goals: Sequence[Goal]) -> tuple[Array, Array]:
             for kind, content in [*kinds, (IMPLIED, implied(layout.world, goal, name))]:
                 for slot in content:
                     s = layout.by_name[name, slot]
-                    items.append((kind, s, lexicon.term(s, content[slot]) if isinstance(content, dict) else 0))
+                    value = (
+                        0 if kind == REQT else int(content[slot]) if kind == ANOTHER else lexicon.term(s, content[slot])
+                    )
+                    items.append((kind, s, value))
         starts.append(len(items))
     return np.array(items, ITEM), np.array(starts)

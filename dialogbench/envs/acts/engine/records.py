@@ -30,8 +30,8 @@ INFORM, RECOMMEND, OFFERBOOK, OFFERBOOKED, BOOK, REQUEST, SELECT, NOOFFER, NOBOO
 AFFIRM, DENY, ALTERNATIVE, BYE, GREET, REQMORE = range(10, 16)
 NONE, CHOICE, REF, NOTBOOK, FIELD = range(5)
 """A slot's kind. The first four are also its place in its domain."""
-PARTS = ("info", "reqt", "book", "fail_info", "fail_book")
-INFO, REQT, BOOKED, FAIL_INFO, FAIL_BOOK, DOMAIN, IMPLIED = range(7)
+PARTS = ("info", "reqt", "book", "fail_info", "fail_book", "another")
+INFO, REQT, BOOKED, FAIL_INFO, FAIL_BOOK, ANOTHER, DOMAIN, IMPLIED = range(8)
 """The kinds of goal item. `DOMAIN` opens a domain; `IMPLIED` is an answer that the user has ready, unscored."""
 NO_COUNT = NO_REF = -1
 ANY_COUNT = -2
@@ -51,7 +51,7 @@ DOMAIN_INFO = record(
     fields="i4", searched="i4", details="i4",  # where the fields begin, the search slots end and the details begin
     rows="i4", entity="i4",
     venue="?",  # whether Booking acts can refer to it
-    bookable="?", journey="?",  # a journey has times to compare
+    bookable="?", confirms="?", journey="?",  # a journey has times to compare
     count_bit="i4", booked_bit="i4", topic_bit="i4",  # places in the observation, or -1
 )  # fmt: skip
 SLOT_INFO = record(
@@ -67,7 +67,7 @@ SLOT_INFO = record(
     choices="i4", choice_count="i4",  # its possible terms, in the pool
     none="i4", ask="i4", dontcare="i4", unfilled="i4",  # its terms for these words
     phrases="i4",  # its first "same day" term, or 0
-    filled_bit="i4", sure_bit="i4", open_bit="i4",
+    filled_bit="i4", sure_bit="i4", open_bit="i4", affirmed_bit="i4",
     system_entry=("i4", len(INTENTS)), user_entry=("i4", len(INTENTS)),  # rank 1 in each vocabulary, or -1
 )  # fmt: skip
 ENTRY = record(intent="i4", slot="i4", rank="i4", following="i4")
@@ -102,13 +102,13 @@ class Packed(NamedTuple):
 SLOT_STATE = record(
     wanted="i4", first="i4", active="i4",  # the user's true value, its false start, and what it says now
     answer="i4", asked="?",  # the user's side of a request
-    belief="i4", sure="i2", open="?",  # the tracker's
+    belief="i4", sure="i2", open="?", affirmed="?",  # the tracker's
     told="i4", told_at="i2", extra="?", formed="?", booked_with="i4",  # the scorer's
     issued="i4",
 )  # fmt: skip
 DOMAIN_STATE = record(
     in_goal="?", asks="?", books="?", trying="?", trying_book="?", believes_booked="?",  # the user's
-    questions="i4", whim="i4",
+    questions="i4", whim="i4", alternatives="i2", offer="i2",  # it turns down so many values of slot `offer`
     spoken="?", count="i4", skip="i4", found=("i4", RANKS),  # the tracker's; count stops at RANKS
     row="i4", rebooked="?",  # the scorer's
 )  # fmt: skip
@@ -116,16 +116,23 @@ OUTCOME = record(
     episode="i8", goal="i8", turn="i4", acts="i4", ended="?", timed_out="?",
     success="?", complete="?", tp="i4", fp="i4", fn="i4", extra="i4",
 )  # fmt: skip
+ALL_SLOTS = MAX_SLOTS + 7 * MAX_DOMAINS + MAX_SLOTS // 2
+GOAL_STATE = record(  # what a learned user has in place of an agenda
+    turn="i4",  # the last reply that it took in, or -1 before it has read its goal
+    topic="i4", revealed="i4", leaving="?", over="?", rewards=("f8", 3),
+    domains=(record(trying="?", trying_book="?", refused="?", paid="?", alternatives="i4"), MAX_DOMAINS),
+    slots=(record(meant="i4", said="i4", unsaid="?", requested="?", answered="?", contradicted="?"), ALL_SLOTS),
+)  # fmt: skip
 DIALOGUE = record(
     outcome=OUTCOME, streams=("i8", 3), draws=("i8", 3), profile="i4",
-    focus="i4", pushes="i4", refusals="i4", repeats="i4", last_said="i8",  # the user's
+    opened="?", focus="i4", pushes="i4", refusals="i4", repeats="i4", last_said="i8",  # the user's
     topic="i4", venue="i4", ready="?",  # the tracker's
     current="i4", unasked="i4", paid_fp="i4",  # the scorer's
     goal_domains="i4", order=("i1", MAX_DOMAINS),
     said=ITEMS, reply=ITEMS, agenda=ITEMS, goal=ITEMS,
     understood=ITEMS, confidence=("i2", MAX_ACTS),  # what the system made of `said`
     blank_slot=SLOT_STATE,  # never written
-    domains=(DOMAIN_STATE, MAX_DOMAINS + 2), slots=(SLOT_STATE, MAX_SLOTS + 7 * MAX_DOMAINS + MAX_SLOTS // 2),
+    domains=(DOMAIN_STATE, MAX_DOMAINS + 2), slots=(SLOT_STATE, ALL_SLOTS), own=GOAL_STATE,
 )  # fmt: skip
 
 # %% ../../../../nbs/envs/acts/engine/00_records.ipynb #26d9043c

@@ -62,7 +62,7 @@ def _ask_route(w: Packed, d: Record, k: int) -> None:
 
 @rule
 def _serve(w: Packed, d: Record, k: int) -> None:
-    """Answer the open requests, and go on with a booking that the user has begun."""
+    """Answer the open requests, and go on with a booking that the user has begun: ask, confirm if need be, book."""
     domain, begun = w.domains[k], False
     for s in range(domain.fields, domain.details):
         if d.slots[s].open:
@@ -76,6 +76,9 @@ def _serve(w: Packed, d: Record, k: int) -> None:
     for s in range(domain.details, domain.end):
         if not d.slots[s].belief:
             say(w, d, REQUEST, w.slots[s].alias, 1)
+    for s in range(domain.details, domain.end if domain.confirms and d.reply.n == 0 else 0):
+        if not d.slots[s].affirmed:
+            say(w, d, CONFIRM, s, 1)
 
 
 @rule

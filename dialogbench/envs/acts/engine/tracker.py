@@ -13,6 +13,7 @@ from dialogbench.envs.acts.engine.records import (
     AFFIRM,
     ALTERNATIVE,
     BYE,
+    CONFIRM,
     DENY,
     FIELD,
     INFORM,
@@ -25,6 +26,7 @@ from dialogbench.envs.acts.engine.records import (
     Record,
     add,
     below,
+    find,
     uniform,
 )
 
@@ -106,6 +108,8 @@ def _believe(w: Packed, d: Record, s: int, value: int, confidence: int) -> None:
         confidence = SURE - (SURE - confidence) * (SURE - int(state.sure)) // SURE
     elif w.slots[s].search:
         d.domains[w.slots[s].domain].skip = 0
+    else:
+        state.affirmed = False
     state.belief, state.sure = value, confidence if value else 0
 
 
@@ -130,19 +134,23 @@ def track(w: Packed, d: Record) -> None:
         elif slot.search or slot.book:
             value = 0 if act.intent == DENY else int(w.terms[act.value].tracked)
             _believe(w, d, act.slot, value, d.confidence[i])
+        if slot.book and act.intent == DENY:
+            d.slots[act.slot].affirmed = False
+        elif slot.book and act.intent == AFFIRM and 0 <= find(d.reply, CONFIRM, act.slot) < w.rules.acts_heard:
+            d.slots[act.slot].affirmed = True
         if act.intent == ALTERNATIVE or (slot.search and act.intent != REQUEST):
             stale |= 1 << k
     for k in range(w.rules.domains):
         if stale >> k & 1:
             refresh_matches(w, d, k)
-    d.ready = d.topic >= 0 and _ready_to_book(w, d, d.topic)
+    d.ready = d.topic >= 0 and ready_to_book(w, d, d.topic)
 
 
 @rule
-def _ready_to_book(w: Packed, d: Record, k: int) -> bool:
-    """Whether the system has heard every booking detail of domain `k`."""
+def ready_to_book(w: Packed, d: Record, k: int) -> bool:
+    """Whether the system has heard every booking detail of domain `k`, and had it affirmed if it must be."""
     for s in range(w.domains[k].details, w.domains[k].end):
-        if d.slots[s].belief == 0:
+        if d.slots[s].belief == 0 or (w.domains[k].confirms and not d.slots[s].affirmed):
             return False
     return bool(w.domains[k].bookable)
 
@@ -184,6 +192,8 @@ def observe(w: Packed, d: Record, obs: Array) -> None:
                 obs[slot.sure_bit] = known.sure * (1 / SURE)
             if slot.open_bit >= 0:
                 obs[slot.open_bit] = known.open
+            if slot.affirmed_bit >= 0:
+                obs[slot.affirmed_bit] = known.affirmed
     if w.rules.turn_bit >= 0:
         obs[w.rules.turn_bit] = min(6 * d.outcome.turn, SURE) / SURE
 

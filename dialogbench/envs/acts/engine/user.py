@@ -6,7 +6,17 @@
 __all__ = []
 
 # %% ../../../../nbs/envs/acts/engine/06_user.ipynb #5b7ad828
-from dialogbench.envs.acts.engine.agenda import HABITS, busy, give_up, outstanding, plan, pop_turn, push, store_answer
+from dialogbench.envs.acts.engine.agenda import (
+    HABITS,
+    busy,
+    give_up,
+    is_open,
+    outstanding,
+    plan,
+    pop_turn,
+    push,
+    store_answer,
+)
 from dialogbench.envs.acts.engine.compiling import rule
 from dialogbench.envs.acts.engine.lexicaliser import in_domain
 from dialogbench.envs.acts.engine.lookup import satisfies
@@ -268,6 +278,12 @@ def _tidy_up(w: Packed, d: Record) -> None:
 
 # %% ../../../../nbs/envs/acts/engine/06_user.ipynb #a29bbfba
 @rule
+def _ask_for_another(w: Packed, d: Record, k: int) -> None:
+    _reopen(w, d, k)
+    push(w, d, ALTERNATIVE, w.domains[k].first + NONE, 0)
+
+
+@rule
 def _look_ahead(w: Packed, d: Record) -> None:
     """Plan the next step. A fickle user follows its whim once its questions are answered, and then asks them again."""
     k = outstanding(d)
@@ -275,18 +291,30 @@ def _look_ahead(w: Packed, d: Record) -> None:
         give_up(w, d)
     elif busy(w, d, k):
         return
+    elif d.domains[k].alternatives and not is_open(w, d, d.domains[k].offer):
+        d.domains[k].alternatives -= 1
+        _ask_for_another(w, d, k)
     elif d.domains[k].questions or not d.domains[k].whim:
         plan(w, d, k)
     elif d.domains[k].whim == CHANGES_MIND:
         _fall_back(w, d, k)
     else:
         d.domains[k].whim = 0
-        _reopen(w, d, k)
-        push(w, d, ALTERNATIVE, w.domains[k].first + NONE, 0)
+        _ask_for_another(w, d, k)
 
 
 @rule
-def _react(w: Packed, d: Record) -> None:
+def _awaits_booking(w: Packed, d: Record) -> bool:
+    """Where bookings must be confirmed, a user who has said yes, and has nothing else to settle, adds nothing."""
+    k = int(d.focus)
+    if d.said.n == 0 or d.pushes or k < 0 or not w.domains[k].confirms or outstanding(d) != k:
+        return False
+    return not (d.domains[k].questions or d.domains[k].whim or d.domains[k].alternatives or busy(w, d, k))
+
+
+@rule
+def _react(w: Packed, d: Record) -> bool:
+    """Whether the user goes on to speak from its agenda."""
     _take_in(w, d)
     for refusals in (True, False):
         start = 0
@@ -299,10 +327,13 @@ def _react(w: Packed, d: Record) -> None:
                     _hear_group(w, d, k, start, end)
                 elif not _endure_refusal(w, d, k, start, end):
                     give_up(w, d)
-                    return
+                    return True
             start = end
     _tidy_up(w, d)
+    if _awaits_booking(w, d):
+        return False
     _look_ahead(w, d)
+    return True
 
 
 @rule
@@ -316,15 +347,7 @@ def _has_had_enough(d: Record, habits: Record) -> bool:
 
 
 @rule
-def user_move(w: Packed, d: Record) -> None:
-    """React to `d.reply`, and put the answer in `d.said`."""
-    habits = HABITS[d.profile]
-    d.said.n = d.pushes = 0
-    if d.outcome.turn >= habits.turns:
-        d.outcome.timed_out = True
-        give_up(w, d)
-    else:
-        _react(w, d)
+def _speak(w: Packed, d: Record, habits: Record) -> None:
     if d.agenda.n == 1:
         d.said.n = 0  # nothing but bye, even after a confirmation
     if d.said.n < habits.most_acts:
@@ -336,6 +359,18 @@ def user_move(w: Packed, d: Record) -> None:
         plan(w, d, k)
         if d.pushes:
             pop_turn(w, d)
+
+
+@rule
+def user_move(w: Packed, d: Record) -> None:
+    """React to `d.reply`, and put the answer in `d.said`."""
+    habits = HABITS[d.profile]
+    d.said.n = d.pushes = 0
+    if d.outcome.turn >= habits.turns:
+        d.outcome.timed_out = True
+        give_up(w, d)
+    if d.outcome.timed_out or _react(w, d):
+        _speak(w, d, habits)
     if _has_had_enough(d, habits):
         d.said.n = 0
         give_up(w, d)

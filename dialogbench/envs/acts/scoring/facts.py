@@ -10,12 +10,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from dialogbench.data.values import fold
 from dialogbench.data.world import BOOKING, Act, Domain, Transcript
 from dialogbench.envs.acts.engine.packing import is_fact
 from dialogbench.envs.acts.game import Game
 from dialogbench.envs.acts.goals import implied
 
 TELLING = ("Inform", "Recommend", "OfferBook", "OfferBooked", "Book")
+Key = tuple[str, str]
+"""A domain and a slot."""
 
 # %% ../../../../nbs/envs/acts/scoring/00_facts.ipynb #bb1c1e9e
 class Told(NamedTuple):
@@ -83,10 +86,24 @@ def _expected(game: Game, dialogue: Transcript) -> set[tuple[str, str]]:
     return stated | {(domain.name, domain.entity) for domain in game.world.domains}
 
 
+def _track(game: Game, turn: Transcript, act: Act, key: Key, belief: dict[Key, str], affirmed: set[Key]) -> None:
+    """What one user act does to the system's belief. A yes counts as affirming only in answer to `Confirm`."""
+    intent, label, slot, value = act
+    if intent == "Deny" or (intent in ("Inform", "Affirm") and fold(value) != fold(belief.get(key, ""))):
+        affirmed.discard(key)
+    if intent in ("Inform", "Affirm"):
+        belief[key] = value
+    elif intent == "Deny" and "understood" not in turn:  # under noise a no only raises doubt
+        belief[key] = ""
+    asked = (tuple(said[:3]) == ("Confirm", label, slot) for said in turn["sys"][: game.protocol.acts_heard])
+    if intent == "Affirm" and any(asked):
+        affirmed.add(key)
+
+
 def read_facts(game: Game, dialogue: Transcript) -> Facts:
     """Follow a dialogue from start to end."""
     facts, expected, topic = Facts(), _expected(game, dialogue), None
-    belief: dict[tuple[str, str], str] = {}
+    belief, affirmed = dict[Key, str](), set[Key]()
     for number, turn in enumerate(dialogue["turns"]):
         said = list(_resolved(game, turn["sys"], topic))
         facts.extra |= {(domain.name, slot) for _, _, domain, slot, _ in said if slot != "Ref"} - expected
@@ -97,13 +114,13 @@ def read_facts(game: Game, dialogue: Transcript) -> Facts:
         }
         for intent, domain, slot, value in heard:
             row = booked_row(domain, value) if slot == "Ref" and intent in ("Inform", "Book", "OfferBooked") else None
-            if row is not None:
+            agreed = not domain.confirms or all((domain.name, d.name) in affirmed for d in domain.having("book"))
+            if row is not None and agreed:
                 details = {detail.name: stated.get((domain.name, detail.name), "") for detail in domain.having("book")}
                 facts.bookings.setdefault(domain.name, []).append(Booking(row, details, number))
-        for intent, label, slot, value in turn.get("understood", turn["usr"]):
-            if label in game.world.by_label:
-                topic = game.world.by_label[label]
-                clears = intent == "Deny" and "understood" not in turn  # under noise a no only raises doubt
-                if slot in topic.by_label and (clears or intent in ("Inform", "Affirm")):
-                    belief[topic.name, topic.by_label[slot].name] = "" if clears else value
+        for act in turn.get("understood", turn["usr"]):
+            if act[1] in game.world.by_label:
+                topic = game.world.by_label[act[1]]
+                if act[2] in topic.by_label:
+                    _track(game, turn, act, (topic.name, topic.by_label[act[2]].name), belief, affirmed)
     return facts

@@ -96,11 +96,14 @@ def score_strictly(game: Game, dialogue: Transcript, facts: Facts) -> tuple[dict
     goal, last, reasons = dialogue["goal"], len(dialogue["turns"]) - 1, list[Reason]()
     if why := obstacle(game.tables, goal):
         reasons.append(Reason(UNSOLVABLE, why[0], None, 0, why[1]))
-    right, wrong, asked, kept = 0, 0, 0, []
+    right, wrong, asked, kept, matched = 0, 0, 0, [], []
     for name in dict.fromkeys([*goal, *facts.bookings]):
         parts, table, bookings = goal.get(name, {"info": {}}), game.tables[name], facts.bookings.get(name, [])
         booking_faults = list(_booking_faults(table, parts, bookings, last))
         kept += [not booking_faults] if "book" in parts else []
+        if "book" in parts:
+            unmet = len(list(_unmet(table, bookings[0].row, parts["info"]))) if bookings else None
+            matched.append(0.0 if unmet is None else 1 - unmet / max(1, len(parts["info"])))
         requests = parts.get("reqt", [])
         answers = {slot: facts.told[name, slot] for slot in requests if (name, slot) in facts.told}
         if table.domain.size:
@@ -115,4 +118,5 @@ def score_strictly(game: Game, dialogue: Transcript, facts: Facts) -> tuple[dict
         reasons += booking_faults
     false = wrong + len(facts.extra)
     scores = {"success": not reasons, "tp": right, "fp": false, "fn": asked - right}
-    return scores | {"book_rate": sum(kept) / len(kept) if kept else None}, reasons
+    rates = {"book_rate": kept, "match": matched}
+    return scores | {name: sum(shares) / len(shares) if shares else None for name, shares in rates.items()}, reasons

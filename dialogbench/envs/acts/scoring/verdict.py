@@ -110,7 +110,7 @@ def summarise(game: Game, dialogues: Sequence[Transcript], goals: int) -> dict[s
     columns = {name: [d[name] for d in dialogues] for name in ("success", "concise_success", "tp", "fp", "fn")}
     columns["turns"] = [len(d["turns"]) for d in dialogues]
     columns["acts"] = [sum(len(turn["sys"]) for turn in d["turns"]) for d in dialogues]
-    others = ("book_rate", "complete") if game.protocol.quirks else ("book_rate",)
+    others = ("book_rate", "complete") if game.protocol.quirks else ("book_rate", "match")
     causes = Counter(d["failure"]["cause"] for d in dialogues if d["failure"])
     means = {name: _mean([d[name] for d in dialogues]) for name in others}
     return figures(game, columns, goals) | means | {"failures": {cause: causes[cause] for cause in CAUSES}}
