@@ -12,9 +12,9 @@ CHECKS = {
     "every user turn, state vector, reward and filled-in value of all ten recorded systems is identical, up to each "
     "dialogue's first random draw": "oracles.py::test_the_engine_replays_every_recorded_turn",
     "10,000 sampled goals fit the recorded statistics": "oracles.py::test_sampled_goals_fit_the_statistics",
-    "engine and string scorer agree on 10,000 `strict` and 2,000 `convlab2` dialogues of random and scripted "
+    "engine and string scorer agree on 12,000 `strict` and 2,000 `convlab2` dialogues of random and scripted "
     "policies": "strict.py::test_engine_and_scorer_agree_on_random_policies",
-    "they agree on 1,500 and 300 more with damaged values": "strict.py::test_engine_and_scorer_agree_on_damaged_values",
+    "they agree on 1,800 and 300 more with damaged values": "strict.py::test_engine_and_scorer_agree_on_damaged_values",
 }
 
 

@@ -10,20 +10,26 @@ from toys import BEST, Doors, DoorsTask
 import dialogbench as db
 from dialogbench.nets.mlp import mlp
 from dialogbench.runs.loop import Trainer
+from dialogbench.runs.pair_source import PairCollector
 from dialogbench.runs.plan import make_plan
 from dialogbench.runs.registry import ALGORITHMS, TASKS, Family
 from dialogbench.runs.sources import Collector, demonstrate
 
-VARIANTS = [(name, {}) for name in ALGORITHMS] + [
+VARIANTS = [(name, {"critic_lead": 0} if kind.two_sided else {}) for name, kind in ALGORITHMS.items()] + [
     ("dqn", {"actions": "composite", "duelling": True, "replay": "prioritised"}),
     ("dqn", {"replay": "lap", "munchausen": 0.9, "double": False, "n_step": 1}),
     ("dqfd", {"replay": "prioritised", "munchausen": 0.9, "lr_decay": 0.99}),
     ("pg", {"baseline": "none"}),
     ("gdpl", {"estimator": "clipped", "optimizer": "rmsprop"}),
+    ("madpl", {"critic_lead": 0, "scripted_share": 0.5, "optimizer": "rmsprop"}),
 ]
-every_learner = pytest.mark.parametrize(
-    ("algo", "changes"), VARIANTS, ids=lambda v: "-".join(v) if type(v) is dict else v
-)
+
+
+def over(variants):
+    return pytest.mark.parametrize(("algo", "changes"), variants, ids=lambda v: "-".join(v) if type(v) is dict else v)
+
+
+every_learner = over(VARIANTS)
 QUICK = {"preset": "smoke", "progress": False, "device": "cpu"}
 
 
@@ -40,7 +46,7 @@ def doors(monkeypatch):
     monkeypatch.setitem(TASKS, "doors", Family(lambda: DoorsTask, tuple(ALGORITHMS)))
 
 
-@every_learner
+@over([variant for variant in VARIANTS if not ALGORITHMS[variant[0]].two_sided])
 def test_finds_the_toy_optimum(doors, monkeypatch, algo, changes):
     """The policy-gradient learners start from scratch, so that they cannot simply copy it.
 
@@ -114,6 +120,8 @@ def train_on_meta(monkeypatch, algo, changes):
     if learner.wanted_demonstrations():
         learner.teach(shown)
     batches = {"rollouts": shown.rollout, "demonstrations": shown.rollout.flat(), "replay": None}
+    if learner.two_sided:
+        batches["rollouts"] = PairCollector(plan.task.pair_env(64, 0)).collect(*[lambda obs, mask: mask] * 2, 4)
     with OneDevice() as mode:
         learner.explore(shown.rollout.obs[0], shown.rollout.mask[0], 0.5)
         for phase in learner.phases():

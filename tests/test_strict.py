@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from conftest import shared
 
 import dialogbench as db
 from dialogbench.envs.acts.conversation import Conversation
@@ -116,18 +117,19 @@ CASES = [
     ("multiwoz", {"mask": False}),
     ("multiwoz", {"noise": 0.3, "user": "mixed"}),
     ("multiwoz", {"protocol": "convlab2"}),
+    ("sgd", {"noise": 0.1, "user": "mixed", "mask": False}),
 ]
 
 
-def case(request, task, changes):
-    settings = ActSettings.parse(changes | ({"data": request.getfixturevalue("multiwoz")} if task != "town" else {}))
+def case(task, changes):
+    settings = ActSettings.parse(changes | ({"data": shared(f"data/{task}")} if task != "town" else {}))
     return load_game(task, settings), settings
 
 
 @pytest.mark.parametrize(("task", "changes"), CASES)
-def test_engine_and_scorer_agree_on_random_policies(request, task, changes):
-    """2,000 dialogues a case, and 10,000 under strict."""
-    (game, settings), rng, successes = case(request, task, changes), np.random.default_rng(0), 0
+def test_engine_and_scorer_agree_on_random_policies(task, changes):
+    """2,000 dialogues a case, and 12,000 under strict."""
+    (game, settings), rng, successes = case(task, changes), np.random.default_rng(0), 0
 
     def babble(acts):
         return lambda obs, mask: mask & (rng.random(mask.shape) < acts / mask.sum(1, keepdims=True))
@@ -156,8 +158,8 @@ def damaged(talk, rng):
 
 
 @pytest.mark.parametrize(("task", "changes"), CASES)
-def test_engine_and_scorer_agree_on_damaged_values(request, task, changes):
-    (game, settings), rng, successes = case(request, task, changes), random.Random(0), 0
+def test_engine_and_scorer_agree_on_damaged_values(task, changes):
+    (game, settings), rng, successes = case(task, changes), random.Random(0), 0
     for episode, goal in enumerate(game.goals("dev", 300)):
         talk = Conversation(game, settings, goal, episode)
         talk.user_moves()

@@ -4,6 +4,7 @@ import numpy as np
 
 from dialogbench.core.interfaces import Spec, Step
 from dialogbench.core.settings import Settings
+from dialogbench.envs.acts.pairs import Ending
 from dialogbench.runs.task import Evaluation, Task
 
 SPEC = Spec(("cue 0", "cue 1", "door 0", "door 1"), ("left", "right", "grab", "forbidden"))
@@ -54,3 +55,43 @@ class DoorsTask(Task):
         env = Doors(2)
         wins = sum(env.step(agent(*env.observe())).success for _ in range(2))
         return Evaluation({"success": float(wins.mean()), "fingerprint": "doors"}, [{"success": w} for w in wins])
+
+
+class Signals:
+    """One exchange. Only the user sees the cue, and all are paid if the system's act equals it."""
+
+    spec, user_spec = Spec(("said", "silent"), ("guess",)), Spec(("cue", "no cue"), ("say",))
+
+    def __init__(self, num_envs):
+        self.num_envs, self.cue = num_envs, np.arange(num_envs)[:, None] % 2 == 0
+
+    def view(self, bit):
+        return np.hstack([bit, ~bit]).astype(np.float32), np.ones_like(bit)
+
+    def observe_user(self):
+        return self.view(self.cue)
+
+    def user_moves(self, actions):
+        return self.view(actions)
+
+    def system_moves(self, actions):
+        right, ended = actions == self.cue, np.ones(self.num_envs, bool)
+        return Ending(np.where(right, 20.0, -5.0).repeat(3, 1), ended, ~ended, right[:, 0], None)
+
+    def state_dict(self):
+        return {}
+
+
+class SignalsTask(DoorsTask):
+    spec = Signals.spec
+
+    def user_spec(self):
+        return Signals.user_spec
+
+    def pair_env(self, num_envs, seed, scripted=0.0, split="train"):
+        return Signals(num_envs)
+
+    def evaluate(self, agent, split, dialogues, goals, seed):
+        env = Signals(2)
+        wins = env.system_moves(agent(*env.user_moves(agent.partner(*env.observe_user())))).success
+        return Evaluation({"success": float(wins.mean()), "fingerprint": "signals"}, [])
