@@ -913,6 +913,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                               'dialogbench/envs/acts/engine/user_turn.py'),
                                                         'dialogbench.envs.acts.engine.user_turn._allow': ( 'envs/acts/engine/user_turn.html#_allow',
                                                                                                            'dialogbench/envs/acts/engine/user_turn.py'),
+                                                        'dialogbench.envs.acts.engine.user_turn._fits': ( 'envs/acts/engine/user_turn.html#_fits',
+                                                                                                          'dialogbench/envs/acts/engine/user_turn.py'),
                                                         'dialogbench.envs.acts.engine.user_turn._listen': ( 'envs/acts/engine/user_turn.html#_listen',
                                                                                                             'dialogbench/envs/acts/engine/user_turn.py'),
                                                         'dialogbench.envs.acts.engine.user_turn._observe': ( 'envs/acts/engine/user_turn.html#_observe',

@@ -15,12 +15,22 @@ from dialogbench.envs.acts.engine.agenda import HABITS
 from dialogbench.envs.acts.engine.compiling import bare, rule
 from dialogbench.envs.acts.engine.goal_state import hear_reply, note_said, read_goal, say_chosen
 from dialogbench.envs.acts.engine.packing import Layout
-from dialogbench.envs.acts.engine.records import SURE, Packed, Record
+from dialogbench.envs.acts.engine.records import (
+    ALTERNATIVE,
+    CONFIRM,
+    FIELD,
+    INFORM,
+    REQUEST,
+    SURE,
+    Packed,
+    Record,
+    find,
+)
 from dialogbench.envs.acts.engine.roles import pay_ending, pay_exchange
 from dialogbench.envs.acts.engine.tracker import mark_reply
 
 UNSAID, CONTRADICTED, UNANSWERED = range(3)
-_DOMAIN_FLAGS = ("topic", "refused", "unbooked", "wants another")
+_DOMAIN_FLAGS = ("topic", "refused", "unbooked", "booked unasked", "wants another")
 
 # %% ../../../../nbs/envs/acts/engine/13_user_turn.ipynb #540936b9
 def user_layout(layout: Layout) -> tuple[Spec, Array]:
@@ -88,7 +98,12 @@ def _observe(w: Packed, d: Record, places: Array, own_bits: int, obs: Array) -> 
         k = d.order[i]
         mine, first = d.own.domains[k], places[w.domains[k].first, 0]
         obs[first], obs[first + 1] = k == d.own.topic, mine.refused
-        obs[first + 2], obs[first + 3] = d.domains[k].books and d.domains[k].row < 0, mine.alternatives > 0
+        books, booked = d.domains[k].books, d.domains[k].row >= 0
+        obs[first + 2], obs[first + 3], obs[first + 4] = (
+            books and not booked,
+            booked and not books,
+            mine.alternatives > 0,
+        )
         for s in range(w.domains[k].fields, w.domains[k].end):
             slot = d.own.slots[s]
             if places[s, UNSAID] >= 0:
@@ -99,12 +114,25 @@ def _observe(w: Packed, d: Record, places: Array, own_bits: int, obs: Array) -> 
 
 
 @rule
+def _fits(w: Packed, d: Record, intent: int, s: int) -> bool:
+    if w.slots[s].kind != FIELD:
+        return intent != ALTERNATIVE or d.own.domains[w.slots[s].domain].alternatives > 0
+    if intent == REQUEST:
+        return bool(d.slots[s].asked)
+    confirmed = find(d.reply, CONFIRM, s) >= 0
+    if intent != INFORM:
+        return confirmed
+    return bool(d.own.slots[s].meant or (w.slots[s].search and (confirmed or find(d.reply, REQUEST, s) >= 0)))
+
+
+@rule
 def _allow(w: Packed, d: Record, entries: Array, mask: Array) -> None:
     known = 1 << w.rules.general
     for i in range(min(d.own.revealed, d.goal_domains)):
         known |= 1 << int(d.order[i])
     for index in range(len(mask)):
-        mask[index] = known >> w.slots[entries[index].slot].domain & 1
+        entry = entries[index]
+        mask[index] = known >> w.slots[entry.slot].domain & 1 == 1 and _fits(w, d, entry.intent, entry.slot)
 
 
 def play_user(w: Packed, batch: UserBatch) -> None:
