@@ -54,7 +54,7 @@ _WHO, _WHAT = "Which sides learn after cloning.", "Which rewards are valued, and
 class MADPLSettings(CloningSettings):
     """Settings of `madpl`."""
 
-    steps: int = setting(500_000, "The budget: exchanges summed over the batch.", gt=0)
+    steps: int = setting(400_000, "The budget: exchanges summed over the batch.", gt=0)
     learning: Learning = setting("both", _WHO)
     critic: Critic = setting("hybrid", _WHAT)
     turn_updates: int = setting(10, "Rollouts for which a side learns, when they learn in turn.", gt=0)
@@ -66,14 +66,14 @@ class MADPLSettings(CloningSettings):
     clone_batch_size: int = setting(64, "Examples in a gradient step while cloning.", gt=0)
     positive_weight: float = setting(2.5, "The weight of acts that were said.", gt=0)
     user_positive_weight: float = setting(4.0, "The same, for the user.", gt=0)
-    lr: float = setting(5e-4, "The learning rate.", gt=0)
-    critic_lr: float = setting(1e-3, "The critic's learning rate.", gt=0)
+    lr: float = setting(3e-4, "The learning rate.", gt=0)
+    critic_lr: float = setting(2e-3, "The critic's learning rate.", gt=0)
     critic_hidden: int = setting(100, "The width of the critic's hidden layers.", gt=0)
-    target_every: int = setting(20, "Gradient steps between copies to the target network.", gt=0)
-    critic_lead: int = setting(20, "Rollouts from which only the critic learns, at the start.", ge=0)
+    target_every: int = setting(8, "Gradient steps between copies to the target network.", gt=0)
+    critic_lead: int = setting(15, "Rollouts from which only the critic learns, at the start.", ge=0)
     reward_scale: float = setting(0.05, "The critic learns the rewards times this, to keep its values near 1.", gt=0)
     entropy_weight: float = setting(0.0, "The weight of the entropy bonus.", ge=0)
-    gamma: float = setting(0.99, "The discount.", ge=0, le=1)
+    batch_size: int = setting(512, "Examples in a gradient step.", gt=0)
 
 
 class CRLSettings(MADPLSettings):
@@ -97,7 +97,7 @@ class MADPL(MLE):
         "cloned": {"learning": "neither", "steps": 100_000},
         "system_only": {"learning": "system", "critic": "role"},
         "user_only": {"learning": "user", "critic": "role"},
-        "scripted": {"scripted_share": 0.5},
+        "scripted": {"scripted_share": 0.5, "demonstrations": "rule"},
     }
     two_sided = True
     training_only: ClassVar[tuple[str, ...]] = ("target", "gradient_steps", "updates", "started", "mixing", "crediting")
