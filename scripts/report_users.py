@@ -13,6 +13,7 @@ from scripts.reporting import (
     cost_of,
     folder_of,
     interval,
+    lead,
     means,
     runs_of,
     table,
@@ -51,16 +52,12 @@ def noise_rows(noise: float) -> list[list[object]]:
     for algo in ("dqn", "ppo"):
         runs = runs_of(arm(algo, noise))
         results = [run.result for run in runs]
-        gains = np.mean([[d["success"] for d in run.dialogues] for run in runs], 0) - [
-            d["success"] for d in rule.dialogues
-        ]
-        lead = f"{gains.mean():+.3f} ± {1.96 * gains.std(ddof=1) / len(gains) ** 0.5:.3f}"
         rows.append(
             [
                 noise,
                 f"`{algo}`",
                 by_seed(results),
-                lead,
+                lead([run.dialogues for run in runs], [rule.dialogues]),
                 *means(results, ["precision", "turns"]),
                 f"{cost_of(arm(algo, noise), 'cpu_seconds'):.0f}",
             ]

@@ -102,6 +102,13 @@ def interval(summary: Mapping[str, Any]) -> str:
     return "{:.3f} ({:.3f} to {:.3f})".format(summary["success"], *summary["success_ci"])
 
 
+def lead(ours: Sequence[Sequence[Mapping[str, Any]]], theirs: Sequence[Sequence[Mapping[str, Any]]]) -> str:
+    """The difference in success between dialogues on the same goals, by seed, with its 95% interval over goals."""
+    first, second = (np.mean([[d["success"] for d in seed] for seed in side], 0) for side in (ours, theirs))
+    gains = first - second
+    return f"{gains.mean():+.3f} ± {1.96 * gains.std(ddof=1) / len(gains) ** 0.5:.3f}"
+
+
 def flags(arm: Arm) -> str:
     """The settings in which an arm departs from the defaults."""
     own = {name: value for name, value in arm.items() if name not in ("algo", "task", "data", "protocol")}

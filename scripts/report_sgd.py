@@ -1,0 +1,56 @@
+"""Schema-Guided Dialogue: floors, ceiling, learners, and how the people in it score."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import dialogbench as db
+from dialogbench.data.sgd.world import mined_sgd
+from dialogbench.data.transcripts import write_records
+from dialogbench.data.world import Transcript
+from scripts.report_pairs import gain_table, pairing_tables
+from scripts.reporting import FIGURES, RUNS, SHARED, by_seed, cost_of, means, runs_of, table, train_all, write
+
+SGD: dict[str, Any] = {"task": "sgd", "data": str(SHARED / "data" / "sgd")}
+PPO = {"algo": "ppo", **SGD}
+PAIRS = {"MADPL": {"algo": "madpl", **SGD, "keep_best": 11}}
+MEANINGS = {
+    "goal unsolvable": "No row meets the goal: the user books, without a search, an entity that no search returned",
+    "wrong value": "An answer is not that of the row that was booked or meets the goal: it came from the transaction's "
+    "own result (a total price for several nights), or from a search before or after the one that the goal holds",
+    "request unanswered": "A question was asked together with a yes, and the transaction then failed",
+    "wrong or missing booking": "The details that were affirmed are not those of the call, or a service was used twice",
+}
+
+
+def human_rows() -> tuple[int, list[list[object]]]:
+    """How many logged dialogues there are, and their verdicts against their own mined goals."""
+    write_records(path := RUNS / "sgd-people.jsonl", mined_sgd(Path(SGD["data"]))["dialogues"])
+    dialogues: list[Transcript] = db.score(path, **SGD).dialogues
+    causes = Counter(dialogue["failure"]["cause"] if dialogue["failure"] else "accepted" for dialogue in dialogues)
+    return len(dialogues), [[c, n, f"{n / len(dialogues):.1%}", MEANINGS.get(c, "")] for c, n in causes.most_common()]
+
+
+if __name__ == "__main__":
+    train_all([PPO, *PAIRS.values()])
+    scripted = {name: [db.evaluate(name, **SGD).summary] for name in ("silent", "random", "dump", "rule")}
+    results, (count, people) = [run.result for run in runs_of(PPO)], human_rows()
+    rows = [[f"{name} (scripted)", by_seed(summary), *means(summary), ""] for name, summary in scripted.items()]
+    rows.append(["`ppo`", by_seed(results), *means(results), f"{cost_of(PPO, 'cpu_seconds'):.0f}"])
+    write(
+        "sgd",
+        "report-sgd",
+        "Schema-Guided Dialogue",
+        f"The eight default services, on {results[0]['dialogues']} test goals; {results[0]['goals_set_aside']} more "
+        "cannot be met by the tables. Seeds 0, 1 and 2, with default settings. SGD (Rastogi et al. 2020) was published "
+        "without a simulator, so nothing published is comparable. " + " ".join(results[0]["notes"]),
+        "## With the agenda user",
+        table(["system", "success by seed", *FIGURES.values(), "CPU seconds"], rows),
+        "## Both sides learned",
+        gain_table(PAIRS),
+        *pairing_tables(PAIRS),
+        "## The logged dialogues",
+        f"All {count:,}, each scored against the goal that was mined from it. The explanations are model-written, "
+        "from a reading of examples.",
+        table(["verdict", "dialogues", "share", "what usually lies behind it"], people),
+    )
