@@ -334,6 +334,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                          'dialogbench.data.schema._own_goals': ( 'data/schema.html#_own_goals',
                                                                                  'dialogbench/data/schema.py'),
                                          'dialogbench.data.schema._section': ('data/schema.html#_section', 'dialogbench/data/schema.py'),
+                                         'dialogbench.data.schema._warn_of_strays': ( 'data/schema.html#_warn_of_strays',
+                                                                                      'dialogbench/data/schema.py'),
                                          'dialogbench.data.schema.check_size_of': ( 'data/schema.html#check_size_of',
                                                                                     'dialogbench/data/schema.py'),
                                          'dialogbench.data.schema.column_for': ( 'data/schema.html#column_for',

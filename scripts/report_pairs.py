@@ -7,7 +7,7 @@ from dialogbench.algos.madpl import MADPLSettings
 from dialogbench.envs.acts.pairs import PAIRINGS
 from scripts.reporting import MULTIWOZ, Arm, by_seed, cost_of, lead, means, runs_of, table, train_all, write
 
-METHODS = {
+METHODS: dict[str, Arm] = {
     "cloned pair": {"algo": "madpl", "preset": "cloned"},
     "RL on the system": {"algo": "madpl", "preset": "system_only"},
     "RL on the user": {"algo": "madpl", "preset": "user_only"},

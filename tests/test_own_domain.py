@@ -201,3 +201,10 @@ def test_tables_of_one_name_have_a_hash_each(bike_shop):
     second = BIKE_SCHEMA.replace("domains.bike", "domains.old").replace("bikes.csv", "old/bikes.csv")
     (bike_shop / "schema.toml").write_text(BIKE_SCHEMA + second)
     assert len(set(read_folder(bike_shop).hashes.values())) == 3
+
+
+def test_a_line_of_totals_is_pointed_out(bike_shop):
+    with (bike_shop / "bikes.csv").open("a") as file:
+        file.write("Total,,,,380,,\n")
+    with pytest.warns(UserWarning, match="bikes.csv, row 22 has nothing to search by"):
+        db.make("custom", data=bike_shop)

@@ -115,7 +115,7 @@ def test_7_answers_given_in_different_turns_are_about_one_entity():
 
 
 def test_8_values_are_checked_against_the_true_goal():
-    withheld = Table({"inn": {"info": {"name": town().tables["inn"].cell(9, "name")}, "reqt": ["phone"]}})
+    withheld = Table({"inn": {"info": {"area": "riverside"}, "reqt": ["phone"]}})
     assert (
         withheld.exchange(["inn-Request-phone-?", BYE], ["inn-Inform-phone-1"]) == [-5, 20, -5]
         and not withheld.ending.success[0]

@@ -11,6 +11,7 @@ import math
 import os
 import re
 import tomllib
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib.resources import files
@@ -107,6 +108,16 @@ def column_for(sheet: Sheet, name: str) -> str:
     return near[0]
 
 
+def _warn_of_strays(sheet: Sheet, described_by: Sequence[Sequence[str]]) -> None:
+    """A line of totals or of units looks like a row, but has none of the words that users search by."""
+    for row in dict.fromkeys((0, len(sheet.rows) - 1)):
+        if described_by and not any(column[row] for column in described_by):
+            warnings.warn(
+                f"{sheet.path}, row {sheet.rows[row]} has nothing to search by. If it is a total or a note, delete it.",
+                stacklevel=2,
+            )
+
+
 def domain_from(name: str, slots: tuple[Slot, ...], sheet: Sheet, entity: str) -> Domain:
     """Join `slots` to the columns of `sheet`."""
     columns = {}
@@ -119,6 +130,9 @@ def domain_from(name: str, slots: tuple[Slot, ...], sheet: Sheet, entity: str) -
         columns[slot.name] = sheet.columns[column]
     if not columns:
         raise DialogbenchError(f"Domain {name} uses no column of {sheet.path}. Give it `name`, `search` or `request`.")
+    _warn_of_strays(
+        sheet, [columns[slot.name] for slot in slots if slot.search and not slot.compare and slot.name != entity]
+    )
     used = {column_for(sheet, slot) for slot in columns}
     return Domain(name, name, slots, columns, entity, tuple(column for column in sheet.columns if column not in used))
 

@@ -9,6 +9,7 @@ __all__ = []
 import json
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -75,7 +76,8 @@ def mined_sgd(data: Path, services: Sequence[str] = SERVICES) -> dict[str, Any]:
 
 
 def _domain(name: str, entity: str, slots: Sequence[dict[str, Any]], columns: dict[str, list[str]]) -> Domain:
-    own = tuple(Slot(**slot | {"label": slot["name"], "values": tuple(slot.get("values", ()))}) for slot in slots)
+    own = tuple(Slot(label=slot["name"], **slot) for slot in slots)
+    own = tuple(replace(slot, values=tuple(slot.values)) for slot in own)
     return Domain(name, name, own, columns, entity, confirms=any(slot.book for slot in own))
 
 

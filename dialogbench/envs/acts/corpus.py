@@ -36,7 +36,7 @@ def _replay(dialogues: Dialogues, logs: Sequence[Transcript], side: str) -> list
     lengths = np.array([len(log["turns"]) for log in logs])
     dialogues.begin(user=NOBODY)
     for t in range(lengths.max()):
-        turns = [log["turns"][t] if t < len(log["turns"]) else {"sys": [], "usr": []} for log in logs]
+        turns: list[Transcript] = [log["turns"][t] if t < len(log["turns"]) else {"sys": [], "usr": []} for log in logs]
         dialogues.bits[:] = False
         for i, turn in enumerate(turns):
             dialogues.bits[i, list(delexicalise(turn["sys"], index))] = True

@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../../nbs/envs/acts/11_pairs.ipynb #a7da25c0
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from dialogbench.envs.acts.game import Game
 from dialogbench.envs.acts.protocols import ActSettings
 
 BOTH_LEARNED, AGENDA_USER, RULE_SYSTEM = PAIRINGS = ("both_learned", "agenda_user", "rule_system")
+Arrays = TypeVar("Arrays", bound=tuple[Array, ...])
 
 # %% ../../../nbs/envs/acts/11_pairs.ipynb #7669ff15
 class Ending(NamedTuple):
@@ -92,5 +93,5 @@ class PairEnv:
         return all(loaded)
 
 
-def _joined(groups: Sequence[tuple[Array, ...]]) -> Any:
-    return groups[0] if len(groups) == 1 else tuple(np.concatenate(arrays) for arrays in zip(*groups, strict=True))
+def _joined(groups: Sequence[Arrays]) -> Arrays:
+    return cast(Arrays, tuple(map(np.concatenate, zip(*groups, strict=True)))) if groups[1:] else groups[0]

@@ -118,5 +118,5 @@ def score_strictly(game: Game, dialogue: Transcript, facts: Facts) -> tuple[dict
         reasons += booking_faults
     false = wrong + len(facts.extra)
     scores = {"success": not reasons, "tp": right, "fp": false, "fn": asked - right}
-    rates = {"book_rate": kept, "match": matched}
+    rates: dict[str, list[Any]] = {"book_rate": kept, "match": matched}
     return scores | {name: sum(shares) / len(shares) if shares else None for name, shares in rates.items()}, reasons
