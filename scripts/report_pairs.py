@@ -14,7 +14,6 @@ METHODS: dict[str, Arm] = {
     "CRL": {"algo": "crl"},
     "IterDPL": {"algo": "iterdpl"},
     "MADPL": {"algo": "madpl"},
-    "MADPL, `scripted_share=0.5`": {"algo": "madpl", "scripted_share": 0.5},
     "MADPL, `preset=scripted`": {"algo": "madpl", "preset": "scripted"},
 }
 TITLES = ("learned user, learned system", "agenda user, learned system", "learned user, rule system")
@@ -56,7 +55,7 @@ if __name__ == "__main__":
         "MADPL, and the baselines share them. Figures other than success are means over the seeds.",
         "The published training dialogues were not at hand, so cloning used 899 dev dialogues, and checkpoints were "
         "chosen on the other 100 dev goals, by the first pairing. `preset=scripted` clones the agenda user and the "
-        "rule system instead, and meets them in half its dialogues; `scripted_share` does only the latter.",
+        "rule system instead, and meets them in half its dialogues.",
         "## The three pairings",
         "None of the three rewards charges for a fact that nobody asked for, so precision is low.",
         *pairing_tables(arms),

@@ -69,12 +69,13 @@ def from_step(monkeypatch, step, action):
 
 
 def test_an_interrupt_saves_where_it_is_and_frees_the_folder(monkeypatch):
+    handler = signal.getsignal(signal.SIGINT)
     with monkeypatch.context() as patch:
         from_step(patch, 2500, lambda trainer: signal.raise_signal(signal.SIGINT))
         with pytest.raises(KeyboardInterrupt, match="Repeat the command"):
             db.train(run_dir="stopped", **QUICK)
     assert db.load("stopped")._weights("last")[0] == 2688
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
     assert torch.equal(final_weights(db.train(run_dir="stopped", **QUICK)), final_weights(db.train(**QUICK)))
 
 

@@ -211,7 +211,7 @@ def test_an_edited_neighbour_is_read_again():
     Path("mine.py").write_text("def reward(obs, action, step):\n    import pay\n    return step.reward * 0 + pay.WAGE")
     for wage in (1, 2):
         Path("pay.py").write_text(f"WAGE = {wage}")
-        row = [row for row in db.train(reward="mine.py:reward", **QUICK).metrics if row["kind"] == "train"][-1]
+        row = [row for row in db.train(reward="mine.py:reward", **QUICK).metrics if "reward" in row][-1]
         assert row["reward"] == pytest.approx(wage * row["length"])
 
 

@@ -143,7 +143,8 @@ def _header_index(top: Sequence[Line], wanted: Collection[str]) -> int:
     if max(hits):
         return hits.index(max(hits))
     filled = [sum(map(bool, line)) for _, line in top]
-    return next(i for i, count in enumerate(filled) if 3 * count > 2 * max(filled))
+    width = sorted(filled)[-2:][0]  # one row that is too long does not set it
+    return next(i for i, count in enumerate(filled) if 3 * count > 2 * width)
 
 
 def _tidy_lines(path: Path, lines: Iterable[Line]) -> Iterator[Line]:
