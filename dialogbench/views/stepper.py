@@ -55,7 +55,7 @@ class Stepper(Panel):
         self.system = self.control(widgets.Dropdown, "System", self.restart, "150px", options=list(self.systems))
         self.beside = self.control(widgets.Dropdown, "Beside", self.compare, "150px", options=[NOBODY, *self.systems])
         self.user = self.control(
-            widgets.Dropdown, "User", self.restart, "170px", options=users, value=usual, disabled=fixed
+            widgets.Dropdown, "User", self.restart, "135px", options=users, value=usual, disabled=fixed
         )
         self.noise = self.control(
             widgets.BoundedFloatText,
