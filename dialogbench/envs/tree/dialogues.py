@@ -156,6 +156,19 @@ class Dialogues:
         self.settle(self.act(actions))
         return np.array(self.d["reward"])
 
+    def add_text(self, text: str) -> int:
+        """Make room for something that a person said, and return its number."""
+        if not text:
+            return 0
+        if len(self.vectors) < len(self.texts):  # the values of variables have no vectors here
+            gap = (0, len(self.texts) - len(self.vectors))
+            self.vectors = np.pad(self.vectors, (gap, (0, 0)))
+            self.wordings, self.keys = np.pad(self.wordings, gap), np.pad(self.keys, gap, constant_values=NO_KEY)
+        self.texts, self.vectors = [*self.texts, text], np.concatenate([self.vectors, self.game.encode([text])])
+        self.words, self.keys = np.append(self.words, len(text.split())), np.append(self.keys, NO_KEY)
+        self.wordings = np.append(self.wordings, len(self.cast.texts) + self.texts.index(text))
+        return len(self.texts) - 1
+
     def checked(self, actions: object) -> Array:
         """A policy's actions, if they are such."""
         actions = np.asarray(actions)
