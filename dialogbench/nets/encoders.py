@@ -124,6 +124,11 @@ class Encoder:
         self.parts = [Ngrams() if part.lower() == NGRAMS else Pretrained(part) for part in names]
         self.identity = "+".join(part.identity for part in self.parts)
 
+    @cached_property
+    def widths(self) -> list[int]:
+        """Of each encoder's share of a vector."""
+        return [part.sentences(["?"]).shape[1] for part in self.parts]
+
     def __call__(self, texts: Sequence[str], tokens: int = 0) -> Array:
         """`(n, width)`; or, given a number of `tokens`, the first encoder's `(n, tokens, width)`, padded with zeros."""
         if not tokens:

@@ -59,7 +59,7 @@ class Joined(nn.Module):
 
 # %% ../../nbs/nets/12_q_networks.ipynb #ab3452bb
 class QNetwork(nn.Module):
-    """`(n, observations)` to `(n, outputs)` values. `widths` are those of the trunk, the value and the advantage stream."""
+    """`(n, observations)` to `(n, outputs)` values. `widths` are the trunk's, the value's and the advantage's."""
 
     def __init__(
         self,

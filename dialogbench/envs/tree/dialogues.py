@@ -89,7 +89,7 @@ class Dialogues:
     def _said(self, rows: Array) -> tuple[Array, Array]:
         texts = self.d["reply"][rows]
         vectors = self.noisy(self.vectors[texts], rows, self.d["turn"][rows])
-        return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-9), texts
+        return vectors, texts
 
     def _note_cosines(self, rows: Array, places: Array, cosines: Array) -> None:
         edges, exist = self.matcher.edges_of(places)
@@ -178,7 +178,8 @@ class Dialogues:
             or not (0 <= actions.min() <= actions.max() < self.actions)
         ):
             raise DialogbenchError(
-                f"Actions must be {self.size} indices from 0 to {self.actions - 1}. Got {actions.dtype} of shape {actions.shape}."
+                f"Actions must be {self.size} indices from 0 to {self.actions - 1}. "
+                f"Got {actions.dtype} of shape {actions.shape}."
             )
         return actions
 

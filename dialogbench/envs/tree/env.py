@@ -79,7 +79,7 @@ class TreeEnv:
         )
 
     def advice(self, system: str = "rule") -> Array:
-        """What a scripted agent would do now. The baseline's one answer is no action, and comes as a negative number."""
+        """What a scripted agent would do now. The baseline's one answer is no action: it is a negative number."""
         return SCRIPTED[choose("scripted agent", system, SCRIPTED)](self._talks)
 
     @property

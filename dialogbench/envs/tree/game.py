@@ -7,9 +7,9 @@ __all__ = []
 
 # %% ../../../nbs/envs/tree/02_game.ipynb #a9974e45
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -24,11 +24,20 @@ from dialogbench.envs.tree import records
 from dialogbench.envs.tree.records import CASES, World
 from dialogbench.envs.tree.settings import TreeSettings
 
-Encode = Callable[..., Array]
-"""From texts to `(n, width)` unit vectors; given a number of tokens too, to `(n, tokens, width)`."""
 GAP, FILLINGS = "…", 3
 
 # %% ../../../nbs/envs/tree/02_game.ipynb #105887df
+class Encode(Protocol):
+    """One or more text encoders, side by side."""
+
+    @property
+    def widths(self) -> list[int]:
+        """Of each encoder's share of a vector."""
+
+    def __call__(self, texts: Sequence[str], tokens: int = 0) -> Array:
+        """`(n, width)` unit vectors; or, given a number of tokens, `(n, tokens, width)`."""
+
+
 def wording(text: str) -> str:
     """Equal for texts that differ only in letter case and question marks."""
     return fold(text.replace("?", " "))

@@ -44,21 +44,34 @@ class Groups:
         self.vectors, self.beside = game.encode(list(places)), np.array([places[text] for text in beside], int)
         self.members = np.zeros((len(own), 1 + max(map(len, members))), int)
         self.keys = np.full(self.members.shape, NO_KEY - 1)
-        self.squares, self.losses = np.zeros(len(own), np.float32), np.zeros(self.members.shape, np.float32)
         for g, (text, group) in enumerate(zip(own, members, strict=True)):
             self.members[g, : 1 + len(group)] = [places[text], *(places[text] for text, _ in group)]
             self.keys[g, 1 : 1 + len(group)] = [key for _, key in group]
-            each = self.vectors[self.members[g]]
-            total = each.sum(0)  # its squared length, and what that loses without each member
-            self.squares[g], self.losses[g] = total @ total, 2 * each @ total - np.square(each).sum(1)
+        self.cuts = np.cumsum(game.encode.widths)[:-1]
+        self.parts = [self._measured(part) for part in self._split(self.vectors)]
+
+    def _split(self, vectors: Array) -> list[Array]:
+        parts = np.split(vectors, self.cuts, 1)
+        return [part / np.linalg.norm(part, axis=1, keepdims=True).clip(1e-9) for part in parts]
+
+    def _measured(self, vectors: Array) -> tuple[Array, Array, Array]:
+        """One encoder's vectors, the squared length of each group's sum, and what that loses without each member."""
+        squares, losses = np.zeros(len(self.members), np.float32), np.zeros(self.members.shape, np.float32)
+        for g, each in enumerate(vectors[members] for members in self.members):
+            total = each.sum(0)
+            squares[g], losses[g] = total @ total, 2 * each @ total - np.square(each).sum(1)
+        return vectors, squares, losses
 
     def cosines(self, vectors: Array, keys: Array, groups: Array) -> Array:
-        """`(n, options, 4)`, for `n` utterances and the `(n, options)` groups that each might mean."""
-        with_all, rows = vectors @ self.vectors.T, np.arange(len(vectors))[:, None]
+        """`(n, options, 4 × encoders)`, for `n` utterances and the `(n, options)` groups that each might mean."""
+        rows, found = np.arange(len(vectors))[:, None] * len(self.vectors), list[Array]()
         left_out = self.keys[groups] == keys[:, None, None]
-        each = with_all[rows[..., None], self.members[groups]] * ~left_out
-        length = np.sqrt((self.squares[groups] - (self.losses[groups] * left_out).sum(-1)).clip(1e-6))
-        return np.stack([each[..., 0], each.sum(-1) / length, each.max(-1), with_all[rows, self.beside[groups]]], -1)
+        members, beside = rows[..., None] + self.members[groups] * ~left_out, rows + self.beside[groups]
+        for said, (known, squares, losses) in zip(self._split(vectors), self.parts, strict=True):
+            with_all = said @ known.T
+            each, length = with_all.take(members), squares[groups] - np.einsum("nom,nom->no", losses[groups], left_out)
+            found += [each[..., 0], each.sum(-1) / np.sqrt(length.clip(1e-6)), each.max(-1), with_all.take(beside)]
+        return np.stack(found, -1)
 
     def examples(self, groups: Array) -> tuple[Array, Array, Array]:
         """Studied texts of some groups: their vectors, keys and groups."""
@@ -112,11 +125,12 @@ class Matcher:
         return goals, answers, np.stack(signs, 1)
 
     def _fit(self) -> None:
+        others = [0] * 4 * (len(self.game.encode.widths) - 1)
         vectors, keys, edges = self.answers.examples(np.arange(len(self.game.answers)))
         places, chosen = np.array(self.game.answers)[edges].T
         offered, exist = self.edges_of(places)
         self.answer_weights = fit_weights(
-            self.answers.cosines(vectors, keys, offered), exist, chosen, [3, 9, 3, 0], 0.05
+            self.answers.cosines(vectors, keys, offered), exist, chosen, [3, 9, 3, 1] + others, 0.05
         )
         at_first = places == self.game.first
         labels = self.answers.vectors[self.answers.members[self.edges_of(np.array([self.game.first]))[0][0], 0]]
@@ -128,7 +142,7 @@ class Matcher:
             np.concatenate([free_keys, keys[at_first], np.full(count, NO_KEY)]),
             np.concatenate([self.lengths[free_keys], self.lengths[keys[at_first]], words]),
         )
-        self.goal_weights = fit_weights(cosines[: len(free)], np.array(True), goals, [3, 12, 3, 0], 0.05)
+        self.goal_weights = fit_weights(cosines[: len(free)], np.array(True), goals, [3, 12, 3, 0] + others, 0.05)
         guided = np.arange(len(free), len(signs))
         rows = np.concatenate([np.arange(len(free)), np.resize(guided, len(free))])  # as many of each kind
         options = np.stack([signs[rows], np.zeros_like(signs[rows])], 1)

@@ -98,7 +98,7 @@ class Talk(NamedTuple):
 @cache
 def source_hash() -> str:
     """Changes whenever the compiled code might."""
-    names = [f"tree/{name}" for name in ("settings", "records", "users", "rules", "tracker")]
+    names = [f"tree/{name}" for name in ("records", "users", "rules", "tracker")]
     names += ["acts/engine/compiling", "acts/engine/records"]
     return digest(b"".join((files("dialogbench") / f"envs/{name}.py").read_bytes() for name in names))
 

@@ -106,7 +106,7 @@ class Beliefs(NamedTuple):
     free_part: Array
     """For each goal, the chance that the user is free if that is the goal."""
     evidence: Array
-    """For each edge: the summed logits of its replies, the latest cosine with its label, and the chance that follows."""
+    """For each edge: the summed logits of its replies, the latest cosine with its label, and its chance."""
     heard: Array
     """The logits of the latest reply."""
 
@@ -198,7 +198,7 @@ def _flag_best(rows: Array, count: int, column: int, flag: int) -> float:
         if rows[edge * ROW_WIDTH + column] > rows[best * ROW_WIDTH + column]:
             best = edge
     rows[best * ROW_WIDTH + flag] = rows[best * ROW_WIDTH + column] != 0
-    return float(rows[best * ROW_WIDTH + column])
+    return 1.0 * float(rows[best * ROW_WIDTH + column])
 
 
 @rule
