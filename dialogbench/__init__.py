@@ -27,6 +27,7 @@ _HOMES = {
     "runs.gym_ids": ["make_pettingzoo"],
     "runs.run": ["Run", "load"],
     "runs.train": ["train"],
+    "runs.tree_task": ["check_graph"],
     "views.curves": ["LiveCurves", "plot_curves"],
     "views.failures": ["plot_failures"],
     "views.report": ["show"],
@@ -42,6 +43,7 @@ for _name, _settings in {
     "MultiWOZConvLab2-v1": {"task": "multiwoz", "protocol": "convlab2"},
     "SGD-v1": {"task": "sgd"},
     "Custom-v1": {"task": "custom"},
+    "Tree-v1": {"task": "tree"},
 }.items():
     _register(
         f"dialogbench/{_name}",

@@ -8,25 +8,26 @@ __all__ = ['DQN']
 # %% ../../nbs/algos/04_dqn.ipynb #488652ad
 import copy
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from dialogbench.algos.choices import Choices
-from dialogbench.algos.learner import Learner, LearnerSettings, Metrics, Rollout, averaged, named
-from dialogbench.algos.replay import Replay, ReplaySettings
+from dialogbench.algos.learner import AnnotatedRollout, Learner, LearnerSettings, Metrics, Rollout, averaged, named
+from dialogbench.algos.q_shapes import QShapeSettings, q_network
+from dialogbench.algos.replay import LAP, Replay, ReplaySettings, SharedVectors
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.interfaces import Array
 from dialogbench.core.settings import setting
-from dialogbench.nets.mlp import Duelling, mlp
+from dialogbench.nets.q_networks import QNetwork
 
 FORBIDDEN = -1e9
 Batch = Mapping[str, Tensor]
 
 # %% ../../nbs/algos/04_dqn.ipynb #68127245
-class DQNSettings(ReplaySettings):
+class DQNSettings(QShapeSettings, ReplaySettings):
     """Settings of `dqn`."""
 
     steps: int = setting(800_000, "The budget: transitions summed over the batch.", gt=0)
@@ -44,6 +45,8 @@ class DQNSettings(ReplaySettings):
     epsilon_share: float = setting(0.15, "The share of the budget over which that chance falls.", gt=0, le=1)
     munchausen: float = setting(0.0, "The weight of the Munchausen bonus; 0.9 is usual, and 0 is off.", ge=0, le=1)
     temperature: float = setting(0.003, "The temperature of Munchausen's soft policy.", gt=0)
+    explorations: int = setting(1, "How many times the schedules of ε and β are gone through.", gt=0)
+    q_max: float | None = setting(None, "A cap on the values that are bootstrapped from.")
 
 
 # For a user who is misheard, and a start from a run without noise: from scratch, DQN learns little.
@@ -56,7 +59,7 @@ class DQN(Learner):
 
     Settings: ClassVar[type[LearnerSettings]] = DQNSettings
     presets = {"noisy": _NOISY}
-    training_only: ClassVar[tuple[str, ...]] = ("replay", "gradient_steps")
+    training_only: ClassVar[tuple[str, ...]] = ("replay", "relabelled", "gradient_steps")
 
     @classmethod
     def uses_composites(cls, settings: Any) -> bool:
@@ -65,22 +68,44 @@ class DQN(Learner):
     def setup(self) -> None:
         if self.settings.learning_starts > max(self.settings.steps, 1000):
             raise DialogbenchError("learning_starts is above steps, so nothing would be learned. Lower it.")
+        if (self.settings.replay == "hindsight" or self.settings.intent_weight) and not self.spec.annotated:
+            raise DialogbenchError("Hindsight replay and the intent head need task tree.")
         self.choices = Choices(self.spec)
         self.q = self.network(self.spec.observations, len(self.choices.names)).to(self.device)
-        self.target = copy.deepcopy(self.q).requires_grad_(False)
+        if self.settings.intent_weight and not hasattr(self.q, "heads"):
+            raise DialogbenchError("Your network has no `heads` that give values and intents. Set intent_weight to 0.")
+        self.target = copy.deepcopy(self.q).requires_grad_(False).eval()
         self.optimizer = self.optimizer_for(self.q.parameters())
-        self.replay = Replay(self.settings, self.settings.replay_size, self.spec.byte_valued)
+        self.replay, self.relabelled = self._memory(), self._memory()
         self.gradient_steps = 0
+
+    def _memory(self) -> Replay:
+        vectors = sum(length for _, length in self.spec.texts)
+        shared = SharedVectors(vectors, self.spec.text_width) if vectors else None
+        return Replay(self.settings, self.settings.replay_size, self.spec.byte_valued, shared)
 
     def network(self, inputs: int, outputs: int) -> nn.Module:
         """From `(n, inputs)` observations to `(n, outputs)` values."""
-        return (Duelling if self.settings.duelling else mlp)(
-            inputs, self.settings.hidden, self.settings.layers, outputs
-        )
+        return q_network(self.spec, self.settings, inputs, outputs)
+
+    def _undropped(self, obs: Tensor) -> Tensor:
+        """The online network's values, without dropout."""
+        dropping = self.settings.dropout and self.q.training
+        values: Tensor = (self.q.eval() if dropping else self.q)(obs)
+        if dropping:
+            self.q.train()
+        return values
+
+    def _heads(self, obs: Tensor) -> tuple[Tensor, Tensor | None]:
+        return cast(QNetwork, self.q).heads(obs) if self.settings.intent_weight else (self.q(obs), None)
 
     def _values(self, obs: Array) -> Array:
         with torch.no_grad():
-            return np.asarray(self.q(self.tensor(obs)).cpu().numpy())
+            return np.asarray(self._undropped(self.tensor(obs)).cpu().numpy())
+
+    def intents(self, obs: Array) -> Array | None:
+        logits = self._heads(self.tensor(obs))[1] if self.settings.intent_weight else None
+        return None if logits is None else logits.detach().sigmoid().cpu().numpy()
 
     def _greedy(self, obs: Array, allowed: Array) -> Array:
         return np.asarray(np.where(allowed, self._values(obs), np.float32(-np.inf)).argmax(1))
@@ -93,10 +118,15 @@ class DQN(Learner):
             zip(self.choices.names, np.where(self.choices.within(mask), self._values(obs), np.nan).T, strict=True)
         )
 
+    def exploration(self, progress: float) -> tuple[int, float]:
+        """Which exploration phase this is, from 0, and the share of it that is done."""
+        phase = min(int(progress * self.settings.explorations), self.settings.explorations - 1)
+        return phase, progress * self.settings.explorations - phase
+
     def epsilon(self, progress: float) -> float:
         """The chance of a random choice."""
         s = self.settings
-        return float(np.interp(progress, [0, s.epsilon_share], [s.epsilon_start, s.epsilon_end]))
+        return float(np.interp(self.exploration(progress)[1], [0, s.epsilon_share], [s.epsilon_start, s.epsilon_end]))
 
     def explore(self, obs: Array, mask: Array, progress: float) -> Array:
         allowed = self.choices.within(mask)
@@ -108,9 +138,11 @@ class DQN(Learner):
     def state_value(self, obs: Tensor, mask: Tensor) -> Tensor:
         """What the target network thinks of the states that are bootstrapped from."""
         judged: Tensor = self.target(obs).masked_fill(~mask, FORBIDDEN)
+        if self.settings.q_max is not None:
+            judged = judged.clamp(max=self.settings.q_max)
         if self.settings.munchausen:
             return torch.logsumexp(judged / self.settings.temperature, 1) * float(self.settings.temperature)
-        chooser = self.q(obs).masked_fill(~mask, FORBIDDEN) if self.settings.double else judged
+        chooser = self._undropped(obs).masked_fill(~mask, FORBIDDEN) if self.settings.double else judged
         return judged.gather(1, chooser.max(1, keepdim=True).indices).squeeze(1)
 
     @torch.no_grad()
@@ -125,16 +157,25 @@ class DQN(Learner):
 
     def regression(self, errors: Tensor, weights: Tensor) -> Tensor:
         """The weighted mean squared error; for LAP, a Huber loss that equals it near 0."""
-        if self.settings.replay == "lap":
+        if self.settings.replay in LAP:
             huber = nn.functional.huber_loss(errors, torch.zeros_like(errors), "none", self.settings.lap_threshold)
             return (2 * huber * weights).mean()
         return (errors.square() * weights).mean()
 
     def loss(self, batch: Batch) -> Tensor | Mapping[str, Tensor]:
         """The loss of one batch, alone or with scalars to log. `errors`, if given, set the priorities."""
-        chosen = self.q(batch["obs"]).gather(1, batch["action"][:, None]).squeeze(1)
+        values, intent = self._heads(batch["obs"])
+        chosen = values.gather(1, batch["action"][:, None]).squeeze(1)
         errors = chosen - self.targets(batch)
-        return {"loss": self.regression(errors, batch["weight"]), "q_mean": chosen.mean(), "errors": errors}
+        out = {"loss": self.regression(errors, batch["weight"]), "q_mean": chosen.mean(), "errors": errors}
+        if intent is None:
+            return out
+        missed = nn.functional.binary_cross_entropy_with_logits(intent, batch["intent"].float(), batch["weight"])
+        return out | {
+            "loss": out["loss"] + self.settings.intent_weight * missed,
+            "q_loss": out["loss"],
+            "intent_loss": missed,
+        }
 
     def remember(self, replay: Replay, rollout: Rollout, **notes: Array) -> None:
         """Store a rollout in terms of choices."""
@@ -143,12 +184,15 @@ class DQN(Learner):
 
     def sources(self) -> Sequence[tuple[Replay, int]]:
         """The memories that a batch is drawn from, and how many transitions from each."""
-        return [(self.replay, self.settings.batch_size)]
+        size = self.settings.batch_size
+        relabelled = round(size * len(self.relabelled) / max(1, len(self.relabelled) + len(self.replay)))
+        return [(self.replay, size - relabelled), (self.relabelled, relabelled)]
 
     def fields(self, replay: Replay, places: Array) -> dict[str, Array]:
         """What a batch holds. `total` sums the next rewards, and `far_obs` follows them, `discount` away."""
         far = replay.take("far", places)
-        own = {name: replay.take(name, places) for name in ("obs", "mask", "action", "total", "discount")}
+        names = ["obs", "mask", "action", "total", "discount"] + ["intent"] * ("intent" in replay.ring)
+        own = {name: replay.take(name, places) for name in names}
         return own | {"far_obs": replay.take("next_obs", far), "far_mask": replay.take("next_mask", far)}
 
     def fit(self, drawn: Sequence[tuple[Replay, Array, Array]], progress: float) -> dict[str, Tensor]:
@@ -162,6 +206,8 @@ class DQN(Learner):
         if "errors" not in out and self.settings.replay != "uniform":
             out["errors"] = named(DQN.loss(self, batch))["errors"]
         out["grad_norm"] = self.descend(self.optimizer, out["loss"], progress)
+        if self.settings.replay == "prioritised":
+            out["replay_weight"] = batch["weight"].mean()
         self.gradient_steps += 1
         if self.gradient_steps % self.settings.target_every == 0:
             self.target.load_state_dict(self.q.state_dict())
@@ -169,8 +215,9 @@ class DQN(Learner):
 
     def rehearse(self, updates: int, progress: float) -> dict[str, Tensor]:
         """Several gradient steps. Priorities are written after the last, so the host waits only once."""
+        share = self.exploration(progress)[1]
         draws = [
-            [(replay, *replay.sample(count, self.rng, progress)) for replay, count in self.sources() if count]
+            [(replay, *replay.sample(count, self.rng, share)) for replay, count in self.sources() if count]
             for _ in range(updates)
         ]
         steps = [self.fit(drawn, progress) for drawn in draws]
@@ -183,7 +230,20 @@ class DQN(Learner):
                     replay.reprioritise(places, part)
         return averaged(steps)
 
+    def _store(self, rollout: Rollout) -> None:
+        if not isinstance(rollout, AnnotatedRollout):
+            self.remember(self.replay, rollout)
+            return
+        self.remember(self.replay, rollout, intent=rollout.intent)
+        if self.settings.replay == "hindsight" and (again := rollout.hindsight()):
+            again = Rollout(*(array[-max(1, self.settings.replay_size - self.settings.n_step) :] for array in again))
+            self.remember(self.relabelled, again, intent=np.ones_like(again.terminated))
+
     def update(self, rollout: Rollout, progress: float) -> Metrics:
-        self.remember(self.replay, rollout)
-        ready = len(self.replay) >= min(self.settings.learning_starts, self.settings.replay_size)
-        return {"epsilon": self.epsilon(progress), **self.rehearse(self.settings.updates if ready else 0, progress)}
+        self._store(rollout)
+        s, (phase, share) = self.settings, self.exploration(progress)
+        ready = len(self.replay) >= min(s.learning_starts, s.replay_size)
+        logged = {"epsilon": self.epsilon(progress), "replay_items": len(self.replay) + len(self.relabelled)}
+        logged |= {"exploration": phase + 1} if s.explorations > 1 else {}
+        logged |= {"beta": self.replay.beta(share)} if s.replay == "prioritised" else {}
+        return {**logged, **self.rehearse(s.updates if ready else 0, progress)}

@@ -17,11 +17,13 @@ from dialogbench.algos.returns import n_step
 from dialogbench.core.interfaces import Array
 from dialogbench.core.settings import setting
 
+LAP = ("lap", "hindsight")
+
 # %% ../../nbs/algos/02_replay.ipynb #ed8ff942
 class ReplaySettings(LearnerSettings):
     """Settings of learners that replay."""
 
-    replay: Literal["uniform", "prioritised", "lap"] = setting("uniform", "How transitions are sampled.")
+    replay: Literal["uniform", "prioritised", "lap", "hindsight"] = setting("uniform", "How transitions are sampled.")
     replay_size: int = setting(50_000, "Transitions kept.", gt=0)
     n_step: int = setting(3, "Rewards summed before bootstrapping.", gt=0, le=100)
     priority_alpha: float = setting(0.6, "How strongly errors decide the sampling.", ge=0, le=1)
@@ -35,11 +37,45 @@ def _check_memory(size: int) -> None:
         raise MemoryError(f"the replay needs {size / 2**30:.0f} GiB")
 
 
+class SharedVectors:
+    """Observations may end with `count` text vectors, of which few are distinct. Each is kept once, and numbered."""
+
+    def __init__(self, count: int, width: int) -> None:
+        self.count, self.table, self.numbers = count, np.zeros((0, width), np.float32), dict[int, int]()
+        self._salt = np.random.default_rng(0).integers(2**63, size=width, dtype=np.uint64) * np.uint64(2) + np.uint64(1)
+
+    def number(self, vectors: Array) -> Array:
+        """The numbers of `(n, width)` vectors, which are known by a 64-bit hash."""
+        keys, firsts, which = np.unique(vectors.view(np.uint32) @ self._salt, return_index=True, return_inverse=True)
+        numbers = np.array([self.numbers.setdefault(key, len(self.numbers)) for key in keys.tolist()])
+        if (new := numbers >= len(self.table)).any():
+            self.table = np.concatenate([self.table, vectors[firsts[new]]])
+        return np.asarray(numbers[which])
+
+    def pack(self, obs: Array) -> Array:
+        """Observations with a number in place of each vector."""
+        plain, vectors = np.split(obs, [-self.count * self.table.shape[1]], -1)
+        numbers = self.number(vectors.reshape(-1, self.table.shape[1])).reshape(*obs.shape[:-1], -1)
+        return np.concatenate([plain, numbers], -1, dtype=np.float32)
+
+    def unpack(self, packed: Array) -> Array:
+        """The observations again."""
+        vectors = self.table.take(packed[:, -self.count :].astype(int), axis=0)
+        return np.concatenate([packed[:, : -self.count], vectors.reshape(len(packed), -1)], 1)
+
+    def restore(self, table: Array) -> None:
+        """Go on from a saved `table`."""
+        self.table, keys = table, (table.view(np.uint32) @ self._salt).tolist()
+        self.numbers = {key: number for number, key in enumerate(keys)}
+
+
 class Replay:
     """Holds about `capacity` transitions. Observations that are `byte_valued` take a byte a number."""
 
-    def __init__(self, settings: ReplaySettings, capacity: int, byte_valued: bool) -> None:
-        self.settings, self.capacity, self.byte_valued = settings, capacity, byte_valued
+    def __init__(
+        self, settings: ReplaySettings, capacity: int, byte_valued: bool, shared: SharedVectors | None = None
+    ) -> None:
+        self.settings, self.capacity, self.byte_valued, self.shared = settings, capacity, byte_valued, shared
         self.ring: dict[str, Array] = {}
         self.written, self.top_priority = 0, 1.0
 
@@ -59,6 +95,8 @@ class Replay:
         fields = rollout._asdict() | notes
         for name in ("obs", "next_obs") if self.byte_valued else ():
             fields[name] = (fields[name] * 255 + 0.5).astype(np.uint8)
+        if self.shared:
+            fields |= {name: self.shared.pack(fields[name]) for name in ("obs", "next_obs")}
         if not self.ring:
             self._allocate(fields)
         (depth, width), steps = self.ring["reward"].shape, len(rollout.reward)
@@ -82,18 +120,22 @@ class Replay:
         bounds = priorities.cumsum()
         places = bounds.searchsorted(rng.random(count) * bounds[-1]).clip(max=len(self) - 1)
         if self.settings.replay == "prioritised":
-            beta = self.settings.priority_beta + (1 - self.settings.priority_beta) * progress
-            weights[:] = (priorities[places].min() / priorities[places]) ** beta
+            weights[:] = (priorities[places].min() / priorities[places]) ** self.beta(progress)
         return places, weights
+
+    def beta(self, progress: float) -> float:
+        """The strength of the importance weights."""
+        return self.settings.priority_beta + (1 - self.settings.priority_beta) * progress
 
     def take(self, name: str, places: Array) -> Array:
         """One field of the transitions at `places`."""
         array = self.ring[name]
-        return np.asarray(array.reshape(-1, *array.shape[2:]).take(places, axis=0))
+        taken = np.asarray(array.reshape(-1, *array.shape[2:]).take(places, axis=0))
+        return self.shared.unpack(taken) if self.shared and name.endswith("obs") else taken
 
     def reprioritise(self, places: Array, errors: Array) -> None:
         """Note the latest absolute errors. New transitions get the highest priority so far."""
-        lap = self.settings.replay == "lap"
+        lap = self.settings.replay in LAP
         priorities = (
             np.maximum(errors, self.settings.lap_threshold) if lap else errors + 1e-3
         ) ** self.settings.priority_alpha
@@ -102,8 +144,11 @@ class Replay:
 
     def state_dict(self) -> dict[str, Any]:
         """The ring and its counters."""
-        return {"ring": self.ring, "written": self.written, "top_priority": self.top_priority}
+        state = {"ring": self.ring, "written": self.written, "top_priority": self.top_priority}
+        return state | ({"vectors": self.shared.table} if self.shared else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state_dict`."""
         self.ring, self.written, self.top_priority = dict(state["ring"]), state["written"], state["top_priority"]
+        if self.shared:
+            self.shared.restore(state["vectors"])

@@ -30,6 +30,13 @@ class Spec:
     """Common sets of actions, for learners that make one choice a step."""
     user: "Spec | None" = field(default=None, repr=False)
     """The user's side, for learners that play both."""
+    action_width: int = 0
+    """If not 0, each action has a row this wide after the plain numbers. It starts with 1 if it is on offer."""
+    texts: tuple[tuple[str, int], ...] = ()
+    """The texts that an observation ends with, and how many vectors each has. Its first number is then the noise."""
+    text_width: int = 0
+    annotated: bool = False
+    """Whether the environment has `intents`, `hindsight` and a `report`."""
 
     @property
     def observations(self) -> int:

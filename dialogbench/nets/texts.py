@@ -91,8 +91,8 @@ class TextReader(nn.Module):
         self.width = sum(pooling.width for pooling in poolings.values()) + contexts * width
 
     def forward(self, texts: Mapping[str, Tensor], noise: Tensor) -> list[Tensor]:
-        """`noise`, `(n, 1, 1)`, is added to what the user said while the network is training."""
-        if self.training:
+        """`noise`, `(n, 1, 1)`, is the level to add to what the user said."""
+        if noise.device.type != "cpu" or noise.any():
             texts = {name: t * (1 + noise * torch.randn_like(t)) if name in SAID else t for name, t in texts.items()}
         parts = [pooling(texts[name]) for name, pooling in self.poolings.items()]
         for name, attention in self.attended.items():

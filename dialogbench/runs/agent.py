@@ -73,6 +73,11 @@ class Agent:
         with self._inputs(obs, mask) as inputs:
             return self._learner.scores(*inputs)
 
+    def intents(self, obs: Array) -> Array | None:
+        """`(n,)` chances that the user is free; None from an agent without an intent head."""
+        with self._inputs(obs, None) as (checked, _):
+            return self._learner.intents(checked)
+
     def values(self, user_obs: Array, system_obs: Array) -> dict[str, Array]:
         """`(n,)` values by role, from the critic of a pair; none from any other agent."""
         critic = getattr(self._learner, "state_values", None)

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from dialogbench.algos.learner import Learner, LearnerSettings
+from dialogbench.algos.q_shapes import QShapeSettings
 from dialogbench.core.errors import DialogbenchError, choose, located, unknown
 from dialogbench.core.files import digest
 from dialogbench.core.interfaces import Spec
@@ -79,7 +80,7 @@ FREE = (
 """Settings that may differ when a run is resumed. Data and `init` are compared by their hashes instead."""
 SMOKE = {"steps": 4000, "eval_every": 2000, "eval_dialogues": 50, "test_dialogues": 50}
 SMOKE |= {"clone_steps": 2000, "pretrain_steps": 2000, "demonstration_steps": 2000}
-_SHAPE = ("hidden", "layers", "critic_hidden", "estimator_hidden", "duelling", "actions")
+_SHAPE = ("hidden", "layers", "critic_hidden", "estimator_hidden", "duelling", "actions", *QShapeSettings.model_fields)
 
 
 @dataclass(frozen=True)
@@ -216,7 +217,7 @@ def make_plan(settings: Mapping[str, Any]) -> Plan:
     kind = TASKS[name].load()
     _checked_names(given, [RunSettings, kind.Settings, learner.Settings], given["algo"])
     run, inherited = RunSettings.among(given), dict[str, Any]()
-    presets = {"smoke": SMOKE, **learner.presets}
+    presets = {"smoke": SMOKE, **learner.presets, **kind.presets}
     preset = presets[choose("preset", run.preset, presets)] if run.preset else {}
     start, start_spec = None, None
     if run.init:

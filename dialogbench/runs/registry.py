@@ -38,8 +38,14 @@ def _acts() -> type[Task]:
     return ActTask
 
 
+def _tree() -> type[Task]:
+    from dialogbench.runs.tree_task import TreeTask
+
+    return TreeTask
+
+
 _ACTS = Family(_acts, ("dqn", "dqfd", "mle", "pg", "ppo", "gdpl", "madpl", "crl", "iterdpl"))
-TASKS = {"town": _ACTS, "multiwoz": _ACTS, "sgd": _ACTS, "custom": _ACTS}
+TASKS = {"town": _ACTS, "multiwoz": _ACTS, "sgd": _ACTS, "custom": _ACTS, "tree": Family(_tree, ("dqn",))}
 
 
 def build_task(name: str, settings: Mapping[str, Any]) -> Task:

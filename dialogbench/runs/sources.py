@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from dialogbench.algos.learner import Demonstrations, Learner, Rollout
+from dialogbench.algos.learner import AnnotatedRollout, Demonstrations, Learner, Rollout
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.interfaces import Array, Env
 from dialogbench.runs.run import Run
@@ -65,8 +65,23 @@ class Collector(Tally):
 
     def collect(self, policy: Callable[[Array, Array], Any], horizon: int) -> Rollout:
         """The next `horizon` steps of every episode."""
-        steps = [self._step(policy) for _ in range(horizon)]
-        return Rollout(*(arrays[0][None] if horizon == 1 else np.stack(arrays) for arrays in zip(*steps, strict=True)))
+        labels = self.env.intents if self.env.spec.annotated else lambda: None
+        intents, steps = zip(*((labels(), self._step(policy)) for _ in range(horizon)), strict=True)
+        fields = [arrays[0][None] if horizon == 1 else np.stack(arrays) for arrays in zip(*steps, strict=True)]
+        if not self.env.spec.annotated:
+            return Rollout(*fields)
+        rollout = AnnotatedRollout(*fields)
+        rollout.intent, rollout.hindsight = np.stack(intents), self._hindsight
+        return rollout
+
+    def _hindsight(self) -> Rollout | None:
+        if self.reward:
+            raise DialogbenchError("Hindsight replay pays the task's rewards. Use another `replay` with your own.")
+        fields = self.env.hindsight()
+        return Rollout(*(array[:, None] for array in fields)) if fields else None
+
+    def report(self) -> dict[str, float]:
+        return super().report() | (self.env.report() if self.env.spec.annotated else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state_dict`."""

@@ -41,7 +41,7 @@ def similarity_spec(game: Game, settings: TreeSettings) -> Spec:
     """The shape of the similarity state."""
     actions = action_names(game, settings)
     names = (*STATE, *(f"{action}: {name}" for action in actions for name in ROW))
-    return Spec(names, actions, multi_binary=False, action_width=len(ROW))
+    return Spec(names, actions, multi_binary=False, action_width=len(ROW), annotated=True)
 
 
 @cache

@@ -6,9 +6,11 @@
 __all__ = []
 
 # %% ../../../nbs/envs/tree/08_raw_state.ipynb #e33a0385
+from dataclasses import replace
+
 import numpy as np
 
-from dialogbench.core.interfaces import Array, Spec
+from dialogbench.core.interfaces import Array
 from dialogbench.envs.tree.dialogues import Dialogues, action_names, similarity_spec
 from dialogbench.envs.tree.game import Game
 from dialogbench.envs.tree.records import KINDS, LOGIC
@@ -67,7 +69,7 @@ class RawState(SimilarityState):
         names = [f"{name} {i}" for name, part in self._plain(nobody).items() for i in range(part.shape[1])]
         names += [f"{action}: {i}" for action in actions for i in range(row)]
         names += [f"{name} {i}.{j}" for name, length in texts for i in range(length) for j in range(width)]
-        self.spec = Spec(tuple(names), actions, multi_binary=False, action_width=row, texts=texts, text_width=width)
+        self.spec = replace(self.spec, observation_names=tuple(names), action_width=row, texts=texts, text_width=width)
 
     def _vectors(self, texts: list[str], tokens: int) -> Array:
         """`(n, tokens or 1, width)`."""

@@ -140,7 +140,7 @@ def _listen(w: World, atlas: Atlas, t: Talk, b: Beliefs) -> None:
     if place < 0:
         return
     node = w.nodes[place]
-    if node.kind == QUESTION and not b.note.repeated:
+    if node.kind == QUESTION and node.edges > 0 and not b.note.repeated:
         _weigh_reply(w, atlas, b, place, d.turn > 0)
     if d.news:
         domain = w.domains[node.variable]
