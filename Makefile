@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Extra papermill flags for `make train`, such as ARGS="-p algo ppo".
 ARGS ?=
-REPORTS := report-simulator report-dqn report-learners report-users report-own-domain report-pairs report-sgd
+REPORTS := report-simulator report-dqn report-learners report-users report-own-domain report-pairs report-sgd report-tree
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: setup train lab export docs test lint check-export notebooks pytest bench reports $(REPORTS)

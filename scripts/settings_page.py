@@ -1,10 +1,13 @@
 """Prints docs/settings.md, from the settings classes."""
 
+from collections.abc import Mapping
 from typing import Any, Literal, get_args, get_origin
 
 from dialogbench.envs.acts.protocols import ActSettings
+from dialogbench.envs.tree.settings import TreeSettings
 from dialogbench.runs.plan import RunSettings
 from dialogbench.runs.registry import ALGORITHMS
+from dialogbench.runs.tree_task import TreeTask
 from scripts.reporting import table
 
 
@@ -22,6 +25,11 @@ def plain(group: Any) -> str:
         for name, f in group.model_fields.items()
     ]
     return table(["setting", "default", "meaning"], rows)
+
+
+def listed(settings: Mapping[str, Any]) -> str:
+    """Some settings, as a sentence."""
+    return ", ".join(f"`{name}={value}`" for name, value in settings.items()) + "."
 
 
 def side_by_side(*algos: str) -> str:
@@ -44,6 +52,10 @@ if __name__ == "__main__":
         plain(RunSettings),
         "## The tasks `town`, `multiwoz`, `sgd` and `custom`",
         plain(ActSettings),
+        "## The task `tree`",
+        plain(TreeSettings),
+        "Here `dqn` has other defaults: " + listed(TreeTask.learner_defaults("tree", "dqn", {})),
+        "The preset `reference` sets " + listed(TreeTask.presets["reference"]),
         "## Q-learning",
         "For `dqn`, `steps` defaults to 500000 in `town` and 300000 in `custom`. "
         "The preset `noisy` suits a user who is misheard, with `init` from a run without noise.",

@@ -34,8 +34,15 @@ from dialogbench.runs.task import Evaluation, Policy, Task
 USUAL_ENCODER = f"all-MiniLM-L6-v2+{NGRAMS}"
 
 # %% ../../nbs/runs/20_tree_task.ipynb #397eb50b
-_DQN: dict[str, Any] = {"steps": 250_000, "num_envs": 128, "batch_size": 256, "hidden": 64, "duelling": True}
-_DQN |= {"two_trunks": True, "gamma": 0.99, "n_step": 1, "munchausen": 0.9, "temperature": 0.01, "target_every": 10}
+_DQN: dict[str, Any] = {
+    "steps": 250_000,
+    "num_envs": 256,
+    "updates": 2,
+    "replay_size": 20_000,
+    "hidden": 64,
+    "duelling": True,
+}
+_DQN |= {"two_trunks": True, "gamma": 0.99, "n_step": 3, "munchausen": 0.9, "temperature": 0.01, "target_every": 10}
 _DQN |= {"epsilon_start": 0.6, "epsilon_end": 0.02, "epsilon_share": 0.5, "eval_dialogues": 500}
 _REFERENCE: dict[str, Any] = {
     "state": "raw", "noise": 0.1, "encoder": "T-Systems-onsite/cross-en-de-roberta-sentence-transformer",
@@ -44,7 +51,7 @@ _REFERENCE: dict[str, Any] = {
     "replay": "hindsight", "replay_size": 100_000, "lap_threshold": 1.0, "learning_starts": 1280,
     "steps": 1_500_000, "num_envs": 128, "batch_size": 128, "updates": 43, "target_every": 15,
     "lr": 1e-4, "anneal": 0.0, "max_grad_norm": 1.0, "epsilon_start": 0.6, "epsilon_end": 0.0, "epsilon_share": 0.99,
-    "eval_every": 10_000, "eval_dialogues": 500, "keep_best": 5,
+    "eval_every": 10_000, "eval_dialogues": 500, "keep_best": 5, "ask_cost": 0.0,
 }  # fmt: skip
 
 # %% ../../nbs/runs/20_tree_task.ipynb #c991ec0f
@@ -62,7 +69,7 @@ class TreeTask(Task):
 
     Settings = TreeSettings
     scripted = tuple(SCRIPTED)
-    ranking = ("success", "episode_return")
+    ranking = ("net_success",)
     presets = {"reference": _REFERENCE}
 
     def __init__(self, name: str, settings: TreeSettings) -> None:

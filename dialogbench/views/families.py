@@ -11,8 +11,11 @@ from typing import Any, NamedTuple
 
 from dialogbench.runs.act_task import ActTask
 from dialogbench.runs.task import Task
+from dialogbench.runs.tree_task import TreeTask
 from dialogbench.views.chat import dialogue_html
+from dialogbench.views.graph import tree_html
 from dialogbench.views.stepper import Stepper
+from dialogbench.views.tree_stepper import TreeStepper
 
 # %% ../../nbs/views/10_families.ipynb #67d81e9c
 class View(NamedTuple):
@@ -24,6 +27,7 @@ class View(NamedTuple):
 
 
 VIEWS: dict[type[Task], View] = {ActTask: View(lambda task, dialogue: dialogue_html(task.game, dialogue), Stepper)}
+VIEWS[TreeTask] = View(lambda task, dialogue: tree_html(task.game, dialogue), TreeStepper)
 
 
 def view_of(task: Task | None) -> View:

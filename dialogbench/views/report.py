@@ -20,6 +20,8 @@ def headline(summary: dict[str, Any]) -> str:
     """The score in one line."""
     low, high = summary["success_ci"]
     goals = f"{summary['dialogues']} {summary.get('split', 'scored')} dialogues"
+    if summary.get("nodes_shown_free") is not None:
+        goals += f", with {summary['nodes_shown_free']:.1f} nodes shown to a free user"
     return f"Success {summary['success']:.3f} (95% interval {low:.3f} to {high:.3f}) on {goals}"
 
 

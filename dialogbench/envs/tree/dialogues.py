@@ -156,6 +156,12 @@ class Dialogues:
         self.settle(self.act(actions))
         return np.array(self.d["reward"])
 
+    def paid(self) -> Array:
+        """The latest rewards, to learn from. Without `ask_cost`, showing a node is as cheap as skipping it."""
+        d, s = self.d, self.settings
+        reward = d["reward"] - s.ask_cost * ((d["move"] == records.ASK) & (d["user"] == records.FREE))
+        return np.asarray(reward / self.world.rules.goal_reward if s.normalise else reward, np.float32)
+
     def add_text(self, text: str) -> int:
         """Make room for something that a person said, and return its number."""
         if not text:

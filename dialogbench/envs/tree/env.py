@@ -30,7 +30,6 @@ class TreeEnv:
         self._talks, self._state, self._all = talks, state_of(talks), np.arange(talks.size)
         self.spec, self.num_envs = self._state.spec, talks.size
         self.observation_names, self.action_names = self.spec.observation_names, self.spec.action_names
-        self._scale = 1 / talks.world.rules.goal_reward if talks.settings.normalise else 1.0
         self.reset()
 
     def _begin(self, rows: Array) -> None:
@@ -65,18 +64,16 @@ class TreeEnv:
     def step(self, actions: Array | str) -> Step:
         """Act in every dialogue: with the index of an action, or as a scripted agent."""
         talks, d = self._talks, self._talks.d
-        reward = talks.step(self.advice(actions) if isinstance(actions, str) else talks.checked(actions))
+        talks.step(self.advice(actions) if isinstance(actions, str) else talks.checked(actions))
         self._state.note(self._all)
         ended, truncated = d["ending"] != LIVE, d["ending"] == TIMED_OUT
         rows, success = np.flatnonzero(ended), (ended & d["satisfied"]).astype(np.float32)
-        final = self._state(rows), talks.mask()[rows]
+        reward, final = talks.paid(), (self._state(rows), talks.mask()[rows])
         if len(rows):
             self._count(d[rows])
             self._begin(rows)
         obs, mask = self.observe()
-        return Step(
-            obs, mask, (reward * self._scale).astype(np.float32), ended & ~truncated, truncated, success, *final
-        )
+        return Step(obs, mask, reward, ended & ~truncated, truncated, success, *final)
 
     def advice(self, system: str = "rule") -> Array:
         """What a scripted agent would do now. The baseline's one answer is no action: it is a negative number."""
@@ -99,7 +96,7 @@ class TreeEnv:
         self._missed = self._missed[:0]
         self._counts["relabelled"] += count
         self._counts["hindsight_return"] += float(reward.sum())
-        return obs, mask, action, (reward * self._scale).astype(np.float32), *rest
+        return obs, mask, action, reward, *rest
 
     def report(self) -> dict[str, float]:
         """Means over the dialogues that have ended since the last report."""

@@ -177,7 +177,7 @@ class Cast:
                 given = game.values(np.array(values[-1], int)) if question.expressions else {}
                 opening = self._number(question.fill(given, game.folder.tables, GAP), question.text)
                 cases.append((goal, routes.setdefault(route, len(routes)), opening))
-        listed = list(routes)
+        self._listed = listed = list(routes)
         for route in listed:
             if route.parent and routes.setdefault(route.parent, len(routes)) == len(listed):
                 listed.append(route.parent)
@@ -187,6 +187,11 @@ class Cast:
         named = [[name in question.variables for name in game.variables] for _, question in self.questions]
         self.wishes["value"], self.wishes["named"] = values, np.repeat(named, CASES, 0)
         self.order = np.array(rng.sample(range(len(self.questions)), len(self.questions)), np.int32)
+
+    def path(self, case: int) -> list[int]:
+        """The nodes of a case's path, after the start."""
+        route = self._listed[self.cases["route"][case]]
+        return [route.node, *(place for place, _ in moves_of(route))][-2::-1]
 
     @cached_property
     def vectors(self) -> Array:

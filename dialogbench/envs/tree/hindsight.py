@@ -22,7 +22,7 @@ def missed(ended: Array) -> Array:
 
 
 def relabel(source: Dialogues, dialogues: Array) -> tuple[Array, ...]:
-    """New transitions, episode after episode, in the order of a rollout's fields, with raw rewards."""
+    """New transitions, episode after episode, in the order of a rollout's fields."""
     seed, size = int(source.world.rules.seed), len(dialogues)
     talks = Dialogues(source.game, source.settings, source.cast.split, size, seed, in_order=False)
     state, d, rows, cases = state_of(talks), talks.d, np.arange(size), talks.cast.cases[dialogues["spare_case"]]
@@ -34,12 +34,12 @@ def relabel(source: Dialogues, dialogues: Array) -> tuple[Array, ...]:
     steps, obs, mask = [], state(rows), talks.mask()
     while len(rows):
         action = dialogues["actions"][:, len(steps)].astype(np.int64)
-        reward = talks.step(action)[rows]
+        talks.step(action)
         d["ending"][(d["ending"] == LIVE) & (d["turn"] >= dialogues["spare_turn"])] = TIMED_OUT
         state.note(rows)
         ending, after, allowed = d["ending"][rows], state(rows), talks.mask()[rows]
         cut = ending == TIMED_OUT
-        steps.append((rows, obs, mask, action[rows], reward, (ending != LIVE) & ~cut, cut, after, allowed))
+        steps.append((rows, obs, mask, action[rows], talks.paid()[rows], (ending != LIVE) & ~cut, cut, after, allowed))
         rows, obs, mask = rows[ending == LIVE], after[ending == LIVE], allowed[ending == LIVE]
     episodes, *fields = map(np.concatenate, zip(*steps, strict=True))
     return tuple(field[np.argsort(episodes, kind="stable")] for field in fields)

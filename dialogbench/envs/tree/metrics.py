@@ -116,6 +116,7 @@ def summarise(game: Game, dialogues: Sequence[Transcript], questions: int) -> di
     for name in ("goal_reached", "goal_asked") if any(d["user"] == "per_turn" for d in dialogues) else ():
         summary[name] = None  # a share of turns and an outcome of dialogues have no common mean
     return summary | {
+        "net_success": summary["success"] - 0.02 * (summary["nodes_shown_free"] or 0),
         "max_history_wordcount": max(row["episode_history_wordcount"] or 0 for row in rows),
         **_intent_figures(dialogues),
         "success_ci": list(wilson(summary["success"], min(len(rows), 2 * questions))),

@@ -25,13 +25,16 @@ _FIELDS = ["move", "asked", "reply", "edge", "node", "reward", "wrong", "irrelev
 
 # %% ../../../nbs/envs/tree/12_recording.ipynb #d6c916ef
 def _header(talks: Dialogues, row: int) -> Transcript:
-    d, nodes, path = talks.d[row], talks.game.graph.nodes, list[str]()
-    route = talks.cast.routes[talks.cast.cases[d.case].route]
-    while route.before >= 0:
-        path, route = [nodes[route.node].id, *path], talks.cast.routes[route.before]
-    goal = None if d.user == PER_TURN else nodes[d.goal].id
-    header = {"episode": int(d.episode), "user": USERS[d.user], "goal": goal, "opening": talks.texts[d.opening]}
-    return header | {"first": nodes[d.node].id, "path": [*path[1:], goal] if goal is not None else [], "steps": []}
+    nodes, names = talks.game.graph.nodes, ("episode", "user", "case", "goal", "opening", "node")
+    episode, user, case, goal, opening, first = (int(talks.d[name][row]) for name in names)
+    path = [] if user == PER_TURN else [nodes[place].id for place in talks.cast.path(case)]
+    header = {
+        "split": talks.cast.split,
+        "episode": episode,
+        "user": USERS[user],
+        "goal": nodes[goal].id if path else None,
+    }
+    return header | {"opening": talks.texts[opening], "first": nodes[first].id, "path": path, "steps": []}
 
 
 def steps_of(talks: Dialogues, rows: Array, places: Array, held: Array) -> list[dict[str, Any]]:

@@ -47,6 +47,7 @@ class TreeSettings(Settings):
     mask: bool = setting(True, "Forbid skips without an edge, and STOP on variable nodes.")
     goal_reward: float | None = setting(None, "The reward R for showing the goal. By default, 4 × the depth.", gt=0)
     arrival_reward: float = setting(15.0, "The reward for first standing on the goal.")
+    ask_cost: float = setting(2.0, "A further cost, in training only, of each node that a free user is shown.", ge=0)
     normalise: bool = setting(True, "Divide the rewards that are learned from by R.")
     state: Literal["similarity", "raw"] = setting("similarity", "Observe `similarity` features, or `raw` embeddings.")
     inputs: str = setting(",".join(RAW_INPUTS), "The parts of the raw state; there are also `verdict` and `cosine`.")
