@@ -36,9 +36,9 @@ check-export: .venv/.all
 	diff -r -x __pycache__ dialogbench "$$copy/dialogbench" && diff -rq -x .ipynb_checkpoints nbs "$$copy/nbs" || \
 	{ echo "The notebooks and dialogbench/ are out of step. Run: make export"; exit 1; }
 
-# The engine is compiled first, so that two workers do not both do it.
+# The simulators are compiled first, so that two workers do not both do it.
 notebooks: .venv/.all
-	$(BIN)/python -c "import dialogbench; dialogbench.make()"
+	$(BIN)/python -c "import dialogbench; dialogbench.make(); dialogbench.make('tree')"
 	OMP_NUM_THREADS=1 $(BIN)/nbdev_test --n_workers 2
 
 pytest: .venv/.all

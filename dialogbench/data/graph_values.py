@@ -115,7 +115,7 @@ def branch_table(
             values[domains[name].classes[domains[name].like(given[name])]] = given[name]
     if math.prod(map(len, examples)) > MAX_CASES:
         raise DialogbenchError(f"its conditions tell more than {MAX_CASES:,} cases apart. Split the node.")
-    table, errors = dict[tuple[int, ...], int](), []
+    table, errors = dict[tuple[int, ...], int](), list[DialogbenchError]()
     for case in product(*(list(enumerate(values)) for values in examples)):
         try:
             edge = node.branch({name: value for name, (_, value) in zip(names, case, strict=True)}, folder.tables)

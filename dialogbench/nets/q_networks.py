@@ -37,7 +37,7 @@ class Layers:
 
     def head(self, *widths: int) -> nn.Sequential:
         """The last width is that of the output, which starts close to 0."""
-        out = nn.Linear(*widths[-2:])
+        out = nn.Linear(widths[-2], widths[-1])
         with torch.no_grad():
             out.weight.mul_(0.1)
             out.bias.zero_()

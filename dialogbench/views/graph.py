@@ -77,7 +77,10 @@ def graph_svg(game: Game, dialogue: Mapping[str, Any], upto: int | None = None) 
     parts += [
         _edge(*pair, f'stroke="{GOAL}" stroke-width="8" opacity=".25"') for pair in zip(path, path[1:], strict=False)
     ]
-    parts += [*_plain_graph(game, at), *(_ring(*end, 12, GOAL, 'stroke-dasharray="4 2"') for end in path[-1:])]
+    parts += [
+        *_plain_graph(game, at),
+        *(_ring(end[0], end[1], 12, GOAL, 'stroke-dasharray="4 2"') for end in path[-1:]),
+    ]
     parts += _walked(game, at, dialogue["steps"][:upto])
     for place, (x, y) in at.items():
         node = game.graph.nodes[place]
@@ -89,9 +92,8 @@ def graph_svg(game: Game, dialogue: Mapping[str, Any], upto: int | None = None) 
         path
     )
     legend = " ".join(f'<svg width="28" height="28" style="vertical-align:middle">{m}</svg>{name}' for m, name in keys)
-    picture = (
-        f'<svg role="img" viewBox="0 0 {width} {height}" style="width:100%;max-width:{width}px">{"".join(parts)}</svg>'
-    )
+    size = f'viewBox="0 0 {width} {height}" style="width:100%;max-width:{width}px"'
+    picture = f'<svg role="img" {size}>{"".join(parts)}</svg>'
     return f"<div>{legend} &nbsp; ■ question &nbsp; ● information &nbsp; ◆ logic</div>{picture}"
 
 # %% ../../nbs/views/20_graph.ipynb #946bc8a5
@@ -133,10 +135,8 @@ def wish(game: Game, dialogue: Mapping[str, Any]) -> str:
     """Who the user is, which the agent is not told."""
     if dialogue["goal"] is None:
         return note("You are the user." if dialogue["user"] == "person" else "A guided user, who decides turn by turn.")
-    wanted = game.node_texts[game.places[dialogue["goal"]]]
-    return note(
-        f"A {'free' if dialogue['user'] == 'free' else 'guided'} user, who wants: “{wanted[:140]}{'…' * (len(wanted) > 140)}”"
-    )
+    wanted, kind = game.node_texts[game.places[dialogue["goal"]]], "free" if dialogue["user"] == "free" else "guided"
+    return note(f"A {kind} user, who wants: “{wanted[:140]}{'…' * (len(wanted) > 140)}”")
 
 
 def tree_html(game: Game, dialogue: Mapping[str, Any], upto: int | None = None, after: str = "") -> str:

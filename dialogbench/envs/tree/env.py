@@ -19,8 +19,8 @@ from dialogbench.envs.tree.hindsight import BATCH, missed, relabel
 from dialogbench.envs.tree.raw_state import state_of
 from dialogbench.envs.tree.records import DIALOGUE, FREE, LIVE, STOPPED, TIMED_OUT, source_hash
 
-_COUNTS = ("ended", "raw_return", "goal_reached", "free_share", "premature_stops", "missed", "hindsight_used")
-_COUNTS += ("relabelled", "hindsight_return")
+_COUNTS = ["ended", "raw_return", "goal_reached", "free_share", "premature_stops", "missed", "hindsight_used"]
+_COUNTS += ["relabelled", "hindsight_return"]
 
 # %% ../../../nbs/envs/tree/11_env.ipynb #39880ca7
 class TreeEnv:

@@ -31,9 +31,9 @@ def relabel(source: Dialogues, dialogues: Array) -> tuple[Array, ...]:
     d["reached"] = d["node"] == d["goal"]
     talks.open(rows)
     state.note(rows)
-    steps, obs, mask = [], state(rows), talks.mask()
+    steps, obs, mask = list[tuple[Array, ...]](), state(rows), talks.mask()
     while len(rows):
-        action = dialogues["actions"][:, len(steps)].astype(np.int64)
+        action = dialogues["actions"].T[len(steps)].astype(np.int64)
         talks.step(action)
         d["ending"][(d["ending"] == LIVE) & (d["turn"] >= dialogues["spare_turn"])] = TIMED_OUT
         state.note(rows)

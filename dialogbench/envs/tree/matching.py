@@ -133,14 +133,13 @@ class Matcher:
             self.answers.cosines(vectors, keys, offered), exist, chosen, [3, 9, 3, 1] + others, 0.05
         )
         at_first = places == self.game.first
-        labels = self.answers.vectors[self.answers.members[self.edges_of(np.array([self.game.first]))[0][0], 0]]
+        first = self.game.nodes[self.game.first]
+        labels = self.game.labels[first.edge :][: first.edges] or [""]
         free, free_keys, goals = self.goals.examples(np.arange(len(self.game.goals)))
-        count = max(1, len(self.game.graph.nodes[self.game.first].targets))
-        words = [len(self.game.labels[self.game.nodes[self.game.first].edge + i].split()) for i in range(count)]
         cosines, _, signs = self._opening_cosines(
-            np.concatenate([free, vectors[at_first], labels[:count]]),
-            np.concatenate([free_keys, keys[at_first], np.full(count, NO_KEY)]),
-            np.concatenate([self.lengths[free_keys], self.lengths[keys[at_first]], words]),
+            np.concatenate([free, vectors[at_first], self.game.encode(labels)]),
+            np.concatenate([free_keys, keys[at_first], np.full(len(labels), NO_KEY)]),
+            np.concatenate([self.lengths[free_keys], self.lengths[keys[at_first]], [len(t.split()) for t in labels]]),
         )
         self.goal_weights = fit_weights(cosines[: len(free)], np.array(True), goals, [3, 12, 3, 0] + others, 0.05)
         guided = np.arange(len(free), len(signs))

@@ -58,7 +58,7 @@ def _play_batch(talks: Dialogues, agent: Agent, first: int) -> list[Transcript]:
     """Dialogues that have ended stay in the batch, as zeros, so that an agent can keep state by row."""
     state, d, rows = None if isinstance(agent, str) else state_of(talks), talks.d, np.arange(talks.size)
     talks.begin(rows, first + rows)
-    transcripts = [_header(talks, row) for row in rows]
+    transcripts = [_header(talks, row) for row in range(talks.size)]
     getattr(agent, "reset", lambda: None)()
     while len(rows):
         if isinstance(agent, str):
