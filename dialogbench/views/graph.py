@@ -91,7 +91,7 @@ def graph_svg(game: Game, dialogue: Mapping[str, Any], upto: int | None = None) 
     keys += [(_ring(14, 14, 12, GOAL, 'stroke-dasharray="4 2"'), "the goal, at the end of the user's path")] * bool(
         path
     )
-    legend = " ".join(f'<svg width="28" height="28" style="vertical-align:middle">{m}</svg>{name}' for m, name in keys)
+    legend = " ".join(f'<svg width="28" height="28" style="vertical-align:middle">{m}</svg> {name}' for m, name in keys)
     size = f'viewBox="0 0 {width} {height}" style="width:100%;max-width:{width}px"'
     picture = f'<svg role="img" {size}>{"".join(parts)}</svg>'
     return f"<div>{legend} &nbsp; ■ question &nbsp; ● information &nbsp; ◆ logic</div>{picture}"
@@ -102,19 +102,20 @@ def bubble(side: str, words: str, number: object = "") -> str:
     return f'<div class="db-{side}"><b>{number} {"User" if side == "usr" else "System"}:</b> {text(words)}</div>'
 
 
-def _silent(game: Game, step: Step) -> str:
+def _silent(game: Game, step: Step, guided: bool) -> str:
     node = game.graph.nodes[game.places[step["node"]]]
     if "to" not in step:
         return "stop" if step["move"] == "stop" else "the user has lost patience"
     if step["edge"] is None:
         return "skip, where there is no such edge"
-    label = f"→ {node.labels[step['edge']]}" if node.kind == "question" else f"past “{node.text.text[:40]}…”"
-    return f"skip {label}" + "  ✗ off the user's path" * ("wrong" in step)
+    label = f"→ {node.labels[step['edge']]}" if node.kind == "question" else f"past “{node.text.text[:30]}…”"
+    return f"skip {label}" + "  ✗ off the path" * ("wrong" in step and guided)
 
 
 def exchange(game: Game, dialogue: Mapping[str, Any], upto: int | None = None) -> str:
     """The first `upto` steps, and the verdict if that is all of them."""
     parts, shown = [bubble("sys", game.node_texts[game.places[dialogue["first"]]])], 0
+    guided = dialogue["user"] not in ("free", "person")
     parts += [bubble("usr", dialogue["opening"])] if dialogue.get("opening") else []
     for step in dialogue["steps"][:upto]:
         if step["move"] == "ask":
@@ -123,8 +124,7 @@ def exchange(game: Game, dialogue: Mapping[str, Any], upto: int | None = None) -
                 bubble("usr", step["reply"]) * bool(step["reply"]),
             ]
         if step["move"] != "ask" or "to" in step:
-            step = {key: part for key, part in step.items() if key != "wrong" or dialogue["user"] != "person"}
-            parts.append(f'<div class="db-acts">{text(_silent(game, step))}</div>')
+            parts.append(f'<div class="db-acts">{text(_silent(game, step, guided))}</div>')
     if "success" in dialogue and (upto is None or upto >= len(dialogue["steps"])):
         verdict = "✓ Success" if dialogue["success"] else f"✗ Failed: {dialogue['failure']['cause']}"
         parts.append(note(f"{verdict}. Nodes shown: {shown}.", "good" if dialogue["success"] else "bad"))

@@ -19,7 +19,7 @@ from dialogbench.envs.tree.dialogues import Dialogues
 from dialogbench.envs.tree.game import GAP, Game
 from dialogbench.envs.tree.raw_state import state_of
 from dialogbench.envs.tree.recording import Agent, Transcript, steps_of
-from dialogbench.envs.tree.records import ASK, ENDINGS, LIVE, PERSON
+from dialogbench.envs.tree.records import ASK, DEAD_END, ENDINGS, LIVE, PERSON
 from dialogbench.envs.tree.settings import TreeSettings
 
 _ROW, MAX_LENGTH = np.arange(1), 2000
@@ -141,6 +141,9 @@ class Guide:
             if d.move != ASK:
                 self.transcript["steps"].append(self._settle())
                 continue
+            if not talks.game.nodes[d.asked].edges and talks.talks.marks[0, d.asked].shown > 1:
+                d.ending = DEAD_END
+                break
             talks.talks.held[:], self._node = held, self._game.graph.nodes[d.asked]  # no simulated user answers
             self.transcript["steps"].append(
                 {"node": self._node.id, "kind": self._node.kind, "move": "ask", "reply": ""}

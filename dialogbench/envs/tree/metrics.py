@@ -24,16 +24,17 @@ def _mean(values: Iterable[float | None]) -> float | None:
 
 
 def _failure(dialogue: Transcript) -> dict[str, Any]:
-    steps, ending = dialogue["steps"], dialogue["ending"]
-    astray = next((turn for turn, step in enumerate(steps) if step.get("wrong")), None)
-    if dialogue["goal"] in (step.get("to") for step in steps if dialogue["goal"]):
-        cause, turn = "goal not shown", next(t for t, step in enumerate(steps) if step.get("to") == dialogue["goal"])
-    elif astray is not None and steps[astray]["move"] != "stop" and ending not in ("unset variable", "no branch"):
-        cause, turn = "wrong turn", astray
-    else:
-        cause, turn = "wrong answer" if ending == "one answer" else ending, len(steps) - 1
-    user = "free" if dialogue["user"] == "free" else "guided"
-    return {"cause": cause, "domain": user, "turn": turn, "text": f"“{dialogue['opening']}”, ended by: {ending}"}
+    """The first cause that applies. A free user does not mind the way, only what is shown."""
+    steps, ending, free = dialogue["steps"], dialogue["ending"], dialogue["user"] == "free"
+    signs = {
+        "goal not shown": ["to" in step and step["to"] == dialogue["goal"] for step in steps],
+        "wrong turn": [not free and "wrong" in step and "to" in step for step in steps],
+        "wrong answer": [free and step["move"] == "ask" and step["kind"] == "info" for step in steps],
+        "wrong answer" if ending == "one answer" else ending: [False] * (len(steps) - 1) + [True],
+    }
+    cause, turn = next((cause, marks.index(True)) for cause, marks in signs.items() if any(marks))
+    told = f"“{dialogue['opening']}”, ended by: {ending}"
+    return {"cause": cause, "domain": "free" if free else "guided", "turn": turn, "text": told}
 
 
 def judged(dialogue: Transcript) -> Transcript:
