@@ -30,7 +30,8 @@ ABLATION: dict[str, dict[str, Any]] = {
     "intent head": {"intent_weight": 0.1},
     "noise in training": {"train_noise": 1.0},
     "the paper's rewards alone": {"ask_cost": 0},
-    "raw embeddings": {"state": "raw", "encoder": "all-MiniLM-L6-v2", "history": 3, "steps": 50_000},
+    "raw embeddings": {"state": "raw", "encoder": "all-MiniLM-L6-v2", "history": 2}
+    | {"steps": 50_000, "num_envs": 32, "updates": 1, "batch_size": 64},
 }
 FIGURES = {"success_free": "free", "success_guided": "guided", "nodes_shown_free": "shown, free"}
 FIGURES |= {"nodes_shown_guided": "shown, guided"}
@@ -119,12 +120,14 @@ if __name__ == "__main__":
         "tree",
         "report-tree",
         "Conversational tree search",
-        "`papermill nbs/train.ipynb out.ipynb -p algo dqn -p task tree -p data FOLDER`, with seeds 0, 1 and 2. The encoder "
-        f"is `all-MiniLM-L6-v2+ngrams`, and for German `{GRAPHS['German reimburse']['encoder']}`. Settings and "
-        "checkpoints were chosen on text that is split from train. [The task's page](../docs/tree.md) defines the figures.",
+        "`papermill nbs/train.ipynb out.ipynb -p algo dqn -p task tree -p data FOLDER`, with seeds 0, 1 and 2. The "
+        f"encoder is `all-MiniLM-L6-v2+ngrams`, and for German `{GRAPHS['German reimburse']['encoder']}`. "
+        "Settings and checkpoints were chosen on text that is split from train. [The task's page](../docs/tree.md) "
+        "defines the figures.",
         "## On the test text",
-        "Success is the share of at least 1,000 dialogues whose goal was shown: half with a free user, half with a guided "
-        "user who has a destination. The other columns are means over seeds; *shown* counts the nodes that a user saw.",
+        "Success is the share of at least 1,000 dialogues whose goal was shown: half with a free user, half with a "
+        "guided user who has a destination. The other columns are means over seeds; *shown* counts the nodes that a "
+        "user saw.",
         table(header, scores),
         "The paper reports 0.77 for its agent and 0.44 for its baseline. Those are on German text that the agent had "
         "trained on, and average a share of turns for guided users with an outcome for free ones, so they cannot be "
@@ -145,7 +148,7 @@ if __name__ == "__main__":
         "worst seed's, for the whole command, with the texts embedded and the simulator compiled. Steps a second are "
         "for 1,024 dialogues at once, and include matching the texts, the observations and the hand rule's choices.",
         table(["graph", "seconds a run", "MB", "simulator steps a second"], costs),
-        "The large graph is ten copies of English, each with its own variables and questions, behind one more question. "
+        "The large graph is ten copies of English, each with its own variables and questions, behind a new question. "
         "Both rows use `encoder=ngrams`, the default budget, seed 0 and 1,000 test dialogues.",
         table(
             ["graph", "nodes", "seconds to build", "steps a second", "seconds to train", "DQN", "hand rule", "oracle"],

@@ -92,8 +92,10 @@ class QNetwork(nn.Module):
     def _read(self, obs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The state, `(n, actions, width)` rows, and which of them are on offer."""
         spec, (plain, flat, *blocks) = self.spec, obs.split(self.sizes, 1)
+        scale = spec.text_width**0.5 / 4  # the numbers of a unit vector are too small to be heard beside the codes
         texts = {
-            name: block.unflatten(1, (length, -1)) for (name, length), block in zip(spec.texts, blocks, strict=True)
+            name: scale * block.unflatten(1, (length, -1))
+            for (name, length), block in zip(spec.texts, blocks, strict=True)
         }
         parts = [plain, *[flat] * (not self.by_row), *(self.reader(texts, obs[:, :1, None]) if self.reader else ())]
         rows = flat.unflatten(1, (spec.actions, spec.action_width))
