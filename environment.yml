@@ -13,4 +13,4 @@ dependencies:
   - papermill
   - pip
   - pip:
-      - -e .[dev]
+      - -e .[tree,dev]

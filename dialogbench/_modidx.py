@@ -1719,6 +1719,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                    'dialogbench/envs/tree/rules.py')},
             'dialogbench.envs.tree.settings': { 'dialogbench.envs.tree.settings.TreeSettings': ( 'envs/tree/settings.html#treesettings',
                                                                                                  'dialogbench/envs/tree/settings.py'),
+                                                'dialogbench.envs.tree.settings.TreeSettings._settled': ( 'envs/tree/settings.html#treesettings._settled',
+                                                                                                          'dialogbench/envs/tree/settings.py'),
                                                 'dialogbench.envs.tree.settings.TreeSettings.noise_in': ( 'envs/tree/settings.html#treesettings.noise_in',
                                                                                                           'dialogbench/envs/tree/settings.py'),
                                                 'dialogbench.envs.tree.settings.TreeSettings.raw_inputs': ( 'envs/tree/settings.html#treesettings.raw_inputs',

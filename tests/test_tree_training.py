@@ -130,6 +130,7 @@ def test_it_trains_on_cuda():
         ({"widths": "64"}, "three lists"),
         ({"max_steps": 2}, "Raise max_steps"),
         ({"encoder": "./no/such/folder"}, "neither a folder"),
+        ({"encoder": "ngrams+"}, "is no model"),
         ({"data": "."}, "holds no train_graph.json"),
     ],
 )

@@ -67,6 +67,8 @@ class Pretrained:
 
     def __init__(self, name: str) -> None:
         folder = Path(name).expanduser()
+        if folder.is_dir() and not any((folder / file).is_file() for file in ("modules.json", "config.json")):
+            raise DialogbenchError(f"The encoder {name!r} is no model: it has no modules.json or config.json.")
         self.name, self.identity = (str(folder), _folder_hash(folder)) if folder.is_dir() else (name, name)
         self.identity = self.identity.removeprefix("sentence-transformers/")
         if not folder.is_dir() and not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name):

@@ -28,10 +28,8 @@ from dialogbench.envs.tree.metrics import judged, summarise
 from dialogbench.envs.tree.raw_state import RawState
 from dialogbench.envs.tree.recording import play_episodes
 from dialogbench.envs.tree.settings import VERSION, TreeSettings
-from dialogbench.nets.encoders import NGRAMS, Encoder, load_encoder
+from dialogbench.nets.encoders import Encoder, load_encoder
 from dialogbench.runs.task import Evaluation, Policy, Task
-
-USUAL_ENCODER = f"all-MiniLM-L6-v2+{NGRAMS}"
 
 # %% ../../nbs/runs/20_tree_task.ipynb #397eb50b
 _DQN: dict[str, Any] = {
@@ -74,8 +72,9 @@ class TreeTask(Task):
 
     def __init__(self, name: str, settings: TreeSettings) -> None:
         super().__init__(name, settings)
-        path, _ = _graph_path(settings.data), settings.raw_inputs()
-        self.encoder = load_encoder(settings.encoder or (USUAL_ENCODER if settings.data else NGRAMS))
+        settings.raw_inputs()
+        path = _graph_path(settings.data)
+        self.encoder = load_encoder(str(settings.encoder))
         stamp = tuple((p, p.stat().st_mtime_ns, p.stat().st_size) for p in sorted(path.parent.iterdir()) if p.is_file())
         self.game = _game(path, self.encoder, stamp)
         self.hashes, self.spec = self.game.folder.hashes | {"encoder": digest(self.encoder.identity)}, self._spec()

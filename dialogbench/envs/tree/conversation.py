@@ -52,7 +52,8 @@ class Guide:
     @property
     def options(self) -> list[str]:
         """The answers on offer, if the node on show is a question."""
-        return list(self._node.labels) if self._node.kind == "question" and not self._wanted else []
+        waiting = self._node.kind == "question" and not self._wanted and "ending" not in self.transcript
+        return list(self._node.labels) if waiting else []
 
     @property
     def expects(self) -> str:

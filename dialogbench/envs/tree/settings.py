@@ -6,7 +6,10 @@
 __all__ = []
 
 # %% ../../../nbs/envs/tree/00_settings.ipynb #fea8eaba
+from pathlib import Path
 from typing import Literal
+
+from pydantic import ValidationInfo, field_validator
 
 from dialogbench.core.errors import DialogbenchError, choose
 from dialogbench.core.settings import Settings, setting
@@ -25,6 +28,7 @@ class TreeSettings(Settings):
         None,
         "A sentence-transformers model by name or folder, `ngrams`, or several joined by `+`. "
         "By default `ngrams` for the example, and else `all-MiniLM-L6-v2+ngrams`.",
+        validate_default=True,
     )
     texts: Literal["split", "unseen", "joint"] = setting(
         "split",
@@ -53,6 +57,16 @@ class TreeSettings(Settings):
     inputs: str = setting(",".join(RAW_INPUTS), "The parts of the raw state; there are also `verdict` and `cosine`.")
     tokens: int = setting(0, "Token vectors of each text in the raw state; with 0, one sentence vector.", ge=0, le=512)
     history: int = setting(6, "Exchanges in the raw state's history.", gt=0, le=MAX_STEPS)
+
+    @field_validator("encoder")
+    @classmethod
+    def _settled(cls, name: str | None, info: ValidationInfo) -> str:
+        """A run records the encoder itself, and a folder by its full path, so that it opens anywhere and later."""
+        if name is None:
+            return "all-MiniLM-L6-v2+ngrams" if info.data.get("data") else "ngrams"
+        parts = [name] if Path(name).expanduser().is_dir() else [part.strip() for part in name.split("+")]
+        folders = {part: Path(part).expanduser() for part in parts if part not in ("", "ngrams")}
+        return "+".join(str(folders[p].resolve()) if p in folders and folders[p].is_dir() else p for p in parts)
 
     def raw_inputs(self) -> set[str]:
         """The parts of the raw state."""
