@@ -59,7 +59,7 @@ class DQN(Learner):
 
     Settings: ClassVar[type[LearnerSettings]] = DQNSettings
     presets = {"noisy": _NOISY}
-    training_only: ClassVar[tuple[str, ...]] = ("replay", "relabelled", "gradient_steps")
+    training_only: ClassVar[tuple[str, ...]] = ("replay", "relabelled", "relabelled_lately", "gradient_steps")
 
     @classmethod
     def uses_composites(cls, settings: Any) -> bool:
@@ -77,7 +77,7 @@ class DQN(Learner):
         self.target = copy.deepcopy(self.q).requires_grad_(False).eval()
         self.optimizer = self.optimizer_for(self.q.parameters())
         self.replay, self.relabelled = self._memory(), self._memory()
-        self.gradient_steps = 0
+        self.gradient_steps, self.relabelled_lately = 0, 0.0
 
     def _memory(self) -> Replay:
         vectors = sum(length for _, length in self.spec.texts)
@@ -184,8 +184,8 @@ class DQN(Learner):
 
     def sources(self) -> Sequence[tuple[Replay, int]]:
         """The memories that a batch is drawn from, and how many transitions from each."""
-        size = self.settings.batch_size
-        relabelled = round(size * len(self.relabelled) / max(1, len(self.relabelled) + len(self.replay)))
+        size, lately = self.settings.batch_size, self.relabelled_lately
+        relabelled = round(size * lately / max(1, lately + len(self.replay)))
         return [(self.replay, size - relabelled), (self.relabelled, relabelled)]
 
     def fields(self, replay: Replay, places: Array) -> dict[str, Array]:
@@ -235,9 +235,12 @@ class DQN(Learner):
             self.remember(self.replay, rollout)
             return
         self.remember(self.replay, rollout, intent=rollout.intent)
+        # Relabelled transitions get about the share that they would have in one ring, so it falls as failures do.
+        self.relabelled_lately *= max(0.0, 1 - rollout.reward.size / self.settings.replay_size)
         if self.settings.replay == "hindsight" and (again := rollout.hindsight()):
             again = Rollout(*(array[-max(1, self.settings.replay_size - self.settings.n_step) :] for array in again))
             self.remember(self.relabelled, again, intent=np.ones_like(again.terminated))
+            self.relabelled_lately += again.reward.size
 
     def update(self, rollout: Rollout, progress: float) -> Metrics:
         self._store(rollout)
