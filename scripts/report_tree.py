@@ -132,6 +132,9 @@ if __name__ == "__main__":
         "The paper reports 0.77 for its agent and 0.44 for its baseline. Those are on German text that the agent had "
         "trained on, and average a share of turns for guided users with an outcome for free ones, so they cannot be "
         "compared with this table.",
+        "Most answers have few test paraphrases, and some nodes lie on many paths. One misread paraphrase can "
+        "therefore move a guided figure by more than the interval, which counts questions. The scripted agents suffer "
+        "most, since they never ask again or head back.",
         "### English, without the test text that occurs in train",
         f"The same runs, with `texts=unseen`. {' '.join(unseen)}",
         table(header, score_rows("English, unseen", ENGLISH, texts="unseen")),
