@@ -420,6 +420,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                               'dialogbench/data/graph_folder.py'),
                                                'dialogbench.data.graph_folder.Texts.without': ( 'data/graph_folder.html#texts.without',
                                                                                                 'dialogbench/data/graph_folder.py'),
+                                               'dialogbench.data.graph_folder._file': ( 'data/graph_folder.html#_file',
+                                                                                        'dialogbench/data/graph_folder.py'),
                                                'dialogbench.data.graph_folder._paraphrases': ( 'data/graph_folder.html#_paraphrases',
                                                                                                'dialogbench/data/graph_folder.py'),
                                                'dialogbench.data.graph_folder._read_graph': ( 'data/graph_folder.html#_read_graph',

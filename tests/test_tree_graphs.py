@@ -196,7 +196,9 @@ def test_the_public_tables_and_word_lists_serve_a_person():
 
 def test_unseen_drops_repeated_test_text_and_joint_is_labelled(tmp_path):
     folder = shutil.copytree(EXAMPLE, tmp_path / "graph")
-    (folder / "test_answers.json").write_text(json.dumps({f"topic.{i}": ["RETURNS", "new words"] for i in range(5)}))
+    (folder / "test_answers.json").rename(folder / "Test_Answers.JSON").write_text(
+        json.dumps({f"topic.{i}": ["RETURNS", "new words"] for i in range(5)})
+    )
     results = {
         texts: db.evaluate("oracle", "tree", data=folder, encoder="ngrams", texts=texts, dialogues=60)
         for texts in ("split", "unseen", "joint")

@@ -81,6 +81,12 @@ class GraphFolder:
         return path
 
 # %% ../../nbs/data/13_graph_folder.ipynb #a9f62f39
+def _file(folder: Path, *names: str) -> Path | None:
+    """The first of some files that is there, in any letter case."""
+    present = {path.name.lower(): path for path in folder.iterdir() if path.is_file()}
+    return next((present[name] for name in names if name in present), None)
+
+
 def _read_graph(path: Path) -> Graph:
     record = read_json(path)
     with located(path):
@@ -89,7 +95,7 @@ def _read_graph(path: Path) -> Graph:
 
 def _paraphrases(folder: GraphFolder, names: Sequence[str]) -> dict[tuple[int, int], list[str]]:
     """Keys are answers' ids, or their texts in any letter case."""
-    path = next((path for name in names if (path := folder.path / name).is_file()), None)
+    path = _file(folder.path, *names)
     lists: dict[str, list[str]] = {}
     for key, texts in read_lists(folder.hashed(path)).items() if path else ():
         lists[fold(key)] = list(dict.fromkeys(lists.get(fold(key), []) + texts))
@@ -105,12 +111,12 @@ def _paraphrases(folder: GraphFolder, names: Sequence[str]) -> dict[tuple[int, i
 
 
 def _read_texts(folder: GraphFolder) -> None:
-    graph, path = folder.graph, folder.path / "test_graph.json"
+    graph, path = folder.graph, _file(folder.path, "test_graph.json")
     own = [(place, question) for place, node in enumerate(graph.nodes) for question in node.questions]
     if not own and not graph.faults:
         graph.faults.append("No node has `questions`, so no user has a goal. Add some to the nodes that answer them.")
     folder.train = Texts(list(dict.fromkeys(own)), _paraphrases(folder, ["train_answers.json", "answers.json"]))
-    if not path.is_file():
+    if not path:
         folder.train, folder.test = folder.train.split()
         folder.notes.append("There is no test_graph.json, so a fifth of the training text was set aside as the test.")
         folder.notes += ["With fewer than three questions, the test uses those of training."] * (len(own) < 3)
@@ -158,9 +164,8 @@ def graph_file(data: Path) -> Path:
     """The training graph in a folder."""
     if not data.exists():
         raise DialogbenchError(f"`data` is {data}, which does not exist.")
-    for path in (data, data / "train_graph.json", data / "graph.json"):
-        if path.is_file():
-            return path
+    if path := data if data.is_file() else _file(data, "train_graph.json", "graph.json"):
+        return path
     below = sorted(str(path.parent) for depth in (1, 2) for path in data.glob("*/" * depth + "train_graph.json"))
     hint = f" Did you mean {' or '.join(below[:3])}?" if below else ""
     raise DialogbenchError(f"{data} holds no train_graph.json or graph.json.{hint}")
@@ -174,5 +179,5 @@ def read_graph_folder(data: Path) -> GraphFolder:
     _read_texts(folder)
     _read_tables(folder)
     for name, words in (("numbers.json", folder.numbers), ("months.json", folder.months)):
-        words |= read_numbers(folder.path / name) if (folder.path / name).is_file() else {}
+        words |= read_numbers(found) if (found := _file(folder.path, name)) else {}
     return folder

@@ -110,6 +110,7 @@ class TreeStepper(Panel):
 
     def say(self, words: str) -> None:
         """Speak to the agent as the user."""
+        self.entry.placeholder = "Reading… The first question loads the encoder."
         self.guide = guide = self.guide or self.task.responder(self._agent())
         answer, steps = guide.respond(words), guide.transcript["steps"]
         if steps and answer == steps[-1].get("text"):
