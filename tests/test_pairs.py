@@ -211,6 +211,7 @@ def test_three_pairings_and_the_same_evaluation_as_any_system(pair):
     assert alone["fingerprint"] == db.evaluate("rule", dialogues=50).summary["fingerprint"]
     served = db.evaluate("rule", user=pair, dialogues=50).summary
     assert served["success"] == result["pairings"]["rule_system"]["success"]
+    assert "rule system" in db.show(pair)._repr_html_()
     rescored = db.score(pair.path).summary
     assert (rescored["success"], rescored["fingerprint"]) == (result["success"], result["fingerprint"])
 

@@ -37,17 +37,24 @@ def _cell(value: Any) -> str:
     )
 
 
+def _pairings(pairings: dict[str, dict[str, Any]]) -> str:
+    names = ["success", "turns", "recall", "f1", "match"]
+    rows = [[pairing.replace("_", " "), *(_cell(each[name]) for name in names)] for pairing, each in pairings.items()]
+    return section("Pairings", table(rows, ["", *names])) if rows else ""
+
+
 def summary_html(summary: dict[str, Any]) -> str:
     """The headline, every other figure, and the notes."""
     shown = [
         (name.replace("_", " "), _cell(value))
         for name, value in summary.items()
-        if name not in ("success", "success_ci", "dialogues", "split", "notes")
+        if name not in ("success", "success_ci", "dialogues", "split", "notes", "pairings")
     ]
     halves = "".join(f"<div>{table(half)}</div>" for half in (shown[: len(shown) // 2], shown[len(shown) // 2 :]))
     return (
         note(headline(summary), "good")
         + f'<div class="db-row">{halves}</div>'
+        + _pairings(summary.get("pairings", {}))
         + "".join(map(note, summary.get("notes", ())))
     )
 

@@ -9,13 +9,11 @@ __all__ = []
 from collections.abc import Callable
 from functools import cache
 from importlib.resources import files
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
-import numba
-
-from dialogbench.core.files import cache_folder, digest
+from dialogbench.core.files import digest
 from dialogbench.core.interfaces import Array
-from dialogbench.envs.acts.engine.compiling import OPTIONS
+from dialogbench.envs.acts.engine.compiling import cached
 from dialogbench.envs.acts.engine.records import Record, record
 from dialogbench.envs.tree.settings import MAX_STEPS
 
@@ -106,8 +104,4 @@ def source_hash() -> str:
 @cache
 def compiled(function: Callable[..., None]) -> Callable[..., None]:
     """An entry point, compiled on first use and cached on disk."""
-    usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(cache_folder() / "engine" / source_hash())
-    try:
-        return cast(Callable[..., None], numba.njit(function, cache=True, nogil=True, **OPTIONS))
-    finally:
-        numba.config.CACHE_DIR = usual
+    return cached(function, source_hash())

@@ -8,7 +8,7 @@ __all__ = []
 # %% ../../../../nbs/envs/acts/engine/10_compiling.ipynb #02390924
 import operator
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numba
 from llvmlite import ir
@@ -17,6 +17,7 @@ from numba.core import cgutils
 from numba.core.typing.templates import infer_global
 from numba.extending import intrinsic, models, overload, register_model
 
+from dialogbench.core.files import cache_folder
 from dialogbench.core.interfaces import Array
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -101,3 +102,12 @@ def _prefetch(_: Any, record: Any) -> Any:
 
 _prefetch_now = intrinsic(_prefetch)
 overload(prefetch, strict=False)(lambda record: lambda record: _prefetch_now(record))
+
+# %% ../../../../nbs/envs/acts/engine/10_compiling.ipynb #34da3616
+def cached(entry: Callable[..., None], source_hash: str) -> Callable[..., None]:
+    """`entry`, compiled on first use and kept on disk."""
+    usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(cache_folder() / "engine" / source_hash)
+    try:
+        return cast(Callable[..., None], numba.njit(entry, cache=True, nogil=True, **OPTIONS))
+    finally:
+        numba.config.CACHE_DIR = usual

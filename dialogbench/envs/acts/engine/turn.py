@@ -9,14 +9,12 @@ __all__ = []
 from collections.abc import Callable
 from functools import cache
 from importlib.resources import files
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
-import numba
-
-from dialogbench.core.files import cache_folder, digest
+from dialogbench.core.files import digest
 from dialogbench.core.interfaces import Array
 from dialogbench.envs.acts.engine.agenda import HABITS, fill_agenda
-from dialogbench.envs.acts.engine.compiling import OPTIONS, bare, prefetch, rule
+from dialogbench.envs.acts.engine.compiling import bare, cached, prefetch, rule
 from dialogbench.envs.acts.engine.judge import note_reply, refuse_bookings, reward
 from dialogbench.envs.acts.engine.lexicaliser import say_bits, say_entry
 from dialogbench.envs.acts.engine.records import (
@@ -251,8 +249,4 @@ def engine_hash() -> str:
 @cache
 def compiled(entry: Callable[..., None]) -> Callable[..., None]:
     """An entry point such as `play`, compiled on first use and cached on disk."""
-    usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(cache_folder() / "engine" / engine_hash())
-    try:
-        return cast(Callable[..., None], numba.njit(entry, cache=True, nogil=True, **OPTIONS))
-    finally:
-        numba.config.CACHE_DIR = usual
+    return cached(entry, engine_hash())
