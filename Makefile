@@ -5,7 +5,7 @@ ARGS ?=
 REPORTS := report-simulator report-dqn report-learners report-users report-own-domain report-pairs report-sgd report-tree
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: setup train lab export docs test lint check-export notebooks pytest bench reports $(REPORTS)
+.PHONY: setup train lab export docs test compile lint check-export notebooks pytest bench reports $(REPORTS)
 
 setup: .venv/.all
 
@@ -21,7 +21,9 @@ export: .venv/.all
 docs: .venv/.all
 	$(BIN)/python -m scripts.settings_page > docs/settings.md
 
-test: lint check-export notebooks pytest
+test: .venv/.all
+	$(MAKE) -j 2 compile lint check-export
+	$(MAKE) notebooks pytest
 
 lint: .venv/.all
 	$(BIN)/ruff check . && $(BIN)/ruff format --check .
@@ -37,8 +39,10 @@ check-export: .venv/.all
 	{ echo "The notebooks and dialogbench/ are out of step. Run: make export"; exit 1; }
 
 # The simulators are compiled first, so that two workers do not both do it.
+compile: .venv/.all
+	$(BIN)/python -c "import dialogbench; dialogbench.make(); dialogbench.make_pettingzoo().reset(); dialogbench.make('tree')"
+
 notebooks: .venv/.all
-	$(BIN)/python -c "import dialogbench; dialogbench.make(); dialogbench.make('tree')"
 	OMP_NUM_THREADS=1 $(BIN)/nbdev_test --n_workers 2
 
 pytest: .venv/.all

@@ -16,10 +16,10 @@ PPO = {"algo": "ppo", **SGD}
 PAIRS = {"MADPL": {"algo": "madpl", **SGD, "keep_best": 11}}
 MEANINGS = {
     "goal unsolvable": "No row meets the goal: the user books, without a search, an entity that no search returned",
-    "wrong value": "An answer is not that of the row that was booked or meets the goal: it came from the transaction's "
-    "own result (a total price for several nights), or from a search before or after the one that the goal holds",
+    "wrong value": "An answer is not that of the table's row. Most come from a transaction's own result, such as the "
+    "price of several nights; others from a later search, or from a result that disagrees with its own call",
     "request unanswered": "A question was asked together with a yes, and the transaction then failed",
-    "wrong or missing booking": "The details that were affirmed are not those of the call, or a service was used twice",
+    "wrong or missing booking": "The call leaves out a detail that was affirmed, so the goal holds the default",
 }
 
 
