@@ -1,4 +1,4 @@
-"""Speed, on one core. Run it on an otherwise idle machine."""
+"""Speed, on one core. Run it on an otherwise idle Linux machine."""
 
 import os
 import statistics
@@ -21,12 +21,13 @@ from scripts.reporting import MULTIWOZ, table, write
 
 BATCH = 1024
 BUILD = """
-import resource, sys, time
+import re, sys, time
 import dialogbench as db
 db.make()
 start = time.perf_counter()
 db.make("custom", data=sys.argv[1], num_envs=128).step("rule")
-print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+seconds = time.perf_counter() - start
+print(seconds, int(re.search("VmHWM:(.*)kB", open("/proc/self/status").read())[1]) / 1024)
 """
 
 
@@ -100,10 +101,7 @@ if __name__ == "__main__":
         ]
         rates = [turn_rates(run, device) for device in ["cpu"] + ["cuda"] * torch.cuda.is_available() for run in runs]
         waits = [*workbench(runs[0]), ["reading MultiWOZ, once in a kernel", f"{reading:.2f} s"]]
-        builds = {
-            rows: python(BUILD, write_shop(Path(scratch, "shop"), rows)).split()
-            for rows in (10_000, 100_000, 1_000_000)
-        }
+        builds = {rows: python(BUILD, write_shop(Path(scratch, "shop"), rows)).split() for rows in (10_000, 100_000)}
     write(
         "speed",
         "bench",

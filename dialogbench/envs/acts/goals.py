@@ -21,7 +21,7 @@ def playable(tables: Tables, goal: Goal) -> Goal:
     for name, parts in goal.items():
         kept = {part: content for part, content in parts.items() if not part.startswith("fail_")}
         first, table, book = parts.get("fail_info"), tables[name], parts.get("book", {})
-        if first and table.domain.size and not len(table.matching(first.items())):
+        if first and table.domain.size and not table.any_match(first.items()):
             kept["fail_info"] = first
         refused = [(s, v) for s, v in parts.get("fail_book", {}).items() if s in book and fold(v) != fold(book[s])]
         repaired[name] = kept | ({"fail_book": dict(refused[:1])} if refused else {})
@@ -66,7 +66,7 @@ def _false_start(table: Table, info: dict[str, str], rng: random.Random) -> dict
         slot = table.domain.by_name[rng.choice(list(info))]
         cell = table.cell(rng.randrange(table.domain.size), slot.name)
         tried = info | {slot.name: _bound(slot, cell)}
-        if fold(cell) != UNKNOWN and not len(table.matching(tried.items())):
+        if fold(cell) != UNKNOWN and not table.any_match(tried.items()):
             return tried
     return {}
 

@@ -56,6 +56,12 @@ class Column:
         return self.sorted_rows[:0] if code is None else self.sorted_rows[self.starts[code] : self.starts[code + 1]]
 
 # %% ../../../nbs/envs/acts/02_search.ipynb #acf6d86d
+def _common(rows: Array, *sets: Array) -> Array:
+    for others in sets:
+        rows = rows[others.take(others.searchsorted(rows), mode="clip") == rows]
+    return rows
+
+
 class Table:
     """A domain's rows under one protocol."""
 
@@ -96,11 +102,16 @@ class Table:
 
     def matching(self, constraints: Iterable[tuple[str, str]]) -> Array:
         """The rows that meet every constraint, in order."""
+        return _common(*self._row_sets(constraints))
+
+    def any_match(self, constraints: Iterable[tuple[str, str]]) -> bool:
+        """Whether some row meets every constraint. In a large table, one of the first few usually does."""
+        rows, *others = self._row_sets(constraints)
+        return bool(len(_common(rows[:128], *others)) or len(_common(rows[128:], *others)))
+
+    def _row_sets(self, constraints: Iterable[tuple[str, str]]) -> list[Array]:
         sets = sorted((self.rows_with(*pair) for pair in constraints if self.constrains(*pair)), key=len)
-        rows = sets[0] if sets else np.arange(self.domain.size)
-        for others in sets[1:]:
-            rows = rows[others.take(others.searchsorted(rows), mode="clip") == rows]
-        return rows
+        return sets or [np.arange(self.domain.size)]
 
 # %% ../../../nbs/envs/acts/02_search.ipynb #78d6bcfd
 Tables = dict[str, Table]
@@ -116,6 +127,6 @@ def obstacle(tables: Tables, goal: Goal) -> tuple[str, str] | None:
     for name, parts in goal.items():
         if not parts.get("reqt") and not parts.get("book"):
             return name, "it asks for nothing and books nothing"
-        if tables[name].domain.size and not len(tables[name].matching(parts["info"].items())):
+        if tables[name].domain.size and not tables[name].any_match(parts["info"].items()):
             return name, "no row meets " + ", ".join(f"{slot} = {value}" for slot, value in parts["info"].items())
     return None

@@ -101,7 +101,7 @@ def _book(w: Packed, d: Record, k: int, row: int) -> None:
 @rule
 def _note_fact(w: Packed, d: Record, s: int, value: int, heard: bool) -> None:
     """Of two values for one slot, the first in a turn counts, and the later turn."""
-    state = d.slots[s]
+    state, d.domains[w.slots[s].domain].told = d.slots[s], True
     if heard:
         state.open = False
         if state.told == 0 or state.told_at != d.outcome.turn:
@@ -114,7 +114,7 @@ def _note_fact(w: Packed, d: Record, s: int, value: int, heard: bool) -> None:
 @rule
 def _note_form(w: Packed, d: Record, s: int, value: int) -> None:
     """ConvLab-2's count of facts told."""
-    state = d.slots[s]
+    state, d.domains[w.slots[s].domain].told = d.slots[s], True
     if not w.terms[value].formed:
         d.unasked += 1
     elif not state.formed:

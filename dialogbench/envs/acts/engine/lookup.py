@@ -86,15 +86,18 @@ def _scan_list(w: Packed, d: Record, rare: Record, start: int, limit: int) -> in
 
 @rule
 def _scan_bits(w: Packed, d: Record, rows: int, start: int, limit: int) -> int:
-    count = 0
+    count = sets = 0
+    for i in range(w.work.query.n):
+        if w.slots[w.work.query.at[i].slot].direction == 0:
+            w.work.bitsets[sets] = w.terms[w.work.query.at[i].value].rows
+            sets += 1
+    bounded = sets < w.work.query.n
     for word in range(start >> 5, (rows + 31) >> 5):
-        bits = (1 << min(32, rows - 32 * word)) - (1 << max(0, start - 32 * word))
-        bounded = False
-        for i in range(w.work.query.n):
-            if w.slots[w.work.query.at[i].slot].direction:
-                bounded = True
-            else:
-                bits &= int(w.pool[w.terms[w.work.query.at[i].value].rows + word])
+        bits = 0xFFFFFFFF
+        for i in range(sets):
+            bits &= int(w.pool[w.work.bitsets[i] + word])
+        if bits:
+            bits &= (1 << min(32, rows - 32 * word)) - (1 << max(0, start - 32 * word))
         while bits:
             row = 32 * word + int(_BIT_PLACES[(bits & -bits) % 37])
             bits &= bits - 1

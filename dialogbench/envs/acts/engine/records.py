@@ -83,7 +83,7 @@ TERM = record(
 
 ITEM = record(intent="i2", slot="i2", value="i4")
 ITEMS = record(n="i8", at=(ITEM, MAX_ACTS))
-WORK = record(taken=ITEMS, query=ITEMS, hits=("i4", RANKS), scratch=("i4", 2 * MAX_ACTS))
+WORK = record(taken=ITEMS, query=ITEMS, hits=("i4", RANKS), bitsets=("i4", MAX_ACTS), scratch=("i4", 2 * MAX_ACTS))
 
 
 class Packed(NamedTuple):
@@ -110,7 +110,7 @@ DOMAIN_STATE = record(
     in_goal="?", asks="?", books="?", trying="?", trying_book="?", believes_booked="?",  # the user's
     questions="i4", whim="i4", alternatives="i2", offer="i2",  # it turns down so many values of slot `offer`
     spoken="?", count="i4", skip="i4", found=("i4", RANKS),  # the tracker's; count stops at RANKS
-    row="i4", rebooked="?",  # the scorer's
+    row="i4", rebooked="?", told="?",  # the scorer's
 )  # fmt: skip
 OUTCOME = record(
     episode="i8", goal="i8", turn="i4", acts="i4", ended="?", timed_out="?",

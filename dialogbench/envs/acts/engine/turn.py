@@ -84,12 +84,12 @@ def _clear(w: Packed, d: Record) -> None:
     d.refusals = d.repeats = d.last_said = d.unasked = d.paid_fp = d.pushes = 0
     d.reply.n = d.said.n = d.understood.n = d.goal.n = d.goal_domains = 0
     d.ready, d.opened, d.own.turn = False, False, -1
-    for s in range(w.rules.slots):
-        d.slots[s] = d.blank_slot
     for k in range(w.rules.domains):
         state, domain = d.domains[k], w.domains[k]
+        for s in range(domain.first, domain.end if state.in_goal or state.spoken or state.told else 0):
+            d.slots[s] = d.blank_slot  # the other domains' slots are still blank
         state.in_goal = state.asks = state.books = state.trying = state.trying_book = False
-        state.believes_booked = state.spoken = state.rebooked = False
+        state.believes_booked = state.spoken = state.rebooked = state.told = False
         state.questions, state.whim, state.alternatives, state.skip, state.row = 0, 0, 0, 0, -1
         state.count = min(RANKS, max(1, domain.rows))
         for rank in range(RANKS):
@@ -202,7 +202,8 @@ def _warm(w: Packed, d: Record) -> None:
     for items in (d.said, d.reply, d.agenda, d.goal, d.understood):
         prefetch(items)
     prefetch(d.outcome)
-    prefetch(d.domains[max(0, d.topic)])
+    for k in range(w.rules.domains):
+        prefetch(d.domains[k])
     for s in range(w.domains[max(0, d.topic)].fields, w.domains[max(0, d.topic)].end):
         prefetch(d.slots[s])
 
