@@ -13,4 +13,4 @@ dependencies:
   - papermill
   - pip
   - pip:
-      - -e .[tree,dev]
+      - -e .[tree,text,cluster,dev]
