@@ -26,6 +26,7 @@ _HOMES = {
     "runs.evaluate": ["evaluate", "make", "score"],
     "runs.gym_ids": ["make_pettingzoo"],
     "runs.run": ["Run", "load"],
+    "runs.text_models": ["export_model"],
     "runs.train": ["train"],
     "runs.tree_task": ["check_graph"],
     "views.curves": ["LiveCurves", "plot_curves"],

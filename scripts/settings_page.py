@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, get_args, get_origin
 
 from dialogbench.envs.acts.protocols import ActSettings
+from dialogbench.envs.text.settings import TextSettings
 from dialogbench.envs.tree.settings import TreeSettings
 from dialogbench.runs.plan import RunSettings
 from dialogbench.runs.registry import ALGORITHMS
@@ -32,6 +33,13 @@ def listed(settings: Mapping[str, Any]) -> str:
     return ", ".join(f"`{name}={value}`" for name, value in settings.items()) + "."
 
 
+def presets(*algos: str) -> list[str]:
+    """A sentence for each of their presets."""
+    return [
+        f"For `{a}`, the preset `{name}` sets {listed(p)}" for a in algos for name, p in ALGORITHMS[a].presets.items()
+    ]
+
+
 def side_by_side(*algos: str) -> str:
     """Related algorithms; an empty cell means that the algorithm lacks the setting."""
     groups = [ALGORITHMS[algo].Settings.model_fields for algo in algos]
@@ -56,6 +64,11 @@ if __name__ == "__main__":
         plain(TreeSettings),
         "Here `dqn` has other defaults: " + listed(TreeTask.learner_defaults("tree", "dqn", {})),
         "The preset `reference` sets " + listed(TreeTask.presets["reference"]),
+        "## The task `text`",
+        plain(TextSettings),
+        "`horizon` is unused here. For `text_sl`, a pretrained model lowers the default `lr`, to suit its layout.",
+        side_by_side("text_sl", "text_rl"),
+        *presets("text_sl", "text_rl"),
         "## Q-learning",
         "For `dqn`, `steps` defaults to 500000 in `town` and 300000 in `custom`. "
         "The preset `noisy` suits a user who is misheard, with `init` from a run without noise.",

@@ -70,8 +70,8 @@ class Phase:
     steps: int
     update: Callable[[Any, float], Metrics]
     """Takes a batch, and the share of the phase that is done."""
-    source: Literal["rollouts", "demonstrations", "replay"] = "rollouts"
-    """The batch: a fresh `Rollout`, a flat sample of the demonstrations, or None if the learner draws its own."""
+    source: Literal["rollouts", "demonstrations", "replay", "task"] = "rollouts"
+    """The batch: a fresh `Rollout`, a flat sample of demonstrations, None for `replay`, or one of the task's making."""
     size: int = 1
     """Steps of each episode in a rollout, or else examples in a batch."""
 
@@ -230,10 +230,14 @@ class Learner:
 
     def descend(self, optimizer: torch.optim.Optimizer, loss: Tensor, progress: float = 0.0) -> Tensor:
         """One gradient step. Returns the gradient's norm before clipping."""
-        for group in optimizer.param_groups:
-            group["lr"] = group.setdefault("initial_lr", group["lr"]) * self.rate_share(progress)
         optimizer.zero_grad()
         loss.backward()
+        return self.apply_gradients(optimizer, progress)
+
+    def apply_gradients(self, optimizer: torch.optim.Optimizer, progress: float = 0.0) -> Tensor:
+        """The second half of `descend`, for gradients that were gathered from several losses."""
+        for group in optimizer.param_groups:
+            group["lr"] = group.setdefault("initial_lr", group["lr"]) * self.rate_share(progress)
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         norm = nn.utils.clip_grad_norm_(parameters, self.settings.max_grad_norm)
         optimizer.step()

@@ -123,7 +123,7 @@ def _order(raw: Mapping[str, Any], introduced: bool) -> list[str]:
     return sorted(names, key=first_line)
 
 
-def _goal(world: World, raw: Mapping[str, Any], as_published: bool = False) -> Goal:
+def corpus_goal(world: World, raw: Mapping[str, Any], as_published: bool = False) -> Goal:
     """A goal without its flags and stray keys. Three values are respelt as the tables spell them."""
     goal: Goal = {}
     respelt = {} if as_published else _RESPELT
@@ -136,7 +136,8 @@ def _goal(world: World, raw: Mapping[str, Any], as_published: bool = False) -> G
     return checked_goal(world, goal)
 
 # %% ../../nbs/data/06_multiwoz.ipynb #dd7953e8
-def _acts(turn: Mapping[str, Any]) -> list[list[str]]:
+def turn_acts(turn: Mapping[str, Any]) -> list[list[str]]:
+    """A turn's acts: intent, domain, slot and value."""
     groups = turn["dialog_act"].items()
     return [[*group.split("-")[::-1], slot, str(value)] for group, pairs in groups for slot, value in pairs]
 
@@ -144,29 +145,36 @@ def _acts(turn: Mapping[str, Any]) -> list[list[str]]:
 def _transcript(world: World, log: Sequence[Mapping[str, Any]]) -> Transcript:
     turns: list[dict[str, Any]] = [{"sys": [], "usr": []}]
     for user, system in zip(log[::2], log[1::2], strict=False):
-        for intent, label, slot, value in _acts(user):
+        for intent, label, slot, value in turn_acts(user):
             domain = world.by_label.get(label)
             if intent == "Inform" and domain and slot in domain.by_label:
                 state = system["metadata"].get(domain.name, {})
                 labelled = (state.get("semi", {}) | state.get("book", {})).get(domain.by_label[slot].name, "")
                 value = value if labelled in ("", "not mentioned", "none") else labelled
             turns[-1]["usr"].append([intent, label, slot, _RESPELT.get(value, value)])
-        turns.append({"sys": _acts(system), "usr": []})
+        turns.append({"sys": turn_acts(system), "usr": []})
     return {"turns": turns}
 
 
-def _read_split(path: Path, part: str) -> list[Any]:
-    """The `goal` or the `log` of each dialogue. Unused keys go while parsing, which saves most of the memory."""
-    unused = ("text", "span_info", "metadata", "dialog_act") if part == "goal" else ("text", "span_info")
+def read_dialogues(path: Path, unused: Sequence[str] = ()) -> dict[str, Any]:
+    """A split's dialogues by id. The `unused` keys of turns go while parsing, which saves most of the memory."""
 
     def slim(item: dict[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in item.items() if key not in unused} if "text" in item else item
 
     content = read_member(path, path.stem) if path.suffix == ".zip" else read_bytes(path)
     dialogues = parse_json(content, path, object_hook=slim)
-    if not isinstance(dialogues, dict) or not all(isinstance(d, dict) and part in d for d in dialogues.values()):
+    if not isinstance(dialogues, dict) or not all(
+        isinstance(d, dict) and "goal" in d and "log" in d for d in dialogues.values()
+    ):
         raise DialogbenchError(f"{path} must map dialogue ids to objects with `goal` and `log`.")
-    return [dialogue[part] for dialogue in dialogues.values()]
+    return dialogues
+
+
+def _read_split(path: Path, part: str) -> list[Any]:
+    """The `goal` or the `log` of each dialogue."""
+    unused = ("text", "span_info", "metadata", "dialog_act") if part == "goal" else ("text", "span_info")
+    return [dialogue[part] for dialogue in read_dialogues(path, unused).values()]
 
 # %% ../../nbs/data/06_multiwoz.ipynb #bddaf2d6
 def multiwoz_files(folder: Path) -> dict[str, Path]:
@@ -197,7 +205,7 @@ def read_multiwoz(folder: Path) -> World:
     def goals(raws: Sequence[Any], role: str, as_published: bool = False) -> list[Goal]:
         with located(paths[role]):
             try:
-                return [_goal(world, raw, as_published) for raw in raws]
+                return [corpus_goal(world, raw, as_published) for raw in raws]
             except (AttributeError, TypeError) as error:
                 raise DialogbenchError(f"a goal is not in the published format ({error}).") from None
 

@@ -117,6 +117,9 @@ def evaluate(
             )
         if {".jsonl", ".json"} & set(path.suffixes):
             raise DialogbenchError(f"{path} is no agent. To score transcripts, use db.score.")
+        if TASKS[name].load().reads(path):
+            folder: Any = path
+            return build_task(name, settings).evaluate(folder, split, counts.dialogues, goals, counts.seed)
         if not path.is_dir():
             chosen = build_task(name, {"mask": False} | settings)
             return chosen.evaluate(

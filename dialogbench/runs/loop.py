@@ -66,6 +66,7 @@ class Trainer:
                     self.learner.start_from(plan.start)
                 except RuntimeError as error:
                     raise DialogbenchError(f"its weights do not fit this run's settings. {error}") from None
+        self.collector: Any = plan.task.source(self.learner, plan.run.seed)
         self.wanted = self.learner.wanted_demonstrations()
         plan.task.saw_corpus |= means_corpus(plan.task, self.wanted[0] if self.wanted else "")
         plan.task.saw_corpus |= bool(plan.spec.composites) and plan.task.has_corpus()
@@ -76,7 +77,7 @@ class Trainer:
     def _prepare(self) -> None:
         plan = self.plan
         size, seed = plan.learning.num_envs, plan.run.seed
-        self.collector: Any = (
+        self.collector = self.collector or (
             PairCollector(plan.task.pair_env(size, seed, getattr(plan.learning, "scripted_share", 0.0)))
             if plan.learner.two_sided
             else Collector(plan.task.env(size, seed), plan.reward)
@@ -186,8 +187,11 @@ class Trainer:
 
     def _update(self, phase: Phase, progress: float) -> int:
         """One batch; returns its size in steps."""
-        batch: Rollout | None = None
-        if phase.source == "rollouts":
+        batch, steps = None, phase.size
+        if phase.source == "task":
+            batch, steps = self.collector.batch(phase)
+        elif phase.source == "rollouts":
+            steps *= self.collector.env.num_envs
             sides = [self.learner, self.learner.side("user")] if self.learner.two_sided else [self.learner]
             batch = self.collector.collect(*(partial(side.explore, progress=progress) for side in sides), phase.size)
         elif phase.source == "demonstrations":
@@ -202,7 +206,7 @@ class Trainer:
             ):
                 raise DialogbenchError(f"`update` must return a dict of scalars, but {name!r} is {value!r}.")
             self.pending[name].append(value.detach() if isinstance(value, torch.Tensor) else value)
-        return phase.size * (self.collector.env.num_envs if phase.source == "rollouts" else 1)
+        return steps
 
     def _train(self, phase: Phase, interruption: Interruption, bar: Any) -> None:
         run, position, main = self.plan.run, self.position, phase is self.phases[-1]
@@ -213,7 +217,9 @@ class Trainer:
             before, done = done, done + self._update(phase, done / phase.steps)
             position.done[phase.name], position.step = done, done if main else 0
             bar.update(min(done, phase.steps) - before)
-            due = _crossed(before, done, eval_every) or (done >= phase.steps and (main or phase is self.phases[-2]))
+            ended = done >= phase.steps
+            judged = main or (phase is self.phases[-2] and phase.source != "task")  # which trains another model
+            due = _crossed(before, done, eval_every) or (ended and judged)
             periodic = main and _crossed(before, done, run.checkpoint_every)
             stop = interruption.requested
             if due or periodic or stop or _crossed(before, done, -(-phase.steps // (100 if main else 20))):
@@ -223,7 +229,7 @@ class Trainer:
                     self._save_weights()
                 if due:
                     bar.set_postfix_str(f"dev {self.plan.task.ranking[0]} {self._evaluate(phase):.3f}")
-                if due or periodic or stop:
+                if due or periodic or stop or (ended and phase.source == "task"):
                     self._save_last()
                 logged, since = done, time.perf_counter()
             if stop:

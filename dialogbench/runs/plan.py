@@ -81,6 +81,7 @@ FREE = (
 SMOKE = {"steps": 4000, "eval_every": 2000, "eval_dialogues": 50, "test_dialogues": 50}
 SMOKE |= {"clone_steps": 2000, "pretrain_steps": 2000, "demonstration_steps": 2000}
 _SHAPE = ("hidden", "layers", "critic_hidden", "estimator_hidden", "duelling", "actions", *QShapeSettings.model_fields)
+_SHAPE += ("layout", "context")
 
 
 @dataclass(frozen=True)

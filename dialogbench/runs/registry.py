@@ -17,12 +17,14 @@ from dialogbench.algos.madpl import CRL, MADPL, IterDPL
 from dialogbench.algos.mle import MLE
 from dialogbench.algos.pg import PG
 from dialogbench.algos.ppo import PPO
+from dialogbench.algos.text_rl import TextRL
+from dialogbench.algos.text_sl import TextSL
 from dialogbench.core.errors import choose
 from dialogbench.runs.task import Task
 
 # %% ../../nbs/runs/02_registry.ipynb #48afe0ab
 ALGORITHMS: dict[str, type[Learner]] = {"dqn": DQN, "dqfd": DQfD, "mle": MLE, "pg": PG, "ppo": PPO, "gdpl": GDPL}
-ALGORITHMS |= {"madpl": MADPL, "crl": CRL, "iterdpl": IterDPL}
+ALGORITHMS |= {"madpl": MADPL, "crl": CRL, "iterdpl": IterDPL, "text_sl": TextSL, "text_rl": TextRL}
 
 
 class Family(NamedTuple):
@@ -44,8 +46,15 @@ def _tree() -> type[Task]:
     return TreeTask
 
 
+def _text() -> type[Task]:
+    from dialogbench.runs.text_task import TextTask
+
+    return TextTask
+
+
 _ACTS = Family(_acts, ("dqn", "dqfd", "mle", "pg", "ppo", "gdpl", "madpl", "crl", "iterdpl"))
 TASKS = {"town": _ACTS, "multiwoz": _ACTS, "sgd": _ACTS, "custom": _ACTS, "tree": Family(_tree, ("dqn",))}
+TASKS["text"] = Family(_text, ("text_sl", "text_rl"))
 
 
 def build_task(name: str, settings: Mapping[str, Any]) -> Task:

@@ -72,6 +72,15 @@ class Task(ABC):
         """Settings in which a built-in learner should differ from its own defaults here."""
         return {}
 
+    @classmethod
+    def reads(cls, path: Path) -> bool:
+        """Whether `evaluate` takes this path, which is no run, as an agent."""
+        return False
+
+    def source(self, learner: Any, seed: int) -> Any:
+        """Where batches are not rollouts of `env`: what draws them. It has `batch`, `report` and a state."""
+        return None
+
     @abstractmethod
     def env(self, num_envs: int, seed: int, split: str = "train") -> Env:
         """A batch of episodes."""

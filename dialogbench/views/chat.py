@@ -9,12 +9,12 @@ __all__ = []
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from dialogbench.data.sentences import in_words, slot_words
 from dialogbench.data.values import fold
 from dialogbench.data.world import Act, Transcript, World
 from dialogbench.envs.acts.game import Game
 from dialogbench.envs.acts.scoring.facts import read_facts
 from dialogbench.envs.acts.scoring.strict import UNANSWERED
-from dialogbench.views.sentences import in_words, slot_words
 from dialogbench.views.style import note, section, table, text
 
 # %% ../../nbs/views/03_chat.ipynb #8526cb33

@@ -11,10 +11,13 @@ from typing import Any, NamedTuple
 
 from dialogbench.runs.act_task import ActTask
 from dialogbench.runs.task import Task
+from dialogbench.runs.text_task import TextTask
 from dialogbench.runs.tree_task import TreeTask
 from dialogbench.views.chat import dialogue_html
 from dialogbench.views.graph import tree_html
 from dialogbench.views.stepper import Stepper
+from dialogbench.views.text_page import text_html
+from dialogbench.views.text_stepper import TextStepper
 from dialogbench.views.tree_stepper import TreeStepper
 
 # %% ../../nbs/views/10_families.ipynb #67d81e9c
@@ -28,6 +31,7 @@ class View(NamedTuple):
 
 VIEWS: dict[type[Task], View] = {ActTask: View(lambda task, dialogue: dialogue_html(task.game, dialogue), Stepper)}
 VIEWS[TreeTask] = View(lambda task, dialogue: tree_html(task.game, dialogue), TreeStepper)
+VIEWS[TextTask] = View(lambda task, dialogue: text_html(task.game, dialogue), TextStepper)
 
 
 def view_of(task: Task | None) -> View:

@@ -6,8 +6,8 @@
 __all__ = []
 
 # %% ../../nbs/views/07_inspector.ipynb #26ac81b4
+from dialogbench.data.sentences import slot_words
 from dialogbench.views.chat import act_text, chat, goal_table, verdict_note
-from dialogbench.views.sentences import slot_words
 from dialogbench.views.style import section, table, text
 from dialogbench.views.timeline import Moment, Timeline
 

@@ -8,110 +8,45 @@ __all__ = []
 # %% ../../nbs/views/21_tree_stepper.ipynb #afe5d0bc
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
-
-import ipywidgets as widgets
 
 from dialogbench.envs.tree.conversation import Guide
-from dialogbench.envs.tree.recording import Transcript
-from dialogbench.runs.run import Run
 from dialogbench.runs.tree_task import TreeTask
 from dialogbench.views.graph import bubble, tree_html
-from dialogbench.views.panel import Panel, Subject, row, show_if
+from dialogbench.views.panel import Subject, row, show_if
+from dialogbench.views.player import Dialogue, Player
 from dialogbench.views.style import page
 
-THIS_RUN, SAVED, SPLITS = "this run", "saved", ["dev", "test", "train"]
 PROMPTS = {"question": "Type a question, and press Enter", "answer": "Type your answer, or pick one"}
 PROMPTS |= {"value": "Type your answer", "nothing": "Type a new question, or go on"}
 
 # %% ../../nbs/views/21_tree_stepper.ipynb #17690e78
-class TreeStepper(Panel):
-    """One picture serves both: it shows whichever of the two was touched last."""
+class TreeStepper(Player):
+    """Even numbers have a free user, and odd ones a guided one."""
 
     def __init__(self, subject: Subject) -> None:
-        super().__init__()
+        super().__init__(subject, "rule", "steps")
         assert isinstance(subject.task, TreeTask)
-        self.task, self.saved = subject.task, list[Transcript]()
-        runs = {THIS_RUN: subject.run, **subject.others}
-        alike = {label: run for label, run in runs.items() if run and run.checkpoints and run.spec.fits(self.task.spec)}
-        self.agents: dict[str, Any] = alike | {name: name for name in self.task.scripted}
+        self.task, self.onward, self.options = subject.task, self.button("Go on", partial(self.say, "")), row()
         self.guide: Guide | None = None
-        first = THIS_RUN if THIS_RUN in alike else "rule"
-        self.agent = self.control(widgets.Dropdown, "Agent", self.replay, "170px", options=[*self.agents], value=first)
-        self.split = self.control(widgets.Dropdown, "Users", self.restart, options=SPLITS)
-        self.number = self.control(widgets.BoundedIntText, "No.", self.restart, "100px", max=10**7)
-        self.cursor = self.control(widgets.IntSlider, "Step", self.draw, "240px")
-        steps = [
-            self.button(label, partial(self.step, by)) for label, by in [("Back", -1), ("Forward", 1), ("End", 999)]
-        ]
-        self.entry = self.control(widgets.Text, "You", self.send, "460px", continuous_update=False)
-        self.onward, self.picture, self.options = self.button("Go on", partial(self.say, "")), widgets.HTML(), row()
-        self.box.children = [
-            row(self.agent, self.split, self.number, *steps, self.cursor),
-            self.message,
-            self.picture,
-            row(self.entry, self.onward, self.button("Start again", self.forget)),
-            self.options,
-        ]
+        self.typing.children = [self.entry, self.onward, self.typing.children[-1]]
+        self.box.children += (self.options,)
         self.guarded(self.restart)()
 
-    def _agent(self) -> Any:
-        if isinstance(agent := self.agents[self.agent.value], Run):
-            agent = self.agents[self.agent.value] = agent.agent()
-        return agent
-
-    def _show(self, dialogue: Transcript, step: int) -> None:
-        self.dialogue = dialogue
-        with self.quietly():
-            self.cursor.max = len(dialogue["steps"])
-            self.cursor.value = min(step, self.cursor.max)
-        self.draw()
-
-    def restart(self) -> None:
-        """Show the chosen dialogue, whole. Even numbers have a free user, and odd ones a guided one."""
-        number, split = self.number.value, self.split.value
-        played = self.saved if split == SAVED else self.task.play(self._agent(), split, range(number, number + 1))
-        self._show(played[number % len(played)], 999)
-
-    def replay(self) -> None:
-        """Let another agent meet the same user."""
-        self.offer(self.split, SPLITS, self.dialogue["split"])
-        self.restart()
-
-    def step(self, by: int) -> None:
-        """Move the cursor."""
-        self._show(self.dialogue, max(0, self.cursor.value + by))
+    def play(self, split: str, number: int) -> Dialogue:
+        return self.task.play(self.chosen(), split, range(number, number + 1))[0]
 
     def draw(self) -> None:
-        """Show the simulated dialogue up to the cursor. That ends any person's conversation."""
         self.guide, self.picture.value = None, page(tree_html(self.task.game, self.dialogue, self.cursor.value))
         self._prompt("question", [])
-
-    def open(self, dialogues: Sequence[Transcript], number: int = 0, turn: int = 0) -> None:
-        """Show one of some saved dialogues, just after a step."""
-        self.saved = list(dialogues)
-        self.offer(self.split, [*SPLITS, SAVED], SAVED)
-        with self.quietly():
-            self.number.value = number
-        self._show(dialogues[number], turn + 1)
 
     def _prompt(self, expected: str, options: Sequence[str]) -> None:
         self.entry.placeholder = PROMPTS[expected]
         self.options.children = [self.button(label, partial(self.say, label)) for label in dict.fromkeys(options)]
         show_if(self.onward, expected == "nothing")
 
-    def send(self) -> None:
-        """Say what is in the box."""
-        words = self.entry.value
-        with self.quietly():
-            self.entry.value = ""
-        if words.strip():
-            self.say(words)
-
     def say(self, words: str) -> None:
-        """Speak to the agent as the user."""
         self.entry.placeholder = "Reading… The first question loads the encoder."
-        self.guide = guide = self.guide or self.task.responder(self._agent())
+        self.guide = guide = self.guide or self.task.responder(self.chosen())
         answer, steps = guide.respond(words), guide.transcript["steps"]
         if steps and answer == steps[-1].get("text"):
             self._converse(guide, "")
@@ -124,6 +59,5 @@ class TreeStepper(Panel):
         self._prompt(guide.expects, guide.options)
 
     def forget(self) -> None:
-        """Begin a person's conversation afresh."""
-        self.guide = self.task.responder(self._agent())
+        self.guide = self.task.responder(self.chosen())
         self._converse(self.guide, "")
