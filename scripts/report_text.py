@@ -121,18 +121,20 @@ if __name__ == "__main__":
         "here, so it is not the leaderboard's.",
         table(["system", "published", "scored here", "BLEU", "short of turns", "seconds"], published),
         "## The `cpu` preset",
-        "The `mttod` layout, on 1,000 test goals, with the supervised simulator frozen. There is one supervised run, of "
-        f"seed 0, which took {start['cpu_seconds'] / 60:.1f} minutes with its scorers and its test. `dump` is given the "
-        "true belief. Placeholders are per response. A lower sentence score and a higher session score are better.",
+        "The `mttod` layout, on 1,000 test goals, with the supervised simulator frozen. There is one supervised "
+        f"run, of seed 0, which took {start['cpu_seconds'] / 60:.1f} minutes with its scorers and its test. `dump` "
+        "is given the true belief. Placeholders are per response. A lower sentence score and a higher session "
+        "score are better.",
         table(["system", *COLUMNS], systems),
         "The human corpus cannot meet a simulator, so it is scored on its own dialogues:",
         table(["system", *COLUMNS], [row("`human`", scripted("human"))]),
-        f"Given the corpus's context, the supervised system gets {corpus['belief_accuracy']:.1%} of the non-empty belief "
-        f"updates exactly right. Offline, under `standard`, it has {both(corpus, 'standard')}, BLEU {corpus['bleu']:.1f} "
-        f"and a combined score of {corpus['combined']:.1f}. The simulator's BLEU is {corpus['user_bleu']:.1f}.",
+        f"Given the corpus's context, the supervised system gets {corpus['belief_accuracy']:.1%} of the non-empty "
+        f"belief updates exactly right. Offline, under `standard`, it has {both(corpus, 'standard')}, BLEU "
+        f"{corpus['bleu']:.1f} and a combined score of {corpus['combined']:.1f}. The simulator's BLEU is "
+        f"{corpus['user_bleu']:.1f}.",
         "## What reinforcement adds",
-        "Success less the supervised system's, from 0 to 1, paired by goal, with its 95% interval. Minutes include the "
-        "test.",
+        "Success less the supervised system's, from 0 to 1, paired by goal, with its 95% interval. Minutes include "
+        "the test.",
         table(["seed", "`legacy`", "`strict`", "placeholders, times the start's", "minutes"], map(gain_row, SEEDS)),
         "## Layouts",
         f"Small models from scratch with a compact context, each trained once on {LAYOUT_STEPS:,} exchanges, on the "
@@ -140,6 +142,7 @@ if __name__ == "__main__":
         "the budget is too small to rank them.",
         table(["system", *COLUMNS], [row("`silent`", scripted("silent", LAYOUT_GOALS)), *layouts]),
         "## Batching",
-        f"100 test goals take the supervised pair {batches['100']:.1f} s at once and {batches['1']:.1f} s one at a time, "
-        f"which is {batches['1'] / batches['100']:.1f} times as long. {batches['same']} of the 100 dialogues are the same.",
+        f"100 test goals take the supervised pair {batches['100']:.1f} s at once and {batches['1']:.1f} s one at a "
+        f"time, which is {batches['1'] / batches['100']:.1f} times as long. {batches['same']} of the 100 dialogues "
+        "are the same.",
     )

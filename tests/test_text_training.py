@@ -14,14 +14,19 @@ from dialogbench.runs.checkpoint import state_hash
 from dialogbench.runs.loop import Trainer
 from dialogbench.runs.plan import make_plan
 
-QUICK = {"task": "text", "progress": False, "device": "cpu", "max_exchanges": 2, "eval_dialogues": 2, "test_dialogues": 4}
+QUICK = {
+    "task": "text",
+    "progress": False,
+    "device": "cpu",
+    "max_exchanges": 2,
+    "eval_dialogues": 2,
+    "test_dialogues": 4,
+}
 TINY = QUICK | {"algo": "text_sl", "hidden": 16, "layers": 1, "batch_size": 4, "steps": 8, "eval_every": 8}
 TINY |= {"user_steps": 0, "scorer_steps": 0}
 TUNING = QUICK | {"algo": "text_rl", "steps": 24, "eval_every": 12, "num_envs": 2, "rollouts": 2, "round_updates": 1}
 TUNING |= {"kl_weight": 0.1, "sample_beliefs": True, "batch_size": 2}
 TUNING |= {f"{name}_weight": 0.1 for name in ("perplexity", "sentence", "session")}
-
-pytestmark = pytest.mark.xdist_group("text")
 
 
 @pytest.fixture(scope="module")
@@ -126,7 +131,9 @@ class Crash(Exception):
     pass
 
 
-@pytest.mark.parametrize("settings", [TINY | {"user_steps": 8, "scorer_steps": 64, "eval_every": 4}, TUNING], ids=["sl", "rl"])
+@pytest.mark.parametrize(
+    "settings", [TINY | {"user_steps": 8, "scorer_steps": 64, "eval_every": 4}, TUNING], ids=["sl", "rl"]
+)
 def test_a_crashed_run_resumes_exactly(trained, monkeypatch, settings):
     settings = settings | {"test_dialogues": 1, "init": trained if settings is TUNING else None}
     whole, log = db.train(run_dir="whole", **settings), Trainer._log

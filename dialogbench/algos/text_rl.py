@@ -33,16 +33,18 @@ class TextRLSettings(TextLearnerSettings):
     rollouts: int = setting(4, "Dialogues on each goal.", ge=2, le=1000)
     train_exchanges: int = setting(12, "The turn cap in training, if below the task's.", gt=0)
     sample_beliefs: bool = setting(False, "Sample and reward beliefs too, rather than write them greedily.")
-    rewarded: Literal["strict", "legacy"] = setting("strict", "The protocol whose success is rewarded.")
+    rewarded: Literal["both", "strict", "legacy"] = setting(
+        "both", "Whose success is paid: `strict`, `legacy`, or the mean of `both`."
+    )
     perplexity_weight: float = setting(0.0, "Of exp(-sentence score) of the speaker's own utterance.", ge=0)
     sentence_weight: float = setting(0.0, "Of min(1, 1 / sentence score) of the same.", ge=0)
     session_weight: float = setting(0.0, "Of the dialogue's session score.", ge=0)
-    placeholder_cost: float = setting(0.03, "What the system pays for each placeholder.", ge=0)
+    placeholder_cost: float = setting(0.005, "What the system pays for each placeholder.", ge=0)
     gamma: float = setting(0.99, "The discount from token to token, within a turn.", ge=0, le=1)
     kl_weight: float = setting(0.0, "Of the divergence from the starting model.", ge=0)
     anchor_weight: float = setting(1.0, "Of the supervised loss.", ge=0)
     batch_size: int = setting(32, "The corpus's turns in the supervised loss.", gt=0)
-    lr: float = setting(2e-4, "The learning rate.", gt=0)
+    lr: float = setting(4e-4, "The learning rate.", gt=0)
 
 
 class Round(NamedTuple):

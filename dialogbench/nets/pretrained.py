@@ -81,7 +81,8 @@ class Model:
         self.net = nn.ModuleDict({"model": model, **self.extras()}).to(self.device).eval()
 
     def build(self, config: Mapping[str, Any], vocabulary: Vocabulary, about: Mapping[str, Any]) -> None:
-        """With random weights."""
+        """With random weights. The choice of kernels is left out of `config`, as it could name code on the hub."""
+        config = {name: value for name, value in config.items() if not name.endswith("_implementation")}
         with library() as transformers:
             try:
                 made = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(dict(config))
@@ -110,7 +111,14 @@ class Model:
                 self._adopt(model, vocabulary, {**about, **about_folder(name)})
                 if (folder / EXTRAS).is_file():
                     self.net.load_state_dict(safetensors.torch.load_file(folder / EXTRAS), strict=False)
-            except (OSError, ValueError, AttributeError, RuntimeError, safetensors.SafetensorError) as error:
+            except (
+                OSError,
+                LookupError,
+                ValueError,
+                AttributeError,
+                RuntimeError,
+                safetensors.SafetensorError,
+            ) as error:
                 told = str(error).strip().split("\n")[0]
                 raise DialogbenchError(
                     f"{source} is no Hugging Face model or folder that can be used: {told}"

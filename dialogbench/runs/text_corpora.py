@@ -11,8 +11,8 @@ from functools import cache, lru_cache, partial
 from pathlib import Path
 
 from dialogbench.core.errors import DialogbenchError
-from dialogbench.core.files import digest, read_bytes
-from dialogbench.data.multiwoz import download_multiwoz, multiwoz_files, read_multiwoz
+from dialogbench.core.files import PathLike, digest, read_bytes
+from dialogbench.data.multiwoz import multiwoz_files, read_multiwoz
 from dialogbench.data.schema import TOWN, read_folder
 from dialogbench.data.text.corpus import Spoken
 from dialogbench.data.text.multiwoz import read_spoken
@@ -66,12 +66,11 @@ def _multiwoz(folder: Path, stamp: object) -> Corpus:
     return Corpus(game, read, [*game.world.notes, *tenths * ("train" not in paths)])
 
 
-def load_corpus(data: str | None) -> Corpus:
-    """Town without `data`. A folder called `multiwoz` that is not there stands for the download."""
+def load_corpus(data: PathLike | None) -> Corpus:
+    """Town without `data`."""
     if not data:
         return _town()
     folder = Path(data).expanduser().resolve()
-    if not folder.exists() and folder != Path("multiwoz").resolve():
+    if not folder.exists():
         raise DialogbenchError(f"`data` is {folder}, which does not exist.")
-    folder = folder if folder.exists() else download_multiwoz()
     return _multiwoz(folder, digest([digest(read_bytes(path)) for path in multiwoz_files(folder).values()]))

@@ -9,6 +9,7 @@ __all__ = []
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,7 +19,7 @@ from dialogbench.algos.text_learner import TextLearner
 from dialogbench.algos.text_rl import Round, TextRL
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.prompts import Episode, Example
-from dialogbench.data.text.corpus import Exchange, Spoken
+from dialogbench.data.text.corpus import Exchange, Spoken, utterances
 from dialogbench.data.text.spans import placeholders
 from dialogbench.envs.text.lessons import Swapper, as_heard, emphasis, system_examples, user_examples
 from dialogbench.envs.text.play import Talk, play
@@ -102,9 +103,7 @@ class Lessons:
         return zip(dialogues, emphasis(dialogues) if compact else [[1] * len(d.log) for d in dialogues], strict=True)
 
     def _said(self, split: str) -> list[list[str]]:
-        return [
-            [words for turn in d.log for words in (turn.user, turn.sys)] for d in self.corpus.dialogues(split) if d.log
-        ]
+        return [utterances(d.log) for d in self.corpus.dialogues(split) if d.log]
 
     @cached_property
     def _scorers(self) -> tuple[Deck[str], list[str], list[list[str]], Any]:
@@ -137,9 +136,9 @@ class Lessons:
         """A phase's next batch, and its size in steps."""
         if phase.name in ("user", "system"):
             return self.examples(phase.name, phase.size), phase.size
-        (count, rng), (utterances, other_utterances, said, other_pairs) = self._rng(phase.name), self._scorers
+        (count, rng), (sentences, other_sentences, said, other_pairs) = self._rng(phase.name), self._scorers
         if phase.name == "sentences":
-            return (utterances.deal(count, phase.size), other_utterances), phase.size
+            return (sentences.deal(count, phase.size), other_sentences), phase.size
         return (labelled_pairs(said, phase.size, rng), other_pairs), phase.size
 
     def report(self) -> dict[str, float]:
@@ -171,8 +170,9 @@ class Rehearsals(Lessons):
     def _rewards(self, talk: Talk, side: str) -> dict[str, list[float]]:
         learner, wanted, turns = self.learner, self.wanted(side), len(talk.log)
         own = [turn.sys if side == "system" else turn.user for turn in talk.log]
-        won = JUDGES[learner.settings.rewarded](self.game, talk.goal, talk.log).success
-        rewards = {"success": [float(won)] * turns, "placeholders": [float(len(placeholders(t.sys))) for t in talk.log]}
+        judges = [judge for name, judge in JUDGES.items() if learner.settings.rewarded in (name, "both")]
+        won = sum(judge(self.game, talk.goal, talk.log).success for judge in judges) / len(judges)
+        rewards = {"success": [won] * turns, "placeholders": [float(len(placeholders(t.sys))) for t in talk.log]}
         if wanted.keys() & {"perplexity", "sentence"}:
             scores = [
                 score if words else math.inf
@@ -180,10 +180,8 @@ class Rehearsals(Lessons):
             ]
             rewards |= {"perplexity": [math.exp(-s) for s in scores], "sentence": [1 / max(1, s) for s in scores]}
         if "session" in wanted:
-            said = [words for turn in talk.log for words in (turn.user, turn.sys)]
-            rewards["session"] = [
-                float(np.mean(learner.user_sessions.score(list(zip(said, said[1:], strict=False)))))
-            ] * turns
+            pairs = list(pairwise(utterances(talk.log)))
+            rewards["session"] = [float(np.mean(learner.user_sessions.score(pairs)))] * turns
         self.played.append((won, turns, float(np.mean(rewards["placeholders"]))))
         return rewards
 

@@ -17,27 +17,26 @@ from dialogbench.algos.text_rl import TextRL
 from dialogbench.core.errors import DialogbenchError, choose, located
 from dialogbench.core.files import digest
 from dialogbench.core.interfaces import Env, Spec
-from dialogbench.data.text.corpus import Exchange, Spoken
-from dialogbench.data.text.files import read_goal, read_prediction, read_predictions, read_result
-from dialogbench.data.text.multiwoz import dialogue_id
-from dialogbench.data.text.spans import changes
+from dialogbench.data.multiwoz import download_multiwoz
+from dialogbench.data.text.files import read_goal, read_predictions
 from dialogbench.data.transcripts import read_records
 from dialogbench.data.world import SPLITS, Goal
 from dialogbench.envs.text.conversation import Chat
-from dialogbench.envs.text.game import goal_states
-from dialogbench.envs.text.lessons import as_heard
-from dialogbench.envs.text.metrics import bleu, corpus_figures, judged, same_update, summarise
-from dialogbench.envs.text.play import Side, Talk, play, reason_of
+from dialogbench.envs.text.metrics import judged, summarise
+from dialogbench.envs.text.offline import belief_accuracy, corpus_figures, user_bleu
+from dialogbench.envs.text.play import Side, Talk, play
+from dialogbench.envs.text.rescoring import predicted_talks, saved_talks
 from dialogbench.envs.text.settings import VERSION, TextSettings
 from dialogbench.envs.text.sides import SCRIPTED, ModelSystem, corpus_user, scripted_system
 from dialogbench.nets.pretrained import about_folder
 from dialogbench.runs.agent import find_device
-from dialogbench.runs.checkpoint import state_hash
 from dialogbench.runs.task import Evaluation, Task
+from dialogbench.runs.text_casting import fill_in
 from dialogbench.runs.text_corpora import load_corpus
-from dialogbench.runs.text_models import Judge, as_system, as_user, fill_in, from_folder, text_learner
+from dialogbench.runs.text_models import Judge, as_system, as_user, from_folder, text_learner
 from dialogbench.runs.text_sources import Lessons, Rehearsals
 
+CORPUS = "corpus"
 _FULL_RATES = {"mttod": (5e-4, 8), "pptod": (5e-4, 32), "ubar": (1e-4, 32), "galaxy": (1e-4, 32)}
 
 
@@ -52,7 +51,7 @@ class TextTask(Task):
         super().__init__(name, settings)
         if settings.protocol == "standard" and settings.mode == "interactive":
             raise DialogbenchError("Protocol standard scores replies to a corpus's users. Leave `mode` out.")
-        self.texts = load_corpus(settings.data)
+        self.texts = load_corpus(settings.data or (download_multiwoz() if settings.download else None))
         self.game, self.hashes, self._judges = self.texts.game, self.texts.game.world.hashes, dict[str, Judge]()
         self.spec = Spec(
             ("words",), self.game.formats.markers, False, user=Spec(("goal",), self.game.formats.markers, False)
@@ -143,118 +142,55 @@ class TextTask(Task):
             play(talks[at : at + s.parallel], user, system, s.max_exchanges)
         return talks
 
-    def _judged(self, talks: Sequence[Talk], user: str, more: Mapping[str, Any] = {}) -> Evaluation:
-        records = [judged(self.game, talk, self.settings.protocol) for talk in talks]
-        setup = {"task": self.name, "protocol": self.settings.protocol, "protocol_version": VERSION, "user": user}
-        rules = [
-            self.game.world.content_hash,
-            [talk.goal for talk in talks],
-            user != "corpus" and self.settings.max_exchanges,
-        ]
+    def _judged(self, talks: Sequence[Talk], user: str, more: Mapping[str, Any]) -> Evaluation:
+        s, offline = self.settings, user == CORPUS
+        records = [judged(self.game, talk, s.protocol) for talk in talks]
+        setup = {"task": self.name, "protocol": s.protocol, "protocol_version": VERSION, "user": user}
+        rules = [self.game.world.content_hash, [talk.goal for talk in talks], not offline and s.max_exchanges]
         summary = summarise(records) | setup | {"fingerprint": digest([setup, rules])}
-        return Evaluation(
-            summary | (corpus_figures(talks, summary) if talks[0].script else {}) | dict(more), records, self
-        )
-
-    def _given_gold(self, talks: Sequence[Talk], system: Side, judge: Judge | None) -> dict[str, float]:
-        """How well each side does on one turn at a time, with the corpus's context."""
-        figures, logs = {}, [talk.script or () for talk in talks]
-        if isinstance(system, ModelSystem):
-            heard = [as_heard(self.game, log, False) for log in logs]
-            turns = [(log[:i], now, log[i - 1].belief if i else {}) for log in heard for i, now in enumerate(log)]
-            turns = [turn for turn in turns if changes(turn[2], turn[1].belief)]
-            system(
-                asked := [Talk("", {}, {}, None, [*history, Exchange(now.user)]) for history, now, _ in turns], passes=1
-            )
-            right = [
-                same_update(before, t.log[-1].belief, now.belief)
-                for t, (_, now, before) in zip(asked, turns, strict=True)
-            ]
-            figures["belief_accuracy"] = sum(right) / max(1, len(right))
-        if judge and isinstance(system, ModelSystem):
-            spoken = [Spoken(talk.id, talk.goal, log) for talk, log in zip(talks, logs, strict=True)]
-            prompted = [
-                Talk("", d.goal, state, None, [*d.log[:i], Exchange()])
-                for d in spoken
-                for i, state in enumerate(goal_states(d.goal, d.log)[:-1])
-            ]
-            as_user(self.game, judge.simulator)(prompted)
-            figures["user_bleu"] = bleu(
-                [talk.log[-1].user for talk in prompted], [turn.user for log in logs for turn in log]
-            )
-        return figures
+        return Evaluation(summary | (corpus_figures(talks, summary) if offline else {}) | dict(more), records, self)
 
     def check(self, agent: Any, dialogues: int, samples: int) -> Evaluation:
-        records = [
-            judged(self.game, talk, self.settings.protocol) for talk in self.talks(agent, "dev", range(dialogues))
-        ]
+        talks = self.talks(agent, "dev", range(dialogues))
+        records = [judged(self.game, talk, self.settings.protocol) for talk in talks]
         return Evaluation(summarise(records), records[:samples])
 
     def evaluate(self, agent: Any, split: str, dialogues: int | None, goals: Any, seed: int) -> Evaluation:
         """Decoding is greedy, so no goal is played twice, and the seed makes no difference."""
-        split, numbers, judge = (
-            choose("split", split, SPLITS),
-            range(dialogues) if dialogues else None,
-            self.judge(agent),
-        )
-        talks, more = (
-            self.talks(agent, split, numbers, goals),
-            dict[str, Any](split=split if goals is None else "given"),
-        )
-        if judge and (scores := judge.word_scores([talk.log for talk in talks])):
-            human = judge.word_scores([d.log for d in self.texts.dialogues(split)[: len(talks)]])
-            more |= scores | {f"human_{name}": score for name, score in human.items()}
-            more["scorers"] = state_hash(
-                {"both": [model.state_dict()["weights"] for model in (judge.sentences, judge.sessions) if model]}
-            )
-        if isinstance(system := self.system(agent), ModelSystem):
+        split, numbers = choose("split", split, SPLITS), range(dialogues) if dialogues else None
+        judge, system, talks = self.judge(agent), self.system(agent), self.talks(agent, split, numbers, goals)
+        more: dict[str, Any] = {"split": split if goals is None else "given"}
+        if judge:
+            human = [dialogue.log for dialogue in self.texts.dialogues(split)[: len(talks)]]
+            more |= judge.word_scores([talk.log for talk in talks], human)
+        if isinstance(system, ModelSystem):
             more["layout"] = system.layout.name
+            if talks[0].script:
+                more["belief_accuracy"] = belief_accuracy(talks, system)
+                more |= {"user_bleu": user_bleu(talks, as_user(self.game, judge.simulator))} if judge else {}
         if talks[0].script or not judge:
-            return self._judged(talks, "corpus", more | self._given_gold(talks, system, judge))
-        evaluation = self._judged(talks, judge.identity(), more)
+            return self._judged(talks, CORPUS, more)
         if not self.settings.user and (learner := text_learner(agent)).user_frozen:
-            tuned = self._judged(self.talks(agent, split, numbers, goals, learner.user_simulator), "tuned")
+            tuned = self._judged(self.talks(agent, split, numbers, goals, learner.user_simulator), "tuned", {}).summary
             shown = ("inform", "success", "turns", "placeholders_per_response")
-            evaluation.summary["with_tuned_user"] = {name: round(tuned.summary[name], 3) for name in shown}
-        return evaluation
-
-    def _predictions(self, path: Path, predictions: Mapping[str, Any]) -> Evaluation:
-        given, talks = {dialogue_id(name): turns for name, turns in predictions.items()}, []
-        for split in ("test", "dev", "train"):
-            if given.keys() & (gold := {d.id: d for d in self.texts.dialogues(split)}).keys():
-                break
-        if strangers := sorted(given.keys() - gold.keys()):
-            where = f"among the {split} dialogues" if len(strangers) < len(given) else "in the corpus. Check `data`"
-            raise DialogbenchError(f"{path}: {len(strangers)} ids, such as {strangers[0]}, are not {where}.")
-        for name, human in gold.items():
-            if name in given:
-                with located(f"{path}, dialogue {name}"):
-                    log = read_prediction(self.game.formats, human, given[name]).log
-                talks.append(Talk(name, human.goal, {}, human.log, list(log), "corpus_end"))
-        short, notes = [talk.id for talk in talks if len(talk.log) < len(gold[talk.id].log)], []
-        if short:
-            notes.append(f"These dialogues are short of turns, and were scored as far as they go: {', '.join(short)}.")
-        if missing := sorted(gold.keys() - given.keys()):
-            notes.append(f"{len(missing)} {split} dialogues, such as {missing[0]}, are missing, and were not scored.")
-        for note in notes:
-            warnings.warn(note, stacklevel=4)
-        notes.append("BLEU is against this corpus as delexicalised here, not against the leaderboard's MultiWOZ 2.2.")
-        return self._judged(talks, "corpus", {"split": split, "short_dialogues": short, "notes": notes})
+            more["with_tuned_user"] = {name: round(tuned[name], 3) for name in shown}
+        return self._judged(talks, judge.identity(), more)
 
     def score(self, path: Path) -> Evaluation:
         """A file of predictions, or of results."""
         if predictions := read_predictions(path):
-            return self._predictions(path, predictions)
-        both = read_records(path, lambda record: (read_result(self.game.formats, record), record))
-        talks = [
-            Talk(d.id, d.goal, goal_states(d.goal, d.log)[-1], None, list(d.log), reason_of(r.get("terminate_reason")))
-            for d, r in both
-        ]
-        if self.settings.protocol == "standard" and any(turn.booked is None for talk in talks for turn in talk.log):
-            raise DialogbenchError(
-                f"{path} holds interactive dialogues, which standard cannot score. Use legacy or strict."
+            with located(path):
+                talks, about = predicted_talks(self.game.formats, predictions, self.texts.dialogues)
+            for note in about["notes"]:
+                warnings.warn(note, stacklevel=3)
+            about["notes"].append(
+                "BLEU is against the corpus as delexicalised here, not the leaderboard's MultiWOZ 2.2."
             )
-        return self._judged(talks, "unknown")
+            return self._judged(talks, CORPUS, about)
+        talks = saved_talks(self.game.formats, path)
+        if self.settings.protocol == "standard" and any(turn.booked is None for talk in talks for turn in talk.log):
+            raise DialogbenchError(f"{path} holds interactive dialogues. Score them under legacy or strict.")
+        return self._judged(talks, "unknown", {})
 
     def notes(self) -> list[str]:
         return list(self.texts.notes)

@@ -43,6 +43,11 @@ class Spoken(NamedTuple):
     goal: Goal
     log: Sequence[Exchange]
 
+
+def utterances(log: Sequence[Exchange]) -> list[str]:
+    """Both sides' words, in order."""
+    return [words for turn in log for words in (turn.user, turn.sys)]
+
 # %% ../../../nbs/data/text/03_corpus.ipynb #59c5d514
 def plain_acts(formats: Formats, acts: Iterable[Act], domain: str) -> Acts:
     """A world's acts without their values; `domain` is the turn's."""

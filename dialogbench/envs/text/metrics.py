@@ -10,11 +10,10 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from dialogbench.core.errors import require
 from dialogbench.core.intervals import wilson
 from dialogbench.data.text.corpus import Exchange
 from dialogbench.data.text.files import log_entry
-from dialogbench.data.text.spans import Belief, changes, key, placeholders
+from dialogbench.data.text.spans import placeholders
 from dialogbench.envs.text.game import TextGame
 from dialogbench.envs.text.play import FAULTS, REASONS, Talk
 from dialogbench.envs.text.scoring import JUDGES, Verdict
@@ -64,24 +63,3 @@ def summarise(records: Sequence[dict[str, Any]]) -> dict[str, Any]:
         "terminate_reasons": {reason: reasons[reason] for reason in REASONS},
         "faults": {fault: sum(record["faults"].get(fault, 0) for record in records) for fault in FAULTS},
     }
-
-# %% ../../../nbs/envs/text/08_metrics.ipynb #b8f2f274
-def bleu(written: Sequence[str], gold: Sequence[str]) -> float:
-    """Without smoothing."""
-    metric = require("sacrebleu", "text").BLEU(tokenize="none", smooth_method="none", force=True)
-    return float(metric.corpus_score(list(written), [list(gold)]).score)
-
-
-def corpus_figures(talks: Sequence[Talk], summary: dict[str, Any]) -> dict[str, float]:
-    """BLEU and the combined score. A reply that is missing counts as empty."""
-    gold = [turn.sys for talk in talks for turn in talk.script or ()]
-    written = [turn.sys for t in talks for turn in [*t.log, *[Exchange()] * (len(t.script or ()) - len(t.log))]]
-    score = bleu(written, gold)
-    return {"bleu": score, "combined": 50 * (summary["inform"] + summary["success"]) + score}
-
-
-def same_update(before: Belief, written: Belief, gold: Belief) -> bool:
-    """Whether two beliefs add the same to `before`."""
-    updates = [changes(before, belief) for belief in (written, gold)]
-    first, second = ({(d, s, key(v)) for d in new for s, v in new[d].items()} for new in updates)
-    return first == second

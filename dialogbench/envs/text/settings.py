@@ -6,7 +6,10 @@
 __all__ = []
 
 # %% ../../../nbs/envs/text/00_settings.ipynb #d5c2cf72
+from pathlib import Path
 from typing import Literal
+
+from pydantic import field_validator
 
 from dialogbench.core.settings import Settings, setting
 
@@ -16,7 +19,8 @@ VERSION = 1
 class TextSettings(Settings):
     """Settings of the task `text`."""
 
-    data: str | None = setting(None, "A MultiWOZ folder, or `multiwoz` to download it. By default, town in words.")
+    data: str | None = setting(None, "A MultiWOZ folder. By default, the dialogues of `town` put into words.")
+    download: bool = setting(False, "Without `data`: download MultiWOZ and use that.")
     protocol: Literal["strict", "legacy", "standard"] = setting(
         "strict", "Whose figures are the headline: `strict`, `legacy`, or the leaderboard's `standard` (offline only)."
     )
@@ -27,3 +31,8 @@ class TextSettings(Settings):
     user: str | None = setting(None, "A run or a model folder whose simulator, frozen, replaces the agent's own.")
     max_exchanges: int = setting(20, "The turn cap.", gt=0, le=200)
     parallel: int = setting(1000, "Dialogues played at once in an evaluation.", gt=0)
+
+    @field_validator("user")
+    @classmethod
+    def _absolute(cls, user: str | None) -> str | None:
+        return user and str(Path(user).expanduser().resolve())
