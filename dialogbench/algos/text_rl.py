@@ -57,10 +57,15 @@ class Round(NamedTuple):
 
 def advantages(episodes: Sequence[Episode]) -> list[dict[str, Array]]:
     """For each episode and reward, a value for each turn."""
+    means = [{name: sum(values) / len(values) for name, values in episode.rewards.items()} for episode in episodes]
     found = []
     for episode in episodes:
-        others = [other for other in episodes if other.group == episode.group and other is not episode]
-        baselines = {name: np.mean([np.mean(other.rewards[name]) for other in others]) for name in episode.rewards}
+        others = [
+            mean
+            for other, mean in zip(episodes, means, strict=True)
+            if other.group == episode.group and other is not episode
+        ]
+        baselines = {name: sum(other[name] for other in others) / len(others) for name in episode.rewards}
         found.append({name: np.array(values) - baselines[name] for name, values in episode.rewards.items()})
     return found
 
@@ -85,7 +90,7 @@ _SMOKE = {
     "eval_dialogues": 20,
     "test_dialogues": 20,
 }
-_CPU = {"steps": 12_000, "sides": "system", "eval_every": 4000}
+_CPU = {"steps": 16_000, "sides": "system", "eval_every": 8000}
 _FULL: dict[str, Any] = {"steps": 240_000, "num_envs": 10, "round_updates": 20, "train_exchanges": 20, "lr": 1e-4}
 _FULL |= {
     "sample_beliefs": True,
