@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/core/03_files.ipynb #2850617e
+import gc
 import gzip
 import hashlib
 import json
@@ -13,7 +14,7 @@ import os
 import sys
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -121,9 +122,26 @@ def digest(value: Any) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
 
 
+def stamp(paths: Iterable[Path]) -> tuple[tuple[str, int, int], ...]:
+    """Changes when one of the files does, appears or goes, without reading any."""
+    return tuple((str(path), path.stat().st_mtime_ns, path.stat().st_size) for path in paths if path.is_file())
+
+
 def cache_folder() -> Path:
     """Where downloads and compiled code are kept: `$DIALOGBENCH_CACHE`, or else the platform's cache folder."""
     if chosen := os.environ.get("DIALOGBENCH_CACHE"):
         return Path(chosen).expanduser()
     usual = {"darwin": "~/Library/Caches", "win32": "~/AppData/Local"}.get(sys.platform, "~/.cache")
     return Path(os.environ.get("XDG_CACHE_HOME") or usual).expanduser() / "dialogbench"
+
+# %% ../../nbs/core/03_files.ipynb #cb8516db
+@contextmanager
+def uncollected() -> Iterator[None]:
+    """Pause the garbage collector."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()

@@ -14,7 +14,7 @@ import numpy as np
 from dialogbench.core.errors import DialogbenchError, choose
 from dialogbench.core.interfaces import Array, Step
 from dialogbench.data.world import Act, Goal
-from dialogbench.envs.acts.engine.packing import pack_act, pack_goals
+from dialogbench.envs.acts.engine.packing import pack_act
 from dialogbench.envs.acts.engine.records import DIALOGUE, MAX_ACTS, OUTCOME, WORK, Packed, Record
 from dialogbench.envs.acts.engine.systems import SYSTEMS
 from dialogbench.envs.acts.engine.turn import (
@@ -55,8 +55,7 @@ class Dialogues:
         user: LearnedUser | None = None,
     ) -> None:
         self.game, self.settings, self.goals, self.size, self.user = game, settings, goals, size, user
-        self.lexicon, self.rules = game.lexicon.fork(), game.rules(settings)
-        self.goal_items, self.goal_starts = pack_goals(self.lexicon, goals)
+        (self.lexicon, self.goal_items, self.goal_starts), self.rules = game.packed(goals), game.rules(settings)
         self.masks = game.masks if settings.mask else np.ones_like(game.masks)
         self.states, self.orders = np.zeros(size, DIALOGUE), np.zeros(1, ORDERS)[0]
         self.orders.seed, self.orders.shuffle = seed, shuffle
@@ -83,8 +82,8 @@ class Dialogues:
         if user == AGENDA and self.user:
             return self._play_with(self.user, system, begin, restart)
         orders, size, width = self.orders, self.size, self.game.spec.observations
-        orders.system, orders.user, orders.ended = system, user, 0
-        orders.begin, orders.advise, orders.restart, orders.opening = begin, advise, restart, opening
+        orders["system"], orders["user"], orders["ended"] = system, user, 0  # ten times quicker than by attribute
+        orders["begin"], orders["advise"], orders["restart"], orders["opening"] = begin, advise, restart, opening
         batch = Batch(
             self.states,
             self.goal_items,
@@ -203,14 +202,14 @@ class ActEnv:
     def step(self, actions: Array | str) -> Step:
         """Reply in every dialogue: with one bit per act, with the index of one act, or as a scripted system."""
         batch = self._dialogues.play(self._dialogues.choose(actions), AGENDA, restart=True)
-        outcomes, ended = batch.outcomes, self._dialogues.orders.ended
-        success = outcomes["ended"] & outcomes["success"]
+        outcomes, over = batch.outcomes, batch.outcomes["ended"].copy()
+        success, ended = over & outcomes["success"], np.count_nonzero(over)
         truncated = outcomes["timed_out"] & ~success
         return Step(
             obs=batch.obs,
             mask=batch.masks.take(batch.mask_rows, axis=0),
             reward=batch.rewards.astype(np.float32),
-            terminated=outcomes["ended"] & ~truncated,
+            terminated=over & ~truncated,
             truncated=truncated,
             success=success.astype(np.float32),
             final_obs=batch.final_obs[:ended].copy(),

@@ -14,10 +14,11 @@ from functools import cached_property, partial
 import numpy as np
 
 from dialogbench.core.errors import DialogbenchError, choose
+from dialogbench.core.files import uncollected
 from dialogbench.core.interfaces import Array, Spec
 from dialogbench.data.world import BOOKING, GENERAL, SPLITS, Goal, World
 from dialogbench.envs.acts.convlab2_goals import GoalSampler
-from dialogbench.envs.acts.engine.packing import Layout, Lexicon
+from dialogbench.envs.acts.engine.packing import Layout, Lexicon, pack_goals
 from dialogbench.envs.acts.engine.records import RANKS, RULES, Record
 from dialogbench.envs.acts.engine.user_turn import user_layout
 from dialogbench.envs.acts.goals import sample_goal, solvable
@@ -84,6 +85,7 @@ class Game:
         self.masks, self.lexicon = _masks(self.layout), Lexicon(self.layout)
         self.tables = self.lexicon.tables
         self._goals: dict[str, list[Goal]] = {}
+        self._packed: dict[tuple[int, ...], tuple[list[Goal], Lexicon, Array, Array]] = {}
 
     @cached_property
     def _user_layout(self) -> tuple[Spec, Array]:
@@ -132,16 +134,32 @@ class Game:
         split = choose("split", split, SPLITS)
         if self.is_sampled(split):
             known, count = self._goals.setdefault(split, []), count or SAMPLED[split]
-            known += [self._sampler(random.Random(f"{split} {i}")) for i in range(len(known), count)]
+            with uncollected():
+                known += [self._sampler(random.Random(f"{split} {i}")) for i in range(len(known), count)]
         elif split not in self._goals:
             if not (goals := solvable(self.tables, self.world.goals[split])):
                 raise DialogbenchError(f"No {split} goal can be met by the tables. `db.check(folder)` says why.")
             self._goals[split] = goals
         return self._goals[split][:count]
 
+    def packed(self, goals: Sequence[Goal]) -> tuple[Lexicon, Array, Array]:
+        """A lexicon of the caller's own, and `goals` in its terms. The last few long lists are packed only once."""
+        key = tuple(map(id, goals))  # a kept goal cannot lose its id to another
+        if (known := self._packed.get(key)) is None:
+            lexicon = self.lexicon.fork()
+            items, starts = pack_goals(lexicon, goals)
+            if len(goals) < 500:
+                return lexicon, items, starts
+            known = list(goals), lexicon, items, starts
+            self._packed = dict([*self._packed.items(), (key, known)][-4:])
+        return known[1].fork(), known[2], known[3]
+
     def overlap(self) -> str | None:
         """A warning if a tenth or more of the test goals are also training goals, as happens in a small world."""
+        return self._overlap
 
+    @cached_property
+    def _overlap(self) -> str | None:
         def key(goal: Goal) -> str:
             return json.dumps(
                 {name: parts | {"reqt": sorted(parts.get("reqt", ()))} for name, parts in goal.items()}, sort_keys=True

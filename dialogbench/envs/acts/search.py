@@ -68,6 +68,7 @@ class Table:
     def __init__(self, domain: Domain, protocol: Protocol) -> None:
         self.domain, self.lenient = domain, protocol.quirks
         self._columns: dict[str, Column] = {}
+        self._met: dict[frozenset[tuple[str, str]], bool] = {}
 
     def column(self, slot: str) -> Column:
         """The index of one column."""
@@ -106,8 +107,12 @@ class Table:
 
     def any_match(self, constraints: Iterable[tuple[str, str]]) -> bool:
         """Whether some row meets every constraint. In a large table, one of the first few usually does."""
-        rows, *others = self._row_sets(constraints)
-        return bool(len(_common(rows[:128], *others)) or len(_common(rows[128:], *others)))
+        if (met := self._met.get(asked := frozenset(constraints))) is None:
+            rows, *others = self._row_sets(asked)
+            met = bool(len(_common(rows[:128], *others)) or (len(rows) > 128 and len(_common(rows[128:], *others))))
+            if len(self._met) < 20_000:
+                self._met[asked] = met
+        return met
 
     def _row_sets(self, constraints: Iterable[tuple[str, str]]) -> list[Array]:
         sets = sorted((self.rows_with(*pair) for pair in constraints if self.constrains(*pair)), key=len)

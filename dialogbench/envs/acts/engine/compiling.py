@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../../../nbs/envs/acts/engine/10_compiling.ipynb #02390924
+import contextlib
 import operator
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -14,6 +15,10 @@ import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.caching import CompileResultCacheImpl, FunctionCache, UserProvidedCacheLocator
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler
+from numba.core.runtime import rtsys
 from numba.core.typing.templates import infer_global
 from numba.extending import intrinsic, models, overload, register_model
 
@@ -24,20 +29,48 @@ F = TypeVar("F", bound=Callable[..., Any])
 OPTIONS = {"_nrt": False, "error_model": "numpy"}  # rules allocate nothing, so they need no reference counting
 
 # %% ../../../../nbs/envs/acts/engine/10_compiling.ipynb #6e072fa3
+class _Part(JITCodeLibrary):  # type: ignore[misc]
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+class _Whole(JITCodeLibrary):  # type: ignore[misc]
+    def _optimize_final_module(self) -> None:
+        for function in self._final_module.functions:
+            if function.linkage.name == "linkonce_odr" and "dialogbench" in function.name:
+                function.linkage = "internal"
+        super()._optimize_final_module()
+
+
+class _RuleCompiler(Compiler):  # type: ignore[misc]
+    def compile_extra(self, function: Callable[..., Any]) -> Any:
+        state, key = self.state, [function].append  # numba files a callee under some built-in function of its own
+        state.library, state.flags.no_compile = _Part(state.targetctx.codegen(), function.__name__), True
+        result = super().compile_extra(function)
+        state.targetctx.insert_user_function(key, result.fndesc, [result.library])
+        return result._replace(entry_point=key)
+
+
+class _EntryCompiler(Compiler):  # type: ignore[misc]
+    def compile_extra(self, function: Callable[..., Any]) -> Any:
+        self.state.library = _Whole(self.state.targetctx.codegen(), function.__name__)
+        self.state.library.enable_object_caching()
+        return super().compile_extra(function)
+
+# %% ../../../../nbs/envs/acts/engine/10_compiling.ipynb #1200dbbf
 def rule(function: F) -> F:
     """Make `function` callable from compiled code."""
     if numba.config.DISABLE_JIT:
         return function
-    twin = numba.njit(function, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
+    twin = numba.njit(function, no_cpython_wrapper=True, no_cfunc_wrapper=True, pipeline_class=_RuleCompiler, **OPTIONS)
     template = twin.get_call_template
 
     def widened(args: tuple[Any, ...], keywords: Any) -> Any:
         wide = tuple(types.int64 if isinstance(arg, types.Integer) else types.unliteral(arg) for arg in args)
-        usual, numba.config.LOOP_VECTORIZE = numba.config.LOOP_VECTORIZE, 0
-        try:
-            return template(wide, keywords)
-        finally:
-            numba.config.LOOP_VECTORIZE = usual
+        return template(wide, keywords)
 
     twin.get_call_template = widened
     infer_global(function, types.Dispatcher(twin))
@@ -104,10 +137,35 @@ _prefetch_now = intrinsic(_prefetch)
 overload(prefetch, strict=False)(lambda record: lambda record: _prefetch_now(record))
 
 # %% ../../../../nbs/envs/acts/engine/10_compiling.ipynb #34da3616
+class _Anywhere(UserProvidedCacheLocator):  # type: ignore[misc]
+    @classmethod
+    def get_suitable_cache_subpath(cls, file: str) -> str:
+        return f"numba-{numba.__version__}"
+
+    def get_source_stamp(self) -> int:
+        return 0
+
+
+class _Placed(CompileResultCacheImpl):  # type: ignore[misc]
+    _locator_classes = [_Anywhere, *CompileResultCacheImpl._locator_classes]
+
+
+class _Cache(FunctionCache):  # type: ignore[misc]
+    _impl_class = _Placed
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        """Numba would first spend a second on getting ready to compile, SciPy's import included."""
+        rtsys.initialize(context)
+        with contextlib.suppress(OSError):
+            return self._load_overload(signature, context)
+
+
 def cached(entry: Callable[..., None], source_hash: str) -> Callable[..., None]:
     """`entry`, compiled on first use and kept on disk."""
+    compiled = numba.njit(entry, nogil=True, no_cfunc_wrapper=True, pipeline_class=_EntryCompiler, **OPTIONS)
     usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(cache_folder() / "engine" / source_hash)
     try:
-        return cast(Callable[..., None], numba.njit(entry, cache=True, nogil=True, **OPTIONS))
+        compiled._cache = _Cache(entry) if compiled is not entry else None
     finally:
         numba.config.CACHE_DIR = usual
+    return cast(Callable[..., None], compiled)

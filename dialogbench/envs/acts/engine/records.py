@@ -124,9 +124,9 @@ GOAL_STATE = record(  # what a learned user has in place of an agenda
     slots=(record(meant="i4", said="i4", unsaid="?", requested="?", answered="?", contradicted="?"), ALL_SLOTS),
 )  # fmt: skip
 DIALOGUE = record(
+    topic="i4", venue="i4", ready="?",  # the tracker's
     outcome=OUTCOME, streams=("i8", 3), draws=("i8", 3), profile="i4",
     opened="?", focus="i4", pushes="i4", refusals="i4", repeats="i4", last_said="i8",  # the user's
-    topic="i4", venue="i4", ready="?",  # the tracker's
     current="i4", unasked="i4", paid_fp="i4",  # the scorer's
     goal_domains="i4", order=("i1", MAX_DOMAINS),
     said=ITEMS, reply=ITEMS, agenda=ITEMS, goal=ITEMS,

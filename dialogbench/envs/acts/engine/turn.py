@@ -146,14 +146,24 @@ def _plant_whims(w: Packed, d: Record) -> None:
 
 
 @rule
+def _key(orders: Record, episode: int) -> int:
+    return mix(mix(orders.seed, episode >> 32), episode)
+
+
+@rule
+def _goal(orders: Record, episode: int, goals: int) -> int:
+    return (mix(_key(orders, episode), 3) if orders.shuffle else episode) % goals
+
+
+@rule
 def begin(w: Packed, d: Record, items: Array, starts: Array, orders: Record) -> None:
     """Start the next episode. Everything in it follows from the seed and its number."""
     episode, goals = int(orders.next_episode), len(starts) - 1
     orders.next_episode += 1
-    key = mix(mix(orders.seed, episode >> 32), episode)
+    key = _key(orders, episode)
     for stream in range(3):
         d.streams[stream], d.draws[stream] = mix(key, stream), 0
-    d.outcome.episode, d.outcome.goal = episode, (mix(key, 3) if orders.shuffle else episode) % goals
+    d.outcome.episode, d.outcome.goal = episode, _goal(orders, episode, goals)
     d.profile = w.rules.profile if w.rules.profile >= 0 else mix(key, 4) % len(HABITS)
     _clear(w, d)
     for i in range(starts[d.outcome.goal], starts[d.outcome.goal + 1]):
@@ -161,6 +171,9 @@ def begin(w: Packed, d: Record, items: Array, starts: Array, orders: Record) -> 
     if HABITS[d.profile].fickle:
         _plant_whims(w, d)
     fill_agenda(w, d)
+    following = _goal(orders, episode + 1, goals)
+    for i in range(starts[following], starts[following + 1], 8):
+        prefetch(items[i])
 
 # %% ../../../../nbs/envs/acts/engine/09_turn.ipynb #b74dc5ae
 @rule
@@ -202,6 +215,9 @@ def _warm(w: Packed, d: Record) -> None:
     for items in (d.said, d.reply, d.agenda, d.goal, d.understood):
         prefetch(items)
     prefetch(d.outcome)
+    prefetch(d.agenda.at[8])
+    prefetch(d.goal.at[8])
+    prefetch(d.goal.at[16])
     for k in range(w.rules.domains):
         prefetch(d.domains[k])
     for s in range(w.domains[max(0, d.topic)].fields, w.domains[max(0, d.topic)].end):
@@ -214,6 +230,7 @@ def play(w: Packed, batch: Batch, orders: Record) -> None:
     for i in range(len(batch.dialogues)):
         d, starting = batch.dialogues[i], orders.begin
         batch.rewards[i] = 0
+        prefetch(batch.dialogues[min(i + 2, len(batch.dialogues) - 1)])
         _warm(w, batch.dialogues[min(i + 1, len(batch.dialogues) - 1)])
         if not starting and not d.outcome.ended:
             if orders.system != NOBODY:
