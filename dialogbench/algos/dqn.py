@@ -76,8 +76,9 @@ class DQN(Learner):
             raise DialogbenchError("Your network has no `heads` that give values and intents. Set intent_weight to 0.")
         self.target = copy.deepcopy(self.q).requires_grad_(False).eval()
         self.optimizer = self.optimizer_for(self.q.parameters())
-        self.replay, self.relabelled = self._memory(), self._memory()
-        self.gradient_steps, self.relabelled_lately = 0, 0.0
+        self.replay, self.gradient_steps = self._memory(), 0
+        if self.settings.replay == "hindsight":
+            self.relabelled, self.relabelled_lately = self._memory(), 0.0
 
     def _memory(self) -> Replay:
         vectors = sum(length for _, length in self.spec.texts)
@@ -184,6 +185,8 @@ class DQN(Learner):
 
     def sources(self) -> Sequence[tuple[Replay, int]]:
         """The memories that a batch is drawn from, and how many transitions from each."""
+        if self.settings.replay != "hindsight":
+            return [(self.replay, self.settings.batch_size)]
         size, lately = self.settings.batch_size, self.relabelled_lately
         relabelled = round(size * lately / max(1, lately + len(self.replay)))
         return [(self.replay, size - relabelled), (self.relabelled, relabelled)]
@@ -235,9 +238,11 @@ class DQN(Learner):
             self.remember(self.replay, rollout)
             return
         self.remember(self.replay, rollout, intent=rollout.intent)
+        if self.settings.replay != "hindsight":
+            return
         # Relabelled transitions get about the share that they would have in one ring, so it falls as failures do.
         self.relabelled_lately *= max(0.0, 1 - rollout.reward.size / self.settings.replay_size)
-        if self.settings.replay == "hindsight" and (again := rollout.hindsight()):
+        if again := rollout.hindsight():
             again = Rollout(*(array[-max(1, self.settings.replay_size - self.settings.n_step) :] for array in again))
             self.remember(self.relabelled, again, intent=np.ones_like(again.terminated))
             self.relabelled_lately += again.reward.size
@@ -246,7 +251,8 @@ class DQN(Learner):
         self._store(rollout)
         s, (phase, share) = self.settings, self.exploration(progress)
         ready = len(self.replay) >= min(s.learning_starts, s.replay_size)
-        logged = {"epsilon": self.epsilon(progress), "replay_items": len(self.replay) + len(self.relabelled)}
+        items = len(self.replay) + (len(self.relabelled) if s.replay == "hindsight" else 0)
+        logged = {"epsilon": self.epsilon(progress), "replay_items": items}
         logged |= {"exploration": phase + 1} if s.explorations > 1 else {}
         logged |= {"beta": self.replay.beta(share)} if s.replay == "prioritised" else {}
         return {**logged, **self.rehearse(s.updates if ready else 0, progress)}

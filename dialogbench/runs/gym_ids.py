@@ -6,12 +6,14 @@
 __all__ = ['make_pettingzoo']
 
 # %% ../../nbs/runs/17_gym_ids.ipynb #9f9a213d
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dialogbench.envs.gym import GymEnv, GymVectorEnv
-from dialogbench.envs.pettingzoo import DialogueAEC
 from dialogbench.runs.evaluate import make
 from dialogbench.runs.registry import build_task
+
+if TYPE_CHECKING:
+    from dialogbench.envs.pettingzoo import DialogueAEC
 
 # %% ../../nbs/runs/17_gym_ids.ipynb #0d743791
 def single(actions: str = "single", render_mode: None = None, **settings: Any) -> GymEnv:
@@ -24,6 +26,8 @@ def vector(actions: str = "single", render_mode: None = None, **settings: Any) -
     return GymVectorEnv(make(**settings), actions)
 
 # %% ../../nbs/runs/17_gym_ids.ipynb #376f3382
-def make_pettingzoo(task: str = "town", *, split: str = "train", **settings: Any) -> DialogueAEC:
+def make_pettingzoo(task: str = "town", *, split: str = "train", **settings: Any) -> "DialogueAEC":
     """A PettingZoo environment in which you play both the user and the system. `settings` are the task's."""
-    return DialogueAEC(build_task(task, settings).pair_env(1, 0, split=split))
+    from dialogbench.envs import pettingzoo
+
+    return pettingzoo.DialogueAEC(build_task(task, settings).pair_env(1, 0, split=split))

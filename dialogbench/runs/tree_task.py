@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from dialogbench.core.errors import DialogbenchError, choose
-from dialogbench.core.files import PathLike, digest
+from dialogbench.core.files import PathLike, digest, stamp
 from dialogbench.core.interfaces import Spec
 from dialogbench.data.graph_folder import EXAMPLE, graph_file
 from dialogbench.data.graph_paths import survey
@@ -75,8 +75,7 @@ class TreeTask(Task):
         settings.raw_inputs()
         path = _graph_path(settings.data)
         self.encoder = load_encoder(str(settings.encoder))
-        stamp = tuple((p, p.stat().st_mtime_ns, p.stat().st_size) for p in sorted(path.parent.iterdir()) if p.is_file())
-        self.game = _game(path, self.encoder, stamp)
+        self.game = _game(path, self.encoder, stamp(sorted(path.parent.iterdir())))
         self.hashes, self.spec = self.game.folder.hashes | {"encoder": digest(self.encoder.identity)}, self._spec()
 
     def _spec(self) -> Spec:
