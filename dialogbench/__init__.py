@@ -10,6 +10,8 @@ from typing import Any
 
 from gymnasium import register as _register
 
+from dialogbench.core.files import uncollected as _uncollected
+
 _HOMES = {
     "algos.dqfd": ["DQfD"],
     "algos.dqn": ["DQN"],
@@ -28,6 +30,8 @@ _HOMES = {
     "runs.run": ["Run", "load"],
     "runs.train": ["train"],
     "runs.tree_task": ["check_graph"],
+    "views.compare": ["compare"],
+    "views.crossplay": ["crossplay"],
     "views.curves": ["LiveCurves", "plot_curves"],
     "views.failures": ["plot_failures"],
     "views.report": ["show"],
@@ -56,7 +60,8 @@ for _name, _settings in {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'dialogbench' has no attribute {name!r}")
-    return getattr(import_module(f"dialogbench.{_MODULES[name]}"), name)
+    with _uncollected():  # importing torch is much like reading a corpus
+        return getattr(import_module(f"dialogbench.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

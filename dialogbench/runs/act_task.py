@@ -9,13 +9,15 @@ __all__ = []
 import os
 import re
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from dialogbench.core.errors import DialogbenchError, choose, located
-from dialogbench.core.files import digest
+from dialogbench.core.files import digest, stamp, uncollected
 from dialogbench.core.interfaces import Array, Spec
 from dialogbench.data.multiwoz import download_multiwoz, multiwoz_files, read_multiwoz
 from dialogbench.data.schema import TOWN, folder_files, read_folder
@@ -23,7 +25,7 @@ from dialogbench.data.sgd.files import download_sgd, sgd_files
 from dialogbench.data.sgd.world import SERVICES, read_sgd
 from dialogbench.data.transcripts import goal_of, read_records, read_transcripts
 from dialogbench.data.unified import read_unified, unified_archive
-from dialogbench.data.world import SPLITS, Goal, Transcript
+from dialogbench.data.world import SPLITS, Goal, Transcript, World
 from dialogbench.envs.acts.conversation import Responder
 from dialogbench.envs.acts.corpus import replay_corpus
 from dialogbench.envs.acts.engine.systems import SYSTEMS
@@ -40,38 +42,57 @@ from dialogbench.runs.run import Run
 from dialogbench.runs.task import Evaluation, Policy, Task
 
 # %% ../../nbs/runs/01_act_task.ipynb #865cda71
-@lru_cache(maxsize=4)
-def _game(name: str, folder: Path, protocol: Protocol, services: tuple[str, ...], stamp: object) -> Game:
-    if name == "multiwoz":
-        return Game(read_multiwoz(folder), protocol)
-    if name == "sgd":
-        return Game(read_sgd(folder, services or SERVICES), protocol)
-    return Game(read_unified(archive) if (archive := unified_archive(folder)) else read_folder(folder, name), protocol)
+class _Source(NamedTuple):
+    read: Callable[[Path, tuple[str, ...]], World]
+    """From the folder and the setting `services`."""
+    files: Callable[[Path], Iterable[Path]]
+    usual: Callable[[], Path] | None
+    takes: tuple[str, ...] = ("data",)
 
 
-def _files(name: str, folder: Path) -> Iterable[Path]:
-    if name in ("multiwoz", "sgd"):
-        return sgd_files(folder) if name == "sgd" else multiwoz_files(folder).values()
+def _read_own(folder: Path, _: object) -> World:
+    return read_unified(archive) if (archive := unified_archive(folder)) else read_folder(folder, "custom")
+
+
+def _own_files(folder: Path) -> Iterable[Path]:
     return [archive] if (archive := unified_archive(folder)) else folder_files(folder)
+
+
+_SOURCES = {
+    "town": _Source(lambda folder, _: read_folder(folder, "town"), folder_files, lambda: TOWN, ()),
+    "multiwoz": _Source(
+        lambda folder, _: read_multiwoz(folder), lambda f: multiwoz_files(f).values(), download_multiwoz
+    ),
+    "sgd": _Source(
+        lambda folder, chosen: read_sgd(folder, chosen or SERVICES), sgd_files, download_sgd, ("data", "services")
+    ),
+    "custom": _Source(_read_own, _own_files, None),
+}
+
+
+@lru_cache(maxsize=8)
+def _game(name: str, folder: Path, protocol: Protocol, services: tuple[str, ...], stamp: object) -> Game:
+    with uncollected():
+        return Game(_SOURCES[name].read(folder, services), protocol)
 
 
 def load_game(name: str, settings: ActSettings) -> Game:
     """The game of a task."""
     protocol, services = settings.rules(), tuple(re.findall(r"[^\s,;\[\]'\"]+", settings.services or ""))
-    if name == "town" and settings.data:
-        raise DialogbenchError("Task town takes no `data`. Add task multiwoz or sgd, or custom for your own folder.")
-    if name == "custom" and not settings.data:
-        raise DialogbenchError("Task custom needs `data`: a folder with schema.toml and tables.")
-    if name != "sgd" and services:
+    source = _SOURCES[name]
+    if settings.data and "data" not in source.takes:
+        raise DialogbenchError(f"Task {name} takes no `data`. Add task multiwoz or sgd, or custom for your own folder.")
+    if services and "services" not in source.takes:
         raise DialogbenchError(f"Setting services belongs to task sgd, not to {name}.")
-    usual = {"multiwoz": download_multiwoz, "sgd": download_sgd}.get(name, lambda: TOWN)
-    folder = Path(settings.data).expanduser().resolve() if settings.data else usual()
+    if settings.data:
+        folder = Path(settings.data).expanduser().resolve()
+    elif source.usual:
+        folder = source.usual()
+    else:
+        raise DialogbenchError(f"Task {name} needs `data`: a folder with schema.toml and tables.")
     if not folder.exists():
         raise DialogbenchError(f"`data` is {folder}, which does not exist.")
-    stamp = tuple(
-        (path, path.stat().st_mtime_ns, path.stat().st_size) for path in _files(name, folder) if path.exists()
-    )
-    return _game(name, folder, protocol, services, stamp)
+    return _game(name, folder, protocol, services, stamp(source.files(folder)))
 
 # %% ../../nbs/runs/01_act_task.ipynb #f99c3fdb
 PARTNER, LEARNED = "partner", "learned:"
@@ -180,6 +201,13 @@ class ActTask(Task):
         rest = {f"{name}_success": self._quickly(*pair, pool, dialogues, 0).summary["success"] for name, pair in others}
         return Evaluation(first.summary | rest, first.dialogues)
 
+    def solved(self, system: System, split: str, dialogues: int | None, tries: int) -> Array:
+        """`(tries, dialogues)`: whether each goal was met, by the engine's own score, under the seeds from 0 up."""
+        pool = self.game.goals(split, dialogues)
+        count = dialogues or len(pool)
+        plays = [play_goals(self.game, self.settings, system, pool, count, seed, 0, self.user) for seed in range(tries)]
+        return np.array([outcomes["success"] for outcomes, _ in plays])
+
     def _met_by(self, dialogues: Sequence[Transcript]) -> tuple[str, float]:
         """The user and the noise that the transcripts themselves record, or else those of the settings."""
         assumed = self.user.label if self.user else self.settings.user
@@ -219,7 +247,8 @@ class ActTask(Task):
     @cached_property
     def _logs(self) -> Sequence[Transcript]:
         """The corpus, or else the rule system's dialogues."""
-        return self.game.world.corpus() if self.game.world.corpus else self._scripted_logs(1000)
+        with uncollected():
+            return self.game.world.corpus() if self.game.world.corpus else self._scripted_logs(1000)
 
     def composites(self) -> tuple[tuple[int, ...], ...]:
         return composites(self._logs, self.game.layout.system)
