@@ -1,8 +1,10 @@
 """Shared data, and the rule that nothing but a CUDA test may be skipped in CI."""
 
 import csv
+import gc
 import gzip
 import json
+import multiprocessing
 import os
 from functools import cache
 from pathlib import Path
@@ -11,6 +13,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 SHARED = Path(os.environ.get("DIALOGBENCH_SHARED", ROOT.parent / "shared")).resolve()
+gc.set_threshold(100_000, 20, 20)  # with torch and a few worlds in memory, a full collection takes half a second
 
 
 def shared(relative):
@@ -24,6 +27,16 @@ def shared(relative):
 def oracle(name):
     with gzip.open(shared(f"oracles/multiwoz/{name}.jsonl.gz")) as lines:
         return [json.loads(line) for line in lines]
+
+
+def in_a_child(function, *arguments, **keywords):
+    """A process that has been started. A fork skips ten seconds of imports, but CUDA cannot cross one."""
+    import torch
+
+    context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "fork")
+    process = context.Process(target=function, args=arguments, kwargs=keywords)
+    process.start()
+    return process
 
 
 @pytest.fixture(scope="session")

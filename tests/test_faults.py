@@ -12,43 +12,40 @@ from pathlib import Path
 
 import pytest
 import torch
+from conftest import in_a_child
 from test_learners import QUICK, final_weights, learning_log
 
 import dialogbench as db
 from dialogbench.runs.loop import Trainer
 
-LONGER = QUICK | {"steps": 40_000, "eval_every": 4000}
-
-
-def start(run_dir):
-    return subprocess.Popen(
-        [sys.executable, "-c", f"import dialogbench as db; db.train(run_dir={run_dir!r}, **{LONGER})"]
-    )
+LONGER = QUICK | {"steps": 40_000, "eval_every": 4000, "hidden": 32, "batch_size": 64, "replay_size": 10_000}
 
 
 def wait_for_rows(process, run_dir, rows):
     log = Path(run_dir, "metrics.jsonl")
     while not log.exists() or log.read_bytes().count(b"\n") < rows:
-        assert process.poll() is None, "the run ended first"
+        assert process.is_alive(), "the run ended first"
         time.sleep(0.002)
 
 
 def test_a_killed_run_resumes_to_the_same_weights_and_transcripts():
-    """The unbroken run is in this process and the other is not, so this also compares two processes."""
+    """The unbroken run is in this process and the other ends in a fresh interpreter, so this also compares two."""
     whole = db.train(run_dir="whole", **LONGER)
     after_an_evaluation = [number + 1 for number, row in enumerate(whole.metrics) if row["kind"] == "dev"]
     for rows in (2, after_an_evaluation[2], after_an_evaluation[5] + 4):  # the second lands in the writing of `last`
-        process = start("killed")
+        process = in_a_child(db.train, run_dir="killed", **LONGER)
         try:
             wait_for_rows(process, "killed", rows)
-            process.send_signal(signal.SIGSTOP)
+            os.kill(process.pid, signal.SIGSTOP)
             with pytest.raises(db.DialogbenchError, match="Another process is training"):
                 db.train(run_dir="killed", **LONGER)
         finally:
             process.kill()
-            process.wait()
+            process.join()
         assert db.load("killed").result is None
-    assert start("killed").wait() == 0
+    subprocess.run(
+        [sys.executable, "-c", f"import dialogbench; dialogbench.train(run_dir='killed', **{LONGER})"], check=True
+    )
     resumed = db.load("killed")
     assert torch.equal(final_weights(whole), final_weights(resumed)) and learning_log(whole) == learning_log(resumed)
     assert (whole.path / "transcripts.jsonl").read_bytes() == (resumed.path / "transcripts.jsonl").read_bytes()
@@ -68,7 +65,13 @@ def from_step(monkeypatch, step, action):
     monkeypatch.setattr(Trainer, "_update", patched)
 
 
-def test_an_interrupt_saves_where_it_is_and_frees_the_folder(monkeypatch):
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    """A finished run, which tests only read or copy."""
+    return db.train(run_dir=tmp_path_factory.mktemp("unbroken"), **QUICK)
+
+
+def test_an_interrupt_saves_where_it_is_and_frees_the_folder(monkeypatch, unbroken):
     handler = signal.getsignal(signal.SIGINT)
     with monkeypatch.context() as patch:
         from_step(patch, 2500, lambda trainer: signal.raise_signal(signal.SIGINT))
@@ -76,7 +79,7 @@ def test_an_interrupt_saves_where_it_is_and_frees_the_folder(monkeypatch):
             db.train(run_dir="stopped", **QUICK)
     assert db.load("stopped")._weights("last")[0] == 2688
     assert signal.getsignal(signal.SIGINT) is handler
-    assert torch.equal(final_weights(db.train(run_dir="stopped", **QUICK)), final_weights(db.train(**QUICK)))
+    assert torch.equal(final_weights(db.train(run_dir="stopped", **QUICK)), final_weights(unbroken))
 
 
 def disk_fills(trainer, monkeypatch):
@@ -95,13 +98,13 @@ def disk_fills(trainer, monkeypatch):
         (lambda trainer, _: trainer.learner.q[0].weight.data.fill_(float("nan")), "NaN"),
     ],
 )
-def test_a_fault_stops_the_run_with_the_last_checkpoint_intact(monkeypatch, fault, message):
+def test_a_fault_stops_the_run_with_the_last_checkpoint_intact(monkeypatch, unbroken, fault, message):
     with monkeypatch.context() as patch:
         from_step(patch, 2500, lambda trainer: fault(trainer, patch))
         with pytest.raises(db.DialogbenchError, match=f"{message}.*intact"):
             db.train(run_dir="hit", **QUICK)
     assert db.load("hit")._weights("last")[0] == 2048 and not list(Path("hit").rglob("*.partial"))
-    assert torch.equal(final_weights(db.train(run_dir="hit", **QUICK)), final_weights(db.train(**QUICK)))
+    assert torch.equal(final_weights(db.train(run_dir="hit", **QUICK)), final_weights(unbroken))
 
 
 def test_a_replay_that_cannot_fit_is_refused_at_once():
@@ -113,8 +116,8 @@ def snapshot(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock"}
 
 
-def test_other_settings_are_refused_and_change_nothing():
-    db.train(run_dir="run", **QUICK)
+def test_other_settings_are_refused_and_change_nothing(unbroken):
+    db.train(run_dir=shutil.copytree(unbroken, "run"), **QUICK)
     before = snapshot("run")
     for change, message in [({"seed": 1}, "seed was 0"), ({"algo": "ppo"}, "algo was"), ({"steps": 10}, "only rise")]:
         with pytest.raises(db.DialogbenchError, match=message):
@@ -153,8 +156,8 @@ def test_data_may_move_but_not_change():
 
 @pytest.mark.parametrize("name", ["last.safetensors", "best"])
 @pytest.mark.parametrize("harm", ["missing", "cut short", "damaged", "another world"])
-def test_a_bad_checkpoint_is_refused_by_name(bike_shop, name, harm):
-    run = db.train(run_dir="run", **QUICK)
+def test_a_bad_checkpoint_is_refused_by_name(unbroken, bike_shop, name, harm):
+    run = db.load(shutil.copytree(unbroken, "run"))
     path = run.path / "checkpoints" / (f"step-{run.result['checkpoint']:09}.safetensors" if name == "best" else name)
     content = path.read_bytes()
     if harm == "another world":
@@ -166,9 +169,8 @@ def test_a_bad_checkpoint_is_refused_by_name(bike_shop, name, harm):
         run.agent() if name == "best" else db.train(run_dir="run", **QUICK | {"steps": 8000})
 
 
-def test_a_run_is_refused_in_another_world(bike_shop):
-    run = db.train(**QUICK)
-    for call in (lambda **world: db.evaluate(run, **world), lambda **world: db.train(init=run, **world)):
+def test_a_run_is_refused_in_another_world(unbroken, bike_shop):
+    for call in (lambda **world: db.evaluate(unbroken, **world), lambda **world: db.train(init=unbroken, **world)):
         with pytest.raises(db.DialogbenchError, match="another world"):
             call(task="custom", data=bike_shop)
 
@@ -212,8 +214,8 @@ def test_bad_settings_fail_before_anything_is_written(settings, message):
     assert not os.listdir()
 
 
-def test_a_result_is_neither_overwritten_nor_passed_off_as_a_longer_runs(monkeypatch):
-    run = db.train(run_dir="run", **QUICK)
+def test_a_result_is_neither_overwritten_nor_passed_off_as_a_longer_runs(monkeypatch, unbroken):
+    run = db.load(shutil.copytree(unbroken, "run"))
     with pytest.raises(db.DialogbenchError, match="is a run folder"):
         db.evaluate("rule", dialogues=3).save(run)
     from_step(monkeypatch, 6000, lambda trainer: signal.raise_signal(signal.SIGINT))

@@ -1,15 +1,14 @@
 """Other people's code: users' own, Gymnasium's, Stable-Baselines3's and the trackers'."""
 
 import re
-import subprocess
-import sys
+import runpy
 from pathlib import Path
 
 import gymnasium
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT
+from conftest import ROOT, in_a_child
 from gymnasium.utils.env_checker import check_env
 from test_learners import QUICK
 
@@ -20,9 +19,11 @@ from dialogbench.runs.user_code import code_hash
 EXAMPLE = re.search(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)[1]
 
 
-def test_the_documented_example_runs_in_under_forty_lines():
+def test_the_documented_example_runs_in_under_forty_lines(capfd):
     Path("mine.py").write_text(EXAMPLE)
-    printed = subprocess.run([sys.executable, "mine.py"], check=True, capture_output=True, text=True).stdout
+    (script := in_a_child(runpy.run_path, "mine.py", run_name="__main__")).join()
+    printed = capfd.readouterr().out
+    assert script.exitcode == 0
     (run,) = map(db.load, Path("runs").iterdir())
     assert len(EXAMPLE.splitlines()) < 40 and len(printed.splitlines()) == 11
     assert run.settings["delta"] == 0.2 and "largest_q" in run.metrics[-2]
@@ -128,7 +129,7 @@ def test_stable_baselines3_beats_the_random_policy(bike_shop):
 
     torch.set_num_threads(1)
     envs = make_vec_env(lambda: gymnasium.make("dialogbench/Custom-v1", data=bike_shop), n_envs=16, seed=0)
-    model = PPO("MlpPolicy", envs, n_steps=64, batch_size=256, learning_rate=3e-3, seed=0, device="cpu").learn(50_000)
+    model = PPO("MlpPolicy", envs, n_steps=64, batch_size=256, learning_rate=3e-3, seed=0, device="cpu").learn(8192)
     world = {"task": "custom", "data": bike_shop}
     learned = db.evaluate(lambda obs, mask: model.predict(obs, deterministic=True)[0], **world).summary
     assert learned["success_ci"][0] > db.evaluate("random", **world).summary["success_ci"][1]

@@ -1,4 +1,4 @@
-"""What must hold for every learner, run over the table of algorithms."""
+"""What must hold for every learner of dialogue acts, run over the table of algorithms."""
 
 import numpy as np
 import pytest
@@ -15,7 +15,7 @@ from dialogbench.runs.plan import make_plan
 from dialogbench.runs.registry import ALGORITHMS, TASKS, Family
 from dialogbench.runs.sources import Collector, demonstrate
 
-VARIANTS = [(name, {"critic_lead": 0} if kind.two_sided else {}) for name, kind in ALGORITHMS.items()] + [
+VARIANTS = [(name, {"critic_lead": 0} if ALGORITHMS[name].two_sided else {}) for name in TASKS["town"].algorithms] + [
     ("dqn", {"actions": "composite", "duelling": True, "replay": "prioritised"}),
     ("dqn", {"replay": "lap", "munchausen": 0.9, "double": False, "n_step": 1}),
     ("dqfd", {"replay": "prioritised", "munchausen": 0.9, "lr_decay": 0.99}),
@@ -43,7 +43,7 @@ def learning_log(run):
 
 @pytest.fixture
 def doors(monkeypatch):
-    monkeypatch.setitem(TASKS, "doors", Family(lambda: DoorsTask, tuple(ALGORITHMS)))
+    monkeypatch.setitem(TASKS, "doors", Family(lambda: DoorsTask, TASKS["town"].algorithms))
 
 
 @over([variant for variant in VARIANTS if not ALGORITHMS[variant[0]].two_sided])
@@ -53,11 +53,16 @@ def test_finds_the_toy_optimum(doors, monkeypatch, algo, changes):
     They start from fair coins: the usual 3% for each act suits hundreds of acts, and would hardly ever reach a door.
     """
     monkeypatch.setattr(db.MLE, "network", lambda self, inputs, outputs: mlp(inputs, 32, 2, outputs))
-    settings = {"steps": 30_000, "num_envs": 32, "hidden": 32, "lr": 5e-3} | changes | {"actions": None}
+    settings = {"steps": 16_000, "num_envs": 32, "hidden": 32, "lr": 5e-3} | changes | {"actions": None}
     fields = ALGORITHMS[algo].Settings.model_fields
     settings |= {
         name: value
-        for name, value in {"clone_steps": 0, "entropy_weight": 0.1, "pretrain_steps": 5000}.items()
+        for name, value in {
+            "clone_steps": 0,
+            "entropy_weight": 0.1,
+            "pretrain_steps": 5000,
+            "demonstration_steps": 2000,
+        }.items()
         if name in fields
     }
     run = db.train(algo, "doors", progress=False, **settings | ({"horizon": 8} if algo == "pg" else {}))
@@ -74,7 +79,10 @@ class Crash(Exception):
 
 @every_learner
 def test_same_seed_same_run_even_if_it_crashes(monkeypatch, algo, changes):
-    settings = QUICK | changes | {"steps": 9000}
+    """Small networks and a small replay, which therefore wraps round."""
+    small = {"hidden": 24, "critic_hidden": 16, "estimator_hidden": 16, "replay_size": 3000, "demonstration_steps": 640}
+    settings = QUICK | changes | {"steps": 9000, "eval_every": 4000, "eval_dialogues": 20, "test_dialogues": 20}
+    settings |= {name: value for name, value in small.items() if name in ALGORITHMS[algo].Settings.model_fields}
     whole = db.train(algo, run_dir="whole", **settings)
     log, rows = Trainer._log, []
 
@@ -85,14 +93,19 @@ def test_same_seed_same_run_even_if_it_crashes(monkeypatch, algo, changes):
             raise Crash
 
     monkeypatch.setattr(Trainer, "_log", crashing)
-    for _ in range(2):
+
+    def crashed(run_dir, seed=0):
         with pytest.raises(Crash):
-            db.train(algo, run_dir="broken", **settings)
+            db.train(algo, run_dir=run_dir, seed=seed, **settings)
+        return final_weights(db.load(run_dir))
+
+    other_seed = crashed("other", seed=1)
+    rows.clear()
+    assert not torch.equal(other_seed, crashed("broken"))
+    crashed("broken")
     resumed = db.train(algo, run_dir="broken", **settings)
     assert torch.equal(final_weights(whole), final_weights(resumed))
     assert learning_log(whole) == learning_log(resumed) and whole.dialogues == resumed.dialogues
-    monkeypatch.setattr(Trainer, "_log", log)
-    assert not torch.equal(final_weights(whole), final_weights(db.train(algo, seed=1, **settings)))
 
 
 class OneDevice(TorchDispatchMode):
@@ -113,10 +126,10 @@ class OneDevice(TorchDispatchMode):
 
 def train_on_meta(monkeypatch, algo, changes):
     """One update of each phase. A meta tensor has no values, so `.cpu()` gives zeros and `.item()` raises."""
-    plan = make_plan(QUICK | changes | {"algo": algo})
+    plan = make_plan(QUICK | changes | {"algo": algo, "batch_size": 512})
     monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: torch.zeros(tensor.shape, dtype=tensor.dtype))
     learner = plan.learner(plan.spec, plan.learning, torch.device("meta"), np.random.default_rng(0))
-    shown = demonstrate(plan.task, learner, "rule", 2048, seed=0)
+    shown = demonstrate(plan.task, learner, "rule", 1024, seed=0)
     if learner.wanted_demonstrations():
         learner.teach(shown)
     batches = {"rollouts": shown.rollout, "demonstrations": shown.rollout.flat(), "replay": None}

@@ -1,13 +1,17 @@
-"""The runnable notebooks, from the command line."""
+"""The runnable notebooks, with parameters from the command line."""
 
+import ast
 import json
 import subprocess
 import sys
 from pathlib import Path
 
+import nbformat
 import pytest
 import torch
 from conftest import ROOT
+from papermill.cli import _resolve_type
+from papermill.parameterize import parameterize_notebook
 from test_interfaces import EXAMPLE
 
 import dialogbench as db
@@ -19,50 +23,72 @@ def papermill(notebook, **parameters):
     return subprocess.run(command, capture_output=True, text=True)
 
 
-def saved_outputs(notebook, **parameters):
+def saved_outputs():
     """What a reader without a kernel sees: the number of images, and all the HTML."""
-    done = papermill(notebook, **parameters)
-    assert done.returncode == 0, done.stderr[-3000:]
     cells = json.loads(Path("out.ipynb").read_text())["cells"]
     shown = [output.get("data", {}) for cell in cells for output in cell.get("outputs", [])]
     return sum("image/png" in data for data in shown), "".join("".join(data.get("text/html", "")) for data in shown)
 
 
-def test_train_then_evaluate_then_explore(multiwoz):
-    typed = {"algo": "DQN", "steps": "1e4", "double": "false", "lr": "3e-4", "preset": "smoke"}
-    images, html = saved_outputs("train", task="multiwoz", data=multiwoz, **typed)
-    (run,) = map(db.load, Path("runs").iterdir())
-    assert [run.settings[name] for name in ("algo", "steps", "double", "lr")] == ["dqn", 10_000, False, 3e-4]
-    assert images == 2 and "95% interval" in html and html.count('class="db-chat"') == 3
+def without_a_kernel(notebook, **parameters):
+    """As `saved_outputs`, with papermill's own reading of `-p`, but in this process: a kernel takes ten seconds."""
+    book = nbformat.read(ROOT / "nbs" / f"{notebook}.ipynb", 4)
+    book.metadata.papermill = {}
+    for cell in book.cells:
+        cell.metadata.setdefault("tags", [])
+    typed = {name: _resolve_type(str(value)) for name, value in parameters.items()}
+    namespace, shown = {"__name__": "__main__"}, []
+    for cell in parameterize_notebook(book, typed, kernel_name="python3", language="python").cells:
+        body = ast.parse(cell.source).body if cell.cell_type == "code" else []
+        last = body.pop().value if body and isinstance(body[-1], ast.Expr) else ast.parse("None").body[0].value
+        exec(compile(ast.Module(body, []), notebook, "exec"), namespace)
+        shown.append(eval(compile(ast.Expression(last), notebook, "eval"), namespace))
+    images = [value._repr_png_() for value in shown if hasattr(value, "_repr_png_")]
+    return len(images), "".join(value._repr_html_() or "" for value in shown if hasattr(value, "_repr_html_"))
 
-    saved_outputs("evaluate", run=run.path, split="dev", dialogues=20, noise=0.1, out_dir="noisy")
+
+def test_train_own_code_then_evaluate_then_explore(multiwoz):
+    Path("mine.py").write_text(EXAMPLE)
+    own = {"algo": "mine.py:HuberDQN", "reward": "mine.py:impatient", "callbacks": "mine.py:announce"}
+    typed = {"steps": "1e4", "double": "false", "lr": "3e-4", "preset": "smoke", "delta": 0.3}
+    done = papermill("train", task="MultiWOZ", data=multiwoz, **own, **typed)
+    assert done.returncode == 0, done.stderr[-3000:]
+    (run,), (images, html) = map(db.load, Path("runs").iterdir()), saved_outputs()
+    assert [run.settings[name] for name in ("steps", "double", "lr", "delta")] == [10_000, False, 3e-4, 0.3]
+    assert images == 2 and "95% interval" in html and html.count('class="db-chat"') == 3
+    assert own.keys() <= run.config["code"].keys() and db.evaluate(run, dialogues=50).summary == run.result
+
+    without_a_kernel("evaluate", run=run.path, split="dev", dialogues=20, noise=0.1, out_dir="noisy")
     played = json.loads(Path("noisy/result.json").read_text())
     assert (played["dialogues"], played["noise"], played["split"]) == (20, 0.1, "dev")
-    _, html = saved_outputs("evaluate", transcripts="noisy/transcripts.jsonl", task="multiwoz", data=multiwoz)
+    _, html = without_a_kernel("evaluate", transcripts="noisy/transcripts.jsonl", task="multiwoz", data=multiwoz)
     assert f"Success {played['success']:.3f}" in html
+    assert "Success 0.000" in without_a_kernel("evaluate", agent="mine.py:FirstAllowed", dialogues=10)[1]
 
-    images, html = saved_outputs("explore")
+    images, html = without_a_kernel("explore")
     assert images == 2 and "db-chat" in html and len(list(Path("runs").iterdir())) == 1
 
 
-def test_own_code_from_a_file():
-    Path("mine.py").write_text(EXAMPLE)
-    own = {"algo": "mine.py:HuberDQN", "reward": "mine.py:impatient", "callbacks": "mine.py:announce"}
-    saved_outputs("train", preset="smoke", delta=0.3, run_dir="mine", **own)
-    run = db.load("mine")
-    assert run.settings["delta"] == 0.3 and own.keys() <= run.config["code"].keys()
-    assert db.evaluate(run, dialogues=50).summary == run.result
-    assert "Success 0.000" in saved_outputs("evaluate", agent="mine.py:FirstAllowed", dialogues=10)[1]
+def test_a_misspelt_parameter_fails_the_command():
+    done = papermill("train", seeed=3)
+    assert done.returncode != 0 and "Did you mean 'seed'?" in done.stderr and not Path("runs").exists()
 
 
 @pytest.mark.parametrize(
-    ("parameters", "message"),
+    ("notebook", "parameters", "message"),
     [
-        ({"seeed": 3}, "Did you mean 'seed'?"),
-        ({"steps": -5}, "greater than 0"),
-        ({"device": f"cuda:{torch.cuda.device_count()}" if torch.cuda.is_available() else "cuda"}, "one of: auto, cpu"),
+        ("train", {"steps": -5}, "greater than 0"),
+        (
+            "train",
+            {"device": f"cuda:{torch.cuda.device_count()}" if torch.cuda.is_available() else "cuda"},
+            "one of: auto, cpu",
+        ),
+        ("evaluate", {"noyse": 0.1}, "Did you mean 'noise'"),
+        ("compare", {"seeds": 5}, "not a count"),
+        ("compare", {"lr": "[1e-3, fast]"}, "Setting lr is 'fast'"),
     ],
 )
-def test_a_bad_parameter_fails_before_training(parameters, message):
-    done = papermill("train", **parameters)
-    assert done.returncode != 0 and message in done.stderr and not Path("runs").exists()
+def test_a_bad_parameter_fails_before_any_work(notebook, parameters, message):
+    with pytest.raises(db.DialogbenchError, match=message):
+        without_a_kernel(notebook, **parameters)
+    assert not Path("runs").exists()

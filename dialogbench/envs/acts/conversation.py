@@ -59,7 +59,7 @@ class Conversation:
     def copy(self) -> Self:
         """A branch that goes on independently. Branches share a lexicon, which only ever grows."""
         other, dialogues = copy.copy(self), copy.copy(self._dialogues)
-        dialogues.states = self._dialogues.states.copy()
+        dialogues.states = dialogues.states.view(np.uint8).copy().view(dialogues.states.dtype)  # not field by field
         other._dialogues, other._recorder = dialogues, copy.copy(self._recorder)
         other._recorder.turns = list(self._recorder.turns)
         return other

@@ -25,9 +25,13 @@ System = str | Callable[[Array, Array], Any]
 """A scripted system's name, or a function from observations and masks to actions."""
 
 # %% ../../../nbs/envs/acts/08_recording.ipynb #66b3357c
+_field: Any = np.void.__getitem__
+"""A record's own `[]` is written in Python, and took a fifth of an evaluation's time."""
+
+
 def spelt(dialogues: Dialogues, items: Record) -> list[list[str]]:
     """One of a dialogue's lists, as acts."""
-    return spell_acts(dialogues.lexicon, items["at"][: items["n"]].tolist())
+    return spell_acts(dialogues.lexicon, _field(items, "at")[: _field(items, "n")].tolist())
 
 
 def slot_values(dialogues: Dialogues, state: Record, field: str) -> dict[str, dict[str, str]]:
@@ -50,8 +54,8 @@ class Recorder:
     def note(self, state: Record, reward: float) -> None:
         """Add the turn that was just played."""
         turn: dict[str, Any] = {
-            "sys": spelt(self.dialogues, state["reply"]),
-            "usr": spelt(self.dialogues, state["said"]),
+            "sys": spelt(self.dialogues, _field(state, "reply")),
+            "usr": spelt(self.dialogues, _field(state, "said")),
         }
         if self.dialogues.settings.noise:
             turn["understood"] = spelt(self.dialogues, state["understood"])
