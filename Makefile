@@ -3,9 +3,11 @@ BIN := .venv/bin
 # Extra papermill flags for `make train`, such as ARGS="-p algo ppo".
 ARGS ?=
 REPORTS := report-simulator report-dqn report-learners report-users report-own-domain report-pairs report-sgd report-tree
+REPORTS += report-text report-teams report-crossplay report-memory
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: setup train lab export docs test compile lint check-export notebooks pytest bench reports $(REPORTS)
+.PHONY: setup train lab export docs public-names fixtures test compile lint check-export notebooks pytest
+.PHONY: bench reports report-index report-cuda $(REPORTS)
 
 setup: .venv/.all
 
@@ -21,9 +23,16 @@ export: .venv/.all
 docs: .venv/.all
 	$(BIN)/python -m scripts.settings_page > docs/settings.md
 
+public-names: .venv/.all
+	$(BIN)/python -m scripts.public_names > tests/public_names.txt
+
+fixtures: .venv/.all
+	$(BIN)/python -m scripts.write_fixtures
+
+# The notebooks run beside pytest, so that no core waits for the other's last test.
 test: .venv/.all
 	$(MAKE) -j 2 compile lint check-export
-	$(MAKE) notebooks pytest
+	$(MAKE) -j 2 pytest notebooks
 
 lint: .venv/.all
 	$(BIN)/ruff check . && $(BIN)/ruff format --check .
@@ -40,10 +49,11 @@ check-export: .venv/.all
 
 # The simulators are compiled first, so that two workers do not both do it.
 compile: .venv/.all
+	$(BIN)/python -m compileall -q dialogbench
 	$(BIN)/python -c "import dialogbench; dialogbench.make(); dialogbench.make_pettingzoo().reset(); dialogbench.make('tree')"
 
 notebooks: .venv/.all
-	OMP_NUM_THREADS=1 $(BIN)/nbdev_test --n_workers 2
+	OMP_NUM_THREADS=1 $(BIN)/nbdev_test --n_workers 1
 
 pytest: .venv/.all
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
@@ -51,18 +61,25 @@ pytest: .venv/.all
 bench: .venv/.all
 	$(BIN)/python -m scripts.bench
 
+# The index is made from the other reports. `report-cuda` needs a GPU, and is left out.
 reports: $(REPORTS) bench
+	$(MAKE) report-index
 
-$(REPORTS): .venv/.all
+$(REPORTS) report-index report-cuda: .venv/.all
 	$(BIN)/python -m scripts.$(subst -,_,$@)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
+# pip would compile the bytecode on one core. Some packages hold files for other Pythons, which do not compile.
+BYTECODE := $(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
+
 .venv/.core: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet -c constraints.txt -e .
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e .
+	$(BYTECODE)
 	touch $@
 
 .venv/.all: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[all]"
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e ".[all]"
+	$(BYTECODE)
 	touch .venv/.core $@

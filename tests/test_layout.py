@@ -1,12 +1,14 @@
 """The shape of the package."""
 
 import ast
+import runpy
 import subprocess
 import sys
 
 from conftest import ROOT
 
 import dialogbench as db
+from scripts import report_index
 
 LAYERS = ["core", "data", "envs", "nets", "algos", "runs", "views"]
 UNKNOWN_TO = {
@@ -48,6 +50,10 @@ def test_every_public_name_is_documented():
     assert all(getattr(db, name).__doc__ for name in db.__all__)
 
 
-def test_the_settings_page_is_current():
-    written = subprocess.check_output([sys.executable, "-m", "scripts.settings_page"], cwd=ROOT, text=True)
-    assert written == (ROOT / "docs/settings.md").read_text(), "run: make docs"
+def test_the_settings_page_is_current(capsys):
+    runpy.run_module("scripts.settings_page", run_name="__main__")
+    assert capsys.readouterr().out == (ROOT / "docs/settings.md").read_text(), "run: make docs"
+
+
+def test_the_index_of_reports_is_current():
+    assert report_index.page() == (ROOT / "reports/README.md").read_text(), "run: make report-index"

@@ -50,5 +50,5 @@ def require(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise DialogbenchError(
-            f'{module} cannot be imported ({error}). In the dialogbench folder, run: pip install ".[{extra}]"'
+            f'{module} cannot be imported ({error}). Run: pip install "dialogbench[{extra}]"'
         ) from None

@@ -1,0 +1,64 @@
+"""Everything that a user's program may call, as `tests/public_names.txt` lists it."""
+
+import ast
+import dataclasses
+import importlib
+import inspect
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+
+import dialogbench as db
+from dialogbench.core.command import NOTEBOOKS
+
+ROOT = Path(__file__).parent.parent
+
+
+def _signature(function: Any) -> str:
+    """Without annotations, which can change without harm."""
+    parameters = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters if p.name[0] != "_"]))
+
+
+def _described(name: str, thing: Any) -> Iterator[str]:
+    if not isinstance(thing, type):
+        yield name + (_signature(thing) if callable(thing) else "")
+        return
+    ours = [kind for kind in thing.__mro__ if kind.__module__.startswith("dialogbench")]
+    built = "__init__" in vars(thing) or issubclass(thing, tuple)
+    yield name + (_signature(thing) if built else "") + "".join(f" < {kind.__name__}" for kind in ours[1:2])
+    fields = [field.name for field in dataclasses.fields(thing)] if dataclasses.is_dataclass(thing) else []
+    for member in sorted({*vars(thing), *fields, *getattr(thing, "model_fields", ())} - {"model_config"}):
+        if member[0] != "_":
+            part = getattr(thing, member, None)
+            yield f"{name}.{member}" + (_signature(part) if inspect.isroutine(part) else "")
+
+
+def _assigned(source: str) -> dict[str, ast.expr]:
+    assignments = [node for node in ast.parse(source).body if isinstance(node, ast.Assign)]
+    return {ast.unparse(node.targets[0]): node.value for node in assignments}
+
+
+def public_names() -> Iterator[str]:
+    """The package's names, those that its modules export, the notebooks' parameters and Gymnasium's ids."""
+    offered = [getattr(db, name) for name in db.__all__]
+    for name, thing in zip(db.__all__, offered, strict=True):
+        yield from _described(f"db.{name}", thing)
+    for path in sorted((ROOT / "dialogbench").glob("*/**/[!_]*.py")):
+        module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
+        for name in ast.literal_eval(_assigned(path.read_text(encoding="utf-8"))["__all__"]):
+            if (thing := getattr(importlib.import_module(module), name)) not in offered:
+                yield from _described(f"{module}.{name}", thing)
+    for notebook in NOTEBOOKS:
+        for cell in json.loads((ROOT / "nbs" / f"{notebook}.ipynb").read_bytes())["cells"]:
+            if "parameters" in cell["metadata"].get("tags", ()):
+                names = _assigned("".join(cell["source"]))
+                yield from (f"{notebook}.ipynb -p {name}" for name in names if name[0] != "_")
+    yield from sorted(name for name in gymnasium.registry if name.startswith("dialogbench/"))
+
+
+if __name__ == "__main__":
+    print(*public_names(), sep="\n")

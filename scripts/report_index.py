@@ -1,0 +1,92 @@
+"""`reports/README.md`. Every figure on it is read from a table of another report, so none can drift from its source."""
+
+import re
+from itertools import groupby
+from typing import NamedTuple
+
+from scripts.reporting import ROOT, table
+
+REPORTS = ROOT / "reports"
+
+
+def cell(report: str, heading: str, row: str, column: str) -> str:
+    """From the first table under `heading` that has `column`: the row whose cells begin with `row`."""
+    text = (REPORTS / f"{report}.md").read_text(encoding="utf-8")
+    lines = text[text.index(f"# {heading}") :].splitlines()
+    for in_table, group in groupby(lines, lambda line: line.startswith("|")):
+        header, *rows = ([part.strip() for part in line.strip("|").split("|")] for line in group)
+        for cells in rows if in_table and column in header else ():
+            if " | ".join([*cells, ""]).startswith(f"{row} | "):
+                return cells[header.index(column)]
+    raise SystemExit(f"reports/{report}.md has no row {row!r} with a column {column!r} under {heading!r}.")
+
+
+class Headline(NamedTuple):
+    """A result, and a floor from the same column. Each is a row's leading cells; `published` may be a column."""
+
+    family: str
+    report: str
+    heading: str
+    column: str
+    ours: str
+    floor: str
+    published: str = "none is comparable"
+
+    def row(self) -> list[str]:
+        """Its line in the index."""
+        ours, floor = (
+            f"{row.split(' | ')[-1]}: {cell(self.report, self.heading, row, self.column)}" for row in self[4:6]
+        )
+        own = self.published == "published"
+        published = cell(self.report, self.heading, self.ours, self.published) if own else self.published
+        return [self.family, self.column, ours, floor, published, f"[{self.report}]({self.report}.md)"]
+
+
+_BY_SEED, _PAIRED = "success by seed", "Learned user, learned system"
+HEADLINES = [
+    Headline("acts: MultiWOZ, `strict`", "learners", "`strict`", _BY_SEED, "`dqn`", "random (scripted)"),
+    Headline("acts: MultiWOZ, `convlab2`", "learners", "`convlab2`", _BY_SEED, "`dqn`", "random (scripted)"),
+    Headline(
+        "acts: `convlab2` without our mask and reward",
+        "learners",
+        "Without the mask",
+        _BY_SEED,
+        "`ppo` `mask=False` `reward=evaluator`",
+        "`mle` `mask=False`",
+        "published",
+    ),
+    Headline("acts: Schema-Guided Dialogue", "sgd", "With the agenda user", _BY_SEED, "`ppo`", "random (scripted)"),
+    Headline(
+        "pairs: MultiWOZ, both learned", "pairs", _PAIRED, _BY_SEED, "MADPL", "cloned pair", "none could be checked"
+    ),
+    Headline(
+        "tree: German reimburse",
+        "tree",
+        "On the test text",
+        "success, by seed",
+        "German reimburse | DQN",
+        "German reimburse | paper's baseline",
+        "0.77, but on its training text and by another measure",
+    ),
+]
+
+
+def page() -> str:
+    """The headlines, and then every report with its target."""
+    listed = []
+    for path in sorted(set(REPORTS.glob("*.md")) - {REPORTS / "README.md"}):
+        if not (found := re.match(r"# (.*)\n\nWritten by (`make [\w-]+`)", path.read_text(encoding="utf-8"))):
+            raise SystemExit(f"{path} does not say which make target writes it.")
+        listed.append([f"[{found[1]}]({path.name})", found[2]])
+    parts = [
+        "# Reports",
+        "Written by `make report-index` from the reports below. Each of those gives its seeds, versions and hardware. "
+        "A floor is a script or a clone, on the same goals.",
+        table(["family", "figure", "ours", "floor", "published", "report"], [each.row() for each in HEADLINES]),
+        table(["report", "written by"], listed),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+if __name__ == "__main__":
+    (REPORTS / "README.md").write_text(page(), encoding="utf-8")

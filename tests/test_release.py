@@ -1,0 +1,110 @@
+"""What a release promises: it installs, its names stay, and what it stored still opens."""
+
+import importlib.metadata
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tomllib
+from pathlib import Path
+
+import pytest
+from conftest import ROOT
+from packaging.requirements import Requirement
+
+import dialogbench as db
+from dialogbench.runs.registry import TASKS
+from scripts.public_names import public_names
+from scripts.write_fixtures import FIXTURES
+
+STORED = sorted(config.parent for config in FIXTURES.glob("*/*/config.json"))
+
+
+def test_the_public_names_are_those_listed():
+    listed, found = (ROOT / "tests/public_names.txt").read_text().splitlines(), list(public_names())
+    assert not [line for line in listed if line not in found], "a released name must go on working as it did"
+    assert found == listed, "if these are meant to be public for good, run: make public-names"
+
+
+def test_every_family_has_a_stored_run():
+    def family(task):
+        return TASKS[task].algorithms
+
+    assert {family(db.load(folder).settings["task"]) for folder in STORED} == set(map(family, TASKS))
+
+
+@pytest.mark.filterwarnings("ignore:.*begun by other dialogbench code")
+@pytest.mark.parametrize("folder", STORED, ids=lambda folder: f"{folder.parent.name}-{folder.name}")
+def test_a_stored_run_opens_whole_and_goes_on(folder):
+    run = db.load(shutil.copytree(folder, "run"), "cpu")
+    result, metrics, stored = run.result, run.metrics, run.dialogues
+    assert result == json.loads((folder / "result.json").read_text()) and db.show(run)._repr_html_()
+    assert len(metrics) == len((folder / "metrics.jsonl").read_text().splitlines())
+    assert len(stored) == result["dialogues"] and run.agent(checkpoint="last").step == result["steps"]
+    again, headline = db.evaluate(run, dialogues=len(stored)), run._task().ranking[0]
+    assert again.summary["fingerprint"] == result["fingerprint"]
+    assert again.summary[headline] == pytest.approx(result[headline], abs=1e-3)
+    assert [d.get("turns") for d in again.dialogues] == [d.get("turns") for d in stored]
+    settings = run.settings | {"run_dir": "run", "steps": 2 * result["steps"]}
+    longer = db.train(**settings | ({"reward": None} if run.spec.user else {}))  # a pair has rewards of its own
+    assert longer.result["steps"] > result["steps"] and longer.metrics[: len(metrics)] == metrics
+
+
+def call(*command, cwd=None):
+    outside = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "VIRTUAL_ENV")}
+    done = subprocess.run(command, cwd=cwd, env=outside, capture_output=True, text=True)
+    assert done.returncode == 0, (done.stdout + done.stderr)[-3000:]
+    return done.stdout
+
+
+def needed(requirements, extras, found):
+    """The installed distributions that `requirements` pull in."""
+    for wanted in map(Requirement, requirements):
+        applies = not wanted.marker or any(wanted.marker.evaluate({"extra": extra}) for extra in ["", *extras])
+        if applies and (key := (wanted.name.lower(), *sorted(wanted.extras))) not in found:
+            found[key] = importlib.metadata.distribution(wanted.name)
+            needed(found[key].requires or (), wanted.extras, found)
+    return found.values()
+
+
+def new_environment(folder):
+    """It holds the core dependencies and nothing else. To save minutes they are links to ours, not new downloads."""
+    call(sys.executable, "-m", "venv", "--without-pip", folder)
+    site = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
+    for distribution in needed(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"], (), {}):
+        for name in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
+            if not (site / name).exists():
+                (site / name).symlink_to(distribution.locate_file(name))
+    return site
+
+
+def test_a_wheel_and_a_git_url_install_and_train_without_extras(tmp_path):
+    """Both must install the same files, so training with one speaks for the other. pip fetches the build backend."""
+    source, pip = tmp_path / "source", [sys.executable, "-m", "pip", "--disable-pip-version-check"]
+    for name in ("dialogbench", "nbs"):
+        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, source)
+    for words in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--no-verify", "-m", "Test"]):
+        call("git", "-c", "user.name=test", "-c", "user.email=test@localhost", *words, cwd=source)
+    call(*pip, "wheel", "--no-deps", "--wheel-dir", "dist", source)
+    (wheel,), installed = Path("dist").glob("*.whl"), []
+    for name, origin in {"git": f"git+{source.as_uri()}", "wheel": wheel}.items():
+        site, programs = new_environment(tmp_path / name), tmp_path / name / "bin"
+        told = call(*pip, "--python", programs / "python", "install", "--no-compile", origin)
+        assert told.splitlines()[-1] == f"Successfully installed dialogbench-{db.__version__}"
+        assert "No broken requirements" in call(*pip, "--python", programs / "python", "check")
+        files = [path for path in (site / "dialogbench").rglob("*") if path.is_file()]
+        installed.append({path.relative_to(site): path.read_bytes() for path in files})
+        call(programs / "dialogbench", "init", f"from-{name}")
+        assert {path.stem for path in Path(f"from-{name}").iterdir()} == {p.stem for p in ROOT.glob("nbs/*.ipynb")}
+        assert not {"nbdev", "fastcore", "transformers", "dask", "lark", "jupyterlab"} & {*os.listdir(site)}
+    shipped = {path.relative_to(source) for path in (source / "dialogbench").rglob("*") if path.is_file()}
+    assert installed[0] == installed[1] and shipped < installed[0].keys()
+    shutil.rmtree(source)
+    flags = ["-p", "algo", "DQN", "-p", "preset", "smoke"]
+    call(programs / "python", "-m", "papermill", "train.ipynb", "out.ipynb", *flags, cwd="from-wheel")
+    (run,) = map(db.load, Path("from-wheel/runs").iterdir())
+    assert run.result["steps"] == 4096 and "95% interval" in Path("from-wheel/out.ipynb").read_text()
