@@ -89,6 +89,8 @@ def test_finished_folders_give_the_same_rows(swept):
     assert db.compare(named, threshold=0.1).rows == swept.rows
     shutil.copytree(swept.path.parent, "found")
     (next(Path("found").glob("*seed1*-2000steps")) / "result.json").unlink()
+    older = next(Path("found").glob("*seed0*-4000steps")) / "config.json"
+    older.write_text(older.read_text().replace('"weight_decay": 0.0,', ""))  # as if that setting came later
     found = db.compare("found")
     assert sorted(row["seeds"] for row in found.rows) == [1, 2, 2] and "left out" in found.flags[0]
     assert all(row["arm"].startswith("mle ") and "lr=" in row["arm"] for row in found.rows)

@@ -66,14 +66,14 @@ def grid(settings: Mapping[str, Any]) -> list[dict[str, Any]]:
 def recipe(run: Run) -> dict[str, Any]:
     """What a run shares with the other seeds of its arm."""
     own = {name: value for name, value in run.settings.items() if name == "steps" or name not in ("seed", *FREE)}
-    code = {name: value for name, value in run.config.get("code", {}).items() if name in ("algo", "reward")}
-    return own | {f"own {name}": value for name, value in code.items()} | {"init": bool(run.settings.get("init"))}
+    code = {f"own {name}": run.config.get("code", {}).get(name) for name in ("algo", "reward")}
+    return own | code | {"init": bool(run.settings.get("init"))}
 
 
 def differing(recipes: Sequence[Mapping[str, Any]]) -> list[str]:
-    """The names whose values are not all equal."""
-    names = dict.fromkeys(name for each in recipes for name in each)
-    return [name for name in names if any(each.get(name) != recipes[0].get(name) for each in recipes)]
+    """The names whose values are not all equal. A run from before a setting existed has no say in it."""
+    values = {name: [other[name] for other in recipes if name in other] for each in recipes for name in each}
+    return [name for name, found in values.items() if found.count(found[0]) < len(found)]
 
 
 def _split(runs: Iterable[Run], key: Callable[[Run], Any]) -> list[list[Run]]:
@@ -87,11 +87,17 @@ def _repeats_a_seed(runs: Sequence[Run]) -> bool:
     return len({run.settings.get("seed") for run in runs}) < len(runs)
 
 
+def _alike(runs: Sequence[Run]) -> list[list[Run]]:
+    varied = differing([recipe(run) for run in runs])
+    return _split(runs, lambda run: [recipe(run).get(name) for name in varied])
+
+
 def by_settings(runs: Sequence[Run]) -> dict[str, list[Run]]:
     """Runs in arms, each named by its algorithm and by what sets it apart from others of that algorithm."""
     groups = []
-    for group in _split(runs, lambda run: [recipe(run), run.config.get("data")]):
-        groups += _split(group, lambda run: run.config.get("code")) if _repeats_a_seed(group) else [group]
+    for kind in _split(runs, lambda run: [run.settings["algo"], run.settings["task"], run.config.get("data")]):
+        for group in _alike(kind):
+            groups += _split(group, lambda run: run.config.get("code")) if _repeats_a_seed(group) else [group]
     arms: dict[str, list[Run]] = {}
     for group in groups:
         own = recipe(group[0])

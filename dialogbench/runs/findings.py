@@ -42,10 +42,11 @@ def one_fingerprint(summaries: Sequence[tuple[str, Mapping[str, Any]]]) -> None:
                 for key in ("task", "protocol", "protocol_version", "split", "user", "noise", "dialogues")
                 if theirs.get(key) != summary.get(key)
             ]
+            which = f"The seeds of {name!r}" if name == first else f"{first!r} and {name!r}"
             raise DialogbenchError(
-                f"{first!r} and {name!r} have different fingerprints, and cannot share a column: "
+                f"{which} have different fingerprints, and cannot share a column: "
                 f"{'; '.join(told) or 'their data, goals or rules differ'}. Compare them apart, or test them alike, "
-                'as with test_on={"user": "standard", "noise": 0}.'
+                'by naming one user or noise in test_on, as in {"user": "standard"}.'
             )
 
 # %% ../../nbs/runs/44_findings.ipynb #ec0cda87
@@ -140,13 +141,13 @@ _AIDS = {"mask": r"mask", "reward": r"reward|_cost$", "budget": r"^(|clone_|pret
 def flags(arms: Mapping[str, Contender]) -> list[str]:
     """A sentence for each way in which the trained arms are not on equal terms."""
     trained = {name: arm for name, arm in arms.items() if arm.runs}
-    usual = {"clone_steps": 0, "pretrain_steps": 0, "own reward": None}
+    usual = {"clone_steps": 0, "pretrain_steps": 0}
     terms = {name: usual | recipe(a.runs[0]) | {"grid points": len(a.grid) or 1} for name, a in trained.items()}
     told = []
     for key in differing(list(terms.values())):
         values = {name: own[key] for name, own in terms.items() if key in own}
         aid = next((aid for aid, pattern in _AIDS.items() if re.search(pattern, key)), None)
-        if aid and len(set(map(repr, values.values()))) > 1:
+        if aid:
             told.append(f"The arms differ in {aid}: {key} is {', '.join(f'{v} in {n}' for n, v in values.items())}.")
     if len({run.config.get("code", {}).get("dialogbench") for a in trained.values() for run in a.runs}) > 1:
         told.append("The runs were trained with different versions of dialogbench's code.")

@@ -11,6 +11,7 @@ import json
 import os
 import traceback
 from collections.abc import Generator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -61,7 +62,8 @@ def _trial(arm: str, point: dict[str, Any], given: Mapping[str, Any], seed: int,
     folder = Path(sweep.runs_dir).expanduser().resolve() / (folder_for(plan).name.removesuffix(budget) + budget)
     settings |= {"run_dir": str(folder), "threads": plan.run.threads}
     settings |= {"device": str(settings.get("device") or "auto").strip().lower()}
-    return Trial(arm, point, settings | ({} if "algo" in plan.code else {"algo": plan.run.algo}), plan, folder)
+    settings |= {} if "algo" in plan.code else {"algo": plan.run.algo}
+    return Trial(arm, point, settings, replace(plan, start=None), folder)  # a worker reads its own first weights
 
 
 def plan_trials(arms: Mapping[str, Mapping[str, Any]], seeds: Sequence[int], sweep: SweepSettings) -> list[Trial]:

@@ -8,6 +8,7 @@ __all__ = ['Comparison', 'compare']
 # %% ../../nbs/views/41_compare.ipynb #913c4dbd
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +39,7 @@ def _tables(found: Findings, grid: Sequence[Row]) -> list[Table]:
     beside = [name for name in BESIDE if name in rows[0] and name != found.metric]
     scores = Table(
         "Scores",
-        f"Means on {found.goals:,} goals, with 95% bootstrap intervals over seeds and goals.",
+        f"Means on {found.goals:,} distinct goals, with 95% bootstrap intervals over seeds and goals.",
         ["arm", "seeds", metric, *(name.replace("_", " ") for name in beside)],
         [
             [row["arm"], _number(row["seeds"] or None), _interval(row, found.metric)]
@@ -84,9 +85,10 @@ def label(name: str) -> str:
 def _draw_scores(found: Findings) -> Plot:
     figure, metric = Plot(figsize=(7, 0.9 + 0.36 * len(found.rows)), layout="constrained"), found.metric
     axes = figure.add_subplot()
+    colours = cycle(PALETTE)  # as in the curves, which a baseline does not have
     for place, row in enumerate(found.rows):
-        colour, seeds = PALETTE[place % 8], found.by_seed[row["arm"]]
-        axes.plot([row[f"{metric}_low"], row[f"{metric}_high"]], [place] * 2, color=colour, linewidth=6, alpha=0.35)
+        colour, seeds = next(colours) if row["seeds"] else "dimgrey", found.by_seed[row["arm"]]
+        axes.hlines(place, row[f"{metric}_low"], row[f"{metric}_high"], color=colour, linewidth=6, alpha=0.35)
         axes.plot(seeds, [place] * len(seeds), "|", color=colour, markersize=12)
         axes.plot(row[metric], place, "o", color=colour)
     axes.set_yticks(range(len(found.rows)), [plain(label(row["arm"])) for row in found.rows])
@@ -97,9 +99,8 @@ def _draw_scores(found: Findings) -> Plot:
 
 
 def _figures(found: Findings, arms: Mapping[str, Contender]) -> dict[str, Figure]:
-    """An arm has one colour throughout, which is why a baseline gets an empty curve."""
-    names = [label(name) for name in arms] if len(set(map(label, arms))) == len(arms) else list(arms)
-    logs: dict[str, Any] = {n: [run.metrics for run in a.runs] for n, a in zip(names, arms.values(), strict=True)}
+    short = label if len(set(map(label, arms))) == len(arms) else str
+    logs: dict[str, Any] = {short(name): [run.metrics for run in arm.runs] for name, arm in arms.items() if arm.runs}
     curve, figures = f"dev {found.metric}", dict[str, Figure](scores=_draw_scores(found))
     if any(curve in figure_names(rows) for group in logs.values() for rows in group):
         for x in ("steps", "seconds"):
@@ -120,8 +121,10 @@ def _origin(arms: Mapping[str, Contender]) -> str:
 def _report(
     tables: Sequence[Table], figures: Mapping[str, Figure], warnings: Sequence[str], arms: Mapping[str, Contender]
 ) -> str:
-    notes = dict.fromkeys(said for a in arms.values() for test in a.tests for said in test.summary.get("notes", ()))
-    runs = [[n, str(run.settings.get("seed")), run.path.name] for n, arm in arms.items() for run in arm.runs]
+    own = {name: [said for t in arm.tests for said in t.summary.get("notes", ())] for name, arm in arms.items()}
+    owners = {said: [name for name in own if said in own[name]] for notes in own.values() for said in notes}
+    notes = [f"For {', '.join(names)}: {said}" for said, names in owners.items()]
+    runs = [[n, str(r.settings.get("seed")), "/".join(r.path.parts[-2:])] for n, arm in arms.items() for r in arm.runs]
     parts = ["# Comparison", markdown(_origin(arms)), *(f"**Note:** {markdown(said)}" for said in [*warnings, *notes])]
     for each in tables:
         parts += [f"## {each.title}", markdown(each.about), each.as_markdown()]
