@@ -1,12 +1,15 @@
-"""Speed, on one core. Run it on an otherwise idle Linux machine."""
+"""Speed. Run it on an otherwise idle Linux machine."""
 
+import contextlib
+import multiprocessing
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,9 +20,10 @@ import torch
 import dialogbench as db
 from dialogbench.data.transcripts import write_records
 from scripts.report_own_domain import write_shop
-from scripts.reporting import MULTIWOZ, table, write
+from scripts.reporting import MULTIWOZ, SEEDS, table, write
 
 BATCH = 1024
+LEARNERS: list[dict[str, Any]] = [{"algo": "ppo"}, {"algo": "dqn"}]
 BUILD = """
 import re, sys, time
 import dialogbench as db
@@ -66,6 +70,56 @@ def turn_rates(run: Any, device: str) -> list[str]:
     return [f"`{world['protocol']}`", device, *(f"{rate:,.0f}" for rate in np.median(rounds, 0)), f"{share:.0%}"]
 
 
+def _turns_until(start: float, end: float, env: Any = None) -> int:
+    env, turns = env or db.make(**MULTIWOZ, num_envs=BATCH), 0
+    time.sleep(max(0, start - time.monotonic()))
+    while time.monotonic() < end:
+        env.step("rule")
+        turns += BATCH
+    return turns
+
+
+def scaling() -> list[list[str]]:
+    """Turns in the same second, each worker with an environment of its own. The arrangements take turns."""
+    envs = [db.make(**MULTIWOZ, num_envs=BATCH) for _ in range(2)]
+    with ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as processes, ThreadPoolExecutor(2) as threads:
+        ways: dict[str, Any] = {"one process": (processes, [None]), "two processes": (processes, [None] * 2)}
+        ways["two threads"] = threads, envs
+
+        def rate(pool: Any, own: list[Any]) -> int:
+            start = time.monotonic() + 0.3
+            return int(sum(pool.map(partial(_turns_until, start, start + 1), own)))
+
+        rates = np.median([[rate(*way) for way in ways.values()] for _ in range(6)][1:], 0)
+    return [[name, f"{each:,.0f}", f"{each / rates[0]:.2f}"] for name, each in zip(ways, rates, strict=True)]
+
+
+class _Reached(Exception):
+    pass
+
+
+def to_target(folder: Path, **settings: Any) -> list[str]:
+    """The first dev evaluation of each seed that reaches 0.95. The run is stopped there."""
+    firsts: dict[int, Mapping[str, Any]] = {}
+
+    def watch(seed: int, row: Mapping[str, Any], learner: object) -> None:
+        if row["kind"] == "dev" and row["success"] >= 0.95:
+            firsts[seed] = row
+            raise _Reached
+
+    for seed in SEEDS:
+        with contextlib.suppress(_Reached):
+            own = {"seed": seed, "run_dir": folder / str(seed), "callbacks": partial(watch, seed), "progress": False}
+            db.train(**MULTIWOZ, **settings, **own, device="cpu")
+    return [
+        " ".join(f"`{name}={value}`" for name, value in settings.items()),
+        *(
+            ", ".join(f"{firsts[s][key]:,.0f}" if s in firsts else "never" for s in SEEDS)
+            for key in ("seconds", "step")
+        ),
+    ]
+
+
 def workbench(run: Any) -> list[list[str]]:
     """The kernel's share of the wait; the browser adds its own."""
     write_records(run.path / "transcripts.jsonl", db.evaluate("random", **MULTIWOZ, dialogues=10_000).dialogues)
@@ -100,6 +154,8 @@ if __name__ == "__main__":
             db.train(protocol=protocol, run_dir=Path(scratch, protocol), **small) for protocol in ("strict", "convlab2")
         ]
         rates = [turn_rates(run, device) for device in ["cpu"] + ["cuda"] * torch.cuda.is_available() for run in runs]
+        cores = scaling()
+        learning = [to_target(Path(scratch, f"target{i}"), **settings) for i, settings in enumerate(LEARNERS)]
         waits = [*workbench(runs[0]), ["reading MultiWOZ, once in a kernel", f"{reading:.2f} s"]]
         builds = {rows: python(BUILD, write_shop(Path(scratch, "shop"), rows)).split() for rows in (10_000, 100_000)}
     write(
@@ -113,6 +169,14 @@ if __name__ == "__main__":
         + " CUDA is unmeasured."
         * (not torch.cuda.is_available()),
         table(["protocol", "device", "rule system", "network alone", "rollout", "rollout / network"], rates),
+        "### On two cores",
+        "The rule system under `strict`, with an environment for each process or thread; medians of 5 seconds.",
+        table(["", "turns a second", "times one process"], cores),
+        "## Training to a dev success of 0.95",
+        "MultiWOZ under `strict`, on one thread, with seeds 0, 1 and 2. Dev is evaluated after each tenth of the "
+        "budget. Seconds are those of the run's log: they count cloning, evaluations and checkpoints, but not the "
+        "imports or the reading of data. PPO clones nine tenths of dev, so its dev is the other 100 goals.",
+        table(["settings", "seconds by seed", "steps by seed"], learning),
         "## Starting",
         table(
             ["a fresh interpreter, to", "seconds"],
