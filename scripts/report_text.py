@@ -70,6 +70,12 @@ def batching() -> dict[str, Any]:
     return figures | {"same": sum(first == second for first, second in zip(*logs, strict=True))}
 
 
+def session_accuracy() -> float:
+    """That of the weights which the scorer kept."""
+    rows = db.load(FOLDER / "start").metrics
+    return float(max(row["held_out"] for row in rows if row["phase"] == "sessions" and "held_out" in row))
+
+
 def both(summary: Mapping[str, Any], protocol: str) -> str:
     """Inform and Success, in points."""
     return f"{100 * summary[f'{protocol}_inform']:.1f} / {100 * summary[f'{protocol}_success']:.1f}"
@@ -124,7 +130,7 @@ if __name__ == "__main__":
         "The `mttod` layout, on 1,000 test goals, with the supervised simulator frozen. There is one supervised "
         f"run, of seed 0, which took {start['cpu_seconds'] / 60:.1f} minutes with its scorers and its test. `dump` "
         "is given the true belief. Placeholders are per response. A lower sentence score and a higher session "
-        "score are better.",
+        f"score are better. The session scorer is weak: it gets {session_accuracy():.0%} of held-out pairs right.",
         table(["system", *COLUMNS], systems),
         "The human corpus cannot meet a simulator, so it is scored on its own dialogues:",
         table(["system", *COLUMNS], [row("`human`", scripted("human"))]),

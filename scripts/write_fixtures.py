@@ -14,6 +14,16 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "acts": _DQN,
     "pairs": {"algo": "madpl", "critic_hidden": 2, "hidden": 2, "clone_steps": 128, "demonstration_steps": 64},
     "tree": _DQN | {"task": "tree", "encoder": "ngrams", "max_steps": 20},
+    "text": {
+        "algo": "text_sl",
+        "task": "text",
+        "hidden": 8,
+        "layers": 1,
+        "steps": 16,
+        "user_steps": 16,
+        "scorer_steps": 0,
+        "max_exchanges": 2,
+    },
 }
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from functools import cache, lru_cache, partial
 from pathlib import Path
 
 from dialogbench.core.errors import DialogbenchError
-from dialogbench.core.files import PathLike, digest, read_bytes
+from dialogbench.core.files import PathLike, stamp
 from dialogbench.data.multiwoz import multiwoz_files, read_multiwoz
 from dialogbench.data.schema import TOWN, read_folder
 from dialogbench.data.text.corpus import Spoken
@@ -53,7 +53,7 @@ def _town() -> Corpus:
 
 
 @lru_cache(maxsize=2)
-def _multiwoz(folder: Path, stamp: object) -> Corpus:
+def _multiwoz(folder: Path, stamped: object) -> Corpus:
     game, paths = TextGame(read_multiwoz(folder)), multiwoz_files(folder)
     of_file = cache(lambda role: read_spoken(paths[role], game.formats, game.database))
 
@@ -73,4 +73,4 @@ def load_corpus(data: PathLike | None) -> Corpus:
     folder = Path(data).expanduser().resolve()
     if not folder.exists():
         raise DialogbenchError(f"`data` is {folder}, which does not exist.")
-    return _multiwoz(folder, digest([digest(read_bytes(path)) for path in multiwoz_files(folder).values()]))
+    return _multiwoz(folder, stamp(multiwoz_files(folder).values()))

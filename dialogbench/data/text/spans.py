@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../../nbs/data/text/00_spans.ipynb #6befd930
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
@@ -23,7 +24,8 @@ _TOKEN = re.compile(r"\d+[:.]\d+\w*|n't|'(?:s|m|d|ll|re|ve)\b|\w+?(?=n't)|\w+|[^
 
 def normalise(text: str) -> str:
     """A person's words as models read them. Brackets go, so that nobody can type a marker."""
-    text = re.sub(r"(\d) : (\d\d)\b", r"\1:\2", text.lower().replace("’", "'"))
+    text = unicodedata.normalize("NFC", text).lower().replace("’", "'")
+    text = re.sub(r"(\d) : (\d\d)\b", r"\1:\2", text)
     return " ".join(_TOKEN.findall(re.sub(r"\b(\d:\d\d)\b", r"0\1", text)))
 
 
