@@ -18,7 +18,7 @@ def megabytes(name: str) -> str:
 
 
 if __name__ == "__main__":
-    usual, rows = make_plan({}).learning.steps, []
+    usual, rows = make_plan({}).learning.steps, list[list[str]]()
 
     def note(row: Mapping[str, Any], learner: object) -> None:
         if row["kind"] == "dev":
