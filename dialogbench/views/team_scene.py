@@ -88,7 +88,7 @@ def _drawn(moment: Moment, focus: int | None) -> Iterator[str]:
     for k, at in enumerate(marks):
         square = f'x="{at.real - 7:.1f}" y="{at.imag - 7:.1f}" width="14" height="14" stroke="#222"'
         yield f'<rect {square} fill="{"#222" if covered[k] else "white"}"/>'
-        yield _label(at, k, "white" if covered[k] else "#222")
+        yield _label(at, k, "white" if covered[k] else "#222") if sensing else _label(at + 13 - 13j, k, "currentColor")
     for i, at in enumerate(team):
         ring = ' stroke="currentColor" stroke-width="2"' * (i == focus)
         yield _circle(at, 9 if sensing else RADIUS * scale, f'fill="{colour(i)}"{ring}') + _label(at, i, "white")
@@ -96,8 +96,8 @@ def _drawn(moment: Moment, focus: int | None) -> Iterator[str]:
 
 def scene_svg(moment: Moment, focus: int | None = None) -> str:
     """The world, with the messages of the agent in `focus` drawn strongest."""
-    key = "● sensor, with its field of view &nbsp; ■ covered target &nbsp; □ other target &nbsp; grey: obstacle"
-    key = (key if "sensors" in moment else "● agent &nbsp; □ landmark") + " &nbsp; ┈ goal &nbsp; → message"
+    key = "● sensor, with its field of view &nbsp; ■ covered target &nbsp; □ other target<br>grey: obstacle"
+    key = (key if "sensors" in moment else "● agent &nbsp; □ landmark") + " &nbsp; dotted: goal &nbsp; → message"
     frame = f'viewBox="0 0 {SIZE} {SIZE}" style="width:100%;max-width:{SIZE}px;border:1px solid #8885"'
     return f'<svg role="img" {frame}>{"".join(_drawn(moment, focus))}</svg><div class="db-acts">{key}</div>'
 
