@@ -50,7 +50,7 @@ check-export: .venv/.all
 # The simulators are compiled first, so that two workers do not both do it.
 compile: .venv/.all
 	$(BIN)/python -m compileall -q dialogbench
-	$(BIN)/python -c "import dialogbench; dialogbench.make(); dialogbench.make_pettingzoo().reset(); dialogbench.make('tree')"
+	$(BIN)/python -c "import dialogbench; dialogbench.make(); dialogbench.make_pettingzoo().reset(); dialogbench.make('tree'); [dialogbench.make(team).step('rule') for team in ('msmtc', 'cn')]"
 
 notebooks: .venv/.all
 	OMP_NUM_THREADS=1 $(BIN)/nbdev_test --n_workers 1

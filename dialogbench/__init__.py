@@ -21,6 +21,7 @@ _HOMES = {
     "algos.mle": ["MLE"],
     "algos.pg": ["PG"],
     "algos.ppo": ["PPO"],
+    "algos.tom2c": ["ToM2C"],
     "core.errors": ["DialogbenchError"],
     "data.drafting": ["draft_schema"],
     "runs.checking": ["check"],

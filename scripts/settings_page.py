@@ -8,6 +8,7 @@ from dialogbench.envs.text.settings import TextSettings
 from dialogbench.envs.tree.settings import TreeSettings
 from dialogbench.runs.plan import RunSettings
 from dialogbench.runs.registry import ALGORITHMS
+from dialogbench.runs.team_task import CoverageTask, NavigationTask
 from dialogbench.runs.tree_task import TreeTask
 from scripts.reporting import table
 
@@ -40,6 +41,12 @@ def presets(*algos: str) -> list[str]:
     ]
 
 
+def team_task(name: str, task: Any) -> list[str]:
+    """A team's task, and how it changes the learner's settings."""
+    presets = [f"The preset `{preset}` sets {listed(values)}" for preset, values in task.presets.items()]
+    return [f"## The task `{name}`", plain(task.Settings), f"Here `tom2c` has {listed(task.defaults)}", *presets]
+
+
 def side_by_side(*algos: str) -> str:
     """Related algorithms; an empty cell means that the algorithm lacks the setting."""
     groups = [ALGORITHMS[algo].Settings.model_fields for algo in algos]
@@ -69,6 +76,7 @@ if __name__ == "__main__":
         "`horizon` is unused here. For `text_sl`, a pretrained model lowers the default `lr`, to suit its layout.",
         side_by_side("text_sl", "text_rl"),
         *presets("text_sl", "text_rl"),
+        *(part for name, task in (("msmtc", CoverageTask), ("cn", NavigationTask)) for part in team_task(name, task)),
         "## Q-learning",
         "For `dqn`, `steps` defaults to 500000 in `town` and 300000 in `custom`. "
         "The preset `noisy` suits a user who is misheard, with `init` from a run without noise.",
@@ -80,5 +88,7 @@ if __name__ == "__main__":
         "## Both sides together",
         "`steps` counts exchanges. The presets are [the baselines](pairs.md#methods).",
         side_by_side("madpl", "crl", "iterdpl"),
+        "## Teams",
+        side_by_side("tom2c"),
         sep="\n\n",
     )

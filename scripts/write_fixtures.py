@@ -14,6 +14,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "acts": _DQN,
     "pairs": {"algo": "madpl", "critic_hidden": 2, "hidden": 2, "clone_steps": 128, "demonstration_steps": 64},
     "tree": _DQN | {"task": "tree", "encoder": "ngrams", "max_steps": 20},
+    "teams": {"algo": "tom2c", "task": "cn", "agents": 2, "targets": 2},
     "text": {
         "algo": "text_sl",
         "task": "text",

@@ -74,6 +74,8 @@ class Phase:
     """The batch: a fresh `Rollout`, a flat sample of demonstrations, None for `replay`, or one of the task's making."""
     size: int = 1
     """Steps of each episode in a rollout, or else examples in a batch."""
+    ranked: bool = True
+    """Whether dev scores choose among its checkpoints. If not, the latest is the best."""
 
 
 class LearnerSettings(Settings):
@@ -186,6 +188,10 @@ class Learner:
         """`(n,)` chances that the user is free, if the learner makes such a guess."""
         return None
 
+    def lesson(self, progress: float) -> Mapping[str, Any]:
+        """A curriculum: what the environment's `follow` is to be given before the next rollout."""
+        return {}
+
     def side(self, name: str) -> "Learner":
         """The learner as the `system` or, if it is two-sided, as the `user`."""
         return self
@@ -228,20 +234,27 @@ class Learner:
         """The share of the full learning rate to use."""
         return float(max(0.01, min(1.0, (1 - progress) / max(self.settings.anneal, 1e-9))))
 
-    def descend(self, optimizer: torch.optim.Optimizer, loss: Tensor, progress: float = 0.0) -> Tensor:
+    def descend(
+        self, optimizer: torch.optim.Optimizer, loss: Tensor, progress: float = 0.0, max_norm: float | None = None
+    ) -> Tensor:
         """One gradient step. Returns the gradient's norm before clipping."""
         optimizer.zero_grad()
         loss.backward()
-        return self.apply_gradients(optimizer, progress)
+        return self.apply_gradients(optimizer, progress, max_norm)
 
-    def apply_gradients(self, optimizer: torch.optim.Optimizer, progress: float = 0.0) -> Tensor:
+    def apply_gradients(
+        self, optimizer: torch.optim.Optimizer, progress: float = 0.0, max_norm: float | None = None
+    ) -> Tensor:
         """The second half of `descend`, for gradients that were gathered from several losses."""
         for group in optimizer.param_groups:
             group["lr"] = group.setdefault("initial_lr", group["lr"]) * self.rate_share(progress)
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        norm = nn.utils.clip_grad_norm_(parameters, self.settings.max_grad_norm)
-        optimizer.step()
+        norm = nn.utils.clip_grad_norm_(parameters, max_norm or self.settings.max_grad_norm)
+        self._step(optimizer, norm)
         return norm
+
+    def _step(self, optimizer: torch.optim.Optimizer, norm: Tensor) -> None:
+        optimizer.step()
 
     def weights(self) -> dict[str, Any]:
         """The state of every attribute that acting may need."""

@@ -6,8 +6,10 @@
 __all__ = ['Spec', 'Step']
 
 # %% ../../nbs/core/04_interfaces.ipynb #bac02c46
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -37,6 +39,10 @@ class Spec:
     text_width: int = 0
     annotated: bool = False
     """Whether the environment has `intents`, `hindsight` and a `report`."""
+    team: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    """For a team: the name and shape of each part of an agent's observation. The agents follow each other."""
+    any_size: bool = False
+    """Whether a policy may move to a team of another size."""
 
     @property
     def observations(self) -> int:
@@ -50,7 +56,17 @@ class Spec:
 
     def fits(self, other: "Spec") -> bool:
         """Whether a policy for one can play the other."""
-        return (self.observation_names, self.action_names) == (other.observation_names, other.action_names)
+        same = (self.observation_names, self.action_names) == (other.observation_names, other.action_names)
+        return same or (self.any_size and other.any_size)
+
+    def parts(self, obs: Any) -> dict[str, Any]:
+        """Views of a team's observations, as arrays or tensors: `(..., agents, *shape)` by name."""
+        edges = [0, *accumulate(math.prod(shape) for _, shape in self.team)]
+        each = obs.reshape(*obs.shape[:-1], self.observations // edges[-1], edges[-1])
+        return {
+            name: each[..., start:end].reshape(*each.shape[:-1], *shape)
+            for (name, shape), start, end in zip(self.team, edges, edges[1:], strict=False)
+        }
 
 # %% ../../nbs/core/04_interfaces.ipynb #9232791e
 class Step(NamedTuple):

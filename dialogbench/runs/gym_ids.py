@@ -14,6 +14,7 @@ from dialogbench.runs.registry import build_task
 
 if TYPE_CHECKING:
     from dialogbench.envs.pettingzoo import DialogueAEC
+    from dialogbench.envs.teams.parallel import TeamParallel
 
 # %% ../../nbs/runs/17_gym_ids.ipynb #0d743791
 def single(actions: str = "single", render_mode: None = None, **settings: Any) -> GymEnv:
@@ -26,8 +27,13 @@ def vector(actions: str = "single", render_mode: None = None, **settings: Any) -
     return GymVectorEnv(make(**settings), actions)
 
 # %% ../../nbs/runs/17_gym_ids.ipynb #376f3382
-def make_pettingzoo(task: str = "town", *, split: str = "train", **settings: Any) -> "DialogueAEC":
-    """A PettingZoo environment in which you play both the user and the system. `settings` are the task's."""
+def make_pettingzoo(task: str = "town", *, split: str = "train", **settings: Any) -> "DialogueAEC | TeamParallel":
+    """A PettingZoo environment in which you play user and system, or a whole team. `settings` are the task's."""
     from dialogbench.envs import pettingzoo
+    from dialogbench.envs.teams import parallel
 
-    return pettingzoo.DialogueAEC(build_task(task, settings).pair_env(1, 0, split=split))
+    built = build_task(task, settings)
+    if built.spec.team:
+        team: Any = built.env(1, 0, split)
+        return parallel.TeamParallel(team)
+    return pettingzoo.DialogueAEC(built.pair_env(1, 0, split=split))

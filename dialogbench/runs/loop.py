@@ -175,7 +175,7 @@ class Trainer:
         run, position = self.plan.run, self.position
         self._healthy_weights()
         check = self.plan.task.check(Agent(self.learner), run.eval_dialogues, run.eval_transcripts)
-        entry = [*(check.summary[name] for name in self.plan.task.ranking), position.step]
+        entry = [*(check.summary[name] if phase.ranked else 0 for name in self.plan.task.ranking), position.step]
         position.best = sorted([entry, *(old for old in position.best if old[-1] != position.step)], reverse=True)[
             : run.keep_best
         ]
@@ -183,7 +183,7 @@ class Trainer:
             self._save_weights()
         self._append(LOGS[1], [{"step": position.step} | dialogue for dialogue in check.dialogues])
         self._log("dev", phase, check.summary)
-        return float(entry[0])
+        return float(check.summary[self.plan.task.ranking[0]])
 
     def _update(self, phase: Phase, progress: float) -> int:
         """One batch; returns its size in steps."""
@@ -192,6 +192,8 @@ class Trainer:
             batch, steps = self.collector.batch(phase)
         elif phase.source == "rollouts":
             steps *= self.collector.env.num_envs
+            if lesson := self.learner.lesson(progress):
+                self.collector.env.follow(**lesson)
             sides = [self.learner, self.learner.side("user")] if self.learner.two_sided else [self.learner]
             batch = self.collector.collect(*(partial(side.explore, progress=progress) for side in sides), phase.size)
         elif phase.source == "demonstrations":

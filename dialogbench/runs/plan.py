@@ -20,6 +20,7 @@ from dialogbench.core.errors import DialogbenchError, choose, located, unknown
 from dialogbench.core.files import digest
 from dialogbench.core.interfaces import Spec
 from dialogbench.core.settings import Settings, setting
+from dialogbench.nets.team import TeamShape
 from dialogbench.runs.agent import find_device
 from dialogbench.runs.checkpoint import state_hash
 from dialogbench.runs.convlab2 import check_world, read_policy
@@ -81,7 +82,7 @@ FREE = (
 SMOKE = {"steps": 4000, "eval_every": 2000, "eval_dialogues": 50, "test_dialogues": 50}
 SMOKE |= {"clone_steps": 2000, "pretrain_steps": 2000, "demonstration_steps": 2000}
 _SHAPE = ("hidden", "layers", "critic_hidden", "estimator_hidden", "duelling", "actions", *QShapeSettings.model_fields)
-_SHAPE += ("layout", "context")
+_SHAPE += ("layout", "context", *TeamShape.model_fields)
 
 
 @dataclass(frozen=True)

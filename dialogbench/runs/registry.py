@@ -19,12 +19,13 @@ from dialogbench.algos.pg import PG
 from dialogbench.algos.ppo import PPO
 from dialogbench.algos.text_rl import TextRL
 from dialogbench.algos.text_sl import TextSL
+from dialogbench.algos.tom2c import ToM2C
 from dialogbench.core.errors import choose
 from dialogbench.runs.task import Task
 
 # %% ../../nbs/runs/02_registry.ipynb #48afe0ab
 ALGORITHMS: dict[str, type[Learner]] = {"dqn": DQN, "dqfd": DQfD, "mle": MLE, "pg": PG, "ppo": PPO, "gdpl": GDPL}
-ALGORITHMS |= {"madpl": MADPL, "crl": CRL, "iterdpl": IterDPL, "text_sl": TextSL, "text_rl": TextRL}
+ALGORITHMS |= {"madpl": MADPL, "crl": CRL, "iterdpl": IterDPL, "text_sl": TextSL, "text_rl": TextRL, "tom2c": ToM2C}
 
 
 class Family(NamedTuple):
@@ -52,9 +53,22 @@ def _text() -> type[Task]:
     return TextTask
 
 
+def _msmtc() -> type[Task]:
+    from dialogbench.runs.team_task import CoverageTask
+
+    return CoverageTask
+
+
+def _cn() -> type[Task]:
+    from dialogbench.runs.team_task import NavigationTask
+
+    return NavigationTask
+
+
 _ACTS = Family(_acts, ("dqn", "dqfd", "mle", "pg", "ppo", "gdpl", "madpl", "crl", "iterdpl"))
 TASKS = {"town": _ACTS, "multiwoz": _ACTS, "sgd": _ACTS, "custom": _ACTS, "tree": Family(_tree, ("dqn",))}
 TASKS["text"] = Family(_text, ("text_sl", "text_rl"))
+TASKS |= {"msmtc": Family(_msmtc, ("tom2c",)), "cn": Family(_cn, ("tom2c",))}
 
 
 def build_task(name: str, settings: Mapping[str, Any]) -> Task:

@@ -24,7 +24,8 @@ from dialogbench.runs.run import Run, runs_under
 from dialogbench.views.style import PALETTE, Plot, empty_plot, plain, tidy_axes
 
 Rows = Sequence[Mapping[str, Any]]
-USUAL = ("dev success", "reward", "dev turns", "dev precision", "loss", "cloning_loss", "steps_per_second")
+USUAL = ["dev success", "dev coverage", "dev reward", "dev edges", "reward", "dev turns"]
+USUAL += ["dev precision", "loss", "cloning_loss", "steps_per_second"]
 
 # %% ../../nbs/views/01_curves.ipynb #86b24790
 def _number(value: Any) -> bool:

@@ -30,6 +30,8 @@ def plot_failures(result: Run | Evaluation | PathLike | Dialogues) -> Plot:
         result = Run(str(result), "cpu")
     dialogues = result.dialogues if isinstance(result, Run | Evaluation) else result
     failures = [dialogue["failure"] for dialogue in dialogues if dialogue.get("failure")]
+    if dialogues and "success" not in dialogues[0]:
+        return empty_plot("These episodes have scores, and neither succeed nor fail.")
     if not failures:
         return empty_plot(
             f"None of the {len(dialogues)} dialogues failed." if dialogues else "There are no dialogues yet."

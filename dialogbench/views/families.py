@@ -11,11 +11,14 @@ from typing import Any, NamedTuple
 
 from dialogbench.runs.act_task import ActTask
 from dialogbench.runs.task import Task
+from dialogbench.runs.team_task import TeamTask
 from dialogbench.runs.text_task import TextTask
 from dialogbench.runs.tree_task import TreeTask
 from dialogbench.views.chat import dialogue_html
 from dialogbench.views.graph import tree_html
 from dialogbench.views.stepper import Stepper
+from dialogbench.views.team_scene import episode_html
+from dialogbench.views.team_stepper import TeamStepper
 from dialogbench.views.text_page import text_html
 from dialogbench.views.text_stepper import TextStepper
 from dialogbench.views.tree_stepper import TreeStepper
@@ -32,6 +35,7 @@ class View(NamedTuple):
 VIEWS: dict[type[Task], View] = {ActTask: View(lambda task, dialogue: dialogue_html(task.game, dialogue), Stepper)}
 VIEWS[TreeTask] = View(lambda task, dialogue: tree_html(task.game, dialogue), TreeStepper)
 VIEWS[TextTask] = View(lambda task, dialogue: text_html(task.game, dialogue), TextStepper)
+VIEWS[TeamTask] = View(episode_html, TeamStepper)
 
 
 def view_of(task: Task | None) -> View:

@@ -18,6 +18,10 @@ from dialogbench.views.style import note, page, section, table
 # %% ../../nbs/views/04_report.ipynb #240b482e
 def headline(summary: dict[str, Any]) -> str:
     """The score in one line."""
+    if "success" not in summary:  # a team's
+        name = "coverage" if "coverage" in summary else "reward"
+        spread = " (95% interval {:.3f} to {:.3f})".format(*summary[f"{name}_ci"]) if summary[f"{name}_ci"] else ""
+        return f"{name.title()} {summary[name]:.3f}{spread} on {summary['dialogues']} {summary['split']} episodes"
     low, high = summary["success_ci"]
     goals = f"{summary['dialogues']} {summary.get('split', 'scored')} dialogues"
     if summary.get("nodes_shown_free") is not None:
@@ -26,6 +30,8 @@ def headline(summary: dict[str, Any]) -> str:
 
 
 def _cell(value: Any) -> str:
+    if isinstance(value, list):
+        return " to ".join(map(_cell, value))
     if isinstance(value, dict):
         return ", ".join(f"{name}: {count}" for name, count in value.items() if count) or "none"
     return (
@@ -80,10 +86,13 @@ def show(result: Run | Evaluation | PathLike, dialogues: int = 3) -> Page:
             raise DialogbenchError(f"{run.path} has not finished. Repeat its command, or show db.evaluate(run).")
         result = Evaluation(run.result, run.dialogues, run._task() if dialogues else None)
     body, chosen = summary_html(result.summary), list(enumerate(result.dialogues))
-    failures = [pair for pair in chosen if not pair[1]["success"]]
+    failures = [pair for pair in chosen if not pair[1].get("success", True)]
     chosen = chosen[:dialogues]
     if failures and len(chosen) > 1 and all(dialogue["success"] for _, dialogue in chosen):
         chosen[-1] = failures[0]
     for number, dialogue in chosen if result._task else ():
-        body += section(f"Dialogue {number}", view_of(result._task).page(result._task, dialogue))
+        body += section(
+            f"{'Dialogue' if 'success' in dialogue else 'Episode'} {number}",
+            view_of(result._task).page(result._task, dialogue),
+        )
     return Page(body, headline(result.summary))
