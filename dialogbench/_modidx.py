@@ -2952,6 +2952,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                       'dialogbench.runs.run.Run.__fspath__': ('runs/run.html#run.__fspath__', 'dialogbench/runs/run.py'),
                                       'dialogbench.runs.run.Run.__init__': ('runs/run.html#run.__init__', 'dialogbench/runs/run.py'),
                                       'dialogbench.runs.run.Run.__repr__': ('runs/run.html#run.__repr__', 'dialogbench/runs/run.py'),
+                                      'dialogbench.runs.run.Run._agent': ('runs/run.html#run._agent', 'dialogbench/runs/run.py'),
+                                      'dialogbench.runs.run.Run._check_user': ('runs/run.html#run._check_user', 'dialogbench/runs/run.py'),
                                       'dialogbench.runs.run.Run._latest_result': ( 'runs/run.html#run._latest_result',
                                                                                    'dialogbench/runs/run.py'),
                                       'dialogbench.runs.run.Run._learner_class': ( 'runs/run.html#run._learner_class',

@@ -102,10 +102,9 @@ def learned_user(game: Game, source: str | Run) -> LearnedUser:
     """The user of a run."""
     with located("user"):
         run = source if isinstance(source, Run) else Run(source, "cpu")
-        agent = run.agent("user")
-        if not agent.spec.fits(game.user_spec):
-            raise DialogbenchError(f"{run.path} belongs to another world.")
-    return LearnedUser(LEARNED + state_hash(run._weights()[1]), agent)
+        run._check_user(game.user_spec)
+        step, weights = run._weights()
+        return LearnedUser(LEARNED + state_hash(weights), run._agent("user", step, weights))
 
 # %% ../../nbs/runs/01_act_task.ipynb #4685580f
 class ActTask(Task):
@@ -113,6 +112,7 @@ class ActTask(Task):
 
     Settings = ActSettings
     scripted = SYSTEMS
+    world_settings = ("data", "services")
     ranking = ("success", "concise_success")
 
     def __init__(self, name: str, settings: ActSettings) -> None:

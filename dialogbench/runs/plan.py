@@ -151,8 +151,7 @@ def _user_start(folder: Path, spec: Spec) -> dict[str, Any]:
     run = Run(folder, "cpu")
     if not spec.user:
         raise DialogbenchError("only a two-sided learner has a user to start. To train against that run's, use `user`.")
-    if not run.spec.user or not run.spec.user.fits(spec.user):
-        raise DialogbenchError(f"{folder} learned no user of this world.")
+    run._check_user(spec.user)
     return {name: part for name, part in run._weights()[1].items() if name.startswith("user_")}
 
 

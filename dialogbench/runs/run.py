@@ -165,9 +165,9 @@ class Run:
     def _task(self, **changes: Any) -> Task:
         """The task that the run was trained on, with any `changes` to its settings."""
         name = choose("task", changes.pop("task", None) or self.settings["task"], TASKS)
-        own = {key: value for key, value in self.settings.items() if key in TASKS[name].load().Settings.model_fields}
-        if name != self.settings["task"]:
-            own = {key: value for key, value in own.items() if key not in ("data", "services")}
+        kind = TASKS[name].load()
+        kept = kind.Settings.model_fields.keys() - (kind.world_settings if name != self.settings["task"] else ())
+        own = {key: value for key, value in self.settings.items() if key in kept}
         task = build_task(name, own | changes)
         if not self.spec.fits(task.spec):
             raise DialogbenchError(
@@ -178,9 +178,19 @@ class Run:
 
     def agent(self, side: str = "system", *, checkpoint: str | int = "best") -> Agent:
         """The `system`, or a learned `user`, at a checkpoint: `best` on dev, `last`, or a step."""
-        if (side := choose("side", side, ["system", "user"])) == "user" and not self.spec.user:
+        if (side := choose("side", side, ["system", "user"])) == "user":
+            self._check_user()
+        return self._agent(side, *self._weights(checkpoint))
+
+    def _check_user(self, fitting: Spec | None = None) -> None:
+        """Refuse a run that learned no user, or one of another world."""
+        if not self.spec.user:
             raise DialogbenchError(f"{self.path} learned no user. Train one with algo madpl, crl or iterdpl.")
-        kind, (step, weights) = self._learner_class(), self._weights(checkpoint)
+        if fitting and not self.spec.user.fits(fitting):
+            raise DialogbenchError(f"{self.path} belongs to another world.")
+
+    def _agent(self, side: str, step: int, weights: dict[str, Any]) -> Agent:
+        kind = self._learner_class()
         with torch.random.fork_rng(devices=[]):
             learner = kind(self.spec, kind.Settings.among(self.settings), self._device, np.random.default_rng(0))
         try:

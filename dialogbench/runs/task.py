@@ -53,6 +53,8 @@ class Task(ABC):
     """The names of the agents that need no training."""
     ranking: ClassVar[Sequence[str]] = ("success",)
     """The figures by which checkpoints are chosen, the first being the headline."""
+    world_settings: ClassVar[Sequence[str]] = ("data",)
+    """The settings that say which world is meant. A run does not take them along to another task."""
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     """Named groups of settings, beside the learner's."""
 

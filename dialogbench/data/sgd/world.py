@@ -17,7 +17,7 @@ from typing import Any
 from filelock import FileLock
 
 from dialogbench.core.errors import DialogbenchError
-from dialogbench.core.files import cache_folder, digest, read_json, write_atomically
+from dialogbench.core.files import cache_folder, digest, read_json, stamp, write_atomically
 from dialogbench.data.schema import check_size_of
 from dialogbench.data.sgd.domains import Search, searches_of
 from dialogbench.data.sgd.files import read_source, sgd_files
@@ -62,9 +62,8 @@ def _mined(paths: Sequence[Path], services: Sequence[str]) -> dict[str, Any]:
 def mined_sgd(data: Path, services: Sequence[str] = SERVICES) -> dict[str, Any]:
     """The `domains` and the `dialogues`. They are mined again if a file, a service or this code has changed."""
     paths, modules = sgd_files(data), sorted(files("dialogbench.data.sgd").iterdir(), key=lambda module: module.name)
-    stamps = [(str(path), path.stat().st_mtime_ns, path.stat().st_size) for path in paths]
     code = [digest(module.read_bytes()) for module in modules if module.name.endswith(".py")]
-    kept = cache_folder() / "sgd-worlds" / f"{digest([stamps, sorted(map(str.lower, services)), code])}.json"
+    kept = cache_folder() / "sgd-worlds" / f"{digest([stamp(paths), sorted(map(str.lower, services)), code])}.json"
     with suppress(DialogbenchError):
         return dict(read_json(kept))
     mined = _mined(paths, services)
