@@ -128,9 +128,9 @@ def _processor() -> str:
 
 def write(name: str, target: str, title: str, *parts: str) -> None:
     """Write `reports/<name>.md`."""
-    versions = ", ".join(f"{p} {importlib.metadata.version(p)}" for p in ("dialogbench", "torch", "numpy", "numba"))
+    versions = ", ".join(f"{p} {importlib.metadata.version(p)}" for p in ("torch", "numpy", "numba"))
     machine = f"{os.cpu_count()} cores ({_processor()}), with Python {platform.python_version()}"
-    origin = f"Written by `make {target}` on {machine}, {versions}."
+    origin = f"Written by `make {target}` on {machine}, dialogbench {db.__version__}, {versions}."
     text = "\n\n".join([f"# {title}", origin, *parts]) + "\n"
     (ROOT / "reports" / f"{name}.md").write_text(text, encoding="utf-8")
     print(text)
