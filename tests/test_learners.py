@@ -150,8 +150,8 @@ def test_every_tensor_is_on_the_device(monkeypatch, algo, changes):
 
 def test_a_planted_cpu_tensor_is_caught(monkeypatch):
     class Careless(db.DQN):
-        def regression(self, errors, weights):
-            return super().regression(errors, torch.ones(len(errors)))
+        def _regression(self, errors, weights):
+            return super()._regression(errors, torch.ones(len(errors)))
 
     with pytest.raises(RuntimeError, match="mixed devices"):
         train_on_meta(monkeypatch, Careless, {})
@@ -173,8 +173,8 @@ def test_truncation_bootstraps_from_the_final_observation():
     learner = plan.learner(plan.spec, plan.learning, torch.device("cpu"), np.random.default_rng(0))
     reqmore = plan.spec.action_names.index("general-reqmore-none-none")
     rollout = Collector(plan.task.env(1, 0)).collect(lambda obs, mask: learner.choices.action(np.array([reqmore])), 21)
-    learner.remember(learner.replay, rollout)
-    last = learner.fields(learner.replay, np.array([19]))
+    learner._remember(learner.replay, rollout)
+    last = learner._fields(learner.replay, np.array([19]))
     assert rollout.truncated[19, 0] and last["discount"] == pytest.approx(plan.learning.gamma)
     assert last["far_obs"][0, plan.spec.observation_names.index("turn")] == 120  # twenty turns in, not a new dialogue
 

@@ -63,15 +63,15 @@ def test_1_each_action_gets_its_own_credit(learner_and_batch, side):
     chosen = log_prob(learner.side(side).policy(batch[f"{side}_obs"]), batch[f"{side}_action"], batch[f"{side}_mask"])
     one_by_one = -sum(p * a for p, a in zip(chosen, advantage, strict=True)) / 16
     pooled = -(chosen[:, None] * advantage).mean()
-    torch.testing.assert_close(learner.policy_loss(side, batch, advantage)[f"{side}_loss"], one_by_one)
+    torch.testing.assert_close(learner._policy_loss(side, batch, advantage)[f"{side}_loss"], one_by_one)
     assert abs(one_by_one - pooled) > 0.01
 
 
 def test_2_advantages_and_targets_carry_no_gradient(learner_and_batch):
     learner, batch = learner_and_batch
-    learner.policy_loss("system", batch, learner.advantages(batch)[:, 1])["system_loss"].backward()
+    learner._policy_loss("system", batch, learner._advantages(batch)[:, 1])["system_loss"].backward()
     assert all(parameter.grad is None for parameter in learner.values.parameters())
-    assert not learner.returns(batch, learner.values).requires_grad
+    assert not learner._returns(batch, learner.values).requires_grad
 
 
 def test_3_the_system_is_judged_on_the_reply_that_it_has_just_made():

@@ -46,7 +46,8 @@ def test_a_stored_run_opens_whole_and_goes_on(folder):
     again, headline = db.evaluate(run, dialogues=len(stored)), run._task().ranking[0]
     assert again.summary["fingerprint"] == result["fingerprint"]
     assert again.summary[headline] == pytest.approx(result[headline], abs=1e-3)
-    assert [d.get("turns") for d in again.dialogues] == [d.get("turns") for d in stored]
+    played = next(key for key in ("log", "turns", "goals", "steps") if key in stored[0])
+    assert [d[played] for d in again.dialogues] == [d[played] for d in stored]
     settings = run.settings | {"run_dir": "run", "steps": 2 * result["steps"]}
     longer = db.train(**settings | ({"reward": None} if run.spec.user else {}))  # a pair has rewards of its own
     assert longer.result["steps"] > result["steps"] and longer.metrics[: len(metrics)] == metrics

@@ -76,7 +76,7 @@ def test_a_replay_reproduces_the_rollout(task, update):
         return torch.distributions.Bernoulli(logits=logits).log_prob(goals)
 
     for batch in learner._batches(data):
-        torch.testing.assert_close(log_prob(learner.replay(batch).logits, batch["goals"]), batch["log_prob"])
+        torch.testing.assert_close(log_prob(learner._replay(batch).logits, batch["goals"]), batch["log_prob"])
     parts = unpack(learner.spec, torch.tensor(rollout.obs))  # and from the observations alone, guesses included
     percept, mates = net.perceive(parts, data["own_state"][..., 0, :])[0], data["mate_state"][..., 0, :]
     decision = net.decide(parts, percept, *net.guess(parts, percept, net.follow(parts, mates)[0]))
@@ -105,7 +105,7 @@ def test_each_update_trains_its_own_weights(task):
     assert moved(learner, lambda: learner.update(play(), 0)) == policy
     assert moved(learner, lambda: learner.update(play(), 0)) == policy | {"mind"}
     learner, play = started(task, stage="reduce")
-    assert moved(learner, lambda: learner.reduce(play(), 0)) == {"sender"}
+    assert moved(learner, lambda: learner._reduce(play(), 0)) == {"sender"}
 
 
 def test_every_setting_changes_what_is_learned():

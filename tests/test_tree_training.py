@@ -72,7 +72,7 @@ def test_every_setting_changes_what_is_learned(base, variants):
 def test_hindsight_stores_successes_and_learns_from_them():
     learner, logged = learner_after(6, replay="hindsight", horizon=10, intent_weight=1, n_step=1, ask_cost=0)
     ring, count = learner.relabelled.ring, len(learner.relabelled)
-    assert count > 200 and ring["intent"][:count].all() and learner.sources()[1][1] > 0
+    assert count > 200 and ring["intent"][:count].all() and learner._sources()[1][1] > 0
     assert (ring["reward"][:count][ring["terminated"][:count]] == 1).all() and not ring["truncated"][:count].any()
     assert len(np.unique(ring["priority"][:count])) > 1 and 0 < logged["hindsight_used"] < 1
     assert not len(learner_after(6, replay="hindsight", horizon=10, guided_share=1)[0].relabelled)

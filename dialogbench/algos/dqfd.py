@@ -74,19 +74,19 @@ class DQfD(DQN):
     def teach(self, demonstrations: Demonstrations) -> None:
         assert demonstrations.candidates is not None
         self.rewarded = demonstrations.rewarded
-        self.remember(self.expert, demonstrations.rollout, candidates=demonstrations.candidates)
+        self._remember(self.expert, demonstrations.rollout, candidates=demonstrations.candidates)
 
     def phases(self) -> list[Phase]:
         return [
-            Phase("pretrain", self.settings.pretrain_steps, self.pretrain, "replay", self.settings.batch_size),
+            Phase("pretrain", self.settings.pretrain_steps, self._pretrain, "replay", self.settings.batch_size),
             *super().phases(),
         ]
 
-    def pretrain(self, _: Any, progress: float) -> Metrics:
+    def _pretrain(self, _: Any, progress: float) -> Metrics:
         """One gradient step, on demonstrations alone since nothing has been played."""
-        return self.rehearse(1, 0.0)
+        return self._rehearse(1, 0.0)
 
-    def sources(self) -> Sequence[tuple[Replay, int]]:
+    def _sources(self) -> Sequence[tuple[Replay, int]]:
         size = self.settings.batch_size
         shown = round(size * self.settings.demonstration_share) if len(self.replay) else size
         return [(self.expert, shown), (self.replay, size - shown)]
@@ -94,9 +94,9 @@ class DQfD(DQN):
     def rate_share(self, progress: float) -> float:
         return float(super().rate_share(progress) * max(1e-4, self.settings.lr_decay ** (100 * progress)))
 
-    def fields(self, replay: Replay, places: Array) -> dict[str, Array]:
+    def _fields(self, replay: Replay, places: Array) -> dict[str, Array]:
         """An empty reply is no choice of ours, so it teaches nothing; a corpus teaches only through the margin."""
-        fields = super().fields(replay, places)
+        fields = super()._fields(replay, places)
         fields |= {name: replay.take(name, places) for name in ("reward", "terminated", "next_obs", "next_mask")}
         shown, valid = replay is self.expert, fields["action"] >= 0
         return fields | {
@@ -113,8 +113,8 @@ class DQfD(DQN):
         near |= {"far_obs": batch["next_obs"], "far_mask": batch["next_mask"]}
         weights, errors = batch["weight"] * batch["rewarded"], chosen - self.targets(batch)
         n_step, one_step = (
-            self.regression(errors, weights),
-            self.regression(chosen - self.targets({**batch, **near}), weights),
+            self._regression(errors, weights),
+            self._regression(chosen - self.targets({**batch, **near}), weights),
         )
         rivals = (values + s.margin * ~batch["candidates"]).masked_fill(
             ~(batch["mask"] | batch["candidates"]), FORBIDDEN

@@ -119,24 +119,24 @@ class DQN(Learner):
             zip(self.choices.names, np.where(self.choices.within(mask), self._values(obs), np.nan).T, strict=True)
         )
 
-    def exploration(self, progress: float) -> tuple[int, float]:
+    def _exploration(self, progress: float) -> tuple[int, float]:
         """Which exploration phase this is, from 0, and the share of it that is done."""
         phase = min(int(progress * self.settings.explorations), self.settings.explorations - 1)
         return phase, progress * self.settings.explorations - phase
 
-    def epsilon(self, progress: float) -> float:
+    def _epsilon(self, progress: float) -> float:
         """The chance of a random choice."""
         s = self.settings
-        return float(np.interp(self.exploration(progress)[1], [0, s.epsilon_share], [s.epsilon_start, s.epsilon_end]))
+        return float(np.interp(self._exploration(progress)[1], [0, s.epsilon_share], [s.epsilon_start, s.epsilon_end]))
 
     def explore(self, obs: Array, mask: Array, progress: float) -> Array:
         allowed = self.choices.within(mask)
-        choice, random = self._greedy(obs, allowed), self.rng.random(len(obs)) < self.epsilon(progress)
+        choice, random = self._greedy(obs, allowed), self.rng.random(len(obs)) < self._epsilon(progress)
         choice[random] = (self.rng.random(allowed[random].shape, np.float32) + allowed[random]).argmax(1)
         return self.choices.action(choice)
 
     @torch.no_grad()
-    def state_value(self, obs: Tensor, mask: Tensor) -> Tensor:
+    def _state_value(self, obs: Tensor, mask: Tensor) -> Tensor:
         """What the target network thinks of the states that are bootstrapped from."""
         judged: Tensor = self.target(obs).masked_fill(~mask, FORBIDDEN)
         if self.settings.q_max is not None:
@@ -149,14 +149,14 @@ class DQN(Learner):
     @torch.no_grad()
     def targets(self, batch: Batch) -> Tensor:
         """`(n,)` values for the chosen actions. Munchausen (Vieillard et al. 2020) adds their scaled log-policy."""
-        targets = batch["total"] + batch["discount"] * self.state_value(batch["far_obs"], batch["far_mask"])
+        targets = batch["total"] + batch["discount"] * self._state_value(batch["far_obs"], batch["far_mask"])
         if self.settings.munchausen:
             judged = self.target(batch["obs"]).masked_fill(~batch["mask"], FORBIDDEN) / self.settings.temperature
             log_policy = judged.log_softmax(1).gather(1, batch["action"][:, None]).squeeze(1)
             targets += self.settings.munchausen * (self.settings.temperature * log_policy).clamp(min=-1)
         return targets
 
-    def regression(self, errors: Tensor, weights: Tensor) -> Tensor:
+    def _regression(self, errors: Tensor, weights: Tensor) -> Tensor:
         """The weighted mean squared error; for LAP, a Huber loss that equals it near 0."""
         if self.settings.replay in LAP:
             huber = nn.functional.huber_loss(errors, torch.zeros_like(errors), "none", self.settings.lap_threshold)
@@ -168,7 +168,7 @@ class DQN(Learner):
         values, intent = self._heads(batch["obs"])
         chosen = values.gather(1, batch["action"][:, None]).squeeze(1)
         errors = chosen - self.targets(batch)
-        out = {"loss": self.regression(errors, batch["weight"]), "q_mean": chosen.mean(), "errors": errors}
+        out = {"loss": self._regression(errors, batch["weight"]), "q_mean": chosen.mean(), "errors": errors}
         if intent is None:
             return out
         missed = nn.functional.binary_cross_entropy_with_logits(intent, batch["intent"].float(), batch["weight"])
@@ -178,12 +178,12 @@ class DQN(Learner):
             "intent_loss": missed,
         }
 
-    def remember(self, replay: Replay, rollout: Rollout, **notes: Array) -> None:
+    def _remember(self, replay: Replay, rollout: Rollout, **notes: Array) -> None:
         """Store a rollout in terms of choices."""
         masks = {"mask": self.choices.within(rollout.mask), "next_mask": self.choices.within(rollout.next_mask)}
         replay.add(rollout._replace(action=self.choices.nearest(rollout.action), **masks), **notes)
 
-    def sources(self) -> Sequence[tuple[Replay, int]]:
+    def _sources(self) -> Sequence[tuple[Replay, int]]:
         """The memories that a batch is drawn from, and how many transitions from each."""
         if self.settings.replay != "hindsight":
             return [(self.replay, self.settings.batch_size)]
@@ -191,16 +191,16 @@ class DQN(Learner):
         relabelled = round(size * lately / max(1, lately + len(self.replay)))
         return [(self.replay, size - relabelled), (self.relabelled, relabelled)]
 
-    def fields(self, replay: Replay, places: Array) -> dict[str, Array]:
+    def _fields(self, replay: Replay, places: Array) -> dict[str, Array]:
         """What a batch holds. `total` sums the next rewards, and `far_obs` follows them, `discount` away."""
         far = replay.take("far", places)
         names = ["obs", "mask", "action", "total", "discount"] + ["intent"] * ("intent" in replay.ring)
         own = {name: replay.take(name, places) for name in names}
         return own | {"far_obs": replay.take("next_obs", far), "far_mask": replay.take("next_mask", far)}
 
-    def fit(self, drawn: Sequence[tuple[Replay, Array, Array]], progress: float) -> dict[str, Tensor]:
+    def _fit(self, drawn: Sequence[tuple[Replay, Array, Array]], progress: float) -> dict[str, Tensor]:
         """One gradient step on the transitions drawn: (memory, places, weights)."""
-        parts = [self.fields(replay, places) | {"weight": weights} for replay, places, weights in drawn]
+        parts = [self._fields(replay, places) | {"weight": weights} for replay, places, weights in drawn]
         batch = {name: self.tensor(np.concatenate([part[name] for part in parts])) for name in parts[0]}
         for name in batch:
             if name.endswith("obs") and self.spec.byte_valued:
@@ -216,14 +216,14 @@ class DQN(Learner):
             self.target.load_state_dict(self.q.state_dict())
         return out
 
-    def rehearse(self, updates: int, progress: float) -> dict[str, Tensor]:
+    def _rehearse(self, updates: int, progress: float) -> dict[str, Tensor]:
         """Several gradient steps. Priorities are written after the last, so the host waits only once."""
-        share = self.exploration(progress)[1]
+        share = self._exploration(progress)[1]
         draws = [
-            [(replay, *replay.sample(count, self.rng, share)) for replay, count in self.sources() if count]
+            [(replay, *replay.sample(count, self.rng, share)) for replay, count in self._sources() if count]
             for _ in range(updates)
         ]
-        steps = [self.fit(drawn, progress) for drawn in draws]
+        steps = [self._fit(drawn, progress) for drawn in draws]
         for drawn, errors in zip(draws, [step.pop("errors", None) for step in steps], strict=True):
             if errors is not None and self.settings.replay != "uniform":
                 sizes = np.cumsum([len(places) for _, places, _ in drawn])
@@ -235,24 +235,24 @@ class DQN(Learner):
 
     def _store(self, rollout: Rollout) -> None:
         if not isinstance(rollout, AnnotatedRollout):
-            self.remember(self.replay, rollout)
+            self._remember(self.replay, rollout)
             return
-        self.remember(self.replay, rollout, intent=rollout.intent)
+        self._remember(self.replay, rollout, intent=rollout.intent)
         if self.settings.replay != "hindsight":
             return
         # Relabelled transitions get about the share that they would have in one ring, so it falls as failures do.
         self.relabelled_lately *= max(0.0, 1 - rollout.reward.size / self.settings.replay_size)
         if again := rollout.hindsight():
             again = Rollout(*(array[-max(1, self.settings.replay_size - self.settings.n_step) :] for array in again))
-            self.remember(self.relabelled, again, intent=np.ones_like(again.terminated))
+            self._remember(self.relabelled, again, intent=np.ones_like(again.terminated))
             self.relabelled_lately += again.reward.size
 
     def update(self, rollout: Rollout, progress: float) -> Metrics:
         self._store(rollout)
-        s, (phase, share) = self.settings, self.exploration(progress)
+        s, (phase, share) = self.settings, self._exploration(progress)
         ready = len(self.replay) >= min(s.learning_starts, s.replay_size)
         items = len(self.replay) + (len(self.relabelled) if s.replay == "hindsight" else 0)
-        logged = {"epsilon": self.epsilon(progress), "replay_items": items}
+        logged = {"epsilon": self._epsilon(progress), "replay_items": items}
         logged |= {"exploration": phase + 1} if s.explorations > 1 else {}
         logged |= {"beta": self.replay.beta(share)} if s.replay == "prioritised" else {}
-        return {**logged, **self.rehearse(s.updates if ready else 0, progress)}
+        return {**logged, **self._rehearse(s.updates if ready else 0, progress)}

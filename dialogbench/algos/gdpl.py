@@ -54,25 +54,25 @@ class GDPL(PPO):
         )
         return score
 
-    def estimator_loss(self, played: Tensor, shown: Tensor) -> Tensor:
+    def _estimator_loss(self, played: Tensor, shown: Tensor) -> Tensor:
         """From the estimator's scores of the two kinds of transition."""
         if self.settings.estimator == "clipped":
             return played.mean() - shown.mean()
         return nn.functional.softplus(played).mean() + nn.functional.softplus(-shown).mean()
 
-    def fit_estimator(self, flat: Rollout) -> dict[str, Tensor]:
+    def _fit_estimator(self, flat: Rollout) -> dict[str, Tensor]:
         """One pass over the fresh turns, each batch beside as many demonstrations."""
         steps, count = [], len(flat.obs)
         for places in np.array_split(self.rng.permutation(count), -(-count // self.settings.batch_size)):
             shown = self._estimate(self.shown, self.rng.integers(len(self.shown.obs), size=len(places)))
-            steps.append({"estimator_loss": (loss := self.estimator_loss(self._estimate(flat, places), shown))})
+            steps.append({"estimator_loss": (loss := self._estimator_loss(self._estimate(flat, places), shown))})
             self.descend(self.estimator_optimizer, loss)
             for parameter in self.estimator.parameters() if self.settings.estimator == "clipped" else ():
                 parameter.data.clamp_(-self.settings.weight_limit, self.settings.weight_limit)
         return averaged(steps)
 
     @torch.no_grad()
-    def learned_reward(self, flat: Rollout) -> Tensor:
+    def _learned_reward(self, flat: Rollout) -> Tensor:
         """For each transition."""
         score = self._estimate(flat, slice(None))
         if self.settings.estimator == "logistic":
@@ -82,8 +82,8 @@ class GDPL(PPO):
         )
 
     def update(self, rollout: Rollout, progress: float) -> Metrics:
-        metrics = self.fit_estimator(rollout.flat())
-        learned = self.learned_reward(rollout.flat()).cpu().numpy().reshape(rollout.reward.shape)
+        metrics = self._fit_estimator(rollout.flat())
+        learned = self._learned_reward(rollout.flat()).cpu().numpy().reshape(rollout.reward.shape)
         reward = self.settings.task_weight * rollout.reward + self.settings.learned_weight * learned
         return {
             **metrics,

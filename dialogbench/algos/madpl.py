@@ -107,12 +107,12 @@ class MADPL(MLE):
         assert user
         self.policy = self.network(self.spec.observations, self.spec.actions).to(self.device)
         self.user_policy = self.network(user.observations, user.actions).to(self.device)
-        self.values = HybridValues(user.observations, self.spec.observations, s.critic_hidden).to(self.device)
-        self.target = copy.deepcopy(self.values).requires_grad_(False)
+        self._values = HybridValues(user.observations, self.spec.observations, s.critic_hidden).to(self.device)
+        self.target = copy.deepcopy(self._values).requires_grad_(False)
         self.optimizer, self.user_optimizer = (
             self.optimizer_for(p.parameters()) for p in (self.policy, self.user_policy)
         )
-        self.critic_optimizer = self.optimizer_for(self.values.parameters(), s.critic_lr)
+        self.critic_optimizer = self.optimizer_for(self._values.parameters(), s.critic_lr)
         self.clone_optimizer = self.optimizer_for(
             [*self.policy.parameters(), *self.user_policy.parameters()], s.clone_lr
         )
@@ -132,7 +132,7 @@ class MADPL(MLE):
         if "policy" not in weights and weights.keys() != {"user_policy"}:
             raise DialogbenchError(f"its networks are {sorted(weights)}, but the system needs one called 'policy'.")
         super().start_from(weights)
-        self.target.load_state_dict(self.values.state_dict())
+        self.target.load_state_dict(self._values.state_dict())
         self.started = [side for side, name in zip(SIDES, ("user_policy", "policy"), strict=True) if name in weights]
 
     def _to_clone(self) -> list[str]:
@@ -148,7 +148,7 @@ class MADPL(MLE):
         flats = zip(SIDES, (demonstrations.user.flat(), demonstrations.rollout.flat()), strict=True)
         self.shown = {side: Rollout(*(array[flat.action.any(1)] for array in flat)) for side, flat in flats}
 
-    def clone_both(self, _: None, progress: float) -> Metrics:
+    def _clone_both(self, _: None, progress: float) -> Metrics:
         """One gradient step of cloning for each side."""
         losses = {}
         for name in self._to_clone():
@@ -156,7 +156,7 @@ class MADPL(MLE):
             assert isinstance(side, MLE)
             places = self.rng.integers(len(shown.obs), size=self.settings.clone_batch_size)
             obs, action = (self.tensor(array[places], torch.float32) for array in (shown.obs, shown.action))
-            losses[f"{name}_cloning_loss"] = side.cloning_loss(obs, action)
+            losses[f"{name}_cloning_loss"] = side._cloning_loss(obs, action)
         return {**losses, "grad_norm": self.descend(self.clone_optimizer, torch.stack([*losses.values()]).sum())}
 
     def phases(self) -> list[Phase]:
@@ -164,74 +164,74 @@ class MADPL(MLE):
         if s.learning == "neither" and not self._to_clone():
             raise DialogbenchError("Both sides start from runs and neither learns. To pair two runs, use db.evaluate.")
         if s.learning == "neither":
-            return [Phase("clone", s.steps, self.clone_both, "replay", s.clone_batch_size)]
+            return [Phase("clone", s.steps, self._clone_both, "replay", s.clone_batch_size)]
         return [
-            Phase("clone", s.clone_steps * bool(self._to_clone()), self.clone_both, "replay", s.clone_batch_size),
-            Phase("train", s.steps, self.update_both, size=s.horizon),
+            Phase("clone", s.clone_steps * bool(self._to_clone()), self._clone_both, "replay", s.clone_batch_size),
+            Phase("train", s.steps, self._update_both, size=s.horizon),
         ]
 
-    def state_values(self, user_obs: Array, system_obs: Array) -> dict[str, Array]:
+    def _state_values(self, user_obs: Array, system_obs: Array) -> dict[str, Array]:
         """The critic's three values, by role; NaN where its head is unused."""
         with torch.no_grad():
-            values = self.values(self.tensor(user_obs), self.tensor(system_obs)).cpu().numpy()
+            values = self._values(self.tensor(user_obs), self.tensor(system_obs)).cpu().numpy()
         values = values / self.settings.reward_scale
         used = np.any(_CRITICS[self.settings.critic][0], 1)
         return dict(zip(ROLES, np.where(used, values, np.nan).T, strict=True))
 
     @torch.no_grad()
-    def returns(self, batch: Batch, critic: HybridValues) -> Tensor:
+    def _returns(self, batch: Batch, critic: HybridValues) -> Tensor:
         """`(n, 3)` one-step estimates. Nothing follows the last exchange, which is paid even at the cap."""
         later = critic(batch["next_user_obs"], batch["next_system_obs"]) * (1 - batch["ended"][:, None])
         estimates: Tensor = self.settings.reward_scale * batch["rewards"] @ self.mixing.T + self.settings.gamma * later
         return estimates
 
-    def critic_loss(self, batch: Batch) -> Tensor:
+    def _critic_loss(self, batch: Batch) -> Tensor:
         """The sum, over the heads in use, of the mean squared error."""
-        errors: Tensor = self.values(batch["user_obs"], batch["system_obs"]) - self.returns(batch, self.target)
+        errors: Tensor = self._values(batch["user_obs"], batch["system_obs"]) - self._returns(batch, self.target)
         return (errors.square().mean(0) * self.mixing.amax(1)).sum()
 
     @torch.no_grad()
-    def advantages(self, batch: Batch) -> Tensor:
+    def _advantages(self, batch: Batch) -> Tensor:
         """`(n, 2)`: the user's and the system's."""
-        errors: Tensor = self.returns(batch, self.values) - self.values(batch["user_obs"], batch["system_obs"])
+        errors: Tensor = self._returns(batch, self._values) - self._values(batch["user_obs"], batch["system_obs"])
         return errors @ self.crediting.T
 
-    def policy_loss(self, side: str, batch: Batch, advantage: Tensor) -> dict[str, Tensor]:
+    def _policy_loss(self, side: str, batch: Batch, advantage: Tensor) -> dict[str, Tensor]:
         """One side's loss, given its `(n,)` advantages, and its entropy. A scripted move has an empty mask."""
         logits = (self.user_policy if side == "user" else self.policy)(batch[f"{side}_obs"])
         gain = (log_prob(logits, batch[f"{side}_action"], batch[f"{side}_mask"]) * advantage).mean()
         spread = entropy(logits, batch[f"{side}_mask"]).mean()
         return {f"{side}_loss": -gain - self.settings.entropy_weight * spread, f"{side}_entropy": spread}
 
-    def learners(self) -> tuple[str, ...]:
+    def _learners(self) -> tuple[str, ...]:
         """The sides that learn from the present rollout."""
         if self.settings.learning == "in turn":
             return (SIDES[1 - self.updates // self.settings.turn_updates % 2],)
         return SIDES if self.settings.learning == "both" else (self.settings.learning,)
 
-    def gradient_step(self, batch: Batch, progress: float) -> dict[str, Tensor]:
+    def _gradient_step(self, batch: Batch, progress: float) -> dict[str, Tensor]:
         """The critic first, and then the policies."""
-        metrics = {"value_loss": self.critic_loss(batch)}
+        metrics = {"value_loss": self._critic_loss(batch)}
         metrics["grad_norm"] = self.descend(self.critic_optimizer, metrics["value_loss"], progress)
         self.gradient_steps += 1
         if self.gradient_steps % self.settings.target_every == 0:
-            self.target.load_state_dict(self.values.state_dict())
+            self.target.load_state_dict(self._values.state_dict())
         if self.updates < self.settings.critic_lead:
             return metrics
-        advantages = self.advantages(batch)
-        for side in self.learners():
-            metrics |= self.policy_loss(side, batch, advantages[:, SIDES.index(side)])
+        advantages = self._advantages(batch)
+        for side in self._learners():
+            metrics |= self._policy_loss(side, batch, advantages[:, SIDES.index(side)])
             optimizer = self.user_optimizer if side == "user" else self.optimizer
             metrics[f"{side}_grad_norm"] = self.descend(optimizer, metrics[f"{side}_loss"], progress)
         return metrics
 
-    def update_both(self, exchanges: Exchanges, progress: float) -> Metrics:
+    def _update_both(self, exchanges: Exchanges, progress: float) -> Metrics:
         """One shuffled pass over fresh exchanges."""
         width, count, steps = exchanges.ended.shape[1], exchanges.ended.size, []
         data = {name: self.tensor(array, torch.float32).flatten(0, 1) for name, array in exchanges._asdict().items()}
         data |= {f"next_{side}_obs": data[f"{side}_obs"][width:] for side in SIDES}
         for chosen in self.tensor(self.rng.permutation(count)).chunk(-(-count // self.settings.batch_size)):
-            steps.append(self.gradient_step({name: t.index_select(0, chosen) for name, t in data.items()}, progress))
+            steps.append(self._gradient_step({name: t.index_select(0, chosen) for name, t in data.items()}, progress))
         self.updates += 1
         rewards = exchanges.rewards.mean((0, 1)).tolist()
         return averaged(steps) | {f"{role}_reward": mean for role, mean in zip(ROLES, rewards, strict=True)}

@@ -71,15 +71,15 @@ class MLE(Learner):
     def wanted_demonstrations(self) -> tuple[str, int] | None:
         return self.settings.demonstrations, self.settings.demonstration_steps
 
-    def cloning_loss(self, obs: Tensor, action: Tensor) -> Tensor:
+    def _cloning_loss(self, obs: Tensor, action: Tensor) -> Tensor:
         """The mean over examples and acts. It ignores the mask, so a clone also learns to do without one."""
         weight = action.new_full((1,), self.settings.positive_weight)
         return nn.functional.binary_cross_entropy_with_logits(self.policy(obs), action, pos_weight=weight)
 
-    def clone(self, examples: Rollout, progress: float, optimizer: torch.optim.Optimizer | None = None) -> Metrics:
+    def _clone(self, examples: Rollout, progress: float, optimizer: torch.optim.Optimizer | None = None) -> Metrics:
         """One gradient step on a flat batch of demonstrations."""
-        loss = self.cloning_loss(self.tensor(examples.obs), self.tensor(examples.action, torch.float32))
+        loss = self._cloning_loss(self.tensor(examples.obs), self.tensor(examples.action, torch.float32))
         return {"cloning_loss": loss.detach(), "grad_norm": self.descend(optimizer or self.optimizer, loss, progress)}
 
     def phases(self) -> list[Phase]:
-        return [Phase("clone", self.settings.steps, self.clone, "demonstrations", self.settings.batch_size)]
+        return [Phase("clone", self.settings.steps, self._clone, "demonstrations", self.settings.batch_size)]

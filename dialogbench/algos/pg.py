@@ -64,7 +64,7 @@ class PG(MLE):
 
     def phases(self) -> list[Phase]:
         def clone(examples: Rollout, _: float) -> Metrics:
-            return self.clone(examples, 0.0, self.clone_optimizer)
+            return self._clone(examples, 0.0, self.clone_optimizer)
 
         s = self.settings
         return [
@@ -72,12 +72,12 @@ class PG(MLE):
             Phase("train", s.steps, self.update, size=s.horizon),
         ]
 
-    def values(self, obs: Array) -> Array:
+    def _values(self, obs: Array) -> Array:
         """The critic's values, on the host."""
         with torch.no_grad():
             return np.asarray(self.critic(self.tensor(obs)).squeeze(-1).cpu().numpy())
 
-    def credit(self, rollout: Rollout) -> tuple[Array, Array, Array]:
+    def _credit(self, rollout: Rollout) -> tuple[Array, Array, Array]:
         """For each step: its advantage, the critic's target, and whether to learn from it."""
         ended = rollout.terminated | rollout.truncated
         returns, finished = (
@@ -85,11 +85,11 @@ class PG(MLE):
             discounted_sums(ended, ended, 1) > 0,
         )
         if self.settings.baseline == "critic":
-            return returns - self.values(rollout.obs), returns, finished
+            return returns - self._values(rollout.obs), returns, finished
         mean = returns[finished].mean() if self.settings.baseline == "mean" and finished.any() else np.float32(0)
         return returns - mean, returns, finished
 
-    def objective(self, log_probs: Tensor, batch: Batch) -> Tensor:
+    def _objective(self, log_probs: Tensor, batch: Batch) -> Tensor:
         """What the policy should raise, for each example."""
         return log_probs * batch["advantage"]
 
@@ -97,7 +97,7 @@ class PG(MLE):
         """The loss of one batch, alone or with scalars to log."""
         logits = self.policy(batch["obs"])
         log_probs, spread = log_prob(logits, batch["action"], batch["mask"]), entropy(logits, batch["mask"]).mean()
-        policy_loss = -self.objective(log_probs, batch).mean()
+        policy_loss = -self._objective(log_probs, batch).mean()
         value_loss = (self.critic(batch["obs"]).squeeze(1) - batch["target"]).square().mean()
         change = (log_probs.detach() - batch["log_prob"]).clamp(max=20)
         return {
@@ -108,7 +108,7 @@ class PG(MLE):
             "kl": (change.exp() - 1 - change).mean(),
         }
 
-    def fit(
+    def _fit(
         self, rollout: Rollout, advantage: Array, target: Array, usable: Array, progress: float
     ) -> dict[str, Tensor]:
         """Shuffled passes over the usable steps. `log_prob` in a batch is that of the policy that played."""
@@ -131,4 +131,4 @@ class PG(MLE):
         return averaged(steps)
 
     def update(self, rollout: Rollout, progress: float) -> Metrics:
-        return self.fit(rollout, *self.credit(rollout), progress)
+        return self._fit(rollout, *self._credit(rollout), progress)

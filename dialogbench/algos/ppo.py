@@ -39,12 +39,12 @@ class PPO(PG):
     Settings: ClassVar[type[LearnerSettings]] = PPOSettings
     presets = {"noisy": _NOISY}
 
-    def credit(self, rollout: Rollout) -> tuple[Array, Array, Array]:
-        value, next_value = self.values(rollout.obs), self.values(rollout.next_obs)
+    def _credit(self, rollout: Rollout) -> tuple[Array, Array, Array]:
+        value, next_value = self._values(rollout.obs), self._values(rollout.next_obs)
         ended, s = rollout.terminated | rollout.truncated, self.settings
         advantage = gae(rollout.reward, value, next_value, rollout.terminated, ended, s.gamma, s.gae_lambda)
         return (advantage - advantage.mean()) / (advantage.std() + 1e-8), advantage + value, np.ones_like(ended)
 
-    def objective(self, log_probs: Tensor, batch: Batch) -> Tensor:
+    def _objective(self, log_probs: Tensor, batch: Batch) -> Tensor:
         ratio, clip = (log_probs - batch["log_prob"]).clamp(max=20).exp(), self.settings.clip
         return torch.minimum(ratio * batch["advantage"], ratio.clamp(1 - clip, 1 + clip) * batch["advantage"])

@@ -49,7 +49,7 @@ class TeamPolicy(Learner):
         self.exploring: States | None = None
         self.acting: States | None = None
 
-    def resized(self, spec: Spec) -> Self:
+    def _resized(self, spec: Spec) -> Self:
         """The same network, acting for a team of another size."""
         twin = copy.copy(self)
         twin.spec, twin.acting = spec, None
@@ -81,14 +81,14 @@ class TeamPolicy(Learner):
             return torch.zeros_like(logits, dtype=torch.bool).scatter_(1, logits.argmax(1, keepdim=True), True)
         return logits > 0
 
-    def deliberate(self, obs: Array, mask: Array) -> dict[str, Array]:
+    def _deliberate(self, obs: Array, mask: Array) -> dict[str, Array]:
         """Act greedily. Gives each world's `goals` (i, k), `edges` (i, j), and i's `guesses` and `sight` (i, j, k)."""
         step, self.acting = self._think(obs, mask, self.acting, sight=True)
         step["goals"] = self._greedy(step["logits"], step["mask"])
         return {name: _by_world(step[name]) for name in ["goals", "edges"] + ["guesses", "sight"] * self.settings.mind}
 
     def act(self, obs: Array, mask: Array) -> Array:
-        return self.deliberate(obs, mask)["goals"].reshape(len(obs), -1)
+        return self._deliberate(obs, mask)["goals"].reshape(len(obs), -1)
 
     def scores(self, obs: Array, mask: Array) -> dict[str, Array]:
         """The chance of each goal. Unlike `act`, this leaves the team's memory as it is."""
@@ -115,7 +115,7 @@ class TeamPolicy(Learner):
         trace, self.trace = self.trace, []
         return {name: torch.cat([step[name] for step in trace], -2) for name in trace[0]}
 
-    def replay(self, batch: Batch, sender: Sender | None = None) -> Decision:
+    def _replay(self, batch: Batch, sender: Sender | None = None) -> Decision:
         """Decide some recorded steps again, under the guesses of the time."""
         percept, _ = self.network.perceive(batch, batch["own_state"][..., 0, :])
         return self.network.decide(batch, percept, batch["guesses"], batch["nodes"], sender)

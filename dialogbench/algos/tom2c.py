@@ -121,7 +121,7 @@ class ToM2C(TeamPolicy):
             return super().phases()
         if self.teacher is None or s.edges != "learned" or not s.mind:
             raise DialogbenchError("Reduction needs a team that has learned its edges. Give such a run as `init`.")
-        return [Phase("reduce", s.steps, self.reduce, size=s.horizon, ranked=False)]
+        return [Phase("reduce", s.steps, self._reduce, size=s.horizon, ranked=False)]
 
     def lesson(self, progress: float) -> Mapping[str, Any]:
         if not self.settings.curriculum or self.network.one_goal:
@@ -176,7 +176,7 @@ class ToM2C(TeamPolicy):
 
     def loss(self, batch: Batch, progress: float) -> Batch:
         """The actor-critic's loss, summed over steps and choices as in the paper, with scalars to log."""
-        s, decision = self.settings, self.replay(batch)
+        s, decision = self.settings, self._replay(batch)
         log_probs, spread = choice_terms(decision.logits, batch["goals"], batch["mask"], self.network.one_goal)
         change, advantage = log_probs - batch["log_prob"], batch["advantage"]
         if s.update == "ppo":
@@ -195,7 +195,7 @@ class ToM2C(TeamPolicy):
             total = total + s.prior_weight * (divergence * batch["links"]).sum() if s.prior_weight else total
         return {"loss": total / (4 * worlds), **logged}
 
-    def mind_loss(self, batch: Batch) -> Batch:
+    def _mind_loss(self, batch: Batch) -> Batch:
         """The guesses against the recorded goals, and against what was observed. Unlinked pairs are left out."""
         net, links = self.network, batch["links"]
         with torch.no_grad():
@@ -223,7 +223,7 @@ class ToM2C(TeamPolicy):
         }
         progress = min(progress, 1 - 0.2 * s.anneal)  # its labels keep changing, so its rate stays above a fifth
         for batch in self._batches(joined, s.mind_share):
-            steps.append(self.mind_loss(batch))
+            steps.append(self._mind_loss(batch))
             self.descend(self.mind_optimizer, steps[-1]["mind_loss"], progress, s.mind_grad_norm)
         return self._logged(steps)
 
@@ -242,9 +242,9 @@ class ToM2C(TeamPolicy):
         return {"edges": data["edges"].sum((0, 1)).mean(), "skipped_updates": self.skipped.clone()}
 
     @torch.no_grad()
-    def needed(self, batch: Batch) -> Tensor:
+    def _needed(self, batch: Batch) -> Tensor:
         """`(j,)`: whether the starting team's messages change any of a receiver's goals."""
-        decision = self.replay(batch, self.teacher)
+        decision = self._replay(batch, self.teacher)
         decision.features[: 2 if self.settings.influence == "messages" else 3] = 0
         alone = self._greedy(self.network.actor(decision.features), batch["mask"])
         return (self._greedy(decision.logits, batch["mask"]) != alone).any(1)
@@ -257,10 +257,10 @@ class ToM2C(TeamPolicy):
         cut = noisy.masked_fill(data["links"] == 0, math.nan).nanquantile(1 - self.settings.edge_share)
         sender.speak.bias[1] -= cut.nan_to_num(0)
 
-    def reduce(self, rollout: Rollout, progress: float) -> Metrics:
+    def _reduce(self, rollout: Rollout, progress: float) -> Metrics:
         """Teach the sender to speak to those who need it. In each step, needed and needless edges weigh the same."""
         s, data, steps = self.settings, self._recorded(), []
-        data["needed"] = torch.cat([self.needed(part).float() for part in _segments(data, 1)], -2)
+        data["needed"] = torch.cat([self._needed(part).float() for part in _segments(data, 1)], -2)
         scale = SHARPNESS if s.edge_share else 1
         for batch in self._batches(data):
             logits, links = self.network.sender(batch["nodes"]) / scale, batch["links"]

@@ -80,7 +80,7 @@ class Agent:
 
     def values(self, user_obs: Array, system_obs: Array) -> dict[str, Array]:
         """`(n,)` values by role, from the critic of a pair; none from any other agent."""
-        critic = getattr(self._learner, "state_values", None)
+        critic = getattr(self._learner, "_state_values", None)
         return critic(np.asarray(user_obs, np.float32), np.asarray(system_obs, np.float32)) if critic else {}
 
     def reset(self) -> None:

@@ -44,7 +44,7 @@ class TeamTask(Task):
         if isinstance(agent, str):
             return lambda obs, mask: {"goals": env.advice(agent)}
         if isinstance(learner := getattr(agent, "_learner", None), TeamPolicy):
-            return learner.resized(self.spec).deliberate
+            return learner._resized(self.spec)._deliberate
         getattr(agent, "reset", lambda: None)()
         return lambda obs, mask: {"goals": agent(obs, mask)}
 
