@@ -157,7 +157,8 @@ def test_the_curriculum_reaches_the_environment():
     settings = QUICK | {"steps": 160, "num_envs": 1, "horizon": 20, "eval_every": 160}
     rows = [row for row in db.train("tom2c", "msmtc", curriculum=True, **settings).metrics if row["kind"] == "train"]
     assert (rows[0]["gamma"], rows[0]["length"]) == (0.1, 20) and rows[-1]["gamma"] > 0.9
-    assert [row["length"] for row in rows if "length" in row][:3] == [20, 20, 100]
+    # The limit is 40 from a fifth of the budget and 60 from a third, so the third episode outgrows the first of these.
+    assert [row["length"] for row in rows if "length" in row][:3] == [20, 20, 60]
 
 
 @pytest.fixture(scope="module")

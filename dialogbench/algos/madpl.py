@@ -107,12 +107,12 @@ class MADPL(MLE):
         assert user
         self.policy = self.network(self.spec.observations, self.spec.actions).to(self.device)
         self.user_policy = self.network(user.observations, user.actions).to(self.device)
-        self._values = HybridValues(user.observations, self.spec.observations, s.critic_hidden).to(self.device)
-        self.target = copy.deepcopy(self._values).requires_grad_(False)
+        self.values = HybridValues(user.observations, self.spec.observations, s.critic_hidden).to(self.device)
+        self.target = copy.deepcopy(self.values).requires_grad_(False)
         self.optimizer, self.user_optimizer = (
             self.optimizer_for(p.parameters()) for p in (self.policy, self.user_policy)
         )
-        self.critic_optimizer = self.optimizer_for(self._values.parameters(), s.critic_lr)
+        self.critic_optimizer = self.optimizer_for(self.values.parameters(), s.critic_lr)
         self.clone_optimizer = self.optimizer_for(
             [*self.policy.parameters(), *self.user_policy.parameters()], s.clone_lr
         )
@@ -132,7 +132,7 @@ class MADPL(MLE):
         if "policy" not in weights and weights.keys() != {"user_policy"}:
             raise DialogbenchError(f"its networks are {sorted(weights)}, but the system needs one called 'policy'.")
         super().start_from(weights)
-        self.target.load_state_dict(self._values.state_dict())
+        self.target.load_state_dict(self.values.state_dict())
         self.started = [side for side, name in zip(SIDES, ("user_policy", "policy"), strict=True) if name in weights]
 
     def _to_clone(self) -> list[str]:
@@ -173,7 +173,7 @@ class MADPL(MLE):
     def _state_values(self, user_obs: Array, system_obs: Array) -> dict[str, Array]:
         """The critic's three values, by role; NaN where its head is unused."""
         with torch.no_grad():
-            values = self._values(self.tensor(user_obs), self.tensor(system_obs)).cpu().numpy()
+            values = self.values(self.tensor(user_obs), self.tensor(system_obs)).cpu().numpy()
         values = values / self.settings.reward_scale
         used = np.any(_CRITICS[self.settings.critic][0], 1)
         return dict(zip(ROLES, np.where(used, values, np.nan).T, strict=True))
@@ -187,13 +187,13 @@ class MADPL(MLE):
 
     def _critic_loss(self, batch: Batch) -> Tensor:
         """The sum, over the heads in use, of the mean squared error."""
-        errors: Tensor = self._values(batch["user_obs"], batch["system_obs"]) - self._returns(batch, self.target)
+        errors: Tensor = self.values(batch["user_obs"], batch["system_obs"]) - self._returns(batch, self.target)
         return (errors.square().mean(0) * self.mixing.amax(1)).sum()
 
     @torch.no_grad()
     def _advantages(self, batch: Batch) -> Tensor:
         """`(n, 2)`: the user's and the system's."""
-        errors: Tensor = self._returns(batch, self._values) - self._values(batch["user_obs"], batch["system_obs"])
+        errors: Tensor = self._returns(batch, self.values) - self.values(batch["user_obs"], batch["system_obs"])
         return errors @ self.crediting.T
 
     def _policy_loss(self, side: str, batch: Batch, advantage: Tensor) -> dict[str, Tensor]:
@@ -215,7 +215,7 @@ class MADPL(MLE):
         metrics["grad_norm"] = self.descend(self.critic_optimizer, metrics["value_loss"], progress)
         self.gradient_steps += 1
         if self.gradient_steps % self.settings.target_every == 0:
-            self.target.load_state_dict(self._values.state_dict())
+            self.target.load_state_dict(self.values.state_dict())
         if self.updates < self.settings.critic_lead:
             return metrics
         advantages = self._advantages(batch)
