@@ -43,6 +43,7 @@ class Headline(NamedTuple):
 
 
 _BY_SEED, _PAIRED = "success by seed", "Learned user, learned system"
+_CPU, _REINFORCED, _UNCHECKED = "The `cpu` preset", "reinforced, seed 0", "none could be checked"
 HEADLINES = [
     Headline("acts: MultiWOZ, `strict`", "learners", "`strict`", _BY_SEED, "`dqn`", "random (scripted)"),
     Headline("acts: MultiWOZ, `convlab2`", "learners", "`convlab2`", _BY_SEED, "`dqn`", "random (scripted)"),
@@ -55,10 +56,9 @@ HEADLINES = [
         "`mle` `mask=False`",
         "published",
     ),
+    Headline("acts: 30% misheard", "users", "Noise", "success", "0.3 | `ppo`", "0.3 | rule, `confirm_below=0.7`"),
     Headline("acts: Schema-Guided Dialogue", "sgd", "With the agenda user", _BY_SEED, "`ppo`", "random (scripted)"),
-    Headline(
-        "pairs: MultiWOZ, both learned", "pairs", _PAIRED, _BY_SEED, "MADPL", "cloned pair", "none could be checked"
-    ),
+    Headline("pairs: MultiWOZ, both learned", "pairs", _PAIRED, _BY_SEED, "MADPL", "cloned pair", _UNCHECKED),
     Headline(
         "tree: German reimburse",
         "tree",
@@ -67,6 +67,26 @@ HEADLINES = [
         "German reimburse | DQN",
         "German reimburse | paper's baseline",
         "0.77, but on its training text and by another measure",
+    ),
+    Headline("text: Inform / Success", "text", _CPU, "`legacy`", _REINFORCED, "`silent`", _UNCHECKED),
+    Headline("text: Inform / Success", "text", _CPU, "`strict`", _REINFORCED, "`dump`"),
+    Headline(
+        "teams: coverage",
+        "teams",
+        "Scores",
+        "by seed",
+        "msmtc coverage | ToM2C",
+        "msmtc coverage | `rule`",
+        _UNCHECKED,
+    ),
+    Headline(
+        "teams: navigation",
+        "teams",
+        "Scores",
+        "by seed",
+        "cn reward | ToM2C",
+        "cn reward | `random`",
+        _UNCHECKED,
     ),
 ]
 
@@ -81,7 +101,8 @@ def page() -> str:
     parts = [
         "# Reports",
         "Written by `make report-index` from the reports below. Each of those gives its seeds, versions and hardware. "
-        "A floor is a script or a clone, on the same goals.",
+        "A floor is a script or a clone, on the same goals. In `text`, the script that dumps placeholders, which is "
+        "given the true belief, beats every model.",
         table(["family", "figure", "ours", "floor", "published", "report"], [each.row() for each in HEADLINES]),
         table(["report", "written by"], listed),
     ]
