@@ -89,7 +89,8 @@ class CoverageTask(TeamTask):
     defaults = {"eval_dialogues": 100}
     presets = {
         "paper": _PAPER | _SIX | {"attention_width": 64, "sender_width": 288, "critic_hidden": 210},
-        "reduce": _REDUCE | {"steps": 76_800, "num_envs": 128, "horizon": 100, "train_length": 100},
+        "reduce": _REDUCE
+        | {"steps": 614_400, "eval_every": 102_400, "num_envs": 128, "horizon": 100, "train_length": 100},
         "paper_reduce": _PAPER_REDUCE | _SIX,
     }
 
