@@ -165,9 +165,7 @@ if __name__ == "__main__":
         "## Turns a second",
         f"One thread, {BATCH:,} MultiWOZ dialogues at once, with resets, observations and masks; medians of 15 rounds. "
         "The rollout is a briefly trained default DQN acting greedily, and the network alone is its forward pass. "
-        "ConvLab-2 plays 86 turns a second with its rule system."
-        + " CUDA is unmeasured."
-        * (not torch.cuda.is_available()),
+        "ConvLab-2 plays 86 turns a second with its rule system.",
         table(["protocol", "device", "rule system", "network alone", "rollout", "rollout / network"], rates),
         "### On two cores",
         "The rule system under `strict`, with an environment for each process or thread; medians of 5 seconds.",

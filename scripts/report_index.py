@@ -95,7 +95,7 @@ def page() -> str:
     """The headlines, and then every report with its target."""
     listed = []
     for path in sorted(set(REPORTS.glob("*.md")) - {REPORTS / "README.md"}):
-        if not (found := re.match(r"# (.*)\n\nWritten by (`make [\w-]+`)", path.read_text(encoding="utf-8"))):
+        if not (found := re.match(r"# (.*)\n\n[^`\n]*(`make [\w-]+`)", path.read_text(encoding="utf-8"))):
             raise SystemExit(f"{path} does not say which make target writes it.")
         listed.append([f"[{found[1]}]({path.name})", found[2]])
     parts = [
@@ -104,7 +104,7 @@ def page() -> str:
         "A floor is a script or a clone, on the same goals. In `text`, the script that dumps placeholders, which is "
         "given the true belief, beats every model.",
         table(["family", "figure", "ours", "floor", "published", "report"], [each.row() for each in HEADLINES]),
-        table(["report", "written by"], listed),
+        table(["report", "from"], listed),
     ]
     return "\n\n".join(parts) + "\n"
 
