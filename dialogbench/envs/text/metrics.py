@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from dialogbench.core.intervals import wilson
-from dialogbench.data.text.corpus import Exchange
 from dialogbench.data.text.files import log_entry
 from dialogbench.data.text.spans import placeholders
 from dialogbench.envs.text.game import TextGame
