@@ -5,6 +5,8 @@ ARGS ?=
 REPORTS := report-simulator report-dqn report-learners report-users report-own-domain report-pairs report-sgd report-tree
 REPORTS += report-text report-teams report-crossplay report-memory
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+# pip is told not to compile bytecode, which takes minutes, so Python must be free to keep it for what is imported.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup train lab export docs public-names fixtures test compile lint check-export notebooks pytest
 .PHONY: bench reports report-index report-cuda $(REPORTS)
@@ -71,15 +73,10 @@ $(REPORTS) report-index report-cuda: .venv/.all
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-# pip would compile the bytecode on one core. Some packages hold files for other Pythons, which do not compile.
-BYTECODE := $(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
-
 .venv/.core: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e .
-	$(BYTECODE)
 	touch $@
 
 .venv/.all: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e ".[all]"
-	$(BYTECODE)
 	touch .venv/.core $@
