@@ -26,7 +26,7 @@ ABLATION: dict[str, dict[str, Any]] = {
     "prioritised replay": {"replay": "prioritised"},
     "LAP": {"replay": "lap"},
     "hindsight, on LAP": {"replay": "hindsight"},
-    "no Munchausen": {"munchausen": 0},
+    "no Munchausen": {"munchausen": 0, "double": True},
     "intent head": {"intent_weight": 0.1},
     "noise in training": {"train_noise": 1.0},
     "the paper's rewards alone": {"ask_cost": 0},

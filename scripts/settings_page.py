@@ -78,7 +78,8 @@ if __name__ == "__main__":
         *presets("text_sl", "text_rl"),
         *(part for name, task in (("msmtc", CoverageTask), ("cn", NavigationTask)) for part in team_task(name, task)),
         "## Q-learning",
-        "For `dqn`, `steps` defaults to 500000 in `town` and 300000 in `custom`. "
+        "For `dqn`, `steps` defaults to 300000 in `custom`. "
+        "For double DQN without the Munchausen bonus, set `munchausen=0` and `double=True`. "
         "The preset `noisy` suits a user who is misheard, with `init` from a run without noise.",
         side_by_side("dqn", "dqfd"),
         "## Cloning and policy gradients",

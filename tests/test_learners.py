@@ -16,8 +16,9 @@ from dialogbench.runs.registry import ALGORITHMS, TASKS, Family
 from dialogbench.runs.sources import Collector, demonstrate
 
 VARIANTS = [(name, {"critic_lead": 0} if ALGORITHMS[name].two_sided else {}) for name in TASKS["town"].algorithms] + [
-    ("dqn", {"actions": "composite", "duelling": True, "replay": "prioritised"}),
-    ("dqn", {"replay": "lap", "munchausen": 0.9, "double": False, "n_step": 1}),
+    ("dqn", {"actions": "composite", "duelling": True, "replay": "prioritised", "munchausen": 0}),
+    ("dqn", {"replay": "lap", "double": True, "n_step": 1}),
+    ("dqn", {"munchausen": 0, "double": True, "layers": 2}),
     ("dqfd", {"replay": "prioritised", "munchausen": 0.9, "lr_decay": 0.99}),
     ("pg", {"baseline": "none"}),
     ("gdpl", {"estimator": "clipped", "optimizer": "rmsprop"}),
@@ -68,9 +69,11 @@ def test_finds_the_toy_optimum(doors, monkeypatch, algo, changes):
     run = db.train(algo, "doors", progress=False, **settings | ({"horizon": 8} if algo == "pg" else {}))
     obs, mask = np.eye(4, dtype=np.float32), Doors(4).observe()[1]
     assert np.array_equal(run.agent(checkpoint="last").act(obs, mask), BEST)
-    if algo == "dqn" and "munchausen" not in changes:
+    if algo == "dqn":
         values = np.stack(list(run.agent(checkpoint="last").scores(obs, mask).values()), 1)
-        np.testing.assert_allclose(values[2:, :3], [[0, 1, 0.1], [1, 0, 0.1]], atol=0.03)
+        np.testing.assert_allclose(values[2:, :3].max(1), 1, atol=0.03)
+        if not run.settings["munchausen"]:  # whose bonus lowers the values of the other choices
+            np.testing.assert_allclose(values[2:, :3], [[0, 1, 0.1], [1, 0, 0.1]], atol=0.03)
 
 
 class Crash(Exception):

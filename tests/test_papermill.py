@@ -50,11 +50,12 @@ def without_a_kernel(notebook, **parameters):
 def test_train_own_code_then_evaluate_then_explore(multiwoz):
     Path("mine.py").write_text(EXAMPLE)
     own = {"algo": "mine.py:HuberDQN", "reward": "mine.py:impatient", "callbacks": "mine.py:announce"}
-    typed = {"steps": "1e4", "double": "false", "lr": "3e-4", "preset": "smoke", "delta": 0.3}
+    typed = {"steps": "1e4", "double": "false", "duelling": "true", "lr": "3e-4", "preset": "smoke", "delta": 0.3}
     done = papermill("train", task="MultiWOZ", data=multiwoz, **own, **typed)
     assert done.returncode == 0, done.stderr[-3000:]
     (run,), (images, html) = map(db.load, Path("runs").iterdir()), saved_outputs()
-    assert [run.settings[name] for name in ("steps", "double", "lr", "delta")] == [10_000, False, 3e-4, 0.3]
+    assert [run.settings[name] for name in ("steps", "lr", "delta")] == [10_000, 3e-4, 0.3]
+    assert run.settings["double"] is False and run.settings["duelling"] is True
     assert images == 2 and "95% interval" in html and html.count('class="db-chat"') == 3
     assert own.keys() <= run.config["code"].keys() and db.evaluate(run, dialogues=50).summary == run.result
 

@@ -25,6 +25,10 @@ class DQfDSettings(DQNSettings):
 
     steps: int = setting(250_000, "The budget: transitions summed over the batch.", gt=0)
     lr: float = setting(1e-3, "The learning rate.", gt=0)
+    layers: int = setting(2, "The number of hidden layers.", gt=0, le=100)
+    double: bool = setting(True, "Let the online network pick the next action.")
+    target_every: int = setting(25, "Gradient steps between refreshes of the target network.", gt=0)
+    munchausen: float = setting(0.0, "The weight of the Munchausen bonus; 0 gives plain Q-learning.", ge=0, le=1)
     duelling: bool = setting(True, "Learn a state's value apart from its actions' advantages.")
     learning_starts: int = setting(0, "Transitions to gather before the first gradient step.", ge=0)
     epsilon_start: float = setting(0.1, "The chance of a random choice at first.", ge=0, le=1)

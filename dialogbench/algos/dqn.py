@@ -30,20 +30,21 @@ Batch = Mapping[str, Tensor]
 class DQNSettings(QShapeSettings, ReplaySettings):
     """Settings of `dqn`."""
 
-    steps: int = setting(800_000, "The budget: transitions summed over the batch.", gt=0)
+    steps: int = setting(400_000, "The budget: transitions summed over the batch.", gt=0)
     horizon: int = setting(1, "Steps of each episode between updates.", gt=0, le=10_000)
     lr: float = setting(2e-3, "The learning rate.", gt=0)
     hidden: int = setting(128, "The width of the hidden layers.", gt=0)
+    layers: int = setting(1, "The number of hidden layers.", gt=0, le=100)
     actions: Literal["single", "composite"] = setting("single", "Choose one act, or also common sets of acts.")
-    double: bool = setting(True, "Let the online network pick the next action.")
+    double: bool = setting(False, "Let the online network pick the next action.")
     duelling: bool = setting(False, "Learn a state's value apart from its actions' advantages.")
     updates: int = setting(1, "Gradient steps after each rollout.", gt=0)
-    target_every: int = setting(25, "Gradient steps between refreshes of the target network.", gt=0)
+    target_every: int = setting(10, "Gradient steps between refreshes of the target network.", gt=0)
     learning_starts: int = setting(1000, "Transitions to gather before the first gradient step.", ge=0)
     epsilon_start: float = setting(1.0, "The chance of a random choice at first.", ge=0, le=1)
     epsilon_end: float = setting(0.05, "The chance of a random choice later.", ge=0, le=1)
     epsilon_share: float = setting(0.15, "The share of the budget over which that chance falls.", gt=0, le=1)
-    munchausen: float = setting(0.0, "The weight of the Munchausen bonus; 0.9 is usual, and 0 is off.", ge=0, le=1)
+    munchausen: float = setting(0.9, "The weight of the Munchausen bonus; 0 gives plain Q-learning.", ge=0, le=1)
     temperature: float = setting(0.003, "The temperature of Munchausen's soft policy.", gt=0)
     explorations: int = setting(1, "How many times the schedules of ε and β are gone through.", gt=0)
     q_max: float | None = setting(None, "A cap on the values that are bootstrapped from.")
@@ -141,10 +142,12 @@ class DQN(Learner):
         judged: Tensor = self.target(obs).masked_fill(~mask, FORBIDDEN)
         if self.settings.q_max is not None:
             judged = judged.clamp(max=self.settings.q_max)
-        if self.settings.munchausen:
-            return torch.logsumexp(judged / self.settings.temperature, 1) * float(self.settings.temperature)
         chooser = self._undropped(obs).masked_fill(~mask, FORBIDDEN) if self.settings.double else judged
-        return judged.gather(1, chooser.max(1, keepdim=True).indices).squeeze(1)
+        if not self.settings.munchausen:
+            return judged.gather(1, chooser.max(1, keepdim=True).indices).squeeze(1)
+        temperature = float(self.settings.temperature)
+        soft = torch.logsumexp(chooser / temperature, 1) * temperature
+        return soft + ((chooser / temperature).softmax(1) * (judged - chooser)).sum(1) if self.settings.double else soft
 
     @torch.no_grad()
     def targets(self, batch: Batch) -> Tensor:

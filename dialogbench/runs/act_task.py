@@ -124,9 +124,8 @@ class ActTask(Task):
 
     @classmethod
     def learner_defaults(cls, task: str, algo: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
-        """DQN's own budget is what MultiWOZ needs. Smaller worlds need less."""
-        smaller = {"town": 500_000, "custom": 300_000}
-        return {"steps": smaller[task]} if algo == "dqn" and task in smaller else {}
+        """DQN's own budget is what MultiWOZ needs. A few tables of one's own need less."""
+        return {"steps": 300_000} if algo == "dqn" and task == "custom" else {}
 
     def env(self, num_envs: int, seed: int, split: str = "train") -> ActEnv:
         return ActEnv(Dialogues(self.game, self.settings, self.game.goals(split), num_envs, seed, True, self.user))

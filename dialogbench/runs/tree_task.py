@@ -38,9 +38,10 @@ _DQN: dict[str, Any] = {
     "updates": 2,
     "replay_size": 20_000,
     "hidden": 64,
+    "layers": 2,
     "duelling": True,
 }
-_DQN |= {"two_trunks": True, "gamma": 0.99, "n_step": 3, "munchausen": 0.9, "temperature": 0.01, "target_every": 10}
+_DQN |= {"two_trunks": True, "gamma": 0.99, "temperature": 0.01}
 _DQN |= {"epsilon_start": 0.6, "epsilon_end": 0.02, "epsilon_share": 0.5, "eval_dialogues": 500}
 _REFERENCE: dict[str, Any] = {
     "state": "raw", "noise": 0.1, "encoder": "T-Systems-onsite/cross-en-de-roberta-sentence-transformer",
