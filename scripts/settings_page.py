@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args, get_origin
 from dialogbench.envs.acts.protocols import ActSettings
 from dialogbench.envs.text.settings import TextSettings
 from dialogbench.envs.tree.settings import TreeSettings
+from dialogbench.runs.act_task import ActTask
 from dialogbench.runs.plan import RunSettings
 from dialogbench.runs.registry import ALGORITHMS
 from dialogbench.runs.team_task import CoverageTask, NavigationTask
@@ -78,7 +79,7 @@ if __name__ == "__main__":
         *presets("text_sl", "text_rl"),
         *(part for name, task in (("msmtc", CoverageTask), ("cn", NavigationTask)) for part in team_task(name, task)),
         "## Q-learning",
-        "For `dqn`, `steps` defaults to 300000 in `custom`. "
+        f"For `dqn`, `steps` defaults to {ActTask.learner_defaults('custom', 'dqn', {})['steps']} in `custom`. "
         "For double DQN without the Munchausen bonus, set `munchausen=0` and `double=True`. "
         "The preset `noisy` suits a user who is misheard, with `init` from a run without noise.",
         side_by_side("dqn", "dqfd"),

@@ -147,7 +147,10 @@ class DQN(Learner):
             return judged.gather(1, chooser.max(1, keepdim=True).indices).squeeze(1)
         temperature = float(self.settings.temperature)
         soft = torch.logsumexp(chooser / temperature, 1) * temperature
-        return soft + ((chooser / temperature).softmax(1) * (judged - chooser)).sum(1) if self.settings.double else soft
+        if not self.settings.double:
+            return soft
+        # Keep the online network's soft policy and its entropy, but put in the target network's values.
+        return soft + ((chooser / temperature).softmax(1) * (judged - chooser)).sum(1)
 
     @torch.no_grad()
     def targets(self, batch: Batch) -> Tensor:

@@ -40,9 +40,14 @@ _DQN: dict[str, Any] = {
     "hidden": 64,
     "layers": 2,
     "duelling": True,
+    "two_trunks": True,
+    "gamma": 0.99,
+    "temperature": 0.01,
+    "epsilon_start": 0.6,
+    "epsilon_end": 0.02,
+    "epsilon_share": 0.5,
+    "eval_dialogues": 500,
 }
-_DQN |= {"two_trunks": True, "gamma": 0.99, "temperature": 0.01}
-_DQN |= {"epsilon_start": 0.6, "epsilon_end": 0.02, "epsilon_share": 0.5, "eval_dialogues": 500}
 _REFERENCE: dict[str, Any] = {
     "state": "raw", "noise": 0.1, "encoder": "T-Systems-onsite/cross-en-de-roberta-sentence-transformer",
     "widths": "8096,4096,4096/2048,1024/4096,2048,1024", "activation": "selu", "dropout": 0.25, "gru_hidden": 300,
