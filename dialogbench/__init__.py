@@ -5,12 +5,16 @@ The names in `__all__` are the public interface. Each is imported on first use, 
 
 __version__ = "0.1.0"
 
+import sys
 from importlib import import_module
 from typing import Any
 
 from gymnasium import register as _register
 
 from dialogbench.core.files import uncollected as _uncollected
+from dialogbench.core.moved import OldPaths as _OldPaths
+
+sys.meta_path.insert(0, _OldPaths())
 
 _HOMES = {
     "algos.dqfd": ["DQfD"],
@@ -23,15 +27,15 @@ _HOMES = {
     "algos.ppo": ["PPO"],
     "algos.tom2c": ["ToM2C"],
     "core.errors": ["DialogbenchError"],
-    "data.drafting": ["draft_schema"],
-    "runs.checking": ["check"],
-    "runs.convlab2": ["export_convlab2"],
-    "runs.evaluate": ["evaluate", "make", "score"],
-    "runs.gym_ids": ["make_pettingzoo"],
+    "data.acts.drafting": ["draft_schema"],
+    "tasks.acts.checking": ["check"],
+    "tasks.acts.convlab2": ["export_convlab2"],
+    "tasks.evaluate": ["evaluate", "make", "score"],
+    "tasks.gym_ids": ["make_pettingzoo"],
     "runs.run": ["Run", "load"],
-    "runs.text_models": ["export_model"],
-    "runs.train": ["train"],
-    "runs.tree_task": ["check_graph"],
+    "tasks.text.models": ["export_model"],
+    "tasks.train": ["train"],
+    "tasks.tree.task": ["check_graph"],
     "views.compare": ["compare"],
     "views.crossplay": ["crossplay"],
     "views.curves": ["LiveCurves", "plot_curves"],
@@ -53,8 +57,8 @@ for _name, _settings in {
 }.items():
     _register(
         f"dialogbench/{_name}",
-        entry_point="dialogbench.runs.gym_ids:single",
-        vector_entry_point="dialogbench.runs.gym_ids:vector",
+        entry_point="dialogbench.tasks.gym_ids:single",
+        vector_entry_point="dialogbench.tasks.gym_ids:vector",
         kwargs=_settings,
     )
 

@@ -13,6 +13,7 @@ import gymnasium
 
 import dialogbench as db
 from dialogbench.core.command import NOTEBOOKS
+from dialogbench.core.moved import MOVED
 
 ROOT = Path(__file__).parent.parent
 
@@ -47,8 +48,9 @@ def public_names() -> Iterator[str]:
     offered = [getattr(db, name) for name in db.__all__]
     for name, thing in zip(db.__all__, offered, strict=True):
         yield from _described(f"db.{name}", thing)
-    for path in sorted((ROOT / "dialogbench").glob("*/**/[!_]*.py")):
-        module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
+    released = {new: old for old, new in MOVED.items()}  # a module that has moved is listed under its first path
+    paths = {".".join(p.relative_to(ROOT).with_suffix("").parts): p for p in ROOT.glob("dialogbench/*/**/[!_]*.py")}
+    for module, path in sorted((released.get(module, module), path) for module, path in paths.items()):
         for name in ast.literal_eval(_assigned(path.read_text(encoding="utf-8"))["__all__"]):
             if (thing := getattr(importlib.import_module(module), name)) not in offered:
                 yield from _described(f"{module}.{name}", thing)

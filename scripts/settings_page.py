@@ -6,11 +6,11 @@ from typing import Any, Literal, get_args, get_origin
 from dialogbench.envs.acts.protocols import ActSettings
 from dialogbench.envs.text.settings import TextSettings
 from dialogbench.envs.tree.settings import TreeSettings
-from dialogbench.runs.act_task import ActTask
 from dialogbench.runs.plan import RunSettings
-from dialogbench.runs.registry import ALGORITHMS
-from dialogbench.runs.team_task import CoverageTask, NavigationTask
-from dialogbench.runs.tree_task import TreeTask
+from dialogbench.tasks.acts.task import ActTask
+from dialogbench.tasks.registry import ALGORITHMS
+from dialogbench.tasks.teams.task import CoverageTask, NavigationTask
+from dialogbench.tasks.tree.task import TreeTask
 from scripts.reporting import table
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import dialogbench as db
-from dialogbench.data import multiwoz as reader
+from dialogbench.data.acts import multiwoz as reader
 from dialogbench.data.download import checksum, fetch
 
 CONTENT = b"PK" + bytes(5000)

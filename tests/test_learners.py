@@ -8,12 +8,12 @@ from torch.utils._pytree import tree_leaves
 from toys import BEST, Doors, DoorsTask
 
 import dialogbench as db
-from dialogbench.nets.mlp import mlp
+from dialogbench.nets.acts.mlp import mlp
 from dialogbench.runs.loop import Trainer
 from dialogbench.runs.pair_source import PairCollector
 from dialogbench.runs.plan import make_plan
-from dialogbench.runs.registry import ALGORITHMS, TASKS, Family
 from dialogbench.runs.sources import Collector, demonstrate
+from dialogbench.tasks.registry import ALGORITHMS, TASKS, Family
 
 VARIANTS = [(name, {"critic_lead": 0} if ALGORITHMS[name].two_sided else {}) for name in TASKS["town"].algorithms] + [
     ("dqn", {"actions": "composite", "duelling": True, "replay": "prioritised", "munchausen": 0}),

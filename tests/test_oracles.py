@@ -9,10 +9,10 @@ import torch
 from conftest import oracle, shared
 
 import dialogbench as db
-from dialogbench.data.transcripts import goal_of
+from dialogbench.data.acts.transcripts import goal_of
 from dialogbench.envs.acts.conversation import Conversation
 from dialogbench.envs.acts.protocols import ActSettings
-from dialogbench.runs.act_task import load_game
+from dialogbench.tasks.acts.task import load_game
 
 pytestmark = pytest.mark.oracle
 

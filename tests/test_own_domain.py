@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dialogbench as db
-from dialogbench.data.schema import read_folder
+from dialogbench.data.acts.schema import read_folder
 from dialogbench.data.tables import read_table
 from dialogbench.data.values import fold
 

@@ -12,10 +12,10 @@ from dialogbench.envs.acts.conversation import town
 from dialogbench.envs.acts.corpus import replay_corpus
 from dialogbench.envs.acts.pairs import PAIRINGS, PairEnv
 from dialogbench.envs.acts.protocols import ActSettings
-from dialogbench.nets.mlp import log_prob, mlp
+from dialogbench.nets.acts.mlp import log_prob, mlp
 from dialogbench.runs.pair_source import PairCollector
 from dialogbench.runs.plan import make_plan
-from dialogbench.runs.registry import TASKS, Family
+from dialogbench.tasks.registry import TASKS, Family
 
 TINY = QUICK | {"critic_lead": 0}
 ASKS = {"bike": {"info": {"kind": "city"}, "reqt": ["phone"]}}

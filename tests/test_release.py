@@ -1,5 +1,6 @@
 """What a release promises: it installs, its names stay, and what it stored still opens."""
 
+import importlib
 import importlib.metadata
 import json
 import os
@@ -15,7 +16,8 @@ from conftest import ROOT
 from packaging.requirements import Requirement
 
 import dialogbench as db
-from dialogbench.runs.registry import TASKS
+from dialogbench.core.moved import MOVED
+from dialogbench.tasks.registry import TASKS
 from scripts.public_names import public_names
 from scripts.write_fixtures import FIXTURES
 
@@ -26,6 +28,10 @@ def test_the_public_names_are_those_listed():
     listed, found = (ROOT / "tests/public_names.txt").read_text().splitlines(), list(public_names())
     assert not [line for line in listed if line not in found], "a released name must go on working as it did"
     assert found == listed, "if these are meant to be public for good, run: make public-names"
+
+
+def test_a_module_that_has_moved_is_found_at_its_released_path():
+    assert all(importlib.import_module(old) is importlib.import_module(new) for old, new in MOVED.items())
 
 
 def test_every_family_has_a_stored_run():

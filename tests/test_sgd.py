@@ -11,12 +11,12 @@ from test_download import server  # noqa: F401
 from test_learners import QUICK
 
 import dialogbench as db
+from dialogbench.data.acts.sgd import files, world
 from dialogbench.data.download import checksum
-from dialogbench.data.sgd import files, world
 from dialogbench.envs.acts.conversation import Conversation
 from dialogbench.envs.acts.protocols import ActSettings
 from dialogbench.envs.acts.scoring.verdict import verdict
-from dialogbench.runs.act_task import load_game
+from dialogbench.tasks.acts.task import load_game
 
 SCHEMA = {
     "service_name": "Tea_1",

@@ -13,7 +13,7 @@ import dialogbench as db
 from dialogbench.envs.acts.conversation import Conversation
 from dialogbench.envs.acts.protocols import PROFILES, ActSettings
 from dialogbench.envs.acts.recording import play_goals
-from dialogbench.runs.act_task import load_game
+from dialogbench.tasks.acts.task import load_game
 
 
 @pytest.fixture(params=["town", "multiwoz"])

@@ -8,7 +8,7 @@ import torch
 from test_learners import OneDevice
 
 import dialogbench as db
-from dialogbench.nets.team import unpack
+from dialogbench.nets.teams.network import unpack
 from dialogbench.runs.checkpoint import state_hash
 from dialogbench.runs.loop import Trainer
 from dialogbench.runs.plan import make_plan

@@ -8,8 +8,8 @@ import dialogbench as db
 from dialogbench.algos.text_rl import Round, TextRL, TextRLSettings
 from dialogbench.core.interfaces import Spec
 from dialogbench.core.prompts import Episode, Prompt
-from dialogbench.nets.small_models import build_small
-from dialogbench.nets.vocabulary import Vocabulary
+from dialogbench.nets.text.small_models import build_small
+from dialogbench.nets.text.vocabulary import Vocabulary
 from dialogbench.runs.checkpoint import state_hash
 from dialogbench.runs.loop import Trainer
 from dialogbench.runs.plan import make_plan

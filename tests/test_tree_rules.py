@@ -8,7 +8,7 @@ from tree_graphs import TRIP, write_graph
 
 import dialogbench as db
 from dialogbench.envs.tree.recording import play_episodes
-from dialogbench.runs.registry import build_task
+from dialogbench.tasks.registry import build_task
 
 R = 40
 FREE, GUIDED = 0, 1

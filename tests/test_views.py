@@ -10,8 +10,8 @@ from matplotlib.text import Text
 from test_learners import QUICK
 
 import dialogbench as db
+from dialogbench.views.acts.timeline import replayed
 from dialogbench.views.curves import draw_curves
-from dialogbench.views.timeline import replayed
 
 NASTY = "<b>x</b> & $y$"
 

@@ -21,7 +21,7 @@ from dialogbench.algos.replay import LAP, Replay, ReplaySettings, SharedVectors
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.interfaces import Array
 from dialogbench.core.settings import setting
-from dialogbench.nets.q_networks import QNetwork
+from dialogbench.nets.tree.q_networks import QNetwork
 
 FORBIDDEN = -1e9
 Batch = Mapping[str, Tensor]

@@ -16,7 +16,7 @@ from dialogbench.algos.learner import Demonstrations, LearnerSettings, Metrics, 
 from dialogbench.algos.ppo import PPO, PPOSettings
 from dialogbench.core.interfaces import Array
 from dialogbench.core.settings import setting
-from dialogbench.nets.mlp import RewardEstimator, log_prob
+from dialogbench.nets.acts.mlp import RewardEstimator, log_prob
 
 # %% ../../nbs/algos/09_gdpl.ipynb #e7dc4761
 class GDPLSettings(PPOSettings):

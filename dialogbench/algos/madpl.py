@@ -19,7 +19,7 @@ from dialogbench.algos.mle import MLE, Batch, CloningSettings
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.interfaces import Array
 from dialogbench.core.settings import setting
-from dialogbench.nets.mlp import HybridValues, entropy, log_prob
+from dialogbench.nets.acts.mlp import HybridValues, entropy, log_prob
 
 SIDES, ROLES = ("user", "system"), ("user", "system", "shared")
 _CRITICS = {  # for each head the weights of the rewards, and for each side the weights of the heads

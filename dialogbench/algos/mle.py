@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from dialogbench.algos.learner import Learner, LearnerSettings, Metrics, Phase, Rollout
 from dialogbench.core.interfaces import Array
 from dialogbench.core.settings import setting
-from dialogbench.nets.mlp import mlp
+from dialogbench.nets.acts.mlp import mlp
 
 Batch = Mapping[str, Tensor]
 

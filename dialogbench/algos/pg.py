@@ -18,7 +18,7 @@ from dialogbench.algos.mle import MLE, Batch, CloningSettings
 from dialogbench.algos.returns import discounted_sums
 from dialogbench.core.interfaces import Array
 from dialogbench.core.settings import setting
-from dialogbench.nets.mlp import entropy, log_prob, mlp
+from dialogbench.nets.acts.mlp import entropy, log_prob, mlp
 
 # %% ../../nbs/algos/07_pg.ipynb #6862c2c6
 class GradientSettings(CloningSettings):

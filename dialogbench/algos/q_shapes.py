@@ -14,9 +14,9 @@ from torch import nn
 from dialogbench.core.errors import DialogbenchError, choose
 from dialogbench.core.interfaces import Spec
 from dialogbench.core.settings import Settings, setting
-from dialogbench.nets.mlp import Duelling, mlp
-from dialogbench.nets.q_networks import Layers, QNetwork
-from dialogbench.nets.texts import POOLINGS, QUERIES, USUAL_MERGE, Attention, Pooling, TextReader
+from dialogbench.nets.acts.mlp import Duelling, mlp
+from dialogbench.nets.tree.q_networks import Layers, QNetwork
+from dialogbench.nets.tree.texts import POOLINGS, QUERIES, USUAL_MERGE, Attention, Pooling, TextReader
 
 # %% ../../nbs/algos/11_q_shapes.ipynb #e1f63d4f
 class QShapeSettings(Settings):

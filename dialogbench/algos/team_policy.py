@@ -18,8 +18,8 @@ from torch.nn.functional import softplus
 from dialogbench.algos.learner import Learner
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.interfaces import Array, Spec
-from dialogbench.nets.team import Decision, TeamNetwork, unpack
-from dialogbench.nets.team_layers import Sender
+from dialogbench.nets.teams.layers import Sender
+from dialogbench.nets.teams.network import Decision, TeamNetwork, unpack
 
 Batch = dict[str, Tensor]
 States = tuple[Tensor, Tensor]

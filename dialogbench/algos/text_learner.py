@@ -16,10 +16,10 @@ from dialogbench.algos.learner import Learner, LearnerSettings
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.interfaces import Array
 from dialogbench.core.settings import setting
-from dialogbench.nets.pretrained import Model
-from dialogbench.nets.scorers import SentenceScorer, SessionScorer
-from dialogbench.nets.small_models import rate_groups
-from dialogbench.nets.writer import Writer
+from dialogbench.nets.text.pretrained import Model
+from dialogbench.nets.text.scorers import SentenceScorer, SessionScorer
+from dialogbench.nets.text.small_models import rate_groups
+from dialogbench.nets.text.writer import Writer
 
 
 class TextLearnerSettings(LearnerSettings):

@@ -18,7 +18,7 @@ from dialogbench.algos.text_learner import TextLearner, TextLearnerSettings
 from dialogbench.core.interfaces import Array
 from dialogbench.core.prompts import Draft, Episode, Example
 from dialogbench.core.settings import setting
-from dialogbench.nets.writer import Writer
+from dialogbench.nets.text.writer import Writer
 
 
 class TextRLSettings(TextLearnerSettings):

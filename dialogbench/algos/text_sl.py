@@ -17,8 +17,8 @@ from dialogbench.algos.learner import Metrics, Phase
 from dialogbench.algos.text_learner import TextLearner, TextLearnerSettings
 from dialogbench.core.prompts import Example
 from dialogbench.core.settings import setting
-from dialogbench.nets.pretrained import Model
-from dialogbench.nets.writer import Writer
+from dialogbench.nets.text.pretrained import Model
+from dialogbench.nets.text.writer import Writer
 
 Pairs = tuple[Sequence[tuple[str, str]], Sequence[bool]]
 

@@ -23,7 +23,7 @@ from dialogbench.algos.returns import gae
 from dialogbench.algos.team_policy import Batch, TeamPolicy, choice_terms
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.settings import setting
-from dialogbench.nets.team import TeamShape
+from dialogbench.nets.teams.network import TeamShape
 
 _STUDIED = ("rows", "pose", "sees", "links", "first", "goals", "own_state", "mate_state")
 SHARPNESS = 10

@@ -17,7 +17,7 @@ from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.files import PathLike, write_json
 from dialogbench.core.interfaces import Array, Env, Spec
 from dialogbench.core.settings import Settings
-from dialogbench.data.transcripts import write_records
+from dialogbench.data.acts.transcripts import write_records
 
 Policy = Callable[[Array, Array], Any]
 

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from dialogbench.data.acts.world import BOOKING, GENERAL, Act, Goal
 from dialogbench.data.text.spans import Acts, Belief, Formats
-from dialogbench.data.world import BOOKING, GENERAL, Act, Goal
 
 
 @dataclass

@@ -9,9 +9,9 @@ __all__ = []
 import math
 from collections.abc import Mapping
 
+from dialogbench.data.acts.world import World
 from dialogbench.data.text.spans import key, normalise, short
 from dialogbench.data.values import BLANKS, magnitude
-from dialogbench.data.world import World
 
 _NO_SEARCH = ("hospital", "police")
 _BLANK = frozenset(map(key, {*BLANKS, "none", "any"}))

@@ -13,9 +13,9 @@ from typing import Any
 
 from dialogbench.core.errors import DialogbenchError, choose, located
 from dialogbench.core.files import decode, parse_json, read_bytes
+from dialogbench.data.acts.world import Goal
 from dialogbench.data.text.corpus import Exchange, Spoken
 from dialogbench.data.text.spans import Belief, Formats, moved, normalise, normalise_around, short
-from dialogbench.data.world import Goal
 
 _SPELLINGS = {"ref": "reference", "trainid": "id", "train": "id", "leaveat": "leave", "arriveby": "arrive"}
 _SPELLINGS |= {"addr": "address", "post": "postcode", "duration": "time", "cartype": "car", "entrancefee": "price"}

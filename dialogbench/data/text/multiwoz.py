@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from dialogbench.core.errors import DialogbenchError
-from dialogbench.data.multiwoz import corpus_goal, read_dialogues, turn_acts
+from dialogbench.data.acts.multiwoz import corpus_goal, read_dialogues, turn_acts
 from dialogbench.data.text.corpus import Exchange, Spoken, outcome_of, plain_acts
 from dialogbench.data.text.database import Database, is_blank
 from dialogbench.data.text.delexicalising import Fallback, with_placeholders, with_values_hidden

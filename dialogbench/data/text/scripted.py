@@ -9,11 +9,11 @@ __all__ = []
 import re
 from collections.abc import Sequence
 
-from dialogbench.data.sentences import in_words
+from dialogbench.data.acts.sentences import in_words
+from dialogbench.data.acts.world import Act, Transcript
 from dialogbench.data.text.corpus import Exchange, Spoken, outcome_of, plain_acts
 from dialogbench.data.text.database import is_blank
 from dialogbench.data.text.spans import Belief, Formats, merged, moved, normalise
-from dialogbench.data.world import Act, Transcript
 
 _FIRST = 90_000
 

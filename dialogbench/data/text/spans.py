@@ -13,7 +13,7 @@ from functools import lru_cache
 from typing import Any
 
 from dialogbench.core.prompts import MARKER
-from dialogbench.data.world import GENERAL, Domain, Goal, World
+from dialogbench.data.acts.world import GENERAL, Domain, Goal, World
 
 Belief = dict[str, dict[str, str]]
 Acts = list[tuple[str, str, str]]

@@ -15,9 +15,9 @@ import numpy as np
 
 from dialogbench.core.errors import DialogbenchError, choose
 from dialogbench.core.interfaces import Array
-from dialogbench.data.schema import TOWN, read_folder
-from dialogbench.data.transcripts import checked_acts
-from dialogbench.data.world import Act, Goal, Transcript, checked_goal
+from dialogbench.data.acts.schema import TOWN, read_folder
+from dialogbench.data.acts.transcripts import checked_acts
+from dialogbench.data.acts.world import Act, Goal, Transcript, checked_goal
 from dialogbench.envs.acts.engine.records import Packed, Record
 from dialogbench.envs.acts.engine.turn import AGENDA, NOBODY, OUTSIDE, Batch
 from dialogbench.envs.acts.env import Dialogues, LearnedUser

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dialogbench.core.errors import DialogbenchError
-from dialogbench.data.world import Goal
+from dialogbench.data.acts.world import Goal
 from dialogbench.envs.acts.search import Table, Tables
 
 _WEEK = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")

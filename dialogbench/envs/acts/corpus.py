@@ -12,7 +12,7 @@ import numpy as np
 
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.interfaces import Array
-from dialogbench.data.world import GENERAL, Act, Transcript
+from dialogbench.data.acts.world import GENERAL, Act, Transcript
 from dialogbench.envs.acts.engine.records import MAX_ACTS
 from dialogbench.envs.acts.engine.turn import BITS, NOBODY, OUTSIDE
 from dialogbench.envs.acts.env import Dialogues

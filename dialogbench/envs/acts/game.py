@@ -16,7 +16,7 @@ import numpy as np
 from dialogbench.core.errors import DialogbenchError, choose
 from dialogbench.core.files import uncollected
 from dialogbench.core.interfaces import Array, Spec
-from dialogbench.data.world import BOOKING, GENERAL, SPLITS, Goal, World
+from dialogbench.data.acts.world import BOOKING, GENERAL, SPLITS, Goal, World
 from dialogbench.envs.acts.convlab2_goals import GoalSampler
 from dialogbench.envs.acts.engine.packing import Layout, Lexicon, pack_goals
 from dialogbench.envs.acts.engine.records import RANKS, RULES, Record

@@ -10,8 +10,8 @@ import random
 from collections.abc import Sequence
 from typing import Any
 
+from dialogbench.data.acts.world import Goal, Slot, World
 from dialogbench.data.values import BLANKS, UNKNOWN, clock, fold, minutes
-from dialogbench.data.world import Goal, Slot, World
 from dialogbench.envs.acts.search import Table, Tables, obstacle
 
 # %% ../../../nbs/envs/acts/03_goals.ipynb #fcf6706c

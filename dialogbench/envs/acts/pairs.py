@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 
 from dialogbench.core.interfaces import Array
-from dialogbench.data.world import Goal
+from dialogbench.data.acts.world import Goal
 from dialogbench.envs.acts.engine.turn import AGENDA, NOBODY, OUTSIDE
 from dialogbench.envs.acts.env import Dialogues
 from dialogbench.envs.acts.game import Game

@@ -10,8 +10,8 @@ import re
 from collections.abc import Sequence
 from functools import cache, lru_cache
 
+from dialogbench.data.acts.world import BOOKING, Domain, Slot
 from dialogbench.data.values import BLANKS
-from dialogbench.data.world import BOOKING, Domain, Slot
 
 VENUES = ("attraction", "restaurant", "train", "hotel")
 """Domains whose match counts are observed, and that `Booking` acts can refer to."""

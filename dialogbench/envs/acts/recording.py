@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from dialogbench.core.interfaces import Array
-from dialogbench.data.world import Goal, Transcript
+from dialogbench.data.acts.world import Goal, Transcript
 from dialogbench.envs.acts.engine.packing import spell_acts
 from dialogbench.envs.acts.engine.records import SURE, Record
 from dialogbench.envs.acts.engine.turn import AGENDA

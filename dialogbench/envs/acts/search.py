@@ -12,8 +12,8 @@ from functools import cached_property
 import numpy as np
 
 from dialogbench.core.interfaces import Array
+from dialogbench.data.acts.world import Domain, Goal, World
 from dialogbench.data.values import BLANKS, UNKNOWN, fold, magnitude, tidy
-from dialogbench.data.world import Domain, Goal, World
 from dialogbench.envs.acts import quirks
 from dialogbench.envs.acts.protocols import Protocol
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from dialogbench.core.errors import DialogbenchError
-from dialogbench.data.world import BOOKING, GENERAL, Act, Domain, Transcript, World
+from dialogbench.data.acts.world import BOOKING, GENERAL, Act, Domain, Transcript, World
 from dialogbench.envs.acts.protocols import Protocol
 
 # %% ../../../nbs/envs/acts/05_vocabulary.ipynb #a248e96a

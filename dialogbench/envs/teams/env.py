@@ -17,7 +17,7 @@ import numpy as np
 from dialogbench.core.errors import DialogbenchError, choose
 from dialogbench.core.files import digest
 from dialogbench.core.interfaces import Array, Spec, Step
-from dialogbench.data.world import SPLITS
+from dialogbench.data.acts.world import SPLITS
 from dialogbench.envs.acts.engine.compiling import cached
 from dialogbench.envs.acts.engine.records import mix, record, uniform
 from dialogbench.envs.teams import agents, navigation, sensors

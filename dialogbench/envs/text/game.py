@@ -9,10 +9,10 @@ __all__ = []
 import copy
 from collections.abc import Sequence
 
+from dialogbench.data.acts.world import Goal, World
 from dialogbench.data.text.corpus import Exchange
 from dialogbench.data.text.database import Database
 from dialogbench.data.text.spans import Acts, Formats, moved
-from dialogbench.data.world import Goal, World
 
 
 class TextGame:

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from dialogbench.core.prompts import Prompt
+from dialogbench.data.acts.world import Goal
 from dialogbench.data.text.corpus import Exchange
 from dialogbench.data.text.multiwoz import UNSPELT
 from dialogbench.data.text.spans import Formats, changes, span
-from dialogbench.data.world import Goal
 
 
 class Pass(NamedTuple):

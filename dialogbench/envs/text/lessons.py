@@ -13,10 +13,10 @@ from dataclasses import replace
 import numpy as np
 
 from dialogbench.core.prompts import Example
+from dialogbench.data.acts.world import Goal
 from dialogbench.data.text.corpus import Exchange, Spoken
 from dialogbench.data.text.multiwoz import UNSPELT
 from dialogbench.data.text.spans import changes, merged
-from dialogbench.data.world import Goal
 from dialogbench.envs.text.game import TextGame, after, goal_states
 from dialogbench.envs.text.layouts import PASSES, SystemLayout, UserLayout, continuation
 from dialogbench.envs.text.sides import spoken_only

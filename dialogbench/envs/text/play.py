@@ -12,9 +12,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from dialogbench.core.prompts import Draft
+from dialogbench.data.acts.world import Goal
 from dialogbench.data.text.corpus import Exchange
 from dialogbench.data.text.spans import Acts
-from dialogbench.data.world import Goal
 from dialogbench.envs.text.game import goal_states
 
 REASONS = ("goal_done", "turn_cap", "system_bye", "user_bye", "corpus_end", "other")

@@ -9,9 +9,9 @@ __all__ = []
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from dialogbench.data.acts.world import Goal
 from dialogbench.data.text.corpus import Exchange
 from dialogbench.data.text.spans import key, named_domains, placeholders
-from dialogbench.data.world import Goal
 from dialogbench.envs.text.game import TextGame
 
 _TOLD = ("phone", "address", "postcode", "reference", "id")

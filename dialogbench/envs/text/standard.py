@@ -11,11 +11,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from difflib import SequenceMatcher
 from functools import lru_cache
 
+from dialogbench.data.acts.world import Goal
 from dialogbench.data.text.corpus import Exchange
 from dialogbench.data.text.database import is_blank
 from dialogbench.data.text.spans import Belief, changes, normalise, placeholders
 from dialogbench.data.values import minutes
-from dialogbench.data.world import Goal
 from dialogbench.envs.text.game import TextGame
 from dialogbench.envs.text.scoring import Verdict, needs_no_offer, untold
 

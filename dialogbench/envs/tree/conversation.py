@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from dialogbench.core.errors import DialogbenchError
-from dialogbench.data.expressions import Value
-from dialogbench.data.graph_values import branch_table
-from dialogbench.data.typed_values import HINTS, understand
+from dialogbench.data.tree.expressions import Value
+from dialogbench.data.tree.typed_values import HINTS, understand
+from dialogbench.data.tree.values import branch_table
 from dialogbench.envs.tree.agents import SCRIPTED
 from dialogbench.envs.tree.dialogues import Dialogues
 from dialogbench.envs.tree.game import GAP, Game

@@ -13,8 +13,8 @@ import numpy as np
 
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.interfaces import Array, Spec
-from dialogbench.data.graph_folder import EXAMPLE
-from dialogbench.data.graph_paths import survey
+from dialogbench.data.tree.folder import EXAMPLE
+from dialogbench.data.tree.paths import survey
 from dialogbench.envs.tree import records
 from dialogbench.envs.tree.game import Encode, Game, cast_of
 from dialogbench.envs.tree.matching import NO_KEY, Matcher, softmax

@@ -15,10 +15,10 @@ import numpy as np
 
 from dialogbench.core.errors import DialogbenchError, choose
 from dialogbench.core.interfaces import Array
-from dialogbench.data.expressions import Template, Value, spelled
-from dialogbench.data.graph import SHOWN
-from dialogbench.data.graph_folder import Texts
-from dialogbench.data.graph_paths import Route, Survey
+from dialogbench.data.tree.expressions import Template, Value, spelled
+from dialogbench.data.tree.folder import Texts
+from dialogbench.data.tree.graph import SHOWN
+from dialogbench.data.tree.paths import Route, Survey
 from dialogbench.data.values import fold
 from dialogbench.envs.tree import records
 from dialogbench.envs.tree.records import CASES, World

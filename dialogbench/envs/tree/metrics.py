@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from dialogbench.core.intervals import wilson
-from dialogbench.data.graph import SHOWN
+from dialogbench.data.tree.graph import SHOWN
 from dialogbench.envs.tree.game import Game
 from dialogbench.envs.tree.recording import Transcript
 

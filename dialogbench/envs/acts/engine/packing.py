@@ -16,8 +16,8 @@ import numpy as np
 
 from dialogbench.core.errors import DialogbenchError, unknown
 from dialogbench.core.interfaces import Array
+from dialogbench.data.acts.world import BOOKING, GENERAL, SPECIAL_SLOTS, Act, Domain, Goal, Slot, World
 from dialogbench.data.values import BLANKS, UNKNOWN, fold, magnitude, tidy
-from dialogbench.data.world import BOOKING, GENERAL, SPECIAL_SLOTS, Act, Domain, Goal, Slot, World
 from dialogbench.envs.acts import quirks
 from dialogbench.envs.acts.engine.records import (
     ANOTHER,

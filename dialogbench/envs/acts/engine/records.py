@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dialogbench.core.interfaces import Array
-from dialogbench.data.world import MAX_DOMAINS, MAX_SLOTS
+from dialogbench.data.acts.world import MAX_DOMAINS, MAX_SLOTS
 from dialogbench.envs.acts.engine.compiling import rule
 
 Record = Any

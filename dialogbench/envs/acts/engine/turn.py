@@ -260,7 +260,11 @@ def play(w: Packed, batch: Batch, orders: Record) -> None:
 def engine_hash() -> str:
     """Changes whenever the compiled code might."""
     package = files("dialogbench")
-    modules = [*(package / "envs/acts/engine").iterdir(), package / "envs/acts/protocols.py", package / "data/world.py"]
+    modules = [
+        *(package / "envs/acts/engine").iterdir(),
+        package / "envs/acts/protocols.py",
+        package / "data/acts/world.py",
+    ]
     return digest(b"".join(m.read_bytes() for m in sorted(modules, key=lambda m: m.name) if m.name.endswith(".py")))
 
 

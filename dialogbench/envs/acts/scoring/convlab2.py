@@ -9,7 +9,7 @@ __all__ = []
 from collections.abc import Iterator
 from typing import Any
 
-from dialogbench.data.world import BOOKING, Domain, Transcript
+from dialogbench.data.acts.world import BOOKING, Domain, Transcript
 from dialogbench.envs.acts import quirks
 from dialogbench.envs.acts.game import Game
 from dialogbench.envs.acts.scoring.facts import Reason, Told, booked_row

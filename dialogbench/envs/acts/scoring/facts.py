@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from dialogbench.data.acts.world import BOOKING, Act, Domain, Transcript
 from dialogbench.data.values import fold
-from dialogbench.data.world import BOOKING, Act, Domain, Transcript
 from dialogbench.envs.acts.engine.packing import is_fact
 from dialogbench.envs.acts.game import Game
 from dialogbench.envs.acts.goals import implied

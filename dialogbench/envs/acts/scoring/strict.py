@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from dialogbench.core.interfaces import Array
+from dialogbench.data.acts.world import Transcript
 from dialogbench.data.values import fold
-from dialogbench.data.world import Transcript
 from dialogbench.envs.acts.game import Game
 from dialogbench.envs.acts.scoring.facts import Booking, Facts, Reason, Told
 from dialogbench.envs.acts.search import Table, obstacle

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from dialogbench.core.intervals import wilson
-from dialogbench.data.world import BOOKING, Transcript
+from dialogbench.data.acts.world import BOOKING, Transcript
 from dialogbench.envs.acts.game import Game
 from dialogbench.envs.acts.scoring.convlab2 import score_as_convlab2
 from dialogbench.envs.acts.scoring.facts import Reason, read_facts
