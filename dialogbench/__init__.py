@@ -13,8 +13,10 @@ from gymnasium import register as _register
 
 from dialogbench.core.files import uncollected as _uncollected
 from dialogbench.core.moved import OldPaths as _OldPaths
+from dialogbench.tasks.registry import register_built_ins as _register_built_ins
 
 sys.meta_path.insert(0, _OldPaths())
+_register_built_ins()
 
 _HOMES = {
     "algos.dqfd": ["DQfD"],
@@ -28,11 +30,12 @@ _HOMES = {
     "algos.tom2c": ["ToM2C"],
     "core.errors": ["DialogbenchError"],
     "data.acts.drafting": ["draft_schema"],
+    "runs.run": ["Run", "load"],
+    "runs.task": ["Task", "register_task"],
     "tasks.acts.checking": ["check"],
     "tasks.acts.convlab2": ["export_convlab2"],
     "tasks.evaluate": ["evaluate", "make", "score"],
     "tasks.gym_ids": ["make_pettingzoo"],
-    "runs.run": ["Run", "load"],
     "tasks.text.models": ["export_model"],
     "tasks.train": ["train"],
     "tasks.tree.task": ["check_graph"],

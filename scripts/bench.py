@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 import dialogbench as db
-from dialogbench.data.acts.transcripts import write_records
+from dialogbench.data.records import write_records
 from scripts.report_own_domain import write_shop
 from scripts.reporting import MULTIWOZ, SEEDS, table, write
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import dialogbench as db
+from dialogbench.runs.run import trained_task
 from scripts.reporting import MULTIWOZ, RUNS, SEEDS, SHARED, lead, table, write
 
 TEXT: dict[str, Any] = {"task": "text", "data": MULTIWOZ["data"], "protocol": "legacy"}
@@ -60,7 +61,7 @@ def offline() -> Any:
 
 def batching() -> dict[str, Any]:
     """The same goals at once, and one at a time."""
-    task = db.load(FOLDER / "start")._task()
+    task: Any = trained_task(db.load(FOLDER / "start"))
     agent, figures, logs = db.load(FOLDER / "start").agent(), dict[str, Any](), []
     task.talks(agent, "test", range(1))
     for parallel in (100, 1):

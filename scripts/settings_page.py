@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, Literal, get_args, get_origin
 
+from dialogbench.core.registry import ALGORITHMS
 from dialogbench.envs.acts.protocols import ActSettings
 from dialogbench.envs.text.settings import TextSettings
 from dialogbench.envs.tree.settings import TreeSettings
 from dialogbench.runs.plan import RunSettings
 from dialogbench.tasks.acts.task import ActTask
-from dialogbench.tasks.registry import ALGORITHMS
 from dialogbench.tasks.teams.task import CoverageTask, NavigationTask
 from dialogbench.tasks.tree.task import TreeTask
 from scripts.reporting import table

@@ -6,6 +6,7 @@ import gzip
 import json
 import multiprocessing
 import os
+import re
 from functools import cache
 from pathlib import Path
 
@@ -27,6 +28,11 @@ def shared(relative):
 def oracle(name):
     with gzip.open(shared(f"oracles/multiwoz/{name}.jsonl.gz")) as lines:
         return [json.loads(line) for line in lines]
+
+
+def manual(page):
+    """The Python examples on a page of the docs."""
+    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.DOTALL)
 
 
 def in_a_child(function, *arguments, **keywords):

@@ -17,6 +17,7 @@ from test_learners import QUICK, final_weights, learning_log
 
 import dialogbench as db
 from dialogbench.runs.loop import Trainer
+from dialogbench.runs.run import weights_of
 
 LONGER = QUICK | {"steps": 40_000, "eval_every": 4000, "hidden": 32, "batch_size": 64, "replay_size": 10_000}
 
@@ -77,7 +78,7 @@ def test_an_interrupt_saves_where_it_is_and_frees_the_folder(monkeypatch, unbrok
         from_step(patch, 2500, lambda trainer: signal.raise_signal(signal.SIGINT))
         with pytest.raises(KeyboardInterrupt, match="Repeat the command"):
             db.train(run_dir="stopped", **QUICK)
-    assert db.load("stopped")._weights("last")[0] == 2688
+    assert weights_of(db.load("stopped"), "last")[0] == 2688
     assert signal.getsignal(signal.SIGINT) is handler
     assert torch.equal(final_weights(db.train(run_dir="stopped", **QUICK)), final_weights(unbroken))
 
@@ -103,7 +104,7 @@ def test_a_fault_stops_the_run_with_the_last_checkpoint_intact(monkeypatch, unbr
         from_step(patch, 2500, lambda trainer: fault(trainer, patch))
         with pytest.raises(db.DialogbenchError, match=f"{message}.*intact"):
             db.train(run_dir="hit", **QUICK)
-    assert db.load("hit")._weights("last")[0] == 2048 and not list(Path("hit").rglob("*.partial"))
+    assert weights_of(db.load("hit"), "last")[0] == 2048 and not list(Path("hit").rglob("*.partial"))
     assert torch.equal(final_weights(db.train(run_dir="hit", **QUICK)), final_weights(unbroken))
 
 

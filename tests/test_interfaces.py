@@ -1,6 +1,5 @@
 """Other people's code: users' own, Gymnasium's, Stable-Baselines3's and the trackers'."""
 
-import re
 import runpy
 from pathlib import Path
 
@@ -8,15 +7,16 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, in_a_child
+from conftest import in_a_child, manual
 from gymnasium.utils.env_checker import check_env
 from test_learners import QUICK
 
 import dialogbench as db
+from dialogbench.runs.run import weights_of
 from dialogbench.runs.trackers import TRACKERS
 from dialogbench.runs.user_code import code_hash
 
-EXAMPLE = re.search(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)[1]
+EXAMPLE = manual("extending.md")[0]
 
 
 def test_the_documented_example_runs_in_under_forty_lines(capfd):
@@ -59,7 +59,7 @@ class Mine(db.PPO):
 
 def test_a_class_from_a_notebook_is_hashed_by_its_code():
     run = db.train(from_a_cell(WIDE), **QUICK)
-    assert db.load(run.path)._weights()[1]["policy"]["0.bias"].shape == (7,) and db.load(run.path).agent()
+    assert weights_of(db.load(run.path))[1]["policy"]["0.bias"].shape == (7,) and db.load(run.path).agent()
     assert db.train(from_a_cell("\n\n" + WIDE), **QUICK).path == run.path
     assert db.train(from_a_cell(WIDE.replace("Tanh", "ReLU")), **QUICK).path != run.path
 

@@ -1,13 +1,18 @@
 """The shape of the package."""
 
 import ast
+import graphlib
+import importlib.util
 import runpy
+import shutil
 import subprocess
 import sys
 
+import pytest
 from conftest import ROOT
 
 import dialogbench as db
+from dialogbench.core.moved import MOVED
 from scripts import report_index
 
 LAYERS = ["core", "data", "envs", "nets", "algos", "runs", "tasks", "studies", "views"]
@@ -23,25 +28,67 @@ UNKNOWN_TO = {
 }
 
 
-def imports(path):
-    """The layers and the outside packages that a module imports."""
-    package = path.relative_to(ROOT / "dialogbench").parts[:-1]
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.ImportFrom):
-            inside = [*package[: len(package) - node.level + 1]] if node.level else []
-            names = [[*inside, *(node.module or "").split(".")]]
-        else:
-            names = [alias.name.split(".") for alias in node.names] if isinstance(node, ast.Import) else []
-        yield from (parts[1] if parts[0] == "dialogbench" and parts[1:] else parts[0] for parts in names)
+def sources():
+    """The source of every module of the layers, by its dotted name."""
+    paths = (ROOT / "dialogbench").glob("*/**/[!_]*.py")
+    return {".".join(path.relative_to(ROOT).with_suffix("").parts): path.read_text() for path in paths}
 
 
-def test_imports_point_only_up_the_layers():
+def imported(module, node):
+    """The dotted names that one statement imports. Those from a package may be modules."""
+    if isinstance(node, ast.ImportFrom):
+        base = importlib.util.resolve_name("." * node.level + (node.module or ""), module.rpartition(".")[0])
+        names = [base, *(f"{base}.{alias.name}" for alias in node.names)]
+    else:
+        names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+    return {MOVED.get(name, name) for name in names}
+
+
+def faults(modules):
+    """Imports that point down the layers, that hide in a function, or that form a cycle."""
+    graph = {}
+    for module, source in modules.items():
+        tree, layer = ast.parse(source), module.split(".")[1]
+        names = {name for node in ast.walk(tree) for name in imported(module, node)}
+        graph[module] = names & modules.keys()
+        tops = {name.removeprefix("dialogbench.").split(".")[0] for name in names}
+        for top in sorted(tops & {*LAYERS[LAYERS.index(layer) + 1 :], *UNKNOWN_TO.get(layer, ())}):
+            yield f"{module} imports {top}"
+        functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)]
+        hidden = {name for function in functions for node in ast.walk(function) for name in imported(module, node)}
+        if any(name.split(".")[0] == "dialogbench" for name in hidden):  # an optional extra may be imported late
+            yield f"{module} imports inside a function"
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        yield f"a cycle: {' '.join(sorted(set(error.args[1])))}"
+
+
+def test_imports_point_only_up_the_layers_with_no_cycle_and_none_in_a_function():
     assert {path.name for path in (ROOT / "nbs").iterdir() if any(path.glob("0*.ipynb"))} == set(LAYERS)
-    for rank, layer in enumerate(LAYERS):
-        found = {name for path in (ROOT / "dialogbench" / layer).rglob("*.py") for name in imports(path)}
-        found -= {"tasks"} if layer == "runs" else set()  # a run still finds its task in the registry
-        assert not found & {*LAYERS[rank + 1 :], *UNKNOWN_TO.get(layer, ())}, layer
-        assert layer == "nets" or "core" in found
+    assert len(sources()) > 150 and list(faults(sources())) == []
+
+
+@pytest.mark.parametrize(
+    ("source", "fault"),
+    [
+        ("from ..views.style import page", "dialogbench.runs.a imports views"),
+        ("import dialogbench.runs.train", "dialogbench.runs.a imports tasks"),
+        ("def f():\n    from dialogbench.core import files", "dialogbench.runs.a imports inside a function"),
+        ("from . import b", "a cycle: dialogbench.runs.a dialogbench.runs.b"),
+    ],
+)
+def test_a_planted_import_is_caught(source, fault):
+    assert list(faults({"dialogbench.runs.a": source, "dialogbench.runs.b": "from .a import f"})) == [fault]
+
+
+def test_a_notebook_in_the_source_folder_trains_outside_it(tmp_path, monkeypatch):
+    source = shutil.copytree(ROOT / "nbs/runs", tmp_path / "nbs/runs")
+    before = sorted(source.iterdir())
+    monkeypatch.chdir(source.parent)
+    run = db.train("mle", preset="smoke", progress=False)
+    assert run.path.parent == tmp_path / "runs" and db.compare("runs").path.parent == tmp_path / "runs"
+    assert sorted(source.iterdir()) == before and list(db.explore().runs) == [run.path.name]
 
 
 def test_importing_the_package_loads_nothing_heavy():

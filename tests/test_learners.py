@@ -8,12 +8,13 @@ from torch.utils._pytree import tree_leaves
 from toys import BEST, Doors, DoorsTask
 
 import dialogbench as db
+from dialogbench.core.registry import ALGORITHMS, TASKS
 from dialogbench.nets.acts.mlp import mlp
 from dialogbench.runs.loop import Trainer
 from dialogbench.runs.pair_source import PairCollector
 from dialogbench.runs.plan import make_plan
+from dialogbench.runs.run import trained_task, weights_of
 from dialogbench.runs.sources import Collector, demonstrate
-from dialogbench.tasks.registry import ALGORITHMS, TASKS, Family
 
 VARIANTS = [(name, {"critic_lead": 0} if ALGORITHMS[name].two_sided else {}) for name in TASKS["town"].algorithms] + [
     ("dqn", {"actions": "composite", "duelling": True, "replay": "prioritised", "munchausen": 0}),
@@ -35,7 +36,7 @@ QUICK = {"preset": "smoke", "progress": False, "device": "cpu"}
 
 
 def final_weights(run):
-    return torch.cat([tensor.ravel() for net in run._weights("last")[1].values() for tensor in net.values()])
+    return torch.cat([tensor.ravel() for net in weights_of(run, "last")[1].values() for tensor in net.values()])
 
 
 def learning_log(run):
@@ -44,7 +45,7 @@ def learning_log(run):
 
 @pytest.fixture
 def doors(monkeypatch):
-    monkeypatch.setitem(TASKS, "doors", Family(lambda: DoorsTask, TASKS["town"].algorithms))
+    monkeypatch.setitem(TASKS, "doors", DoorsTask)
 
 
 @over([variant for variant in VARIANTS if not ALGORITHMS[variant[0]].two_sided])
@@ -226,5 +227,5 @@ def test_learning_from_the_corpus_selects_on_the_other_tenth(multiwoz, algo):
     assert any("nine tenths of dev" in note and "the other tenth" in note for note in run.result["notes"])
     heir = db.train("ppo" if algo == "mle" else "dqn", "multiwoz", data=multiwoz, init=run, **QUICK)
     assert heir.result["notes"] == run.result["notes"]
-    world = run._task().game.world
+    world = trained_task(run).game.world
     assert len(world.corpus()) == 899 and len(world.held_out) == 100

@@ -8,6 +8,7 @@ from test_learners import QUICK, final_weights
 from toys import SignalsTask
 
 import dialogbench as db
+from dialogbench.core.registry import TASKS
 from dialogbench.envs.acts.conversation import town
 from dialogbench.envs.acts.corpus import replay_corpus
 from dialogbench.envs.acts.pairs import PAIRINGS, PairEnv
@@ -15,7 +16,7 @@ from dialogbench.envs.acts.protocols import ActSettings
 from dialogbench.nets.acts.mlp import log_prob, mlp
 from dialogbench.runs.pair_source import PairCollector
 from dialogbench.runs.plan import make_plan
-from dialogbench.tasks.registry import TASKS, Family
+from dialogbench.runs.run import weights_of
 
 TINY = QUICK | {"critic_lead": 0}
 ASKS = {"bike": {"info": {"kind": "city"}, "reqt": ["phone"]}}
@@ -178,7 +179,7 @@ def test_a_cloned_user_leaves_in_its_last_turn_only():
 
 @pytest.mark.parametrize("algo", ["madpl", "crl", "iterdpl"])
 def test_finds_a_shared_code_in_a_signalling_game(monkeypatch, algo):
-    monkeypatch.setitem(TASKS, "signals", Family(lambda: SignalsTask, (algo,)))
+    monkeypatch.setitem(TASKS, "signals", SignalsTask)
     monkeypatch.setattr(db.MLE, "network", lambda self, inputs, outputs: mlp(inputs, 16, 1, outputs))
     settings = {"steps": 40_000, "clone_steps": 0, "critic_lead": 0, "critic_hidden": 16, "horizon": 2, "lr": 0.02}
     assert db.train(algo, "signals", progress=False, **settings).result["success"] == 1
@@ -197,7 +198,7 @@ def test_finds_a_shared_code_in_a_signalling_game(monkeypatch, algo):
     ],
 )
 def test_only_the_sides_that_learn_change(pair, algo, changes, changed):
-    before, after = pair._weights()[1], db.train(algo, init=pair, **TINY | changes)._weights("last")[1]
+    before, after = weights_of(pair)[1], weights_of(db.train(algo, init=pair, **TINY | changes), "last")[1]
     differ = {name for name in before if any(not torch.equal(before[name][k], after[name][k]) for k in before[name])}
     assert differ == changed | {"values"}
 
@@ -229,9 +230,9 @@ def test_a_learned_user_is_the_user_of_another_run(pair):
 
 def test_the_sides_start_from_different_runs(pair):
     system = db.train("mle", **QUICK)
-    mixed = db.train("madpl", init=system, user_init=pair, **TINY | {"critic_lead": 99})._weights("last")[1]
+    mixed = weights_of(db.train("madpl", init=system, user_init=pair, **TINY | {"critic_lead": 99}), "last")[1]
     for name, source in (("policy", system), ("user_policy", pair)):
-        torch.testing.assert_close(mixed[name], source._weights()[1][name], rtol=0, atol=0)
+        torch.testing.assert_close(mixed[name], weights_of(source)[1][name], rtol=0, atol=0)
     half = db.train("madpl", init=system, **TINY | {"critic_lead": 99})
     assert {"user_cloning_loss"} == {name for row in half.metrics for name in row if "cloning" in name}
     assert not torch.equal(final_weights(half), final_weights(pair))

@@ -17,7 +17,8 @@ from packaging.requirements import Requirement
 
 import dialogbench as db
 from dialogbench.core.moved import MOVED
-from dialogbench.tasks.registry import TASKS
+from dialogbench.core.registry import TASKS
+from dialogbench.runs.run import trained_task
 from scripts.public_names import public_names
 from scripts.write_fixtures import FIXTURES
 
@@ -49,7 +50,7 @@ def test_a_stored_run_opens_whole_and_goes_on(folder):
     assert result == json.loads((folder / "result.json").read_text()) and db.show(run)._repr_html_()
     assert len(metrics) == len((folder / "metrics.jsonl").read_text().splitlines())
     assert len(stored) == result["dialogues"] and run.agent(checkpoint="last").step == result["steps"]
-    again, headline = db.evaluate(run, dialogues=len(stored)), run._task().ranking[0]
+    again, headline = db.evaluate(run, dialogues=len(stored)), trained_task(run).ranking[0]
     assert again.summary["fingerprint"] == result["fingerprint"]
     assert again.summary[headline] == pytest.approx(result[headline], abs=1e-3)
     played = next(key for key in ("log", "turns", "goals", "steps") if key in stored[0])

@@ -15,7 +15,7 @@ from test_learners import QUICK, final_weights
 from test_papermill import papermill
 
 import dialogbench as db
-from dialogbench.runs.run import runs_under
+from dialogbench.runs.run import runs_under, weights_of
 from dialogbench.studies import workers
 
 HOOKS = """
@@ -147,7 +147,7 @@ def test_a_dask_cluster_outlives_one_of_its_workers():
         victim.kill()
         until(lambda: not trainers()[child])
         (orphaned,) = [run for run in map(db.load, runs_under("runs")) if "callbacks" in run.config["code"]]
-        assert orphaned._weights("last")[0] > step, "it did not save on its way out"
+        assert weights_of(orphaned, "last")[0] > step, "it did not save on its way out"
         runs = sweep.result().runs
         assert len(trainers()) == 3 and not any(trainers().values())
     assert torch.equal(final_weights(runs["fine"][0]), final_weights(runs["orphaned"][0]))

@@ -12,6 +12,7 @@ from dialogbench.nets.teams.network import unpack
 from dialogbench.runs.checkpoint import state_hash
 from dialogbench.runs.loop import Trainer
 from dialogbench.runs.plan import make_plan
+from dialogbench.runs.run import weights_of
 from dialogbench.runs.sources import Collector
 
 both = pytest.mark.parametrize("task", ["msmtc", "cn"])
@@ -213,7 +214,7 @@ def test_a_crash_changes_nothing(trained, monkeypatch, stage):
         patch.setattr(Trainer, "_log", crashing)
         train(run_dir="broken")
     whole, resumed = train(run_dir="whole"), train(run_dir="broken")
-    assert state_hash(whole._weights("last")[1]) == state_hash(resumed._weights("last")[1])
+    assert state_hash(weights_of(whole, "last")[1]) == state_hash(weights_of(resumed, "last")[1])
     assert whole.dialogues == resumed.dialogues
 
 

@@ -13,6 +13,7 @@ from dialogbench.nets.text.vocabulary import Vocabulary
 from dialogbench.runs.checkpoint import state_hash
 from dialogbench.runs.loop import Trainer
 from dialogbench.runs.plan import make_plan
+from dialogbench.runs.run import weights_of
 
 QUICK = {
     "task": "text",
@@ -146,10 +147,10 @@ def test_a_crashed_run_resumes_exactly(trained, monkeypatch, settings):
     with monkeypatch.context() as patched, pytest.raises(Crash):
         patched.setattr(Trainer, "_log", crashing)
         db.train(run_dir="broken", **settings)
-    last = whole._weights("last")[1]
-    assert state_hash(db.train(run_dir="broken", **settings)._weights("last")[1]) == state_hash(last)
+    last = weights_of(whole, "last")[1]
+    assert state_hash(weights_of(db.train(run_dir="broken", **settings), "last")[1]) == state_hash(last)
     if settings["init"]:
-        start = {name: state_hash(part) for name, part in trained._weights()[1].items()}
+        start = {name: state_hash(part) for name, part in weights_of(trained)[1].items()}
         assert all(state_hash(last[side]) != start[side] for side in ("system", "user_simulator"))
         assert state_hash(last["user_frozen"]) == start["user_simulator"]
         assert whole.result["user"] == trained.result["user"] and "with_tuned_user" in whole.result

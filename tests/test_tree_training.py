@@ -8,6 +8,7 @@ from tree_graphs import TRIP, write_graph
 import dialogbench as db
 from dialogbench.nets import encoders
 from dialogbench.runs.plan import make_plan
+from dialogbench.runs.run import weights_of
 from dialogbench.runs.sources import Collector
 
 TINY = {"num_envs": 64, "batch_size": 8, "hidden": 8, "learning_starts": 0, "updates": 1, "guided_share": 0.2}
@@ -102,7 +103,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(settings):
     with pytest.raises(Stopped):
         db.train("dqn", "tree", run_dir="broken", callbacks=[stop], **settings)
     runs = [db.train("dqn", "tree", run_dir=name, callbacks=[stop], **settings) for name in ("broken", "whole")]
-    torch.testing.assert_close(*(run._weights("last")[1] for run in runs), rtol=0, atol=0)
+    torch.testing.assert_close(*(weights_of(run, "last")[1] for run in runs), rtol=0, atol=0)
     assert runs[0].responder().respond("Do you have helmets?")
 
 

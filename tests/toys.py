@@ -3,7 +3,6 @@
 import numpy as np
 
 from dialogbench.core.interfaces import Spec, Step
-from dialogbench.core.settings import Settings
 from dialogbench.envs.acts.pairs import Ending
 from dialogbench.runs.task import Evaluation, Task
 
@@ -46,7 +45,7 @@ class Doors:
 
 
 class DoorsTask(Task):
-    Settings, scripted, spec, hashes = Settings, ("rule", "terse"), SPEC, {}
+    algorithms, scripted, spec = ("dqn", "dqfd", "mle", "pg", "ppo", "gdpl"), ("rule", "terse"), SPEC
 
     def env(self, num_envs, seed, split="train"):
         return Doors(num_envs)
@@ -83,10 +82,15 @@ class Signals:
 
 
 class SignalsTask(DoorsTask):
-    spec = Signals.spec
+    algorithms, spec = ("madpl", "crl", "iterdpl"), Signals.spec
 
     def user_spec(self):
         return Signals.user_spec
+
+    def user_examples(self, from_corpus, steps):
+        env = Signals(steps)
+        obs, mask = env.observe_user()
+        return obs, mask, env.cue, np.ones(steps, bool), obs, mask
 
     def pair_env(self, num_envs, seed, scripted=0.0, split="train"):
         return Signals(num_envs)

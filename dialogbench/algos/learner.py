@@ -6,6 +6,7 @@
 __all__ = ['Rollout', 'AnnotatedRollout', 'Demonstrations', 'Phase', 'LearnerSettings', 'Learner']
 
 # %% ../../nbs/algos/00_learner.ipynb #207db463
+import inspect
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -75,7 +76,7 @@ class Phase:
     size: int = 1
     """Steps of each episode in a rollout, or else examples in a batch."""
     ranked: bool = True
-    """Whether dev scores choose among its checkpoints. If not, the latest is the best."""
+    """Whether dev scores choose among its checkpoints. If not, the latest is the best; a warm start is not scored."""
 
 
 class LearnerSettings(Settings):
@@ -177,6 +178,9 @@ class Learner:
     def update(self, rollout: Rollout, progress: float) -> Metrics:
         """Learn from fresh transitions. Every scalar returned is logged."""
         raise NotImplementedError(f"{type(self).__name__} needs an `update` method.")
+
+    def reset(self, ended: Array | None = None) -> None:
+        """Forget the state kept for each dialogue: where the `(n,)` flags `ended` are true, or with None for all."""
 
     def scores(self, obs: Array, mask: Array) -> dict[str, Array]:
         """`(n,)` probabilities or values by the name of each choice, NaN where it is forbidden."""
@@ -283,6 +287,21 @@ class Learner:
         """Restore some or all of a `state_dict`."""
         for name, saved in state.items():
             setattr(self, name, _restored(getattr(self, name, None), saved, self.device))
+
+# %% ../../nbs/algos/00_learner.ipynb #d5b94c76
+def has_memory(learner: Learner) -> bool:
+    """Whether a learner keeps a state for each dialogue."""
+    return type(learner).reset is not Learner.reset
+
+
+def forget(learner: Learner, ended: Array | None = None) -> None:
+    """Call a learner's `reset`, in whichever of the two forms it has."""
+    if not has_memory(learner):
+        return
+    if inspect.signature(learner.reset).parameters:
+        learner.reset(ended)
+    elif ended is None or ended.all():
+        learner.reset()
 
 # %% ../../nbs/algos/00_learner.ipynb #a3d411bd
 def named(losses: Tensor | Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -97,9 +97,10 @@ class TeamPolicy(Learner):
         chances = _by_world(logits.softmax(1) if self.network.one_goal else logits.sigmoid())
         return dict(zip(self.spec.action_names, np.where(mask, chances.reshape(mask.shape), np.nan).T, strict=True))
 
-    def reset(self) -> None:
+    def reset(self, ended: Array | None = None) -> None:
         """Forget the current episodes. The first observation of an episode has the same effect."""
-        self.acting = None
+        if ended is None:
+            self.acting = None
 
     def explore(self, obs: Array, mask: Array, progress: float) -> Array:
         step, self.exploring = self._think(obs, mask, self.exploring)

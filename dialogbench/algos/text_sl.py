@@ -73,11 +73,11 @@ class TextSL(TextLearner):
                 self.will_train(phase.name, models.get(phase.name, self.system), rate)
 
     def phases(self) -> list[Phase]:
-        s = self.settings
+        s, imitate_user = self.settings, partial(self._imitate, "user", self.user_simulator)
         return [
-            Phase("sentences", s.scorer_steps, self._sentences, "task", 32),
-            Phase("sessions", s.scorer_steps, self._sessions, "task", 32),
-            Phase("user", s.user_steps, partial(self._imitate, "user", self.user_simulator), "task", s.batch_size),
+            Phase("sentences", s.scorer_steps, self._sentences, "task", 32, ranked=False),
+            Phase("sessions", s.scorer_steps, self._sessions, "task", 32, ranked=False),
+            Phase("user", s.user_steps, imitate_user, "task", s.batch_size, ranked=False),
             Phase("system", s.steps, partial(self._imitate, "system", self.system), "task", s.batch_size),
         ]
 

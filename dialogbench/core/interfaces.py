@@ -10,7 +10,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -117,3 +117,17 @@ class Env(Protocol):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state_dict`."""
+
+# %% ../../nbs/core/04_interfaces.ipynb #6c0f1050
+@runtime_checkable
+class Remembers(Protocol):
+    """A policy with a state for each episode."""
+
+    def reset(self) -> None:
+        """Forget the current episodes."""
+
+
+def begin_episodes(policy: object) -> None:
+    """Tell a policy that remembers that its next observations are those of new episodes."""
+    if isinstance(policy, Remembers):
+        policy.reset()

@@ -7,16 +7,18 @@ __all__ = ['Agent']
 
 # %% ../../nbs/runs/03_agent.ipynb #b408de7e
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from dialogbench.algos.learner import Learner
+from dialogbench.algos.learner import Learner, forget, has_memory
 from dialogbench.core.errors import DialogbenchError, unknown
-from dialogbench.core.interfaces import Array
+from dialogbench.core.interfaces import Array, Spec
+from dialogbench.runs.checkpoint import copied
 
 # %% ../../nbs/runs/03_agent.ipynb #758e1fd9
 def find_device(name: str) -> torch.device:
@@ -85,4 +87,27 @@ class Agent:
 
     def reset(self) -> None:
         """Forget any state that is kept for the current dialogues."""
-        getattr(self._learner, "reset", lambda: None)()
+        forget(self._learner)
+
+# %% ../../nbs/runs/03_agent.ipynb #4745f21f
+def revived(
+    kind: type[Learner], spec: Spec, settings: Any, device: torch.device, weights: Mapping[str, Any]
+) -> Learner:
+    """A new learner with these weights, and no dialogue in its memory. torch's random state is left as it was."""
+    with torch.random.fork_rng(devices=[]):
+        learner = kind(spec, settings, device, np.random.default_rng(0))
+    learner.load_state_dict(weights)
+    forget(learner)
+    return learner
+
+
+def agent_apart(learner: Learner) -> Agent:
+    """An agent for a learner in training, whose play leaves the learner's own dialogues alone."""
+    if has_memory(learner):
+        learner = revived(type(learner), learner.spec, learner.settings, learner.device, copied(learner.weights()))
+    return Agent(learner)
+
+
+def learner_of(agent: object) -> Learner | None:
+    """The learner behind a run's agent; None for any other policy."""
+    return agent._learner if isinstance(agent, Agent) else None

@@ -83,6 +83,12 @@ def state_hash(state: Mapping[str, Any]) -> str:
     return digest(json.dumps(_flatten(state, "", tensors)).encode() + safetensors.torch.save(tensors))
 
 
+def copied(state: Mapping[str, Any]) -> Any:
+    """`state` as a checkpoint would give it back, sharing no memory with it."""
+    tensors: dict[str, Tensor] = {}
+    return _rebuild(_flatten(state, "", tensors), tensors)
+
+
 def tensors_in(state: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
     """Every tensor in nested state, with its place."""
     if isinstance(state, Tensor):

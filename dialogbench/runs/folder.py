@@ -23,7 +23,7 @@ from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.files import digest, write_json
 from dialogbench.runs.checkpoint import FORMAT
 from dialogbench.runs.plan import FREE, Plan
-from dialogbench.runs.run import Run
+from dialogbench.runs.run import Run, runs_folder
 from dialogbench.runs.user_code import package_hash
 
 # %% ../../nbs/runs/06_folder.ipynb #532115e8
@@ -54,7 +54,7 @@ def folder_for(plan: Plan) -> Path:
         return Path(plan.run.run_dir).expanduser().resolve()
     algo = re.sub(r"\W", "", plan.run.algo.rsplit(":", 1)[-1]).lower()
     name = f"{plan.run.task}-{algo}-seed{plan.run.seed}-{digest([_identity(_config(plan)), package_hash()])[:8]}"
-    folder = Path("runs", name).resolve()
+    folder = runs_folder() / name
     longer = (folder / "config.json").exists() and Run(folder, "cpu").settings["steps"] > plan.learning.steps
     return folder.with_name(f"{name}-{plan.learning.steps}steps") if longer else folder
 

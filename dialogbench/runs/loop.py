@@ -12,7 +12,6 @@ import time
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +19,13 @@ import numpy as np
 import torch
 from tqdm.auto import tqdm
 
-from dialogbench.algos.learner import Metrics, Phase, Rollout
+from dialogbench.algos.learner import Metrics, Phase, forget
 from dialogbench.core.errors import DialogbenchError, located
-from dialogbench.runs.agent import Agent
+from dialogbench.runs.agent import agent_apart
+from dialogbench.runs.batches import Batches
 from dialogbench.runs.checkpoint import load_checkpoint, save_checkpoint, tensors_in
-from dialogbench.runs.pair_source import PairCollector
 from dialogbench.runs.plan import Plan
-from dialogbench.runs.run import Run, checkpoint_path, world_id
-from dialogbench.runs.sources import Collector, demonstrate, means_corpus
+from dialogbench.runs.run import Run, checkpoint_path, latest_result, world_id
 from dialogbench.runs.stopping import Interruption
 from dialogbench.runs.trackers import Trackers
 
@@ -58,7 +56,7 @@ class Trainer:
 
     def __init__(self, plan: Plan, folder: Path) -> None:
         self.plan, self.folder, self.world = plan, folder, world_id(plan.run.task, plan.spec)
-        learner_rng, self.rng = np.random.default_rng(plan.run.seed).spawn(2)
+        learner_rng, source_rng = np.random.default_rng(plan.run.seed).spawn(2)
         self.learner = plan.learner(plan.spec, plan.learning, plan.device, learner_rng)
         if plan.start:
             with located(f"init: {plan.run.init}"):
@@ -66,26 +64,11 @@ class Trainer:
                     self.learner.start_from(plan.start)
                 except RuntimeError as error:
                     raise DialogbenchError(f"its weights do not fit this run's settings. {error}") from None
-        self.collector: Any = plan.task.source(self.learner, plan.run.seed)
-        self.wanted = self.learner.wanted_demonstrations()
-        plan.task.saw_corpus |= means_corpus(plan.task, self.wanted[0] if self.wanted else "")
-        plan.task.saw_corpus |= bool(plan.spec.composites) and plan.task.has_corpus()
+        self.source = Batches(plan, self.learner, source_rng)
+        plan.task.saw_corpus = self.source.uses_corpus()
         self.phases, self.position = [phase for phase in self.learner.phases() if phase.steps], Position()
         self.pending: dict[str, list[Any]] = defaultdict(list)
         self.clock = 0.0
-
-    def _prepare(self) -> None:
-        plan = self.plan
-        size, seed = plan.learning.num_envs, plan.run.seed
-        self.collector = self.collector or (
-            PairCollector(plan.task.pair_env(size, seed, getattr(plan.learning, "scripted_share", 0.0)))
-            if plan.learner.two_sided
-            else Collector(plan.task.env(size, seed), plan.reward)
-        )
-        if self.wanted:
-            shown = demonstrate(plan.task, self.learner, *self.wanted, plan.run.seed, plan.reward)
-            self.learner.teach(shown)
-            self.examples = shown.rollout.flat()
 
     def _resume(self) -> None:
         """Go back to the last checkpoint, and forget what was logged after it."""
@@ -94,8 +77,7 @@ class Trainer:
             state = load_checkpoint(last, self.world)
             self.position = Position(**state["position"])
             self.learner.load_state_dict(state["learner"] | state["weights"])
-            self.collector.load_state_dict(state["collector"])
-            self.rng.bit_generator.state = state["rng"]
+            self.source.load_state_dict(state)
             torch.set_rng_state(state["torch_rng"])
             if state["cuda_rng"] is not None and self.plan.device.type == "cuda":
                 torch.cuda.set_rng_state(state["cuda_rng"], self.plan.device)
@@ -118,8 +100,7 @@ class Trainer:
             "weights": weights,
             "position": asdict(self.position),
             "learner": {name: part for name, part in self.learner.state_dict().items() if name not in weights},
-            "collector": self.collector.state_dict(),
-            "rng": self.rng.bit_generator.state,
+            **self.source.state_dict(),
             "torch_rng": torch.get_rng_state(),
             "cuda_rng": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
         }
@@ -128,7 +109,7 @@ class Trainer:
         kept = {
             *(entry[-1] for entry in self.position.best),
             *self.position.periodic,
-            run._latest_result().get("checkpoint"),
+            latest_result(run).get("checkpoint"),
         }
         for step in set(run.checkpoints) - kept:
             checkpoint_path(self.folder, step).unlink()
@@ -169,12 +150,12 @@ class Trainer:
             raise FloatingPointError(
                 f"{broken[0]} became NaN or infinite by step {self.position.done[phase.name]} of phase {phase.name}"
             )
-        self._log("train", phase, {**means, **self.collector.report(), "steps_per_second": steps / seconds})
+        self._log("train", phase, {**means, **self.source.report(), "steps_per_second": steps / seconds})
 
     def _evaluate(self, phase: Phase) -> float:
         run, position = self.plan.run, self.position
         self._healthy_weights()
-        check = self.plan.task.check(Agent(self.learner), run.eval_dialogues, run.eval_transcripts)
+        check = self.plan.task.check(agent_apart(self.learner), run.eval_dialogues, run.eval_transcripts)
         entry = [*(check.summary[name] if phase.ranked else 0 for name in self.plan.task.ranking), position.step]
         position.best = sorted([entry, *(old for old in position.best if old[-1] != position.step)], reverse=True)[
             : run.keep_best
@@ -187,18 +168,7 @@ class Trainer:
 
     def _update(self, phase: Phase, progress: float) -> int:
         """One batch; returns its size in steps."""
-        batch, steps = None, phase.size
-        if phase.source == "task":
-            batch, steps = self.collector.batch(phase)
-        elif phase.source == "rollouts":
-            steps *= self.collector.env.num_envs
-            if lesson := self.learner.lesson(progress):
-                self.collector.env.follow(**lesson)
-            sides = [self.learner, self.learner.side("user")] if self.learner.two_sided else [self.learner]
-            batch = self.collector.collect(*(partial(side.explore, progress=progress) for side in sides), phase.size)
-        elif phase.source == "demonstrations":
-            places = self.rng.integers(len(self.examples.obs), size=phase.size)
-            batch = Rollout(*(array[places] for array in self.examples))
+        batch, steps = self.source.batch(phase, progress)
         metrics: Metrics = phase.update(batch, progress) or {}
         for name, value in metrics.items():
             if (
@@ -220,7 +190,7 @@ class Trainer:
             position.done[phase.name], position.step = done, done if main else 0
             bar.update(min(done, phase.steps) - before)
             ended = done >= phase.steps
-            judged = main or (phase is self.phases[-2] and phase.source != "task")  # which trains another model
+            judged = main or (phase is self.phases[-2] and phase.ranked)
             due = _crossed(before, done, eval_every) or (ended and judged)
             periodic = main and _crossed(before, done, run.checkpoint_every)
             stop = interruption.requested
@@ -231,7 +201,7 @@ class Trainer:
                     self._save_weights()
                 if due:
                     bar.set_postfix_str(f"dev {self.plan.task.ranking[0]} {self._evaluate(phase):.3f}")
-                if due or periodic or stop or (ended and phase.source == "task"):
+                if due or periodic or stop or ended:
                     self._save_last()
                 logged, since = done, time.perf_counter()
             if stop:
@@ -239,7 +209,8 @@ class Trainer:
 
     def fit(self) -> None:
         """Train to the end of the budget, from wherever the folder has got to."""
-        self._prepare()
+        self.source.prepare()
+        forget(self.learner)
         self._resume()
         self.clock = time.perf_counter()
         self.trackers = Trackers(self.plan.run.track, self.folder, self.plan.settings, self.position.step)

@@ -6,11 +6,12 @@
 __all__ = []
 
 # %% ../../nbs/runs/09_pair_source.ipynb #bb0dcf65
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from dialogbench.algos.learner import Learner
 from dialogbench.algos.madpl import Exchanges
 from dialogbench.core.interfaces import Array
 from dialogbench.runs.sources import Tally
@@ -20,8 +21,8 @@ from dialogbench.runs.task import Policy
 class PairCollector(Tally):
     """Plays a two-sided environment. The reward that it counts is the sum of the three."""
 
-    def __init__(self, env: Any) -> None:
-        super().__init__(env)
+    def __init__(self, env: Any, players: Sequence[Learner] = ()) -> None:
+        super().__init__(env, players)
         self.begun: list[Array] = []
 
     def _user_moves(self, user: Policy) -> list[Array]:

@@ -19,12 +19,13 @@ from dialogbench.algos.q_shapes import QShapeSettings
 from dialogbench.core.errors import DialogbenchError, choose, located, unknown
 from dialogbench.core.files import digest
 from dialogbench.core.interfaces import Spec
+from dialogbench.core.registry import ALGORITHMS, TASKS
 from dialogbench.core.settings import Settings, setting
 from dialogbench.nets.teams.network import TeamShape
 from dialogbench.runs.agent import find_device
 from dialogbench.runs.checkpoint import state_hash
-from dialogbench.runs.run import OWN_LEARNERS, Run
-from dialogbench.runs.task import Task
+from dialogbench.runs.run import OWN_LEARNERS, Run, check_user, weights_of
+from dialogbench.runs.task import HasLogs, ReadsWeights, Task, has_corpus, user_side
 from dialogbench.runs.trackers import chosen_trackers
 from dialogbench.runs.user_code import (
     check_call,
@@ -36,8 +37,6 @@ from dialogbench.runs.user_code import (
     sources_hash,
     split_reference,
 )
-from dialogbench.tasks.acts.convlab2 import check_world, read_policy
-from dialogbench.tasks.registry import ALGORITHMS, TASKS
 
 # %% ../../nbs/runs/05_plan.ipynb #d10076fe
 class RunSettings(Settings):
@@ -130,29 +129,30 @@ def _learner_class(algo: Any, task: str) -> tuple[str, type[Learner], dict[str, 
     return f"{path}:{name}", kind, hashes | {"algo_file": sources_hash(path)}
 
 
-def _starting_point(init: Path) -> tuple[dict[str, Any], dict[str, Any], Spec | None]:
+def _starting_point(init: Path, kind: type[Task]) -> tuple[dict[str, Any], dict[str, Any], Spec | None]:
     """The weights, the settings that go with them, and their spec if they come from a run."""
     if not init.is_dir():
-        weights, shape = read_policy(init)
-        return weights, shape, None
+        if not issubclass(kind, ReadsWeights):
+            raise DialogbenchError(f"{init} is not a run folder.")
+        return *kind.read_weights(init), None
     run = Run(init, "cpu")
-    return run._weights()[1], {name: run.settings[name] for name in _SHAPE if name in run.settings}, run.spec
+    return weights_of(run)[1], {name: run.settings[name] for name in _SHAPE if name in run.settings}, run.spec
 
 
 def _user_side(task: Task, algo: str, other_reward: bool) -> Spec:
-    if task.partners:
+    if "user" in task.partners:
         raise DialogbenchError(f"{algo} learns its own user. To start that from another run's, use `user_init`.")
     if other_reward:
         raise DialogbenchError(f"{algo} has three rewards of its own. Leave `reward` out.")
-    return task.user_spec()
+    return user_side(task).user_spec()
 
 
 def _user_start(folder: Path, spec: Spec) -> dict[str, Any]:
     run = Run(folder, "cpu")
     if not spec.user:
         raise DialogbenchError("only a two-sided learner has a user to start. To train against that run's, use `user`.")
-    run._check_user(spec.user)
-    return {name: part for name, part in run._weights()[1].items() if name.startswith("user_")}
+    check_user(run, spec.user)
+    return {name: part for name, part in weights_of(run)[1].items() if name.startswith("user_")}
 
 
 def _path_text(value: Any) -> Any:
@@ -189,14 +189,20 @@ def _checked_names(given: Mapping[str, Any], groups: Sequence[type[Settings]], a
             raise unknown("setting", name, [*names, "callbacks"])
 
 
+def _composites(task: Task) -> tuple[tuple[int, ...], ...]:
+    if not isinstance(task, HasLogs):
+        raise DialogbenchError(f"Task {task.name} has no composite actions.")
+    return task.composites()
+
+
 def _expert_hashes(learning: LearnerSettings, task: Task) -> dict[str, str]:
     source = getattr(learning, "demonstrations", "auto")
     if Path(source).is_absolute():
         expert = Run(source, "cpu")
         if not expert.spec.fits(task.spec):
             raise DialogbenchError(f"demonstrations: {source} belongs to another world or protocol than this run's.")
-        return {"demonstrations": state_hash(expert._weights()[1])}
-    if choose("demonstrations", source, ["auto", "corpus", *task.scripted]) == "corpus" and not task.has_corpus():
+        return {"demonstrations": state_hash(weights_of(expert)[1])}
+    if choose("demonstrations", source, ["auto", "corpus", *task.scripted]) == "corpus" and not has_corpus(task):
         raise DialogbenchError(
             f"Task {task.name} has no corpus here. Use a scripted system or a run as `demonstrations`."
         )
@@ -215,7 +221,8 @@ def make_plan(settings: Mapping[str, Any]) -> Plan:
     reward, callbacks, code = _own_hooks(given)
     name = given["task"] = choose("task", given.get("task", RunSettings().task), TASKS)
     given["algo"], learner, hashes = _learner_class(given.get("algo", RunSettings().algo), name)
-    kind = TASKS[name].load()
+    kind = TASKS[name]
+    code |= {"task": code_hash(kind)} if is_own(kind) else {}
     _checked_names(given, [RunSettings, kind.Settings, learner.Settings], given["algo"])
     run, inherited = RunSettings.among(given), dict[str, Any]()
     presets = {"smoke": SMOKE, **learner.presets, **kind.presets}
@@ -223,7 +230,7 @@ def make_plan(settings: Mapping[str, Any]) -> Plan:
     start, start_spec = None, None
     if run.init:
         with located("init"):
-            start, inherited, start_spec = _starting_point(Path(run.init))
+            start, inherited, start_spec = _starting_point(Path(run.init), kind)
         hashes["init"] = state_hash(start)
         if not learner.two_sided:  # which clones whichever side is not given
             preset = {**preset, "clone_steps": 0, "pretrain_steps": 0}
@@ -239,13 +246,9 @@ def make_plan(settings: Mapping[str, Any]) -> Plan:
     device = find_device(run.device)
     chosen_trackers(run.track)
     task = kind(name, task_settings)
-    teachers = [Path(str(path)) for path in (run.init, run.user_init, getattr(learning, "demonstrations", None))]
-    task.saw_corpus = any(
-        path.is_absolute() and path.is_dir() and Run(path, "cpu").config.get("saw_corpus") for path in teachers
-    )
-    spec = replace(task.spec, composites=task.composites()) if learner.uses_composites(learning) else task.spec
+    spec = replace(task.spec, composites=_composites(task)) if learner.uses_composites(learning) else task.spec
     if run.init and start_spec is None:
-        check_world(Path(run.init), spec)
+        task.check_weights(Path(run.init))
     elif start_spec and not start_spec.fits(spec):
         raise DialogbenchError(f"init: {run.init} belongs to another world or protocol than this run's.")
     elif start_spec and start_spec.composites and spec.composites:

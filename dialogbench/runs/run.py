@@ -11,19 +11,16 @@ import os
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-
 from dialogbench.algos.learner import Learner
 from dialogbench.core.errors import DialogbenchError, choose
 from dialogbench.core.files import PathLike, digest, read_bytes, read_json
 from dialogbench.core.interfaces import Spec
-from dialogbench.data.acts.transcripts import read_records
-from dialogbench.runs.agent import Agent, find_device
+from dialogbench.core.registry import ALGORITHMS, TASKS
+from dialogbench.data.records import read_records
+from dialogbench.runs.agent import Agent, find_device, revived
 from dialogbench.runs.checkpoint import FORMAT, load_checkpoint
-from dialogbench.runs.task import Task
+from dialogbench.runs.task import Task, responder_of
 from dialogbench.runs.user_code import is_reference, load_reference, sources_hash, split_reference
-from dialogbench.tasks.registry import ALGORITHMS, TASKS, build_task
 
 OWN_LEARNERS: dict[str, type[Learner]] = {}
 """The users' learners that this process has trained, by their hash."""
@@ -49,9 +46,18 @@ def _spec(fields: dict[str, Any]) -> Spec:
     return Spec(**{name: _frozen(part) for name, part in fields.items()})
 
 
+def runs_folder(place: PathLike = "runs") -> Path:
+    """`place`, resolved. For a notebook opened in `nbs`, `runs` is this layer's source, so the checkout's is taken."""
+    folder = Path(place).expanduser().resolve()
+    return folder.parent.parent / "runs" if (folder / "00_task.ipynb").is_file() else folder
+
+
 def runs_under(place: PathLike) -> list[Path]:
     """The run folders at `place` or up to two levels below it, newest first."""
-    configs = [config for depth in range(3) for config in Path(place).expanduser().glob("*/" * depth + "config.json")]
+    folders = sorted({Path(place).expanduser().resolve(), runs_folder(place)})
+    configs = [
+        config for folder in folders for depth in range(3) for config in folder.glob("*/" * depth + "config.json")
+    ]
     return [config.parent.resolve() for config in sorted(configs, key=lambda config: -config.stat().st_mtime)]
 
 
@@ -94,18 +100,10 @@ class Run:
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
 
-    def _latest_result(self) -> dict[str, Any]:
-        """It may be of a smaller budget, if the run has been continued since."""
-        path = self.path / "result.json"
-        result = read_json(path) if path.exists() else {"steps": 0, "checkpoint": None}
-        if not isinstance(result, dict) or not {"steps", "checkpoint"} <= result.keys():
-            raise DialogbenchError(f"{path} is not the result of a run.")
-        return result
-
     @property
     def result(self) -> dict[str, Any] | None:
         """The test figures of the chosen checkpoint; None until the run has used up its budget."""
-        result = self._latest_result()
+        result = latest_result(self)
         return result if result["steps"] >= self.settings["steps"] else None
 
     @property
@@ -125,30 +123,12 @@ class Run:
         steps = [path.stem.removeprefix("step-") for path in (self.path / "checkpoints").glob("step-*.safetensors")]
         return sorted(int(step) for step in steps if step.isdecimal())
 
-    def _weights(self, checkpoint: str | int = "best") -> tuple[int, dict[str, Any]]:
-        """A checkpoint's step and weights."""
-        world, last = world_id(self.settings["task"], self.spec), checkpoint_path(self.path, None)
-        if isinstance(checkpoint, int | float) or str(checkpoint).isdecimal():
-            step = int(checkpoint)
-            if step not in self.checkpoints:
-                raise DialogbenchError(
-                    f"The checkpoint {checkpoint_path(self.path, step)} is missing. Kept steps: {self.checkpoints}."
-                )
-        elif choose("checkpoint", checkpoint, ("best", "last")) == "last":
-            return load_checkpoint(last, world, "position")["step"], load_checkpoint(last, world, "weights")
-        elif result := self.result:
-            step = result["checkpoint"]
-        elif best := load_checkpoint(last, world, "position")["best"]:
-            step = best[0][-1]
-        else:
-            return self._weights("last")
-        return step, load_checkpoint(checkpoint_path(self.path, step), world, "weights")
-
     def _learner_class(self) -> type[Learner]:
         """A user's file is run unasked only if it is, byte for byte, the one that this run was trained with."""
         algo, code = self._algo or self.settings["algo"], self.config.get("code", {})
         if not isinstance(algo, str) or algo in ALGORITHMS:
-            return ALGORITHMS[algo] if isinstance(algo, str) else algo
+            known: type[Learner] = ALGORITHMS[algo] if isinstance(algo, str) else algo
+            return known
         if not self._algo and code.get("algo") in OWN_LEARNERS:
             return OWN_LEARNERS[code["algo"]]
         if is_reference(algo):
@@ -162,39 +142,13 @@ class Run:
             "Give it again: db.load(folder, algo=YourClass), or algo='file.py:YourClass'."
         )
 
-    def _task(self, **changes: Any) -> Task:
-        """The task that the run was trained on, with any `changes` to its settings."""
-        name = choose("task", changes.pop("task", None) or self.settings["task"], TASKS)
-        kind = TASKS[name].load()
-        kept = kind.Settings.model_fields.keys() - (kind.world_settings if name != self.settings["task"] else ())
-        own = {key: value for key, value in self.settings.items() if key in kept}
-        task = build_task(name, own | changes)
-        if not self.spec.fits(task.spec):
-            raise DialogbenchError(
-                f"{self.path} belongs to another world or protocol: it was trained on "
-                f"{world_id(self.settings['task'], self.spec)}, not {world_id(name, task.spec)}."
-            )
-        return task
-
     def agent(self, side: str = "system", *, checkpoint: str | int = "best") -> Agent:
         """The `system`, or a learned `user`, at a checkpoint: `best` on dev, `last`, or a step."""
         if (side := choose("side", side, ["system", "user"])) == "user":
-            self._check_user()
-        return self._agent(side, *self._weights(checkpoint))
-
-    def _check_user(self, fitting: Spec | None = None) -> None:
-        """Refuse a run that learned no user, or one of another world."""
-        if not self.spec.user:
-            raise DialogbenchError(f"{self.path} learned no user. Train one with algo madpl, crl or iterdpl.")
-        if fitting and not self.spec.user.fits(fitting):
-            raise DialogbenchError(f"{self.path} belongs to another world.")
-
-    def _agent(self, side: str, step: int, weights: dict[str, Any]) -> Agent:
-        kind = self._learner_class()
-        with torch.random.fork_rng(devices=[]):
-            learner = kind(self.spec, kind.Settings.among(self.settings), self._device, np.random.default_rng(0))
+            check_user(self)
+        kind, (step, weights) = self._learner_class(), weights_of(self, checkpoint)
         try:
-            learner.load_state_dict(weights)
+            learner = revived(kind, self.spec, kind.Settings.among(self.settings), self._device, weights)
         except RuntimeError as error:
             raise DialogbenchError(
                 f"The checkpoint of step {step} in {self.path} does not fit its settings: {error}"
@@ -203,9 +157,66 @@ class Run:
 
     def responder(self, *, checkpoint: str | int = "best", **settings: Any) -> Any:
         """The policy outside the simulator, for one conversation at a time."""
-        return self._task(**settings).responder(self.agent(checkpoint=checkpoint))
+        return responder_of(trained_task(self, **settings), self.agent(checkpoint=checkpoint))
 
 
 def load(path: PathLike, device: str = "auto", algo: type[Learner] | str | None = None) -> Run:
     """Open a run folder, on any device. `algo` is needed only for a learner of your own that is not at hand."""
     return Run(path, device, algo)
+
+# %% ../../nbs/runs/04_run.ipynb #a99634cb
+def latest_result(run: Run) -> dict[str, Any]:
+    """The stored result. It may be of a smaller budget, if the run has been continued since."""
+    path = run.path / "result.json"
+    result = read_json(path) if path.exists() else {"steps": 0, "checkpoint": None}
+    if not isinstance(result, dict) or not {"steps", "checkpoint"} <= result.keys():
+        raise DialogbenchError(f"{path} is not the result of a run.")
+    return result
+
+
+def weights_of(run: Run, checkpoint: str | int = "best") -> tuple[int, dict[str, Any]]:
+    """A checkpoint's step and weights."""
+    world, last = world_id(run.settings["task"], run.spec), checkpoint_path(run.path, None)
+    if isinstance(checkpoint, int | float) or str(checkpoint).isdecimal():
+        step = int(checkpoint)
+        if step not in run.checkpoints:
+            raise DialogbenchError(
+                f"The checkpoint {checkpoint_path(run.path, step)} is missing. Kept steps: {run.checkpoints}."
+            )
+    elif choose("checkpoint", checkpoint, ("best", "last")) == "last":
+        return load_checkpoint(last, world, "position")["step"], load_checkpoint(last, world, "weights")
+    elif result := run.result:
+        step = result["checkpoint"]
+    elif best := load_checkpoint(last, world, "position")["best"]:
+        step = best[0][-1]
+    else:
+        return weights_of(run, "last")
+    return step, load_checkpoint(checkpoint_path(run.path, step), world, "weights")
+
+
+def trained_task(run: Run, **changes: Any) -> Task:
+    """The task that the run was trained on, with any `changes` to its settings."""
+    name = choose("task", changes.pop("task", None) or run.settings["task"], TASKS)
+    kind = TASKS[name]
+    kept = kind.Settings.model_fields.keys() - (kind.world_settings if name != run.settings["task"] else ())
+    own = {key: value for key, value in run.settings.items() if key in kept}
+    task: Task = kind(name, kind.Settings.parse(own | changes))
+    if not run.spec.fits(task.spec):
+        raise DialogbenchError(
+            f"{run.path} belongs to another world or protocol: it was trained on "
+            f"{world_id(run.settings['task'], run.spec)}, not {world_id(name, task.spec)}."
+        )
+    return task
+
+
+def check_user(run: Run, fitting: Spec | None = None) -> None:
+    """Refuse a run that learned no user, or one of another world."""
+    if not run.spec.user:
+        raise DialogbenchError(f"{run.path} learned no user. Train one with algo madpl, crl or iterdpl.")
+    if fitting and not run.spec.user.fits(fitting):
+        raise DialogbenchError(f"{run.path} belongs to another world.")
+
+
+def on_device(run: Run, device: str) -> Run:
+    """The same run, opened on another device."""
+    return Run(run, device, run._algo)

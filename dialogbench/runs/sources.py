@@ -6,23 +6,24 @@
 __all__ = []
 
 # %% ../../nbs/runs/08_sources.ipynb #ad63d3f7
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from dialogbench.algos.learner import AnnotatedRollout, Demonstrations, Learner, Rollout
+from dialogbench.algos.learner import AnnotatedRollout, Demonstrations, Learner, Rollout, forget, has_memory
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.interfaces import Array, Env
+from dialogbench.runs.agent import learner_of
 from dialogbench.runs.run import Run
-from dialogbench.runs.task import Task
+from dialogbench.runs.task import HasLogs, Task, env_of, has_corpus, user_side
 
 # %% ../../nbs/runs/08_sources.ipynb #d904aee0
 class Tally:
-    """Keeps count of an environment's episodes."""
+    """Keeps count of an environment's episodes, and tells the learners that play it which ones end."""
 
-    def __init__(self, env: Any) -> None:
-        self.env = env
+    def __init__(self, env: Any, players: Sequence[Learner] = ()) -> None:
+        self.env, self.remembering = env, list(filter(has_memory, players))
         self.running = np.zeros((2, env.num_envs))  # each live episode's return and length
         self.totals = np.zeros(4)  # of the episodes that have ended: return, length, success, count
 
@@ -32,6 +33,8 @@ class Tally:
         self.running[1] += 1
         self.totals += (*(self.running @ ended), success.sum(), ended.sum())
         self.running *= ~ended
+        for learner in self.remembering if ended.any() else ():
+            forget(learner, ended.copy())
 
     def report(self) -> dict[str, float]:
         """Means over the episodes that have ended since the last report."""
@@ -46,8 +49,8 @@ class Tally:
 class Collector(Tally):
     """Plays an environment."""
 
-    def __init__(self, env: Env, reward: Callable[..., Array] | None = None) -> None:
-        super().__init__(env)
+    def __init__(self, env: Env, reward: Callable[..., Array] | None = None, players: Sequence[Learner] = ()) -> None:
+        super().__init__(env, players)
         self.reward, (self.obs, self.mask) = reward, env.observe()
 
     def _step(self, policy: Callable[[Array, Array], Any]) -> tuple[Array, ...]:
@@ -94,7 +97,7 @@ def _unrewarded(obs: Array, mask: Array, action: Array, end: Array, next_obs: Ar
     return Rollout(*(array[:, None] for array in arrays))
 
 
-def _from_corpus(task: Task, learner: Learner) -> Demonstrations:
+def _from_corpus(task: HasLogs, learner: Learner) -> Demonstrations:
     obs, mask, action, *rest = task.corpus()
     action, candidates = learner.imitate(action, None, mask)
     return Demonstrations(
@@ -104,12 +107,12 @@ def _from_corpus(task: Task, learner: Learner) -> Demonstrations:
 
 def means_corpus(task: Task, source: str) -> bool:
     """Whether demonstrations from `source` come from the corpus."""
-    return source in ("corpus", "auto") and task.has_corpus()
+    return source in ("corpus", "auto") and has_corpus(task)
 
 
 def _played(task: Task, learner: Learner, source: str, steps: int, seed: int, reward: Any) -> Demonstrations:
     source, notes = "rule" if source == "auto" else source, list[Any]()
-    env: Any = task.env(64, seed ^ 0x5EED)
+    env: Any = env_of(task, 64, seed ^ 0x5EED)
     agent = None if source in task.scripted else Run(source, "cpu").agent()
 
     def expert(obs: Array, mask: Array) -> Array:
@@ -118,12 +121,19 @@ def _played(task: Task, learner: Learner, source: str, steps: int, seed: int, re
         notes.append(note)
         return action
 
-    rollout = Collector(env, reward).collect(expert, -(-steps // env.num_envs))
+    rollout = Collector(env, reward, [teacher] if (teacher := learner_of(agent)) else []).collect(
+        expert, -(-steps // env.num_envs)
+    )
     return Demonstrations(rollout, True, None if notes[0] is None else np.stack(notes))
 
 
 def demonstrate(task: Task, learner: Learner, source: str, steps: int, seed: int, reward: Any = None) -> Demonstrations:
     """Demonstrations from `source`: `auto`, `corpus`, a scripted system or a run folder."""
     logged = means_corpus(task, source)
-    shown = _from_corpus(task, learner) if logged else _played(task, learner, source, steps, seed, reward)
-    return shown._replace(user=_unrewarded(*task.user_examples(logged, steps))) if learner.two_sided else shown
+    if logged and isinstance(task, HasLogs):
+        shown = _from_corpus(task, learner)
+    else:
+        shown = _played(task, learner, source, steps, seed, reward)
+    return (
+        shown._replace(user=_unrewarded(*user_side(task).user_examples(logged, steps))) if learner.two_sided else shown
+    )

@@ -19,12 +19,12 @@ import numpy as np
 
 from dialogbench.core.errors import DialogbenchError, located, unknown
 from dialogbench.core.files import parse_json, read_json
-from dialogbench.data.acts.transcripts import read_records
+from dialogbench.core.registry import ALGORITHMS
+from dialogbench.data.records import read_records
 from dialogbench.runs.plan import FREE, RunSettings
 from dialogbench.runs.run import Run, runs_under
 from dialogbench.runs.task import Evaluation
 from dialogbench.runs.user_code import is_reference
-from dialogbench.tasks.registry import ALGORITHMS
 
 Arm = dict[str, Any] | list[Run] | Evaluation
 MAX_POINTS = 10_000

@@ -15,12 +15,13 @@ import numpy as np
 
 from dialogbench.core.errors import DialogbenchError, choose, located
 from dialogbench.core.interfaces import Array
+from dialogbench.core.registry import TASKS
 from dialogbench.core.settings import Settings, setting
 from dialogbench.envs.acts.protocols import PROFILES, USERS, ActSettings
-from dialogbench.runs.run import Run
+from dialogbench.runs.run import Run, trained_task
 from dialogbench.studies.arms import by_settings, decoded, open_runs, seeds_of_one_arm
 from dialogbench.tasks.acts.task import ActTask
-from dialogbench.tasks.registry import TASKS, build_task
+from dialogbench.tasks.registry import build_task
 
 Systems = dict[str, Sequence[Run | str]]
 Users = dict[str, list[dict[str, Any]]]
@@ -35,7 +36,7 @@ class CrossSettings(Settings):
 
 def in_acts(task: str) -> bool:
     """Whether a task is played in dialogue acts."""
-    return TASKS[choose("task", task, TASKS)].load is TASKS["town"].load
+    return issubclass(TASKS[choose("task", task, TASKS)], ActTask)
 
 
 def _listed(value: Any) -> list[Any]:
@@ -87,7 +88,7 @@ def _task(system: Run | str, world: Mapping[str, Any], changes: Mapping[str, Any
     if not in_acts(name):
         raise DialogbenchError(f"cross-play is for tasks in dialogue acts, not for {name}.")
     settings = {key: value for key, value in {**world, **changes}.items() if key != "task"}
-    task = system._task(**changes) if isinstance(system, Run) else build_task(name, settings)
+    task = trained_task(system, **changes) if isinstance(system, Run) else build_task(name, settings)
     assert isinstance(task, ActTask)
     return task
 

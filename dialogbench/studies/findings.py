@@ -17,13 +17,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dialogbench.core.bootstrap import Bootstrap, Estimate
-from dialogbench.core.errors import DialogbenchError, located, unknown
-from dialogbench.runs.run import Run
+from dialogbench.core.errors import DialogbenchError, choose, located, unknown
+from dialogbench.core.registry import TASKS
+from dialogbench.runs.run import Run, latest_result
 from dialogbench.runs.task import Evaluation
 from dialogbench.studies.arms import differing, read_arms, read_seeds, recipe
 from dialogbench.studies.sweep import SweepSettings, Trial, foreseen, plan_trials, train_missing
 from dialogbench.tasks.evaluate import evaluate
-from dialogbench.tasks.registry import TASKS
 
 Row = dict[str, Any]
 BESIDE = ("concise_success", "inform", "precision", "turns", "acts_per_turn", "nodes_shown_free", "edges")
@@ -51,7 +51,7 @@ def one_fingerprint(summaries: Sequence[tuple[str, Mapping[str, Any]]]) -> None:
 
 # %% ../../nbs/studies/04_findings.ipynb #ec0cda87
 def _ranking(run: Run) -> Sequence[str]:
-    return TASKS[run.settings["task"]].load().ranking
+    return tuple(TASKS[choose("task", run.settings["task"], TASKS)].ranking)
 
 
 def _dev_rows(run: Run) -> list[Row]:
@@ -62,7 +62,7 @@ def _on_dev(run: Run, test_on: Mapping[str, Any]) -> Mapping[str, Any]:
     if test_on:
         own = {name: value for name, value in test_on.items() if name not in ("split", "goals", "dialogues")}
         return evaluate(run, split="dev", dialogues=run.settings["eval_dialogues"], **own).summary
-    return [row for row in _dev_rows(run) if row["step"] == run._latest_result()["checkpoint"]][-1]
+    return [row for row in _dev_rows(run) if row["step"] == latest_result(run)["checkpoint"]][-1]
 
 
 def _chosen(trials: Sequence[Trial], seeds: int, test_on: Mapping[str, Any]) -> tuple[list[Run], list[Row]]:
@@ -92,7 +92,7 @@ class Contender(NamedTuple):
 def _test(run: Run, test_on: Mapping[str, Any]) -> Evaluation:
     if test_on:
         return evaluate(run, **{"dialogues": run.settings["test_dialogues"], **test_on})
-    return Evaluation(run._latest_result(), run.dialogues)
+    return Evaluation(latest_result(run), run.dialogues)
 
 
 def contenders(

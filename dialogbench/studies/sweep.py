@@ -10,7 +10,7 @@ import contextlib
 import json
 import os
 import traceback
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Container, Generator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,7 +23,7 @@ from dialogbench.core.errors import DialogbenchError, located
 from dialogbench.core.settings import Settings, setting
 from dialogbench.runs.folder import folder_for
 from dialogbench.runs.plan import Plan, make_plan
-from dialogbench.runs.run import Run
+from dialogbench.runs.run import Run, runs_folder
 from dialogbench.runs.stopping import explained
 from dialogbench.runs.user_code import package_hash
 from dialogbench.studies.arms import grid
@@ -40,6 +40,11 @@ class SweepSettings(Settings):
     scheduler: str | None = setting(None, "A Dask scheduler's address or scheduler file.")
     patience: float = setting(300.0, "Seconds to wait while the cluster has no worker.", gt=0)
     progress: bool = setting(True, "Show a progress bar.")
+
+    @property
+    def folder(self) -> Path:
+        """Where the runs are kept."""
+        return runs_folder(self.runs_dir)
 
 
 class Trial(NamedTuple):
@@ -59,7 +64,7 @@ def _trial(arm: str, point: dict[str, Any], given: Mapping[str, Any], seed: int,
     settings |= {"seed": seed, "progress": False}
     plan = make_plan(settings | ({"device": "cpu"} if sweep.scheduler else {}))
     budget = f"-{plan.learning.steps}steps"
-    folder = Path(sweep.runs_dir).expanduser().resolve() / (folder_for(plan).name.removesuffix(budget) + budget)
+    folder = sweep.folder / (folder_for(plan).name.removesuffix(budget) + budget)
     settings |= {"run_dir": str(folder), "threads": plan.run.threads}
     settings |= {"device": str(settings.get("device") or "auto").strip().lower()}
     settings |= {} if "algo" in plan.code else {"algo": plan.run.algo}
@@ -130,8 +135,8 @@ def default_processes(jobs: Sequence[Job], cores: int, gpus: int) -> int:
     return min(fitting, gpus) if gpus and any(job.settings["device"] != "cpu" for job in jobs) else fitting
 
 
-def _outcomes(jobs: Sequence[Job], sweep: SweepSettings) -> Generator[tuple[Job, str | None]]:
-    forms = [(job, None if sweep.jobs == 0 else _portable(job)) for job in jobs]
+def _outcomes(jobs: Sequence[Job], sweep: SweepSettings, at_home: Container[str]) -> Generator[tuple[Job, str | None]]:
+    forms = [(job, None if sweep.jobs == 0 or job.settings["run_dir"] in at_home else _portable(job)) for job in jobs]
     sent, kept = [form for _, form in forms if form], [job for job, form in forms if not form]
     if sweep.scheduler and kept:
         raise DialogbenchError("A cluster cannot be sent a class or function. Save it, and give it as file.py:Name.")
@@ -149,12 +154,13 @@ def train_missing(trials: Sequence[Trial], sweep: SweepSettings) -> None:
         raise DialogbenchError("`jobs` counts local processes. With a scheduler, leave it out.")
     distinct = {str(trial.folder): trial for trial in trials}
     missing = [t for t in distinct.values() if not (t.folder / "config.json").exists() or Run(t.folder).result is None]
-    with explained(Path(sweep.runs_dir)):
+    with explained(sweep.folder):
         jobs, failures = list(map(_job, missing)), []
+    at_home = {folder for folder, t in distinct.items() if "task" in t.plan.code}  # no worker knows a user's task
     hidden = not sweep.progress or not jobs
     with (
         tqdm(desc="runs", total=len(distinct), initial=len(distinct) - len(jobs), unit="run", disable=hidden) as bar,
-        contextlib.closing(_outcomes(jobs, sweep)) as outcomes,
+        contextlib.closing(_outcomes(jobs, sweep, at_home)) as outcomes,
     ):
         for job, failure in outcomes:
             bar.update()

@@ -6,27 +6,18 @@
 __all__ = []
 
 # %% ../../nbs/studies/00_workers.ipynb #e2201e9b
-import _thread
 import contextlib
-import gc
 import json
 import os
 import queue
-import signal
 import subprocess
 import sys
 import threading
-import time
-import traceback
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from pathlib import Path
-from typing import IO, Any, NamedTuple
-
-from filelock import FileLock, Timeout
+from typing import Any, NamedTuple
 
 from dialogbench.core.errors import DialogbenchError
-from dialogbench.core.files import uncollected
 
 GRACE = 15.0
 """Seconds that an interrupted worker has to save."""
@@ -47,54 +38,10 @@ def complaint(error: Exception) -> str:
     """Why a run failed, in a line."""
     return str(error) if isinstance(error, DialogbenchError) else f"{type(error).__name__}: {error}"
 
-# %% ../../nbs/studies/00_workers.ipynb #ecdb3a61
-def _train(job: Job) -> None:
-    with open(job.log, "ab") as log:
-        os.dup2(log.fileno(), 1)
-        os.dup2(log.fileno(), 2)
-    os.chdir(job.cwd)
-    print(f"Process {os.getpid()} trains {job.settings}", flush=True)
-    with uncollected():
-        from dialogbench.runs.user_code import package_hash
-        from dialogbench.tasks.train import train
-
-    if job.code != package_hash():
-        raise DialogbenchError("The worker has other dialogbench code than the sender. Restart or update the older.")
-    if (lock := Path(job.settings["run_dir"], ".lock")).exists():
-        with contextlib.suppress(Timeout), FileLock(lock, timeout=GRACE):
-            pass  # the process of a Dask worker that was killed may still be saving
-    train(**job.settings)
-
-
-def _listen(orders: IO[str], jobs: "queue.SimpleQueue[str]") -> None:
-    for line in orders:
-        jobs.put(line)
-    _thread.interrupt_main()
-    jobs.put("")
-    time.sleep(GRACE)
-    os._exit(1)
-
-
-def serve() -> None:
-    """A worker's whole life."""
-    orders, replies, jobs = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w"), queue.SimpleQueue[str]()
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    with contextlib.suppress(KeyboardInterrupt, BrokenPipeError):
-        threading.Thread(target=_listen, args=(orders, jobs), daemon=True).start()
-        while line := jobs.get():
-            failure = None
-            try:
-                _train(Job(*json.loads(line)))
-            except Exception as error:
-                traceback.print_exc()
-                failure = complaint(error)
-            sys.stdout.flush()
-            print(json.dumps(failure), file=replies, flush=True)
-    gc.freeze()  # or Python would spend seconds on taking torch apart
-
 # %% ../../nbs/studies/00_workers.ipynb #6ab28a2a
-_SERVE = "import sys; sys.path[:] = sys.argv[1:]; from dialogbench.studies.workers import serve; serve()"
+_SERVE = (
+    "import gc, sys; gc.disable(); sys.path[:] = sys.argv[1:]; from dialogbench.studies.serving import serve; serve()"
+)
 
 
 class Worker:

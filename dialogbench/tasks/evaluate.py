@@ -14,13 +14,15 @@ from typing import Any
 from dialogbench.algos.learner import Learner
 from dialogbench.core.errors import DialogbenchError, choose, unknown
 from dialogbench.core.files import PathLike
+from dialogbench.core.interfaces import Array, begin_episodes
+from dialogbench.core.registry import TASKS
 from dialogbench.core.settings import Settings, setting
 from dialogbench.runs.agent import find_device
-from dialogbench.runs.run import Run
-from dialogbench.runs.task import Evaluation, Policy, Task
+from dialogbench.runs.run import Run, on_device, trained_task
+from dialogbench.runs.task import Evaluation, Policy, ReadsModels, Scores, Task, env_of
 from dialogbench.runs.user_code import check_call, instance, is_reference, load_reference
 from dialogbench.tasks.acts.convlab2 import convlab2_agent
-from dialogbench.tasks.registry import TASKS, build_task
+from dialogbench.tasks.registry import build_task
 
 # %% ../../nbs/tasks/02_evaluate.ipynb #72fcf706
 class _Counts(Settings):
@@ -53,6 +55,20 @@ def evaluate_run(
     return Evaluation({**evaluation.summary, "checkpoint": agent.step, **cost}, evaluation.dialogues, task)
 
 
+class _OwnPolicy:
+    """A user's function, or an object with `act`, as a policy."""
+
+    def __init__(self, built: Any) -> None:
+        self._built, self._act = built, getattr(built, "act", built)
+        check_call(self._act, ("obs", "mask"))
+
+    def __call__(self, obs: Array, mask: Array) -> Any:
+        return self._act(obs, mask)
+
+    def reset(self) -> None:
+        begin_episodes(self._built)
+
+
 def own_policy(agent: Any, task: Task) -> Policy:
     """A user's function, object or class, or a reference to one. A class is built, with the spec if it takes it."""
     code = load_reference(agent) if is_reference(agent) else agent
@@ -60,14 +76,7 @@ def own_policy(agent: Any, task: Task) -> Policy:
         raise DialogbenchError(
             f"{code.__name__} is a learner. Train it first, and evaluate the run that db.train returns."
         )
-    built = instance(code, task.spec)
-    check_call(act := getattr(built, "act", built), ("obs", "mask"))
-
-    def policy(obs: Any, mask: Any) -> Any:
-        return act(obs, mask)
-
-    vars(policy)["reset"] = getattr(built, "reset", lambda: None)
-    return policy
+    return _OwnPolicy(instance(code, task.spec))
 
 # %% ../../nbs/tasks/02_evaluate.ipynb #dfc337f0
 def evaluate(
@@ -93,16 +102,16 @@ def evaluate(
     name, chosen_device = choose("task", task or "town", TASKS), find_device(device)
 
     def of_run(run: Run) -> Evaluation:
-        chosen = run._task(task=task, **settings)
+        chosen = trained_task(run, task=task, **settings)
         return evaluate_run(
             run, chosen, checkpoint, split, counts.dialogues, goals, counts.seed, alone="user" in settings
         )
 
     if isinstance(agent, Run):
-        return of_run(agent if device == "auto" else Run(agent, device, agent._algo))
+        return of_run(agent if device == "auto" else on_device(agent, device))
     if checkpoint != "best" and not (isinstance(agent, str | os.PathLike) and Path(agent).expanduser().is_dir()):
         raise DialogbenchError("Only a run has checkpoints. Leave `checkpoint` out.")
-    scripted = TASKS[name].load().scripted
+    scripted = TASKS[name].scripted
     if isinstance(agent, str) and agent.lower() in scripted:
         return build_task(name, settings).evaluate(agent.lower(), split, counts.dialogues, goals, counts.seed)
     if isinstance(agent, str | os.PathLike) and not is_reference(agent):
@@ -117,7 +126,7 @@ def evaluate(
             )
         if {".jsonl", ".json"} & set(path.suffixes):
             raise DialogbenchError(f"{path} is no agent. To score transcripts, use db.score.")
-        if TASKS[name].load().reads(path):
+        if issubclass(TASKS[name], ReadsModels) and TASKS[name].is_model(path):
             folder: Any = path
             return build_task(name, settings).evaluate(folder, split, counts.dialogues, goals, counts.seed)
         if not path.is_dir():
@@ -137,10 +146,12 @@ def score(transcripts: PathLike, task: str = "town", **settings: Any) -> Evaluat
             f"db.score takes a file of transcripts, not a {type(transcripts).__name__}. Save them as JSON Lines."
         )
     path = Path(transcripts).expanduser()
-    return build_task(task, _given(settings)).score(path / "transcripts.jsonl" if path.is_dir() else path)
+    if not isinstance(built := build_task(task, _given(settings)), Scores):
+        raise DialogbenchError(f"Task {built.name} cannot score saved transcripts.")
+    return built.score(path / "transcripts.jsonl" if path.is_dir() else path)
 
 
 def make(task: str = "town", *, num_envs: int = 1, seed: int = 0, split: str = "train", **settings: Any) -> Any:
     """A batched environment on the goals of a split. `settings` are the task's."""
     counts = _Counts.parse({"num_envs": num_envs, "seed": seed})
-    return build_task(task, _given(settings)).env(counts.num_envs, counts.seed, split)
+    return env_of(build_task(task, _given(settings)), counts.num_envs, counts.seed, split)

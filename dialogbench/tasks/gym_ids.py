@@ -6,15 +6,14 @@
 __all__ = ['make_pettingzoo']
 
 # %% ../../nbs/tasks/03_gym_ids.ipynb #9f9a213d
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dialogbench.envs.gym import GymEnv, GymVectorEnv
+from dialogbench.envs.pettingzoo import DialogueAEC
+from dialogbench.envs.teams.parallel import TeamParallel
+from dialogbench.runs.task import env_of, user_side
 from dialogbench.tasks.evaluate import make
 from dialogbench.tasks.registry import build_task
-
-if TYPE_CHECKING:
-    from dialogbench.envs.pettingzoo import DialogueAEC
-    from dialogbench.envs.teams.parallel import TeamParallel
 
 # %% ../../nbs/tasks/03_gym_ids.ipynb #0d743791
 def single(actions: str = "single", render_mode: None = None, **settings: Any) -> GymEnv:
@@ -27,13 +26,10 @@ def vector(actions: str = "single", render_mode: None = None, **settings: Any) -
     return GymVectorEnv(make(**settings), actions)
 
 # %% ../../nbs/tasks/03_gym_ids.ipynb #376f3382
-def make_pettingzoo(task: str = "town", *, split: str = "train", **settings: Any) -> "DialogueAEC | TeamParallel":
+def make_pettingzoo(task: str = "town", *, split: str = "train", **settings: Any) -> DialogueAEC | TeamParallel:
     """A PettingZoo environment in which you play user and system, or a whole team. `settings` are the task's."""
-    from dialogbench.envs import pettingzoo
-    from dialogbench.envs.teams import parallel
-
     built = build_task(task, settings)
     if built.spec.team:
-        team: Any = built.env(1, 0, split)
-        return parallel.TeamParallel(team)
-    return pettingzoo.DialogueAEC(built.pair_env(1, 0, split=split))
+        team: Any = env_of(built, 1, 0, split)
+        return TeamParallel(team)
+    return DialogueAEC(user_side(built).pair_env(1, 0, split=split))

@@ -6,73 +6,46 @@
 __all__ = []
 
 # %% ../../nbs/tasks/00_registry.ipynb #d399f94f
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
-from dialogbench.algos.dqfd import DQfD
-from dialogbench.algos.dqn import DQN
-from dialogbench.algos.gdpl import GDPL
-from dialogbench.algos.learner import Learner
-from dialogbench.algos.madpl import CRL, MADPL, IterDPL
-from dialogbench.algos.mle import MLE
-from dialogbench.algos.pg import PG
-from dialogbench.algos.ppo import PPO
-from dialogbench.algos.text_rl import TextRL
-from dialogbench.algos.text_sl import TextSL
-from dialogbench.algos.tom2c import ToM2C
 from dialogbench.core.errors import choose
-from dialogbench.runs.task import Task
+from dialogbench.core.registry import ALGORITHMS, TASKS
+
+if TYPE_CHECKING:  # every import of the package reads this module, so it must stay light
+    from dialogbench.runs.task import Task
 
 # %% ../../nbs/tasks/00_registry.ipynb #48afe0ab
-ALGORITHMS: dict[str, type[Learner]] = {"dqn": DQN, "dqfd": DQfD, "mle": MLE, "pg": PG, "ppo": PPO, "gdpl": GDPL}
-ALGORITHMS |= {"madpl": MADPL, "crl": CRL, "iterdpl": IterDPL, "text_sl": TextSL, "text_rl": TextRL, "tom2c": ToM2C}
+_ALGORITHMS = {
+    "dqn": "dqn:DQN",
+    "dqfd": "dqfd:DQfD",
+    "mle": "mle:MLE",
+    "pg": "pg:PG",
+    "ppo": "ppo:PPO",
+    "gdpl": "gdpl:GDPL",
+    "madpl": "madpl:MADPL",
+    "crl": "madpl:CRL",
+    "iterdpl": "madpl:IterDPL",
+    "text_sl": "text_sl:TextSL",
+    "text_rl": "text_rl:TextRL",
+    "tom2c": "tom2c:ToM2C",
+}
+_TASKS = dict.fromkeys(("town", "multiwoz", "sgd", "custom"), "acts.task:ActTask") | {
+    "tree": "tree.task:TreeTask",
+    "text": "text.task:TextTask",
+    "msmtc": "teams.task:CoverageTask",
+    "cn": "teams.task:NavigationTask",
+}
 
 
-class Family(NamedTuple):
-    """A task's class, and the built-in algorithms that can learn it."""
-
-    load: Callable[[], type[Task]]
-    algorithms: tuple[str, ...]
-
-
-def _acts() -> type[Task]:
-    from dialogbench.tasks.acts.task import ActTask
-
-    return ActTask
+def register_built_ins() -> None:
+    """Enter the package's own tasks and algorithms."""
+    ALGORITHMS.update({name: f"dialogbench.algos.{address}" for name, address in _ALGORITHMS.items()})
+    TASKS.update({name: f"dialogbench.tasks.{address}" for name, address in _TASKS.items()})
 
 
-def _tree() -> type[Task]:
-    from dialogbench.tasks.tree.task import TreeTask
-
-    return TreeTask
-
-
-def _text() -> type[Task]:
-    from dialogbench.tasks.text.task import TextTask
-
-    return TextTask
-
-
-def _msmtc() -> type[Task]:
-    from dialogbench.tasks.teams.task import CoverageTask
-
-    return CoverageTask
-
-
-def _cn() -> type[Task]:
-    from dialogbench.tasks.teams.task import NavigationTask
-
-    return NavigationTask
-
-
-_ACTS = Family(_acts, ("dqn", "dqfd", "mle", "pg", "ppo", "gdpl", "madpl", "crl", "iterdpl"))
-TASKS = {"town": _ACTS, "multiwoz": _ACTS, "sgd": _ACTS, "custom": _ACTS, "tree": Family(_tree, ("dqn",))}
-TASKS["text"] = Family(_text, ("text_sl", "text_rl"))
-TASKS |= {"msmtc": Family(_msmtc, ("tom2c",)), "cn": Family(_cn, ("tom2c",))}
-
-
-def build_task(name: str, settings: Mapping[str, Any]) -> Task:
+def build_task(name: str, settings: Mapping[str, Any]) -> "Task":
     """The task called `name`."""
     name = choose("task", name, TASKS)
-    kind = TASKS[name].load()
-    return kind(name, kind.Settings.parse(settings))
+    task: Task = TASKS[name](name, TASKS[name].Settings.parse(settings))
+    return task

@@ -18,6 +18,7 @@ from dialogbench.runs.loop import Trainer
 from dialogbench.runs.plan import Plan, make_plan
 from dialogbench.runs.run import Run
 from dialogbench.runs.stopping import explained
+from dialogbench.runs.task import write_evaluation
 from dialogbench.tasks.evaluate import evaluate_run
 
 # %% ../../nbs/tasks/01_train.ipynb #b182ba96
@@ -55,5 +56,6 @@ def train(algo: str | type[Learner] | None = None, task: str | None = None, **se
                 trainer.fit()
                 position = trainer.position
                 cost = {"steps": position.step, "seconds": round(position.seconds, 1), "notes": plan.task.notes()}
-                evaluate_run(run, plan.task, "best", "test", plan.run.test_dialogues, cost=cost)._write(folder)
+                tested = evaluate_run(run, plan.task, "best", "test", plan.run.test_dialogues, cost=cost)
+                write_evaluation(tested, folder)
     return run

@@ -199,7 +199,7 @@ def compare(
     grid, runs = [row for a in entered.values() for row in a.grid], {n: a.runs for n, a in entered.items() if a.runs}
     tables, figures = _tables(found, grid), _figures(found, entered)
     identity = digest(repr([list(entered), runs, _origin(entered), found.metric, found.threshold]))
-    folder = folder or report_folder(f"{sweep.runs_dir}/comparison-{identity[:8]}")
+    folder = folder or report_folder(str(sweep.folder / f"comparison-{identity[:8]}"))
     curves = [
         {"arm": name, "seed": run.settings.get("seed")} | {k: row.get(k) for k in ("step", "seconds", found.metric)}
         for name, group in runs.items()

@@ -29,7 +29,8 @@ def plot_failures(result: Run | Evaluation | PathLike | Dialogues) -> Plot:
     if not isinstance(result, Run | Evaluation | list | tuple):
         result = Run(str(result), "cpu")
     dialogues = result.dialogues if isinstance(result, Run | Evaluation) else result
-    failures = [dialogue["failure"] for dialogue in dialogues if dialogue.get("failure")]
+    unexplained = {"cause": "no cause given", "domain": ALL}
+    failures = [d.get("failure") or unexplained for d in dialogues if d.get("failure") or not d.get("success", True)]
     if dialogues and "success" not in dialogues[0]:
         return empty_plot("These episodes have scores, and neither succeed nor fail.")
     if not failures:

@@ -16,6 +16,7 @@ from dialogbench.tasks.text.task import TextTask
 from dialogbench.tasks.tree.task import TreeTask
 from dialogbench.views.acts.chat import dialogue_html
 from dialogbench.views.acts.stepper import Stepper
+from dialogbench.views.fields import FieldsStepper, fields_html
 from dialogbench.views.teams.scene import episode_html
 from dialogbench.views.teams.stepper import TeamStepper
 from dialogbench.views.text.page import text_html
@@ -39,5 +40,5 @@ VIEWS[TeamTask] = View(episode_html, TeamStepper)
 
 
 def view_of(task: Task | None) -> View:
-    """The view of a task's family."""
-    return next(view for kind, view in VIEWS.items() if isinstance(task, kind))
+    """The view of a task's family, or the plain one."""
+    return next((view for kind, view in VIEWS.items() if isinstance(task, kind)), View(fields_html, FieldsStepper))

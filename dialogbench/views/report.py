@@ -10,7 +10,7 @@ from typing import Any
 
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.files import PathLike
-from dialogbench.runs.run import Run
+from dialogbench.runs.run import Run, trained_task
 from dialogbench.runs.task import Evaluation
 from dialogbench.views.families import view_of
 from dialogbench.views.style import note, page, section, table
@@ -18,15 +18,15 @@ from dialogbench.views.style import note, page, section, table
 # %% ../../nbs/views/02_report.ipynb #240b482e
 def headline(summary: dict[str, Any]) -> str:
     """The score in one line."""
-    if "success" not in summary:  # a team's
-        name = "coverage" if "coverage" in summary else "reward"
-        spread = " (95% interval {:.3f} to {:.3f})".format(*summary[f"{name}_ci"]) if summary[f"{name}_ci"] else ""
-        return f"{name.title()} {summary[name]:.3f}{spread} on {summary['dialogues']} {summary['split']} episodes"
-    low, high = summary["success_ci"]
-    goals = f"{summary['dialogues']} {summary.get('split', 'scored')} dialogues"
+    figures = [name for name, value in summary.items() if isinstance(value, int | float)]
+    name = next(name for name in ["success", "coverage", "reward", *figures] if name in summary)
+    interval = summary.get(f"{name}_ci")
+    spread = " (95% interval {:.3f} to {:.3f})".format(*interval) if interval else ""
+    unit = "dialogues" if name == "success" else "episodes"
+    goals = f"{summary.get('dialogues', 'the')} {summary.get('split', 'scored')} {unit}"
     if summary.get("nodes_shown_free") is not None:
         goals += f", with {summary['nodes_shown_free']:.1f} nodes shown to a free user"
-    return f"Success {summary['success']:.3f} (95% interval {low:.3f} to {high:.3f}) on {goals}"
+    return f"{name.title()} {summary[name]:.3f}{spread} on {goals}"
 
 
 def _cell(value: Any) -> str:
@@ -84,7 +84,7 @@ def show(result: Run | Evaluation | PathLike, dialogues: int = 3) -> Page:
         run = result if isinstance(result, Run) else Run(result, "cpu")
         if run.result is None:
             raise DialogbenchError(f"{run.path} has not finished. Repeat its command, or show db.evaluate(run).")
-        result = Evaluation(run.result, run.dialogues, run._task() if dialogues else None)
+        result = Evaluation(run.result, run.dialogues, trained_task(run) if dialogues else None)
     body, chosen = summary_html(result.summary), list(enumerate(result.dialogues))
     failures = [pair for pair in chosen if not pair[1].get("success", True)]
     chosen = chosen[:dialogues]

@@ -14,7 +14,7 @@ import ipywidgets as widgets
 
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.files import PathLike
-from dialogbench.runs.run import Run, runs_under
+from dialogbench.runs.run import Run, runs_under, trained_task
 from dialogbench.tasks.registry import build_task
 from dialogbench.views.failures import Dialogues, Failures
 from dialogbench.views.families import view_of
@@ -86,7 +86,9 @@ class Workbench(Panel):
     def _subject(self) -> Subject:
         run = self.runs.get(self.choice.value)
         task = (
-            run._task(**({} if self.task else self.settings)) if run else build_task(self.task or "town", self.settings)
+            trained_task(run, **({} if self.task else self.settings))
+            if run
+            else build_task(self.task or "town", self.settings)
         )
         return Subject(task, run, {label: other for label, other in self.runs.items() if other is not run})
 

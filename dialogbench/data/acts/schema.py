@@ -20,7 +20,7 @@ from typing import Any
 
 from dialogbench.core.errors import DialogbenchError, choose, located, unknown
 from dialogbench.core.files import decode, digest, read_bytes
-from dialogbench.data.acts.transcripts import goal_of, read_records, read_transcripts
+from dialogbench.data.acts.transcripts import goal_of, read_transcripts
 from dialogbench.data.acts.world import (
     BOOKING,
     COMPARISONS,
@@ -34,6 +34,7 @@ from dialogbench.data.acts.world import (
     Slot,
     World,
 )
+from dialogbench.data.records import read_records
 from dialogbench.data.tables import Sheet, bare, heading, read_table
 from dialogbench.data.values import UNKNOWN, fold, magnitude, minutes, tidy
 

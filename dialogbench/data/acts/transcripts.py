@@ -6,38 +6,12 @@
 __all__ = []
 
 # %% ../../../nbs/data/acts/01_transcripts.ipynb #568868ca
-import json
-from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from dialogbench.core.errors import DialogbenchError, located
-from dialogbench.core.files import decode, parse_json, read_bytes, write_atomically
 from dialogbench.data.acts.world import Goal, Transcript, World, checked_goal
-
-T = TypeVar("T")
-
-# %% ../../../nbs/data/acts/01_transcripts.ipynb #2329bb7c
-def read_records(path: Path, check: Callable[[Any], T]) -> list[T]:
-    """`check` of each line of a JSON Lines file, or of each item of a JSON list. Errors name the place."""
-    text = decode(read_bytes(path), path)
-    if text.lstrip().startswith("["):
-        found = [(f"{path}, item {number}", item) for number, item in enumerate(parse_json(text, path), 1)]
-    else:
-        lines = enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1)
-        found = [(place := f"{path}, line {number}", parse_json(line, place)) for number, line in lines if line.strip()]
-    if not found:
-        raise DialogbenchError(f"{path} is empty.")
-    records = []
-    for place, item in found:
-        with located(place):
-            records.append(check(item))
-    return records
-
-
-def write_records(path: Path, records: Iterable[Any]) -> None:
-    """Write JSON Lines, atomically."""
-    write_atomically(path, "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records))
+from dialogbench.data.records import read_records
 
 # %% ../../../nbs/data/acts/01_transcripts.ipynb #fe6f74b3
 def checked_rows(rows: Any, shape: str) -> list[list[str]]:

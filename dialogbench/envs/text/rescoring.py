@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from dialogbench.core.errors import DialogbenchError, located
-from dialogbench.data.acts.transcripts import read_records
+from dialogbench.data.records import read_records
 from dialogbench.data.text.corpus import Spoken
 from dialogbench.data.text.files import read_prediction, read_result
 from dialogbench.data.text.multiwoz import dialogue_id

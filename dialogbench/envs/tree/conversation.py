@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from dialogbench.core.errors import DialogbenchError
+from dialogbench.core.interfaces import begin_episodes
 from dialogbench.data.tree.expressions import Value
 from dialogbench.data.tree.typed_values import HINTS, understand
 from dialogbench.data.tree.values import branch_table
@@ -47,7 +48,7 @@ class Guide:
         self.transcript: Transcript = {"user": "person", "goal": None, "first": first.id, "path": [], "steps": []}
         """As a simulated dialogue's, but for the rewards, which mean nothing."""
         self.greeting: str = first.text.fill({}, self._game.folder.tables, GAP)
-        getattr(self._agent, "reset", lambda: None)()
+        begin_episodes(self._agent)
 
     @property
     def options(self) -> list[str]:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from dialogbench.core.interfaces import Array
+from dialogbench.core.interfaces import Array, begin_episodes
 from dialogbench.envs.tree.agents import SCRIPTED, guesses_free
 from dialogbench.envs.tree.dialogues import Dialogues
 from dialogbench.envs.tree.game import GAP, Game
@@ -59,7 +59,7 @@ def _play_batch(talks: Dialogues, agent: Agent, first: int) -> list[Transcript]:
     state, d, rows = None if isinstance(agent, str) else state_of(talks), talks.d, np.arange(talks.size)
     talks.begin(rows, first + rows)
     transcripts = [_header(talks, row) for row in range(talks.size)]
-    getattr(agent, "reset", lambda: None)()
+    begin_episodes(agent)
     while len(rows):
         if isinstance(agent, str):
             actions, free = SCRIPTED[agent](talks), guesses_free(talks) if agent in ("rule", "baseline") else None

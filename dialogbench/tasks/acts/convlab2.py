@@ -19,7 +19,7 @@ from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.files import PathLike, read_bytes, write_atomically
 from dialogbench.core.interfaces import Spec
 from dialogbench.runs.agent import Agent
-from dialogbench.runs.run import Run
+from dialogbench.runs.run import Run, weights_of
 
 _KEYS = [f"{layer}.{part}" for layer in (0, 2, 4) for part in ("weight", "bias")]
 
@@ -66,7 +66,7 @@ def export_convlab2(run: Run, path: PathLike, *, checkpoint: str | int = "best")
     """Write a policy in ConvLab-2's format. There, set `h_dim` to the run's `hidden` if that is not 100."""
     if run.settings.get("protocol") != "convlab2":
         raise DialogbenchError(f"{run.path} was not trained under protocol convlab2, so ConvLab-2 cannot feed it.")
-    policy = run._weights(checkpoint)[1].get("policy", {})
+    policy = weights_of(run, checkpoint)[1].get("policy", {})
     if list(policy) != _KEYS:
         raise DialogbenchError("Only a policy of two hidden layers from mle, pg, ppo or gdpl fits ConvLab-2's format.")
     if run.settings["mask"]:

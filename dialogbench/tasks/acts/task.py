@@ -17,15 +17,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dialogbench.core.errors import DialogbenchError, choose, located
-from dialogbench.core.files import digest, stamp, uncollected
+from dialogbench.core.files import stamp, uncollected
 from dialogbench.core.interfaces import Array, Spec
 from dialogbench.data.acts.multiwoz import download_multiwoz, multiwoz_files, read_multiwoz
 from dialogbench.data.acts.schema import TOWN, folder_files, read_folder
 from dialogbench.data.acts.sgd.files import download_sgd, sgd_files
 from dialogbench.data.acts.sgd.world import SERVICES, read_sgd
-from dialogbench.data.acts.transcripts import goal_of, read_records, read_transcripts
+from dialogbench.data.acts.transcripts import goal_of, read_transcripts
 from dialogbench.data.acts.unified import read_unified, unified_archive
 from dialogbench.data.acts.world import SPLITS, Goal, Transcript, World
+from dialogbench.data.records import read_records
 from dialogbench.envs.acts.conversation import Responder
 from dialogbench.envs.acts.corpus import replay_corpus
 from dialogbench.envs.acts.engine.systems import SYSTEMS
@@ -38,8 +39,9 @@ from dialogbench.envs.acts.recording import System, play_goals
 from dialogbench.envs.acts.scoring.verdict import figures, summarise, verdict
 from dialogbench.envs.acts.vocabulary import composites
 from dialogbench.runs.checkpoint import state_hash
-from dialogbench.runs.run import Run
-from dialogbench.runs.task import Evaluation, Policy, Task
+from dialogbench.runs.run import Run, check_user, weights_of
+from dialogbench.runs.task import Evaluation, Policy, Task, Transitions
+from dialogbench.tasks.acts.convlab2 import check_world, read_policy
 
 # %% ../../../nbs/tasks/acts/00_task.ipynb #865cda71
 class _Source(NamedTuple):
@@ -102,15 +104,18 @@ def learned_user(game: Game, source: str | Run) -> LearnedUser:
     """The user of a run."""
     with located("user"):
         run = source if isinstance(source, Run) else Run(source, "cpu")
-        run._check_user(game.user_spec)
-        step, weights = run._weights()
-        return LearnedUser(LEARNED + state_hash(weights), run._agent("user", step, weights))
+        check_user(run, game.user_spec)
+        step, weights = weights_of(run)
+        return LearnedUser(
+            LEARNED + state_hash(weights), run.agent("user", checkpoint=step if step in run.checkpoints else "last")
+        )
 
 # %% ../../../nbs/tasks/acts/00_task.ipynb #4685580f
 class ActTask(Task):
     """A world, played in dialogue acts."""
 
     Settings = ActSettings
+    algorithms = ("dqn", "dqfd", "mle", "pg", "ppo", "gdpl", "madpl", "crl", "iterdpl")
     scripted = SYSTEMS
     world_settings = ("data", "services")
     ranking = ("success", "concise_success")
@@ -127,6 +132,11 @@ class ActTask(Task):
         """DQN's own budget is what MultiWOZ needs. A few tables of one's own need less."""
         return {"steps": 300_000} if algo == "dqn" and task == "custom" else {}
 
+    read_weights = staticmethod(read_policy)
+
+    def check_weights(self, path: Path) -> None:
+        check_world(path, self.spec)
+
     def env(self, num_envs: int, seed: int, split: str = "train") -> ActEnv:
         return ActEnv(Dialogues(self.game, self.settings, self.game.goals(split), num_envs, seed, True, self.user))
 
@@ -138,9 +148,8 @@ class ActTask(Task):
 
     def _identified(self, summary: dict[str, Any], goals: Sequence[Goal], user: str, noise: float) -> dict[str, Any]:
         protocol = self.game.protocol
-        setup = {"task": self.name, "protocol": protocol.name, "protocol_version": protocol.version}
-        setup |= {"user": user, "noise": noise}
-        return summary | setup | {"fingerprint": digest([setup, self.game.world.content_hash, list(goals)])}
+        setup = {"protocol": protocol.name, "protocol_version": protocol.version, "user": user, "noise": noise}
+        return summary | self.identify(setup, self.game.world.content_hash, list(goals))
 
     def _pairings(self, agent: System) -> dict[str, tuple[System, LearnedUser | None]]:
         if (partner := getattr(agent, "partner", None)) is None:
@@ -252,10 +261,10 @@ class ActTask(Task):
     def composites(self) -> tuple[tuple[int, ...], ...]:
         return composites(self._logs, self.game.layout.system)
 
-    def corpus(self) -> tuple[Array, Array, Array, Array, Array, Array]:
+    def corpus(self) -> Transitions:
         return replay_corpus(self.game, self.settings, self._logs)
 
-    def user_examples(self, from_corpus: bool, steps: int) -> tuple[Array, Array, Array, Array, Array, Array]:
+    def user_examples(self, from_corpus: bool, steps: int) -> Transitions:
         """A user can be cloned only from logs that hold its goal. A scripted dialogue has about eight turns."""
         logs = [log for log in self._logs if log.get("goal")] if from_corpus else []
         return replay_corpus(self.game, self.settings, logs or self._scripted_logs(-(-steps // 8)), "user")

@@ -11,12 +11,12 @@ from typing import Any, ClassVar
 
 from dialogbench.algos.team_policy import TeamPolicy
 from dialogbench.core.errors import DialogbenchError, choose
-from dialogbench.core.files import digest
-from dialogbench.core.interfaces import Array
+from dialogbench.core.interfaces import Array, begin_episodes
 from dialogbench.data.acts.world import SPLITS
 from dialogbench.envs.teams.env import CoverageEnv, NavigationEnv, TeamEnv
 from dialogbench.envs.teams.episodes import Episode, Team, moments, play, recorded, summarise
 from dialogbench.envs.teams.settings import VERSION, CoverageSettings, TeamSettings
+from dialogbench.runs.agent import learner_of
 from dialogbench.runs.task import Evaluation, Policy, Task
 
 EPISODES = 500
@@ -25,6 +25,7 @@ EPISODES = 500
 class TeamTask(Task):
     """What the two tasks share."""
 
+    algorithms = ("tom2c",)
     Env: ClassVar[type[TeamEnv]]
     defaults: ClassVar[Mapping[str, Any]]
 
@@ -43,9 +44,9 @@ class TeamTask(Task):
         """Only a ToM2C team shows its edges and its guesses."""
         if isinstance(agent, str):
             return lambda obs, mask: {"goals": env.advice(agent)}
-        if isinstance(learner := getattr(agent, "_learner", None), TeamPolicy):
+        if isinstance(learner := learner_of(agent), TeamPolicy):
             return learner._resized(self.spec)._deliberate
-        getattr(agent, "reset", lambda: None)()
+        begin_episodes(agent)
         return lambda obs, mask: {"goals": agent(obs, mask)}
 
     def watch(self, agent: str | Policy | Episode, split: str, number: int, seed: int = 0) -> list[dict[str, Array]]:
@@ -63,11 +64,9 @@ class TeamTask(Task):
         for first in range(0, count, size):
             env = self.env(min(size, count - first), seed, split, first)
             played += [{"split": split, "seed": seed} | episode for episode in play(env, self._team(agent, env))]
-        setup = {"task": self.name, "version": VERSION, "split": split, "agents": s.agents, "targets": s.targets}
+        setup = {"version": VERSION, "split": split, "agents": s.agents, "targets": s.targets}
         rules = s.model_dump(exclude={"length" if split == "train" else "train_length"})
-        return Evaluation(
-            summarise(played) | setup | {"fingerprint": digest([setup, rules, count, seed])}, played, self
-        )
+        return Evaluation(summarise(played) | self.identify(setup, rules, count, seed), played, self)
 
 # %% ../../../nbs/tasks/teams/00_task.ipynb #82d0ce42
 _ADAM = {"update": "a2c", "adam_eps": 1e-3, "amsgrad": True, "anneal": 0.0}

@@ -19,6 +19,7 @@ from dialogbench.data.text.corpus import Spoken
 from dialogbench.data.text.multiwoz import read_spoken
 from dialogbench.data.text.scripted import in_sentences
 from dialogbench.envs.text.game import TextGame
+from dialogbench.tasks.registry import build_task
 
 _TOWN_DIALOGUES = {"train": 1500, "dev": 200, "test": 500}
 
@@ -40,8 +41,6 @@ class Corpus:
 
 
 def _scripted(game: TextGame, split: str) -> list[Spoken]:
-    from dialogbench.tasks.registry import build_task
-
     played = build_task("town", {}).evaluate("rule", split, _TOWN_DIALOGUES[split], None, 0).dialogues
     return [in_sentences(game.formats, f"{split}{number}", dialogue) for number, dialogue in enumerate(played)]
 

@@ -27,6 +27,7 @@ from dialogbench.envs.text.sides import ModelSystem, ModelUser
 from dialogbench.nets.text.pretrained import about_folder
 from dialogbench.nets.text.scorers import SentenceScorer, SessionScorer
 from dialogbench.nets.text.writer import Writer
+from dialogbench.runs.agent import learner_of
 from dialogbench.runs.checkpoint import state_hash
 from dialogbench.runs.run import Run
 
@@ -62,7 +63,7 @@ def as_user(game: TextGame, writer: Writer, sample: bool = False) -> ModelUser:
 
 def text_learner(agent: Any) -> TextLearner:
     """The learner behind a run's agent."""
-    if not isinstance(learner := getattr(agent, "_learner", agent), TextLearner):
+    if not isinstance(learner := learner_of(agent) or agent, TextLearner):
         raise DialogbenchError("Task text takes a run of text_sl or text_rl, a model folder, or a scripted system.")
     return learner
 

@@ -132,7 +132,7 @@ class Lessons:
             )
         return examples
 
-    def batch(self, phase: Phase) -> tuple[Any, int]:
+    def batch(self, phase: Phase, progress: float) -> tuple[Any, int]:
         """A phase's next batch, and its size in steps."""
         if phase.name in ("user", "system"):
             return self.examples(phase.name, phase.size), phase.size
@@ -185,7 +185,7 @@ class Rehearsals(Lessons):
         self.played.append((won, turns, float(np.mean(rewards["placeholders"]))))
         return rewards
 
-    def batch(self, phase: Phase) -> tuple[Round, int]:
+    def batch(self, phase: Phase, progress: float) -> tuple[Round, int]:
         s, (count, _) = self.learner.settings, self._rng("goals")
         side = ("user", "system")[count // s.round_updates % 2] if s.sides == "both" else s.sides
         talks = [Talk(name, goal, goal) for name, goal in self.goals.deal(count, phase.size) for _ in range(s.rollouts)]

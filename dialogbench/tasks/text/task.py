@@ -15,11 +15,10 @@ from typing import Any
 from dialogbench.algos.learner import Learner
 from dialogbench.algos.text_rl import TextRL
 from dialogbench.core.errors import DialogbenchError, choose, located
-from dialogbench.core.files import digest
-from dialogbench.core.interfaces import Env, Spec
+from dialogbench.core.interfaces import Spec
 from dialogbench.data.acts.multiwoz import download_multiwoz
-from dialogbench.data.acts.transcripts import read_records
 from dialogbench.data.acts.world import SPLITS, Goal
+from dialogbench.data.records import read_records
 from dialogbench.data.text.files import read_goal, read_predictions
 from dialogbench.envs.text.conversation import Chat
 from dialogbench.envs.text.metrics import judged, summarise
@@ -29,7 +28,7 @@ from dialogbench.envs.text.rescoring import predicted_talks, saved_talks
 from dialogbench.envs.text.settings import VERSION, TextSettings
 from dialogbench.envs.text.sides import SCRIPTED, ModelSystem, corpus_user, scripted_system
 from dialogbench.nets.text.pretrained import about_folder
-from dialogbench.runs.agent import find_device
+from dialogbench.runs.agent import find_device, learner_of
 from dialogbench.runs.task import Evaluation, Task
 from dialogbench.tasks.text.casting import fill_in
 from dialogbench.tasks.text.corpora import load_corpus
@@ -44,6 +43,7 @@ class TextTask(Task):
     """A language-model user talks with a language-model system."""
 
     Settings = TextSettings
+    algorithms = ("text_sl", "text_rl")
     scripted = SCRIPTED
     ranking = ("success", "inform")
 
@@ -70,25 +70,21 @@ class TextTask(Task):
             defaults |= dict(zip(("lr", "batch_size"), _FULL_RATES.get(layout, (5e-4, 8)), strict=True))
         return defaults
 
-    @classmethod
-    def reads(cls, path: Path) -> bool:
+    @staticmethod
+    def is_model(path: Path) -> bool:
         return bool(about_folder(str(path)))
-
-    def env(self, num_envs: int, seed: int, split: str = "train") -> Env:
-        raise DialogbenchError("Task text has no arrays to step through. Use db.train, db.evaluate or run.responder().")
 
     def source(self, learner: Learner, seed: int) -> Lessons:
         learner = text_learner(learner)
         fill_in(learner, self.texts, self.judge())
         learner.prepare()
-        self.saw_corpus = True
         if isinstance(learner, TextRL):
             return Rehearsals(self.texts, learner, seed, self.settings.max_exchanges)
         return Lessons(self.texts, learner, seed)
 
     def judge(self, agent: Any = None) -> Judge | None:
         """The simulator that `user` names, or else the agent's own."""
-        own = text_learner(agent) if hasattr(agent, "_learner") else None
+        own = text_learner(agent) if learner_of(agent) else None
         if not self.settings.user:
             return Judge.of(own) if own else None
         if (device := str(own.device if own else find_device("cpu"))) not in self._judges:
@@ -145,9 +141,9 @@ class TextTask(Task):
     def _judged(self, talks: Sequence[Talk], user: str, more: Mapping[str, Any]) -> Evaluation:
         s, offline = self.settings, user == CORPUS
         records = [judged(self.game, talk, s.protocol) for talk in talks]
-        setup = {"task": self.name, "protocol": s.protocol, "protocol_version": VERSION, "user": user}
+        setup = {"protocol": s.protocol, "protocol_version": VERSION, "user": user}
         rules = [self.game.world.content_hash, [talk.goal for talk in talks], not offline and s.max_exchanges]
-        summary = summarise(records) | setup | {"fingerprint": digest([setup, rules])}
+        summary = summarise(records) | self.identify(setup, rules)
         return Evaluation(summary | (corpus_figures(talks, summary) if offline else {}) | dict(more), records, self)
 
     def check(self, agent: Any, dialogues: int, samples: int) -> Evaluation:

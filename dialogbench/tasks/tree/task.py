@@ -72,6 +72,7 @@ class TreeTask(Task):
     """Conversational tree search."""
 
     Settings = TreeSettings
+    algorithms = ("dqn",)
     scripted = tuple(SCRIPTED)
     ranking = ("net_success",)
     presets = {"reference": _REFERENCE}
@@ -116,11 +117,11 @@ class TreeTask(Task):
         s, split = self.settings, choose("split", split, SPLITS)
         questions = len(cast_of(self.game, s, split).questions)
         played = self.play(agent, split, range(dialogues or -(-500 // questions) * 2 * questions), seed)
-        setup = {"task": self.name, "version": VERSION, "split": split, "guided": s.guided, "texts": s.texts}
+        setup = {"version": VERSION, "split": split, "guided": s.guided, "texts": s.texts}
         setup |= {"noise": s.noise_in(split)}
         rules = [s.paraphrases, s.patience, s.max_steps, s.stop, s.stop_at_goal, s.auto_skip, len(played)]
-        setup |= {"encoder": self.encoder.identity, "fingerprint": digest([setup, rules, self.game.folder.hashes])}
-        return Evaluation(summarise(self.game, played, questions) | setup, played, self)
+        identity = self.identify(setup, rules, self.game.folder.hashes) | {"encoder": self.encoder.identity}
+        return Evaluation(summarise(self.game, played, questions) | identity, played, self)
 
     def notes(self) -> list[str]:
         notes = list(self.game.folder.notes)

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from dialogbench.core.interfaces import Array
+from dialogbench.core.interfaces import Array, begin_episodes
 from dialogbench.data.acts.world import Act, Goal, Transcript
 from dialogbench.envs.acts.conversation import Conversation
 from dialogbench.envs.acts.env import LearnedUser
@@ -81,7 +81,7 @@ class Timeline:
         user: LearnedUser | None = None,
     ) -> Self:
         """Before the first word."""
-        getattr(system, "reset", lambda: None)()
+        begin_episodes(system)
         return cls(title, system, [_listened(Moment(Conversation(game, settings, goal, episode, user=user)), system)])
 
     @property
