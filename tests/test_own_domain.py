@@ -67,6 +67,7 @@ def folded(world):
     return {slot: [fold(cell) for cell in cells] for slot, cells in world.domains[0].columns.items()}
 
 
+@pytest.mark.filterwarnings("ignore:windows.csv.*on the guess")
 @pytest.mark.parametrize("name", SAVED)
 def test_every_way_of_saving_gives_the_same_world(bike_shop, name):
     clean = read_folder(bike_shop)

@@ -20,7 +20,7 @@ def predictions(name):
 def test_multiwoz_scores_as_published(multiwoz, tmp_path):
     """One test, so that one worker reads the corpus."""
     settings = {"task": "text", "data": multiwoz, "protocol": "standard"}
-    with pytest.warns(UserWarning, match="short of turns.*pmul3688"):
+    with pytest.warns(UserWarning, match="short of turns.*pmul3688"), pytest.warns(match="times cannot be read"):
         scored = {name: db.score(predictions(name), **settings).summary for name in PUBLISHED}
     for name, (inform, success) in PUBLISHED.items():
         assert scored[name]["inform"] == pytest.approx(inform / 100, abs=0.015)

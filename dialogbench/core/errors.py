@@ -8,7 +8,7 @@ __all__ = ['DialogbenchError']
 # %% ../../nbs/core/00_errors.ipynb #b8a96c49
 import difflib
 import importlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from types import ModuleType
 
@@ -33,6 +33,11 @@ def choose(kind: str, name: object, choices: Iterable[str]) -> str:
         return valid[str(name).strip().casefold()]
     except KeyError:
         raise unknown(kind, name, valid.values()) from None
+
+
+def abridged(names: Sequence[str], most: int = 10) -> str:
+    """The first few of `names`, for a message."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 @contextmanager

@@ -19,6 +19,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import chardet
+
 from dialogbench.core.errors import DialogbenchError
 
 # %% ../../nbs/core/03_files.ipynb #dde4e0e7
@@ -69,17 +71,25 @@ def read_member(path: Path, name: str) -> bytes:
     raise DialogbenchError(f"{path} holds no {name}.")
 
 # %% ../../nbs/core/03_files.ipynb #3295c35d
-def decode(content: bytes, place: object) -> str:
-    """Bytes as text; `place` names their source in errors."""
-    marked = content[:2] in (b"\xff\xfe", b"\xfe\xff")
-    for encoding in ["utf-16"] if marked else ["utf-8-sig", "cp1252"]:
-        try:
-            text = content.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text
-    raise DialogbenchError(f"{place} is not text in a known encoding. Save it as UTF-8.")
+def encoding_of(content: bytes, place: object) -> str:
+    """The likeliest encoding of `content`; `place` names its source in errors."""
+    era = chardet.EncodingEra.MODERN_WEB
+    encoding = chardet.detect(content, encoding_era=era, max_bytes=len(content) or 1)["encoding"]
+    if encoding is None:
+        raise DialogbenchError(f"{place} is not text in a known encoding. Save it as UTF-8.")
+    return encoding
+
+
+def decode(content: bytes, place: object, encoding: str = "") -> str:
+    """Bytes as text, in the `encoding` given or else the likeliest."""
+    encoding = encoding or encoding_of(content, place)
+    try:
+        return content.decode(encoding).removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise DialogbenchError(f"{place}, line {line} is not text in {encoding}. Save the file as UTF-8.") from None
+    except (LookupError, UnicodeError):
+        raise DialogbenchError(f"{place}: {encoding!r} is not an encoding. Try 'utf-8' or 'windows-1252'.") from None
 
 
 def parse_json(content: bytes | str, place: object, **options: Any) -> Any:

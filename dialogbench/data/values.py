@@ -11,10 +11,14 @@ import re
 import unicodedata
 from functools import lru_cache
 
+from dialogbench.data.amounts import number
+from dialogbench.data.dates import days
+
 BLANKS = frozenset({"", "dontcare", "dont care", "don't care", "do n't care", "not mentioned"})
-UNKNOWN = "unknown"
+UNKNOWN, YES, NO = "unknown", "yes", "no"
+_SYNONYMS = dict.fromkeys(["y", "true", *"✓✔✅☑"], YES) | dict.fromkeys(["n", "false", *"✗✘❌☐"], NO)
+_DECIMAL_COMMA = re.compile(r"[^\d,]{0,4}\d+,\d\d?[^\d,]*")
 _TIME = re.compile(r"(\d{1,2})(?::(\d\d)(?::00)?)? ?(?:([ap])\.?m\.?)?", re.IGNORECASE)
-_NUMBER = re.compile(r"[^\d.,+-]{0,4}([+-]?(?:\d+\.?\d*|\.\d+))[^\d.,]*")
 
 # %% ../../nbs/data/00_values.ipynb #edc6092b
 def minutes(text: str) -> int | None:
@@ -35,23 +39,37 @@ def clock(after_midnight: int) -> str:
     return f"{after_midnight // 60:02}:{after_midnight % 60:02}"
 
 
+def squeeze(text: str) -> str:
+    """`text` with single spaces and composed accents, and without invisible or broken characters."""
+    if not text.isascii():
+        text = unicodedata.normalize("NFC", re.sub("[\u200b\ufeff]", "", text)).encode(errors="replace").decode()
+    return " ".join(text.split())
+
+
 def tidy(text: str) -> str:
-    """`text` as it is shown: single spaces, composed accents, and times as `HH:MM`."""
-    text = " ".join((text if text.isascii() else unicodedata.normalize("NFC", text)).split())
+    """`text` squeezed, and as `HH:MM` if it is a time."""
+    text = squeeze(text)
     time = minutes(text) if text[:1].isdigit() else None
     return text if time is None else clock(time)
 
 
-@lru_cache(maxsize=1 << 14)
-def fold(text: str) -> str:
-    """`text` as it is compared. A cell that holds `?` has the true value `unknown`."""
+def caseless(text: str) -> str:
+    """`text` as words are compared. A lone `?` is `unknown`."""
     text = tidy(text).casefold()
     return UNKNOWN if text == "?" else text
 
 
-def magnitude(text: str) -> float:
-    """Where a tidy time, or a number with an optional unit, stands in order; NaN for anything else."""
-    if (time := minutes(text)) is not None:
-        return time
-    found = _NUMBER.fullmatch(text)
-    return float(found[1]) if found else math.nan
+@lru_cache(maxsize=1 << 14)
+def fold(text: str) -> str:
+    """`text` as the values of slots are compared."""
+    text = caseless(text)
+    return text.replace(",", ".") if "," in text and _DECIMAL_COMMA.fullmatch(text) else _SYNONYMS.get(text, text)
+
+
+def magnitude(text: str, unit: str = "") -> float:
+    """Where a tidy time, date or number stands in order; NaN for anything else. A number is converted to `unit`."""
+    if (place := minutes(text)) is not None:
+        return place
+    if (value := number(text, unit)) is not None:
+        return value
+    return days(text) or math.nan

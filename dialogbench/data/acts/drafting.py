@@ -7,72 +7,165 @@ __all__ = ['draft_schema']
 
 # %% ../../../nbs/data/acts/05_drafting.ipynb #6c09c02e
 import json
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.files import PathLike, write_atomically
-from dialogbench.data.tables import TABLE_SUFFIXES, Sheet, heading, read_table
-from dialogbench.data.values import fold, minutes
+from dialogbench.data.acts.domains import is_unknown, likely_markers
+from dialogbench.data.bounds import read_dates, read_numbers
+from dialogbench.data.formats.grids import CellError, NoTable, Unread, bare, heading
+from dialogbench.data.kinds import kind_of
+from dialogbench.data.tables import TABLE_SUFFIXES, Sheet, grids_in, guessed_text, singular, to_sheet
+from dialogbench.data.values import fold
+
+Columns = Mapping[str, Sequence[str]]
+"""The cells of each column that are known."""
 
 # %% ../../../nbs/data/acts/05_drafting.ipynb #d39d4b4f
-def _quoted(value: str | Sequence[str]) -> str:
+_CONTACT = re.compile(r"phone|tel\b|mail|address|post|zip|url|web")
+
+
+def _variety(cells: Sequence[str]) -> float:
+    return len({fold(cell) for cell in set(cells)}) / len(cells)
+
+
+def _name_column(domain: str, columns: Columns, kinds: Mapping[str, str]) -> str:
+    def merit(column: str) -> int:
+        if bare(column) in ("name", "title", "fullname", bare(domain), bare(domain) + "name"):
+            return 2
+        return bool(re.search(r"name\b", column)) and _variety(columns[column]) > 0.5
+
+    texts = [column for column, kind in kinds.items() if kind == "text"]
+    worded = [column for column in texts if all(re.search(r"[^\W\d]", cell) for cell in columns[column])]
+    distinct = [column for column in worded if _variety(columns[column]) > 0.8]
+    called = sorted(filter(merit, texts), key=merit, reverse=True)
+    return next(iter(called + sorted(distinct, key=lambda column: bool(_CONTACT.search(column)))), "")
+
+# %% ../../../nbs/data/acts/05_drafting.ipynb #00be3e90
+_EARLY = re.compile(r"arriv|open|next|free|available|earliest|ready")
+_PRICE = re.compile(r"\b(price|cost|fee|fare|rent)s?\b")
+
+
+def _comparison(column: str, kind: str, cells: Sequence[str]) -> str:
+    """How a column is compared, or nothing. A `CellError` says why one that should be cannot."""
+    if kind in ("time", "date"):
+        if kind == "date":
+            read_dates(cells)
+        return f"{'at' if kind == 'time' else 'on'} or {'before' if _EARLY.search(column) else 'after'}"
+    if kind == "number" and _PRICE.search(column.replace("_", " ")):
+        read_numbers(cells)
+        return "at most"
+    return ""
+
+# %% ../../../nbs/data/acts/05_drafting.ipynb #f3bf0763
+def _toml(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{_key(key)} = {_toml(item)}" for key, item in value.items()) + " }"
     return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def _key(name: str) -> str:
-    return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else _quoted(name)
+    return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else _toml(name)
 
 
-def _section(name: str, sheet: Sheet) -> str:
-    filled = {column: [fold(cell) for cell in cells if cell] for column, cells in sheet.columns.items() if any(cells)}
-    times = [column for column, cells in filled.items() if all(minutes(cell) is not None for cell in cells)]
-    words = [
-        column
-        for column, cells in filled.items()
-        if column not in times and all(re.search(r"[^\W\d]", c) for c in cells)
-    ]
-    distinct = {column: len(set(cells)) / len(cells) for column, cells in filled.items()}
-    names = sorted((column for column in words if distinct[column] > 0.8), key=lambda column: "name" not in column)[:1]
-    contact = re.compile(r"phone|tel\b|mail|address|post|zip|url|web")
-    few = [
-        column
-        for column in filled
-        if distinct[column] <= 0.5 and len(set(filled[column])) <= 100 and not contact.search(column)
-    ]
-    search = [column for column in filled if column in times + few and column not in names]
-    request = [column for column in filled if column not in search + names] or search or names
-    lines = [f"[domains.{_key(name)}]", f"table = {_quoted(sheet.path.name)}", *(f"name = {_quoted(n)}" for n in names)]
-    lines += [f"search = {_quoted(search or names)}", f"request = {_quoted(request)}"]
-    if bounds := {column: "at or before" if re.search("arriv|open", column) else "at or after" for column in times}:
-        lines.append(
-            "compare = { " + ", ".join(f"{_key(column)} = {_quoted(how)}" for column, how in bounds.items()) + " }"
-        )
-    return "\n".join([*lines, '# book = { when = ["friday", "saturday"] }', ""])
+def _comment(text: str) -> str:
+    return "# " + "".join(letter if letter.isprintable() else " " for letter in text)
 
-# %% ../../../nbs/data/acts/05_drafting.ipynb #f14fe296
+
+def _known_cells(sheet: Sheet) -> tuple[Columns, list[str], list[str]]:
+    """The columns that can be used, the markers found in them, and remarks on the others."""
+    columns, markers, remarks = {}, dict[str, None](), []
+    for column, cells in sheet.columns.items():
+        if why := next((cell for cell in cells if isinstance(cell, Unread)), None):
+            remarks.append(f"Left out: {sheet.place(cells.index(why), column)}: {why}")
+            continue
+        markers |= dict.fromkeys(likely_markers(dict.fromkeys(cells)))
+        columns[column] = cells
+    known = {name: [c for c in cells if c not in markers and not is_unknown(c)] for name, cells in columns.items()}
+    return {name: cells for name, cells in known.items() if cells and name != "none"}, list(markers), remarks
+
+
+def _section(domain: str, sheet: Sheet) -> str:
+    columns, markers, remarks = _known_cells(sheet)
+    if not columns:
+        raise DialogbenchError(remarks[0] if remarks else f"{sheet.path} has no column with a value.")
+    distinct = {column: list(dict.fromkeys(cells)) for column, cells in columns.items()}
+    kinds = {column: kind_of(cells) for column, cells in distinct.items()}
+    name, compare = _name_column(domain, columns, kinds), dict[str, str]()
+    for column, kind in kinds.items():
+        try:
+            compare |= {column: how} if (how := _comparison(column, kind, distinct[column])) else {}
+        except CellError as error:
+            remarks.append(f"Not compared: {sheet.place(sheet.columns[column].index(error.cell), column)}: {error}")
+
+    def is_searched(column: str) -> bool:
+        few = len(distinct[column]) <= 100 and _variety(columns[column]) <= 0.5 and not _CONTACT.search(column)
+        return column != name and (few or column in compare or kinds[column] == "yes or no")
+
+    search, names = list(filter(is_searched, columns)), [name] if name else []
+    told = [column for column in compare if kinds[column] != "time"]
+    request = [column for column in columns if column in told or column not in search + names] or search or names
+    entry: dict[str, Any] = {"table": sheet.path.name, "sheet": sheet.name, "name": name}
+    entry |= {"search": search or names, "request": request, "compare": compare, "missing": markers}
+    lines = [f"{key} = {_toml(value)}" for key, value in entry.items() if value]
+    comments = [*guessed_text(sheet), *remarks, 'book = { when = ["friday", "saturday"] }']
+    return "\n".join([f"[domains.{_key(domain)}]", *lines, *map(_comment, comments), ""])
+
+# %% ../../../nbs/data/acts/05_drafting.ipynb #e3ca64a7
+def _why_not_data(sheet: Sheet, hidden: bool) -> str:
+    first, cells = next(iter(sheet.columns.items()), ("", [""]))
+    if hidden:
+        return "it is hidden"
+    if first == "row labels" or cells[-1].casefold() == "grand total":
+        return "it is a pivot table"
+    if re.fullmatch(r"notes?|read ?me|about|instructions|legend|summary", heading(sheet.name)):
+        return "its name suggests notes"
+    return "it has only one column" if len(sheet.columns) < 2 else ""
+
+
+def _sheets(path: Path, passed_over: list[str]) -> list[Sheet]:
+    sheets, grids = [], []
+    try:
+        grids = grids_in(path)
+    except NoTable:
+        passed_over.append(f"{path.name} holds no table.")
+    for grid in grids:
+        try:
+            sheet = to_sheet(path, grid)
+        except DialogbenchError as error:
+            if len(grids) == 1:
+                raise
+            passed_over.append(str(error).removeprefix(f"{path.parent}{os.sep}"))
+            continue
+        if why := _why_not_data(sheet, grid.hidden) if len(grids) > 1 else "":
+            passed_over.append(f"{sheet.label}: {why}.")
+        else:
+            sheets.append(sheet)
+    return sheets
+
+
+def _is_table(path: Path) -> bool:
+    ignored = path.suffix.lower() == ".txt" or path.name.startswith((".", "~$")) or path.name.lower() == "thumbs.db"
+    return path.suffix.lower() in TABLE_SUFFIXES and path.is_file() and not ignored
+
+# %% ../../../nbs/data/acts/05_drafting.ipynb #6727816c
 def draft_schema(folder: PathLike) -> str:
     """Draft a schema for the tables in `folder`. It is saved as `schema.toml` unless there is one, and returned."""
-    folder, sections = Path(folder).expanduser(), dict[str, str]()
-    paths = sorted(folder.iterdir()) if folder.is_dir() else []
-    for path in paths:
-        if (
-            path.suffix.lower() in TABLE_SUFFIXES
-            and path.suffix.lower() != ".txt"
-            and not path.name.startswith((".", "~$"))
-        ):
-            plural = heading(path.stem)
-            name = (
-                re.sub(r"(?<=[^aeiou])ies$", "y", plural)
-                if plural.endswith("ies")
-                else re.sub(r"(?<=[^su])s$", "", plural)
-            )
-            name = heading(path.name) if name in (*sections, "booking", "general") else name
-            sections[name] = _section(name, read_table(path))
+    folder, sections, passed_over = Path(folder).expanduser(), dict[str, str](), list[str]()
+    for path in filter(_is_table, sorted(folder.iterdir()) if folder.is_dir() else []):
+        sheets = _sheets(path, passed_over)
+        for sheet in sheets:
+            name = singular(sheet.name if sheets[1:] else path.stem)
+            name = heading(f"{path.name} {sheet.name}") if name in (*sections, "", "booking", "general") else name
+            sections[name] = _section(name, sheet)
     if not sections:
-        raise DialogbenchError(f"{folder} is not a folder with tables (CSV, TSV, xlsx or JSON).")
-    draft = "\n".join(sections.values())
+        problem = f"{folder} is not a folder with tables (CSV, TSV, xlsx, JSON or SQLite)."
+        raise DialogbenchError(" ".join([problem, *passed_over]))
+    draft = "\n".join([*sections.values(), *(_comment(f"Passed over: {why}") + "\n" for why in passed_over)])
     if not (folder / "schema.toml").exists():
         try:
             write_atomically(folder / "schema.toml", draft)

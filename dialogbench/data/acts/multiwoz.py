@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dialogbench.core.errors import DialogbenchError, located
+from dialogbench.core.errors import DialogbenchError, abridged, located, unknown
 from dialogbench.core.files import cache_folder, decode, digest, parse_json, read_bytes, read_json, read_member
 from dialogbench.data.acts.world import Domain, Goal, Slot, Transcript, World, checked_goal
 from dialogbench.data.download import fetch
@@ -56,6 +56,8 @@ _SLOTS = {
     "police": ("", "address,phone,postcode", ""),
 }
 _OTHER_SLOTS = {"attraction": ["pricerange"], "police": ["name"]}
+_LEFT_OUT = {"hospital": ["address", "postcode"], "police": ["postcode"]}
+"""Fields that ConvLab-2's tables have, and the authors' own lack."""
 _ENTITIES = {"train": "trainID", "taxi": "", "hospital": "department"}
 _LABELS = {
     "address": "Addr", "postcode": "Post", "pricerange": "Price", "entrance fee": "Fee", "leaveAt": "Leave",
@@ -82,6 +84,8 @@ def _domain(name: str, rows: Sequence[Mapping[str, Any]], values: Mapping[str, t
     search, request, book = ([slot for slot in group.split(",") if slot] for group in _SLOTS[name])
     slots = []
     for slot in dict.fromkeys(search + request + book + _OTHER_SLOTS.get(name, [])):
+        if slot in _LEFT_OUT.get(name, ()):
+            columns.setdefault(slot, [""] * len(rows))
         if rows and slot not in book and slot not in columns:
             raise DialogbenchError(f"no row has the field {slot!r}. Use the tables that ConvLab-2 publishes.")
         label, listed = _LABELS.get(slot, slot.capitalize()), () if slot in columns else values[slot]
@@ -98,6 +102,7 @@ def _domains(folder: Path) -> tuple[Domain, ...]:
                 raise DialogbenchError("it must hold a list of rows.")
             domains[name] = _domain(name, rows, _VALUES)
     taxis = read_json(path := folder / "db" / "taxi_db.json")
+    taxis = taxis[0] if isinstance(taxis, list) and taxis else taxis
     if not isinstance(taxis, dict) or not taxis.get("taxi_types"):
         raise DialogbenchError(f"{path} must list `taxi_types`.")
     places = tuple(place for name in ("attraction", "restaurant", "hotel") for place in domains[name].columns["name"])
@@ -123,8 +128,7 @@ def _order(raw: Mapping[str, Any], introduced: bool) -> list[str]:
     return sorted(names, key=first_line)
 
 
-def corpus_goal(world: World, raw: Mapping[str, Any], as_published: bool = False) -> Goal:
-    """A goal without its flags and stray keys. Three values are respelt as the tables spell them."""
+def _cleaned(world: World, raw: Mapping[str, Any], as_published: bool = False) -> Goal:
     goal: Goal = {}
     respelt = {} if as_published else _RESPELT
     for name in _order(raw, introduced=not as_published):
@@ -133,7 +137,27 @@ def corpus_goal(world: World, raw: Mapping[str, Any], as_published: bool = False
         for part in ("info", "book", "fail_info", "fail_book"):
             given = raw[name].get(part) or {}
             goal[name][part] = {slot: respelt.get(value, value) for slot, value in given.items() if slot in slots}
-    return checked_goal(world, goal)
+    return goal
+
+
+def corpus_goal(world: World, raw: Mapping[str, Any], as_published: bool = False) -> Goal:
+    """A goal without its flags and stray keys. Three values are respelt as the tables spell them."""
+    return checked_goal(world, _cleaned(world, raw, as_published))
+
+
+def _unflagged(world: World, goal: Goal) -> Goal:
+    """A goal that was copied out of the corpus, known by its instructions or its flags, is read as it is there."""
+    books = [
+        parts["book"] for parts in goal.values() if isinstance(parts, dict) and isinstance(parts.get("book"), dict)
+    ]
+    if not {"message", "topic"} & {*goal} and not any({"invalid", "pre_invalid"} & {*book} for book in books):
+        return goal
+    for name in goal.keys() - {"message", "topic", *_SLOTS}:
+        raise unknown("domain", name, _SLOTS)
+    try:
+        return _cleaned(world, goal)
+    except (AttributeError, TypeError) as error:
+        raise DialogbenchError(f"the goal is not in MultiWOZ's published format ({error}).") from None
 
 # %% ../../../nbs/data/acts/03_multiwoz.ipynb #dd7953e8
 def turn_acts(turn: Mapping[str, Any]) -> list[list[str]]:
@@ -157,10 +181,10 @@ def _transcript(world: World, log: Sequence[Mapping[str, Any]]) -> Transcript:
 
 
 def read_dialogues(path: Path, unused: Sequence[str] = ()) -> dict[str, Any]:
-    """A split's dialogues by id. The `unused` keys of turns go while parsing, which saves most of the memory."""
+    """A split's dialogues by id. The `unused` keys of turns are emptied while parsing, which saves most memory."""
 
     def slim(item: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in item.items() if key not in unused} if "text" in item else item
+        return {key: None if key in unused else value for key, value in item.items()} if "text" in item else item
 
     content = read_member(path, path.stem) if path.suffix == ".zip" else read_bytes(path)
     dialogues = parse_json(content, path, object_hook=slim)
@@ -171,10 +195,19 @@ def read_dialogues(path: Path, unused: Sequence[str] = ()) -> dict[str, Any]:
     return dialogues
 
 
-def _read_split(path: Path, part: str) -> list[Any]:
-    """The `goal` or the `log` of each dialogue."""
-    unused = ("text", "span_info", "metadata", "dialog_act") if part == "goal" else ("text", "span_info")
-    return [dialogue[part] for dialogue in read_dialogues(path, unused).values()]
+def has_acts(dialogue: Mapping[str, Any]) -> bool:
+    """Whether every turn was labelled. If not, the dialogue's goal is still played, but nobody imitates it."""
+    turns = dialogue["log"] if isinstance(dialogue["log"], list) else []
+    return all("dialog_act" in turn for turn in turns if isinstance(turn, dict))
+
+
+def _read_goals(path: Path, notes: list[str]) -> list[Any]:
+    dialogues = read_dialogues(path, ("text", "span_info", "metadata", "dialog_act"))
+    if skipped := [name for name, dialogue in dialogues.items() if not has_acts(dialogue)]:
+        notes.append(
+            f"{path.name}: {len(skipped)} dialogues lack acts, so only their goals count: {abridged(skipped)}."
+        )
+    return [dialogue["goal"] for dialogue in dialogues.values()]
 
 # %% ../../../nbs/data/acts/03_multiwoz.ipynb #bddaf2d6
 def multiwoz_files(folder: Path) -> dict[str, Path]:
@@ -211,19 +244,26 @@ def read_multiwoz(folder: Path) -> World:
 
     def corpus() -> list[Transcript]:
         path = paths.get("train", paths["val"])
-        logs = _read_split(path, "log")
+        dialogues = read_dialogues(path, ("text", "span_info")).values()
+        if not any(map(has_acts, dialogues)):
+            raise DialogbenchError(f"{path}: no dialogue has `dialog_act`. Use the files that ConvLab-2 publishes.")
         try:
             wishes = splits["train"] if "train" in paths else all_dev
-            both = enumerate(zip(logs, wishes, strict=True))
-            return [_transcript(world, log) | {"goal": goal} for i, (log, goal) in both if "train" in paths or i % 10]
+            both = [pair for i, pair in enumerate(zip(dialogues, wishes, strict=True)) if "train" in paths or i % 10]
+            return [_transcript(world, d["log"]) | {"goal": goal} for d, goal in both if has_acts(d)]
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise DialogbenchError(f"{path}: a dialogue is not in the published format ({error!r}).") from None
 
-    raw_dev, notes = _read_split(paths["val"], "goal"), []
+    notes = [
+        f"The {name} table has no {' or '.join(absent)}, so the right answer is always `unknown`."
+        for name, slots in _LEFT_OUT.items()
+        if (absent := [slot for slot in slots if not any(world.by_name[name].columns[slot])])
+    ]
+    raw_dev = _read_goals(paths["val"], notes)
     dev = all_dev = goals(raw_dev, "val")
     held_out = [] if "train" in paths else dev[::10]
     if "train" in paths:
-        role, raw_train = "train", _read_split(paths["train"], "goal")
+        role, raw_train = "train", _read_goals(paths["train"], notes)
     elif "train_goals" in paths:
         role, by_id = "train_goals", read_json(paths["train_goals"])
         raw_train = list(by_id.values()) if isinstance(by_id, dict) else [by_id]
@@ -231,6 +271,7 @@ def read_multiwoz(folder: Path) -> World:
     else:
         role, raw_train, dev = "val", [raw for i, raw in enumerate(raw_dev) if i % 10], held_out
         notes.append("There is no train.json.zip: training goals are nine tenths of dev, and dev is the other tenth.")
-    splits = {"train": goals(raw_train, role), "dev": dev, "test": goals(_read_split(paths["test"], "goal"), "test")}
+    splits = {"train": goals(raw_train, role), "dev": dev, "test": goals(_read_goals(paths["test"], notes), "test")}
     published = partial(goals, raw_train, role, as_published=True)
+    world = replace(world, unflagged=partial(_unflagged, world))
     return replace(world, goals=splits, published_goals=published, corpus=corpus, held_out=held_out, notes=tuple(notes))

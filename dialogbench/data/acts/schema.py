@@ -7,12 +7,10 @@ __all__ = []
 
 # %% ../../../nbs/data/acts/02_schema.ipynb #9089fb46
 import datetime
-import math
 import os
-import re
 import tomllib
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
@@ -20,24 +18,27 @@ from typing import Any
 
 from dialogbench.core.errors import DialogbenchError, choose, located, unknown
 from dialogbench.core.files import decode, digest, read_bytes
+from dialogbench.data.acts.domains import Reading, check_size_of, domain_from
 from dialogbench.data.acts.transcripts import goal_of, read_transcripts
 from dialogbench.data.acts.world import (
     BOOKING,
     COMPARISONS,
     GENERAL,
     MAX_DOMAIN_SLOTS,
-    MAX_DOMAINS,
-    MAX_SLOTS,
     SPLITS,
     Domain,
     Goal,
     Slot,
     World,
 )
+from dialogbench.data.dates import ORDERS
+from dialogbench.data.formats.grids import heading
 from dialogbench.data.records import read_records
-from dialogbench.data.tables import Sheet, bare, heading, read_table
-from dialogbench.data.values import UNKNOWN, fold, magnitude, minutes, tidy
+from dialogbench.data.tables import read_table
+from dialogbench.data.values import fold, squeeze, tidy
 
+_KEYS = ["table", "name", "search", "request", "book", "compare", "confirm"]
+_KEYS += ["sheet", "encoding", "where", "missing", "decimal", "dates"]
 TOWN = Path(str(files("dialogbench") / "data" / "town"))
 
 # %% ../../../nbs/data/acts/02_schema.ipynb #89b89633
@@ -89,59 +90,43 @@ def slots_of(entry: Mapping[str, Any]) -> tuple[Slot, ...]:
     return (*slots, *(_booking_slot(name, values) for name, values in book.items()))
 
 # %% ../../../nbs/data/acts/02_schema.ipynb #d3a04a13
-def _check_ordered(sheet: Sheet, column: str, slot: Slot) -> None:
-    timed = slot.compare.startswith("at or")
-    for row, cell in enumerate(sheet.columns[column]):
-        is_time = minutes(cell) is not None
-        if fold(cell) in ("", UNKNOWN) or (is_time if timed else not is_time and not math.isnan(magnitude(cell))):
-            continue
-        wanted = "a time such as 9:05" if timed else "a number such as 1200 or 1.2"
-        problem = "is ambiguous" if re.search(r"\d,\d{3}", cell) else "cannot be compared"
-        raise DialogbenchError(f"{sheet.place(row, column)}: {cell!r} {problem}. Write {wanted}, or leave it empty.")
+def _texts(values: Any, key: str) -> list[str]:
+    values = values if isinstance(values, list) else [values]
+    if not values or any(isinstance(value, list | dict) for value in values):
+        raise DialogbenchError(f'`{key}` must be a value or a list of values, such as ["open", "new"].')
+    return [squeeze(str(value)) for value in values]
 
 
-def column_for(sheet: Sheet, name: str) -> str:
-    """The column that holds slot `name`."""
-    near = [name] if name in sheet.columns else [column for column in sheet.columns if bare(column) == bare(name)]
-    if len(near) != 1:
-        with located(sheet.path):
-            raise unknown("column", name, sheet.columns)
-    return near[0]
+def _word(entry: Mapping[str, Any], key: str) -> str:
+    if type(entry.get(key, "")) not in (str, int):
+        raise DialogbenchError(f"`{key}` must be text in quotation marks.")
+    return str(entry.get(key, "")).strip()
 
 
-def _warn_of_strays(sheet: Sheet, described_by: Sequence[Sequence[str]]) -> None:
-    """A line of totals or of units looks like a row, but has none of the words that users search by."""
-    for row in dict.fromkeys((0, len(sheet.rows) - 1)):
-        if described_by and not any(column[row] for column in described_by):
-            warnings.warn(
-                f"{sheet.path}, row {sheet.rows[row]} has nothing to search by. If it is a total or a note, delete it.",
-                stacklevel=2,
-            )
-
-
-def domain_from(name: str, slots: tuple[Slot, ...], sheet: Sheet, entity: str) -> Domain:
-    """Join `slots` to the columns of `sheet`."""
-    columns = {}
-    for slot in slots:
-        if slot.book:
-            continue
-        column = column_for(sheet, slot.name)
-        if slot.compare:
-            _check_ordered(sheet, column, slot)
-        columns[slot.name] = sheet.columns[column]
-    if not columns:
-        raise DialogbenchError(f"Domain {name} uses no column of {sheet.path}. Give it `name`, `search` or `request`.")
-    _warn_of_strays(
-        sheet, [columns[slot.name] for slot in slots if slot.search and not slot.compare and slot.name != entity]
+def _reading(entry: Mapping[str, Any]) -> Reading:
+    where = {}
+    for column, values in _section(entry, "where", '{ status = "open" } or { status = { not = "closed" } }').items():
+        negated = isinstance(values, dict) and list(values) == ["not"]
+        where[column] = not negated, _texts(values["not"] if negated else values, f"where.{column}")
+    return Reading(
+        tuple(_texts(entry["missing"], "missing")) if entry.get("missing", []) != [] else (),
+        where,
+        choose("`decimal` mark", entry["decimal"], ".,") if "decimal" in entry else "",
+        choose("order of `dates`", entry["dates"], ORDERS) if "dates" in entry else "",
     )
-    used = {column_for(sheet, slot) for slot in columns}
-    return Domain(name, name, slots, columns, entity, tuple(column for column in sheet.columns if column not in used))
 
 
-def check_size_of(domains: Sequence[Domain]) -> None:
-    """Refuse a world that the engine has no room for."""
-    if len(domains) > MAX_DOMAINS or sum(len(domain.slots) for domain in domains) > MAX_SLOTS:
-        raise DialogbenchError(f"a world may have at most {MAX_DOMAINS} domains and {MAX_SLOTS} slots in all.")
+def _domain(schema: Path, name: str, entry: Mapping[str, Any]) -> tuple[Domain, list[str]]:
+    """A domain, and the doubts about its table."""
+    with located(f"{schema}, [domains.{name}]"):
+        slots, reading, confirms = slots_of(entry), _reading(entry), entry.get("confirm", False)
+        sheet, encoding = _word(entry, "sheet"), _word(entry, "encoding")
+        if not isinstance(confirms, bool) or (confirms and not any(slot.book for slot in slots)):
+            raise DialogbenchError("`confirm` must be true or false, and needs `book`.")
+    wanted = [*(slot.name for slot in slots if not slot.book), *reading.where]
+    table = read_table(entry["table"], wanted, sheet, encoding, name)
+    domain = domain_from(name, slots, table, "".join(_names(entry, "name")), reading)
+    return replace(domain, confirms=confirms), table.doubts
 
 # %% ../../../nbs/data/acts/02_schema.ipynb #eafd9524
 def read_schema(folder: Path) -> dict[str, dict[str, Any]]:
@@ -157,10 +142,9 @@ def read_schema(folder: Path) -> dict[str, dict[str, Any]]:
         sections = {choose("section", key, ["domains"]): value for key, value in schema.items()}.get("domains")
         if not isinstance(sections, dict) or not sections or not all(isinstance(s, dict) for s in sections.values()):
             raise DialogbenchError("it needs a section such as [domains.bike] for each table.")
-        keys = ("table", "name", "search", "request", "book", "compare")
         domains: dict[str, dict[str, Any]] = {}
         for name, section in sections.items():
-            entry = {choose(f"key in [domains.{name}]", key, keys): value for key, value in section.items()}
+            entry = {choose(f"key in [domains.{name}]", key, _KEYS): value for key, value in section.items()}
             if heading(name) in (*domains, "", BOOKING.lower(), GENERAL):
                 raise DialogbenchError(f"the domain name {name!r} is taken or reserved. Choose another.")
             if not isinstance(entry.get("table"), str):
@@ -198,18 +182,16 @@ def folder_files(folder: Path) -> list[Path]:
 
 def read_folder(folder: Path, name: str = "custom") -> World:
     """The world that `folder/schema.toml` describes."""
-    domains, schema, logs = [], folder / "schema.toml", folder / "dialogues.jsonl"
-    for domain, entry in read_schema(folder).items():
-        with located(f"{schema}, [domains.{domain}]"):
-            slots = slots_of(entry)
-        sheet = read_table(entry["table"], [slot.name for slot in slots if not slot.book])
-        domains.append(domain_from(domain, slots, sheet, "".join(_names(entry, "name"))))
+    domains, doubts, schema, logs = [], dict[str, None](), folder / "schema.toml", folder / "dialogues.jsonl"
+    for domain_name, entry in read_schema(folder).items():
+        domain, its_doubts = _domain(schema, domain_name, entry)
+        domains.append(domain)
+        doubts |= dict.fromkeys(its_doubts)
         with located(schema):
             check_size_of(domains)
-    world = World(
-        name,
-        tuple(domains),
-        {Path(os.path.relpath(path, folder)).as_posix(): digest(read_bytes(path)) for path in folder_files(folder)},
-    )
+    for doubt in doubts:
+        warnings.warn(doubt, stacklevel=2)
+    hashes = {Path(os.path.relpath(path, folder)).as_posix(): digest(read_bytes(path)) for path in folder_files(folder)}
+    world = World(name, tuple(domains), hashes, notes=tuple(doubts))
     corpus = (lambda: read_transcripts(logs, world, needs_goal=False)) if logs.exists() else None
     return replace(world, goals=_own_goals(folder, world), corpus=corpus)

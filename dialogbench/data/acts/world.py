@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../../nbs/data/acts/00_world.ipynb #2639d7a0
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import astuple, dataclass, field
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -24,6 +24,7 @@ SPECIAL_SLOTS = ("none", "Choice", "Ref", "NotBook")
 SPLITS = ("train", "dev", "test")
 MAX_DOMAINS, MAX_DOMAIN_SLOTS, MAX_SLOTS, MAX_GOAL_ITEMS = 30, 60, 400, 120
 COMPARISONS = {"at or after": 1, "at or before": -1, "at least": 1, "at most": -1}
+COMPARISONS |= {"on or after": 1, "on or before": -1}
 
 # %% ../../../nbs/data/acts/00_world.ipynb #e5710c30
 @dataclass(frozen=True)
@@ -36,9 +37,16 @@ class Slot:
     request: bool = False
     book: bool = False
     compare: str = ""
-    """One of `COMPARISONS`, for a slot that bounds a time or a number."""
+    """One of `COMPARISONS`, for a slot that bounds a time, a date or a number."""
     values: tuple[str, ...] = ()
     """The possible values of a slot that is not a column of the table."""
+    unit: str = ""
+    """The unit of a column of numbers that is compared."""
+
+    @property
+    def declared(self) -> tuple[object, ...]:
+        """What a schema says about the slot."""
+        return self.name, self.label, self.search, self.request, self.book, self.compare, self.values
 
     @property
     def direction(self) -> int:
@@ -61,6 +69,10 @@ class Domain:
     """Columns of the user's file that no slot reads."""
     confirms: bool = False
     """Whether a booking goes through only once the system has confirmed each detail, and the user has said yes."""
+    source: str = ""
+    """The user's file, and how it was read."""
+    gaps: Mapping[str, Mapping[str, int]] = field(default_factory=dict, repr=False)
+    """By column: what the file has in the cells that are unknown, and how often."""
 
     @cached_property
     def size(self) -> int:
@@ -103,6 +115,8 @@ class World:
     user_acts: tuple[str, ...] = field(default=(), repr=False)
     notes: tuple[str, ...] = ()
     """What a reader of results must know about the data."""
+    unflagged: Callable[[Goal], Goal] = dict
+    """Takes out of a user's goal whatever the corpus adds to its own."""
 
     @cached_property
     def by_name(self) -> dict[str, Domain]:
@@ -117,7 +131,7 @@ class World:
     @cached_property
     def content_hash(self) -> str:
         """A hash of the schema and the tables as read, however their files were saved."""
-        described = [(d.name, d.entity, [astuple(slot) for slot in d.slots], d.columns) for d in self.domains]
+        described = [(d.name, d.entity, [slot.declared for slot in d.slots], d.columns) for d in self.domains]
         return digest(described + [domain.name for domain in self.domains if domain.confirms])
 
     @cached_property
@@ -129,7 +143,9 @@ class World:
 
 # %% ../../../nbs/data/acts/00_world.ipynb #30e0b244
 def _text(value: Any, place: str) -> str:
-    if isinstance(value, bool) or not isinstance(value, str | int | float):
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if not isinstance(value, str | int | float):
         raise DialogbenchError(f"{place} must be text or a number, got {value!r}.")
     return str(value)
 
@@ -153,7 +169,7 @@ def _checked_part(domain: Domain, part: str, content: Any) -> Any:
 
 def checked_goal(world: World, goal: Any) -> Goal:
     """A copy of `goal` with text values, an `info` in each domain and no other empty part."""
-    if not isinstance(goal, dict) or not goal:
+    if not isinstance(goal, dict) or not (goal := world.unflagged(goal)):
         raise DialogbenchError(f"A goal must map at least one domain to its parts, got {goal!r}.")
     checked: Goal = {}
     for name, parts in goal.items():

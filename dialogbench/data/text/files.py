@@ -16,6 +16,7 @@ from dialogbench.core.files import decode, parse_json, read_bytes
 from dialogbench.data.acts.world import Goal
 from dialogbench.data.text.corpus import Exchange, Spoken
 from dialogbench.data.text.spans import Belief, Formats, moved, normalise, normalise_around, short
+from dialogbench.data.values import clock, minutes
 
 _SPELLINGS = {"ref": "reference", "trainid": "id", "train": "id", "leaveat": "leave", "arriveby": "arrive"}
 _SPELLINGS |= {"addr": "address", "post": "postcode", "duration": "time", "cartype": "car", "entrancefee": "price"}
@@ -112,6 +113,29 @@ def _response(formats: Formats, text: str) -> tuple[str, tuple[str, ...]]:
     return normalise_around(re.sub(r"\[([\w ]+)\]", respelt, text.lower())), tuple(dict.fromkeys(named))
 
 
+def as_time(value: str) -> str | None:
+    """A predicted time as `HH:MM`, if it can be read. Models also write `1800`, `18.00`, `6 pm` and `by 18:00`."""
+    packed = re.sub(r"^(after|before|by|at)| |\.(?!\d)", "", value).replace("noon", "12:00")
+    found = re.fullmatch(r"(\d\d?)[:.,]?(\d\d)?([ap]m)?", packed)
+    time = minutes(f"{found[1]}:{found[2] or '00'}{found[3] or ''}") if found else None
+    return None if time is None else clock(time)
+
+
+def time_slots(formats: Formats) -> set[tuple[str, str]]:
+    """The domains and slots that bound a time of day."""
+    bounds = [(domain, slot) for domain in formats.world.domains for slot in domain.slots if slot.direction]
+    return {(d.name, short(d, s.name)) for d, s in bounds if s.compare.startswith("at or")}
+
+
+def _predicted_belief(formats: Formats, state: Any, times: set[tuple[str, str]]) -> Belief:
+    return {
+        domain: {
+            slot: (as_time(value) or value) if (domain, slot) in times else value for slot, value in values.items()
+        }
+        for domain, values in _belief(formats, state).items()
+    }
+
+
 def read_predictions(path: Path) -> dict[str, Any] | None:
     """Each dialogue's turns by id; None if the file holds results instead."""
     text = decode(read_bytes(path), path).strip()
@@ -126,12 +150,12 @@ def read_prediction(formats: Formats, gold: Spoken, turns: Any) -> Spoken:
     """The corpus's dialogue, with a system's replies. It ends where they do."""
     if not isinstance(turns, list) or len(turns) > len(gold.log):
         raise DialogbenchError(f"it must be a list of at most {len(gold.log)} turns, one for each reply.")
-    log, last = [], Exchange()
+    log, last, times = [], Exchange(), time_slots(formats)
     for number, (entry, human) in enumerate(zip(turns, gold.log, strict=False)):
         with located(f"turn {number}"):
             now = Exchange(human.user, human.user_act, booked=human.booked)
             now.sys, named = _response(formats, _field(entry, "response", str))
-            now.belief = _belief(formats, entry["state"]) if "state" in entry else human.belief
+            now.belief = _predicted_belief(formats, entry["state"], times) if "state" in entry else human.belief
             now.active = given if (given := _domains(entry, "active_domains")) is not None else named or None
         now.domain = moved(last.domain, last.belief, now.belief)
         log.append(last := now)

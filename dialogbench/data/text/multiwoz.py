@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from dialogbench.core.errors import DialogbenchError
-from dialogbench.data.acts.multiwoz import corpus_goal, read_dialogues, turn_acts
+from dialogbench.data.acts.multiwoz import corpus_goal, has_acts, read_dialogues, turn_acts
 from dialogbench.data.text.corpus import Exchange, Spoken, outcome_of, plain_acts
 from dialogbench.data.text.database import Database, is_blank
 from dialogbench.data.text.delexicalising import Fallback, with_placeholders, with_values_hidden
@@ -91,14 +91,18 @@ def _exchanges(formats: Formats, fallback: Fallback, log: Sequence[Turn]) -> Ite
 
 
 def read_spoken(path: Path, formats: Formats, database: Database) -> list[Spoken]:
-    """The dialogues of one split's file."""
+    """The dialogues of one split's file, less those without acts, which the world's notes name."""
     fallback, spoken = Fallback(database), []
     for name, dialogue in read_dialogues(path).items():
+        if not has_acts(dialogue):
+            continue
         try:
             goal = formats.goal(corpus_goal(formats.world, dialogue["goal"]))
             spoken.append(Spoken(dialogue_id(name), goal, list(_exchanges(formats, fallback, dialogue["log"]))))
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise DialogbenchError(f"{path}: dialogue {name} is not in the published format ({error!r}).") from None
+    if not spoken:
+        raise DialogbenchError(f"{path}: no dialogue has `dialog_act`. Use the files that ConvLab-2 publishes.")
     return spoken
 
 

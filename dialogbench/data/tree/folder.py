@@ -15,9 +15,9 @@ from typing import NamedTuple
 from dialogbench.core.errors import DialogbenchError, located
 from dialogbench.core.files import digest, read_bytes, read_json
 from dialogbench.data.tree.expressions import Template
-from dialogbench.data.tree.graph import TYPES, Graph, parse_graph
+from dialogbench.data.tree.graph import SHOWN, TYPES, Graph, parse_graph
 from dialogbench.data.tree.tables import REST, Lookup, read_lists, read_numbers, word_list_of
-from dialogbench.data.values import fold, tidy
+from dialogbench.data.values import caseless, tidy
 
 EXAMPLE = Path(str(files("dialogbench") / "data" / "bike_hire"))
 
@@ -40,10 +40,10 @@ class Texts(NamedTuple):
 
     def without(self, other: "Texts") -> "Texts":
         """What occurs nowhere in `other`, in any letter case."""
-        seen = {fold(question.text) for _, question in other.questions}
-        seen |= {fold(text) for texts in other.paraphrases.values() for text in texts}
-        kept = {key: [text for text in texts if fold(text) not in seen] for key, texts in self.paraphrases.items()}
-        return Texts([pair for pair in self.questions if fold(pair[1].text) not in seen], kept)
+        seen = {caseless(question.text) for _, question in other.questions}
+        seen |= {caseless(text) for texts in other.paraphrases.values() for text in texts}
+        kept = {key: [text for text in texts if caseless(text) not in seen] for key, texts in self.paraphrases.items()}
+        return Texts([pair for pair in self.questions if caseless(pair[1].text) not in seen], kept)
 
     def split(self) -> tuple["Texts", "Texts"]:
         """Most of it, and the rest: a fifth of the questions, and of each answer's paraphrases (one, if it has two)."""
@@ -98,9 +98,9 @@ def _paraphrases(folder: GraphFolder, names: Sequence[str]) -> dict[tuple[int, i
     path = _file(folder.path, *names)
     lists: dict[str, list[str]] = {}
     for key, texts in read_lists(folder.hashed(path)).items() if path else ():
-        lists[fold(key)] = list(dict.fromkeys(lists.get(fold(key), []) + texts))
+        lists[caseless(key)] = list(dict.fromkeys(lists.get(caseless(key), []) + texts))
     keys = {
-        (place, edge): fold(answer) if fold(answer) in lists else fold(label)
+        (place, edge): caseless(answer) if caseless(answer) in lists else caseless(label)
         for place, node in enumerate(folder.graph.nodes)
         for edge, (answer, label) in enumerate(zip(node.answers, node.labels, strict=True))
         if node.kind == "question"
@@ -110,14 +110,44 @@ def _paraphrases(folder: GraphFolder, names: Sequence[str]) -> dict[tuple[int, i
     return {answer: lists[key] for answer, key in keys.items() if key in lists}
 
 
+def _generated_questions(folder: GraphFolder) -> list[tuple[int, Template]]:
+    """The file maps keys of no meaning to objects with a `dialog_node_key` and a `text`."""
+    if not (path := _file(folder.path, "train_questions.json")):
+        return []
+    record, questions = read_json(folder.hashed(path)), []
+    places = {node.id: place for place, node in enumerate(folder.graph.nodes) if node.kind in SHOWN}
+    for item in record.values() if isinstance(record, dict) else record if isinstance(record, list) else [record]:
+        if not isinstance(item, dict) or not isinstance(item.get("text"), str):
+            raise DialogbenchError(f"{path} must hold objects with a `dialog_node_key` and a `text`.")
+        node, text = str(item.get("dialog_node_key")), tidy(item["text"])
+        if node not in places:
+            folder.warnings.append(f"{path.name}: {text!r} is left out, because the graph never shows a node {node}.")
+        elif text:
+            questions.append((places[node], Template(text, (text,))))
+    folder.notes.append(f"Training also uses {len(questions)} questions of {path.name}.")
+    return questions
+
+
+def _note_overlap(folder: GraphFolder) -> None:
+    """The public graphs share a question or two between their splits. A tenth of the test is another matter."""
+    seen = {caseless(question.text) for _, question in folder.train.questions}
+    repeated = sum(caseless(question.text) in seen for _, question in folder.test.questions)
+    if repeated and 10 * repeated >= len(folder.test.questions):
+        note = f"{repeated} of the {len(folder.test.questions)} test questions also occur in train."
+        folder.notes.append(note)
+        folder.warnings.append(note)
+
+
 def _read_texts(folder: GraphFolder) -> None:
     graph, path = folder.graph, _file(folder.path, "test_graph.json")
     own = [(place, question) for place, node in enumerate(graph.nodes) for question in node.questions]
+    generated = Texts(_generated_questions(folder), {})
     if not own and not graph.faults:
         graph.faults.append("No node has `questions`, so no user has a goal. Add some to the nodes that answer them.")
     folder.train = Texts(list(dict.fromkeys(own)), _paraphrases(folder, ["train_answers.json", "answers.json"]))
     if not path:
-        folder.train, folder.test = folder.train.split()
+        kept, folder.test = folder.train.split()
+        folder.train = kept.joined(generated)
         folder.notes.append("There is no test_graph.json, so a fifth of the training text was set aside as the test.")
         folder.notes += ["With fewer than three questions, the test uses those of training."] * (len(own) < 3)
         return
@@ -133,6 +163,8 @@ def _read_texts(folder: GraphFolder) -> None:
     if not asked and not graph.faults:
         graph.faults.append(f"{path.name} has no questions. Add some, or remove the file.")
     folder.test = Texts(list(dict.fromkeys(asked)), _paraphrases(folder, ["test_answers.json"]))
+    folder.train = folder.train.joined(generated)
+    _note_overlap(folder)
 
 
 def _read_tables(folder: GraphFolder) -> None:

@@ -94,13 +94,13 @@ def _objects(holder: Mapping[str, Any], key: str) -> list[dict[str, Any]]:
 
 
 def _words(holder: Mapping[str, Any], key: str = "raw_text") -> str:
-    """A text; failing that, its markup without the tags."""
+    """A text; failing that, its markup without the tags. The graph editor leaves some spaces as `&nbsp;`."""
     words = holder.get(key)
     if words is None and isinstance(markup := holder.get("markup"), str):
         words = html.unescape(re.sub(r"<[^<>]*>", " ", markup))
     if isinstance(words, list | dict):
         raise DialogbenchError(f"`{key}` must be text.")
-    return tidy("" if words is None else str(words)).encode(errors="replace").decode()
+    return tidy("" if words is None else str(words).replace("&nbsp;", " "))
 
 
 def _declare(graph: Graph, node: Node, name: str, kind: str) -> None:

@@ -6,16 +6,19 @@
 __all__ = []
 
 # %% ../../../nbs/data/tree/02_tables.ipynb #5c4ab954
+import re
 from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
 from typing import Any
 
-from dialogbench.core.errors import DialogbenchError, unknown
+from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.files import read_json
-from dialogbench.data.tables import TABLE_SUFFIXES, bare, read_table
+from dialogbench.data.amounts import amount, readings
+from dialogbench.data.formats.grids import Stored, bare
+from dialogbench.data.tables import TABLE_SUFFIXES, read_table
 from dialogbench.data.tree.expressions import Value, spelled
-from dialogbench.data.values import fold, tidy
+from dialogbench.data.values import caseless, tidy
 
 REST = "$REST"
 _PER_DIEM = ("TAGEGELD_AUSLAND", "Tagegeld LRKG")
@@ -25,7 +28,16 @@ PUBLISHED_LISTS = {"land": "country", "stadt": "city"}
 
 # %% ../../../nbs/data/tree/02_tables.ipynb #567207ff
 def _key(value: Value) -> str:
-    return fold(spelled(value)).strip("\"' ")
+    return caseless(spelled(value)).strip("\"' ")
+
+
+def _for_arithmetic(cell: str) -> str:
+    """A cell without the signs that a spreadsheet's format adds, and with a decimal point for its decimal comma."""
+    if isinstance(cell, Stored):
+        return cell if re.fullmatch(r"-?\d+\.\d+|0\d+", cell) else cell.plain
+    if (parts := amount(cell)) and list(found := readings(parts.digits)) == [","]:
+        return parts.before + found[","] + parts.after
+    return cell
 
 
 class Lookup:
@@ -39,15 +51,14 @@ class Lookup:
             raise DialogbenchError(f"{call} needs a table {names[-1][0]}.csv or .xlsx beside the graph.")
         self.path, wanted = found[0]
         sheet = read_table(self.path, [wanted])
-        columns = {bare(name): cells for name, cells in sheet.columns.items()}
-        if bare(wanted) not in columns:
-            raise DialogbenchError(f"{self.path}: {unknown('column', wanted, sheet.columns)}")
-        cells = columns.pop(bare(wanted))
-        self.keys = list(columns.values())[:arity]
+        columns = [column for column in sheet.columns if bare(column) != bare(wanted)]
+        cells, *self.keys = (
+            list(map(_for_arithmetic, sheet.cells(column))) for column in (sheet.column_for(wanted), *columns[:arity])
+        )
         if not 0 < arity <= len(columns):
             raise DialogbenchError(f"{call} has {arity} arguments, but {self.path} has {len(columns)} other columns.")
         self.rows: dict[tuple[str, ...], str] = {}
-        self.warnings = [
+        self.warnings = sheet.doubts + [
             f"{self.path.name}, row {row}: {', '.join(keys)} has an earlier row, which is the one that counts."
             for row, cell, *keys in zip(sheet.rows, cells, *self.keys, strict=True)
             if self.rows.setdefault(tuple(map(_key, keys)), cell) != cell
@@ -70,7 +81,7 @@ def read_lists(path: Path) -> dict[str, list[str]]:
         texts = [texts] if isinstance(texts, str) else texts or []
         if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
             raise DialogbenchError(f"{path}: {name!r} must have a list of texts.")
-        lists[name] = list(dict.fromkeys(filter(None, (tidy(t).encode(errors="replace").decode() for t in texts))))
+        lists[name] = list(dict.fromkeys(filter(None, map(tidy, texts))))
     return lists
 
 
@@ -90,7 +101,7 @@ def read_numbers(path: Path) -> dict[str, float]:
         if isinstance(entry, dict):
             pending += entry.items()
         elif isinstance(entry, int | float) and abs(entry) < 1e15:
-            numbers[fold(word)] = float(entry)
+            numbers[caseless(word)] = float(entry)
         else:
             raise DialogbenchError(f"{path}: {word} must give a number, or words with their numbers.")
     return numbers

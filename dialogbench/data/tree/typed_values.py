@@ -13,7 +13,7 @@ from collections.abc import Mapping
 
 from dialogbench.data.tree.expressions import Value
 from dialogbench.data.tree.folder import GraphFolder
-from dialogbench.data.values import fold, tidy
+from dialogbench.data.values import caseless, tidy
 
 
 def _counted(words: str, start: int = 1, step: int = 1) -> dict[str, float]:
@@ -98,8 +98,8 @@ def duration(text: str, numbers: Mapping[str, float], months: Mapping[str, float
 
 def named(text: str, names: Mapping[str, list[str]]) -> str | None:
     """The longest known name in the text, in any of its spellings; failing that, one that is nearly all of it."""
-    spellings = {fold(spelling): name for name, others in names.items() for spelling in (*others, name)}
-    text = fold(text[:500])
+    spellings = {caseless(spelling): name for name, others in names.items() for spelling in (*others, name)}
+    text = caseless(text[:500])
     found = [s for s in spellings if s in text and re.search(rf"(?<!\w){re.escape(s)}(?!\w)", text)]
     for guess in () if found else (text, *text.split()[::-1]):
         found += difflib.get_close_matches(guess, spellings, 1, 0.84)

@@ -16,7 +16,7 @@ from dialogbench.core.errors import DialogbenchError
 from dialogbench.data.tree.expressions import Expression, Term, Value
 from dialogbench.data.tree.folder import GraphFolder
 from dialogbench.data.tree.graph import TYPES, Node
-from dialogbench.data.values import fold
+from dialogbench.data.values import caseless
 
 NO_BRANCH, MAX_CASES = -1, 100_000
 _USUAL_NUMBERS = (1.0, 2.0, 3.0, 5.0, 10.0, 24.0, 48.0, 100.0, 1000.0)
@@ -49,8 +49,10 @@ def _candidates(folder: GraphFolder, name: str) -> list[Value]:
         return [True, False]
     if kind is float:
         return list(dict.fromkeys([*_numbers(groups), *assigned]))
-    named = {fold(str(value)): value for value in (*assigned, *(c for g in groups for c in g if isinstance(c, str)))}
-    listed = {fold(value): value for value in folder.names.get(name, ())}
+    named = {
+        caseless(str(value)): value for value in (*assigned, *(c for g in groups for c in g if isinstance(c, str)))
+    }
+    listed = {caseless(value): value for value in folder.names.get(name, ())}
     return [*(named | listed).values(), *["something else"] * (listed.keys() <= named.keys())]
 
 # %% ../../../nbs/data/tree/04_values.ipynb #3fb49c79

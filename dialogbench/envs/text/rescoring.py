@@ -6,18 +6,32 @@
 __all__ = []
 
 # %% ../../../nbs/envs/text/11_rescoring.ipynb #a6115c22
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from dialogbench.core.errors import DialogbenchError, located
+from dialogbench.core.errors import DialogbenchError, abridged, located
 from dialogbench.data.records import read_records
 from dialogbench.data.text.corpus import Spoken
-from dialogbench.data.text.files import read_prediction, read_result
+from dialogbench.data.text.database import is_blank
+from dialogbench.data.text.files import as_time, read_prediction, read_result, time_slots
 from dialogbench.data.text.multiwoz import dialogue_id
 from dialogbench.data.text.spans import Formats
 from dialogbench.envs.text.game import goal_states
 from dialogbench.envs.text.play import Talk, reason_of
+
+
+def _notes_on_states(formats: Formats, talks: Sequence[Talk], given: Mapping[str, Any]) -> Iterator[str]:
+    if stateless := sum("state" not in turn for talk in talks for turn in given[talk.id]):
+        yield f"{stateless} turns have no `state`, and were given the corpus's." + (
+            " Those are MultiWOZ 2.1's, which often lack a constraint. The leaderboard uses 2.2's, and can score a "
+            "point or two higher."
+        ) * (formats.world.name == "multiwoz")
+    times = time_slots(formats)
+    own = [(t.id, now) for t in talks for now, raw in zip(t.log, given[t.id], strict=True) if "state" in raw]
+    said = [(name, now.belief.get(domain, {}).get(slot, "")) for name, now in own for domain, slot in sorted(times)]
+    if unread := [(name, value) for name, value in said if not is_blank(value) and not as_time(value)]:
+        yield f"{len(unread)} predicted times cannot be read, such as {unread[0][1]!r} in {unread[0][0]}."
 
 
 def predicted_talks(
@@ -30,9 +44,9 @@ def predicted_talks(
     for split in ("test", "dev", "train"):
         if given.keys() & (gold := {dialogue.id: dialogue for dialogue in dialogues(split)}).keys():
             break
-    if strangers := sorted(given.keys() - gold.keys()):
-        where = f"among the {split} dialogues" if len(strangers) < len(given) else "in the corpus. Check `data`"
-        raise DialogbenchError(f"{len(strangers)} ids, such as {strangers[0]}, are not {where}.")
+    strangers = sorted(given.keys() - gold.keys())
+    if len(strangers) == len(given):
+        raise DialogbenchError(f"{len(strangers)} ids, such as {strangers[0]}, are not in the corpus. Check `data`.")
     for human in (dialogue for name, dialogue in gold.items() if name in given):
         with located(f"dialogue {human.id}"):
             log = read_prediction(formats, human, given[human.id]).log
@@ -40,8 +54,11 @@ def predicted_talks(
     short, notes = [talk.id for talk in talks if len(talk.log) < len(gold[talk.id].log)], []
     if short:
         notes.append(f"These dialogues are short of turns, and were scored as far as they go: {', '.join(short)}.")
+    if strangers:
+        notes.append(f"{len(strangers)} ids are no {split} dialogues, and were skipped: {abridged(strangers)}.")
     if missing := sorted(gold.keys() - given.keys()):
         notes.append(f"{len(missing)} {split} dialogues, such as {missing[0]}, are missing, and were not scored.")
+    notes += _notes_on_states(formats, talks, given)
     return talks, {"split": split, "short_dialogues": short, "notes": notes}
 
 

@@ -7,11 +7,14 @@ __all__ = ['Findings', 'check']
 
 # %% ../../../nbs/tasks/acts/02_checking.ipynb #c78e8515
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.files import PathLike
-from dialogbench.data.values import UNKNOWN, fold
+from dialogbench.data.acts.domains import is_unknown
+from dialogbench.data.acts.world import Domain, Slot
+from dialogbench.data.kinds import kind_of
+from dialogbench.data.values import magnitude
 from dialogbench.envs.acts.game import Game
 from dialogbench.envs.acts.protocols import ActSettings
 from dialogbench.envs.acts.search import obstacle
@@ -28,9 +31,16 @@ class Findings:
     unsolvable: list[str]
     """Each goal that no system could meet, and why. They are set aside in training and evaluation."""
     warnings: list[str]
+    sources: dict[str, str] = field(default_factory=dict)
+    """By domain: the file, its sheet and its encoding."""
+    columns: dict[str, dict[str, str]] = field(default_factory=dict)
+    """By domain and column: its kind, with an example."""
 
     def __repr__(self) -> str:
-        lines = [f"{name}: {count} rows" for name, count in self.rows.items()]
+        lines = []
+        for name, count in self.rows.items():
+            lines.append(f"{name}: {count} rows" + (f" from {source}" if (source := self.sources.get(name)) else ""))
+            lines += [f"  {column}: {kind}" for column, kind in self.columns.get(name, {}).items()]
         lines += [f"{name}: unused columns: {', '.join(columns)}" for name, columns in self.unused_columns.items()]
         lines += [
             *self.warnings,
@@ -40,11 +50,22 @@ class Findings:
         return "\n".join(lines + ["  ..."] * (len(self.unsolvable) > 20))
 
 # %% ../../../nbs/tasks/acts/02_checking.ipynb #a437d7af
+def _described(domain: Domain, slot: Slot) -> str:
+    cells = [cell for cell in dict.fromkeys(domain.columns[slot.name]) if not is_unknown(cell)]
+    if not cells:
+        return "no known value"
+    if slot.compare:
+        low, high = (end(cells, key=magnitude) for end in (min, max))
+        return f"{kind_of([high]).replace('text', 'number')}, {slot.compare}, from {low!r} to {high!r}"
+    return f"{kind_of(cells)}, {len(cells)} distinct, such as {cells[0][:60]!r}"
+
+
 def _warnings(game: Game) -> Iterator[str]:
+    yield from game.world.notes
     for domain in game.world.domains:
-        for slot in domain.slots:
-            if empty := sum(fold(cell) in ("", UNKNOWN) for cell in domain.columns.get(slot.name, ())):
-                yield f"{domain.name}: {slot.name} is unknown in {empty} of {domain.size} rows"
+        for slot, gaps in domain.gaps.items():
+            if why := ", ".join(f"{count} {repr(cell) if cell else 'empty'}" for cell, count in gaps.items()):
+                yield f"{domain.name}: {slot} is unknown in {sum(gaps.values())} of {domain.size} rows ({why})"
         if domain.entity and (repeats := domain.size - len(game.tables[domain.name].column(domain.entity).keys)):
             yield f"{domain.name}: {repeats} rows repeat another's {domain.entity}"
     try:
@@ -54,12 +75,15 @@ def _warnings(game: Game) -> Iterator[str]:
 
 # %% ../../../nbs/tasks/acts/02_checking.ipynb #1abd9912
 def check(data: PathLike) -> Findings:
-    """Read a folder as task `custom` would, and report unsolvable goals, unused columns and gaps in the tables."""
+    """Read a folder as task `custom` would, and report what was read, what is unknown and what cannot be solved."""
     game = load_game("custom", ActSettings.parse({"data": data}))
+    domains = game.world.domains
     goals = [(split, number, goal) for split, goals in game.world.goals.items() for number, goal in enumerate(goals, 1)]
     return Findings(
-        {domain.name: domain.size for domain in game.world.domains},
-        {domain.name: list(domain.unused) for domain in game.world.domains if domain.unused},
+        {domain.name: domain.size for domain in domains},
+        {domain.name: list(domain.unused) for domain in domains if domain.unused},
         [f"{split} goal {n}, {why[0]}: {why[1]}" for split, n, goal in goals if (why := obstacle(game.tables, goal))],
         list(_warnings(game)),
+        {domain.name: domain.source for domain in domains if domain.source},
+        {d.name: {slot.name: _described(d, slot) for slot in d.slots if slot.name in d.columns} for d in domains},
     )

@@ -12,8 +12,6 @@ from functools import cached_property
 
 from dialogbench.data.acts.sgd.files import Intent, Row, Source
 
-INTENT = "intent"
-
 # %% ../../../../nbs/data/acts/sgd/01_domains.ipynb #92cc9f60
 @dataclass
 class Search:
@@ -27,6 +25,8 @@ class Search:
     transactions: dict[str, Intent]
     entity: str = ""
     """What the system offers: the column that it most often did, but for the search's own parameters."""
+    grows: bool = False
+    """Whether a row that was booked, but that no search found, is added."""
 
     @cached_property
     def columns(self) -> list[str]:
@@ -34,10 +34,16 @@ class Search:
         return sorted({slot for row in self.rows for slot, _ in row})
 
     @cached_property
+    def purpose(self) -> str:
+        """The detail that names the transaction: `intent`, unless the service has a slot of its own by that name."""
+        slots = {*self.columns, *(slot for intent in self.transactions.values() for slot in intent.parameters)}
+        return "transaction" if "intent" in slots else "intent"
+
+    @cached_property
     def details(self) -> list[str]:
         """The booking details."""
         taken = {slot for intent in self.transactions.values() for slot in intent.parameters}
-        return [INTENT, *sorted(taken - set(self.columns))] if self.transactions else []
+        return [self.purpose, *sorted(taken - set(self.columns))] if self.transactions else []
 
     @cached_property
     def constraints(self) -> list[str]:
@@ -47,7 +53,7 @@ class Search:
 
     def booking(self, transaction: str, given: dict[str, str]) -> dict[str, str]:
         """All details of a transaction, with the schema's defaults for those not `given`."""
-        values = self.transactions[transaction].parameters | given | {INTENT: transaction}
+        values = self.transactions[transaction].parameters | given | {self.purpose: transaction}
         return {slot: values.get(slot, "dontcare") for slot in self.details}
 
 

@@ -23,6 +23,7 @@ URL = (
     "https://raw.githubusercontent.com/google-research-datasets/dstc8-schema-guided-dialogue/"
     "e852981ae34990f4358979625854259302feaa78"
 )
+PUBLISHED_FILES = 181
 MAX_UNPACKED = 8 << 30
 _NAME = re.compile(r"(?:\./)?(?:[^/]+/)?(train|dev|test)/(schema|dialogues_\d+)\.json")
 _ARCHIVES = (".tar", ".tar.xz", ".tar.gz", ".tgz", ".zip")
@@ -39,6 +40,11 @@ def sgd_files(data: Path) -> list[Path]:
         return [data]
     paths = sorted([*data.glob("*/*.json"), *data.glob("*/*/*.json")])
     unpacked = [path for path in paths if _NAME.fullmatch(path.relative_to(data).as_posix())]
+    if (data / "schema.json").is_file() and unpacked and not any(path.name == "schema.json" for path in unpacked):
+        raise DialogbenchError(
+            f"{data} is laid out as MultiWOZ 2.2 is, with one schema.json on top. That corpus has no service results "
+            "to make tables from, and is not read. SGD has a schema.json in each of train/, dev/ and test/."
+        )
     archives = sorted(path for path in data.iterdir() if path.name.lower().endswith(_ARCHIVES))
     if not unpacked and len(archives) != 1:
         raise DialogbenchError(f"{data} must hold SGD's train/, dev/ and test/, or one archive of them.")
@@ -111,6 +117,8 @@ class Source:
     dialogues: dict[str, list[list[Frame]]] = field(default_factory=dict)
     """The turns, the user's first, by `split/id`."""
     read: int = 0
+    files: int = 0
+    """How many dialogues, and how many files of them, were read."""
 
 
 def _texts(values: Mapping[str, Any]) -> dict[str, str]:
@@ -149,15 +157,17 @@ def read_source(paths: Sequence[Path], services: Sequence[str]) -> Source:
     """Everything about `services`, whose letter case does not matter."""
     source, chosen = Source(), [service.lower() for service in services]
     for place, split, content in (file for path in paths for file in _contents(path)):
-        items = parse_json(content, place)
+        items, before = parse_json(content, place), source.read
         with located(place):
             try:
                 for item in items:
                     _take(source, split, item, chosen)
             except (AttributeError, KeyError, TypeError) as error:
                 raise DialogbenchError(f"it is not in SGD's format ({error!r}).") from None
+        source.files += source.read > before
     if not source.intents or not source.read:
-        raise DialogbenchError(f"{paths[0]} is not SGD: it lacks train/schema.json or train/dialogues_001.json.")
+        data = paths[0].parent.parent if paths[0].suffix == ".json" else paths[0]
+        raise DialogbenchError(f"{data} is not SGD: it lacks train/schema.json or train/dialogues_001.json.")
     for service in services:
         if service.lower() not in map(str.lower, source.intents):
             raise unknown("service", service, sorted(source.intents))

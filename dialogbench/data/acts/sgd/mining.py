@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from dialogbench.data.acts.sgd.domains import INTENT, Search
+from dialogbench.data.acts.sgd.domains import Search
 from dialogbench.data.acts.sgd.files import Frame, Row
 from dialogbench.data.acts.world import BOOKING, GENERAL, Transcript
 
@@ -71,6 +71,9 @@ class _Task:
         if not self.searched:
             self.parts["info"], result = self._constraints(frame), dict(next(iter(frame.results), ()))
             met = [row for row in self.search.rows if _agreement(row, self.parts["info"]) == len(self.parts["info"])]
+            if not met and self.search.grows and result.keys() >= {*self.search.columns}:
+                met = [tuple((slot, result[slot]) for slot in self.search.columns)]
+                self.search.rows += met
             row = max(met, key=lambda row: _agreement(row, result), default=None)
         return ["Book", BOOKING, "Ref", f"{self.search.rows.index(row):08}" if row else "none"]
 
@@ -119,7 +122,7 @@ class _Task:
         for act, slot, value in frame.acts:
             if act in ("INFORM_INTENT", "AFFIRM_INTENT"):
                 booking = frame.intent in self.search.transactions
-                yield ["Inform", name, INTENT, frame.intent] if booking else ["Inform", name, "none", "none"]
+                yield ["Inform", name, *((self.search.purpose, frame.intent) if booking else ("none", "none"))]
             elif act == "INFORM" and slot in (*self.search.details, *self.search.constraints):
                 yield ["Inform", name, slot, value]
             elif act == "REQUEST" and slot in self.search.columns:

@@ -18,9 +18,9 @@ from filelock import FileLock
 
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.files import cache_folder, digest, read_json, stamp, write_atomically
-from dialogbench.data.acts.schema import check_size_of
+from dialogbench.data.acts.domains import check_size_of
 from dialogbench.data.acts.sgd.domains import Search, searches_of
-from dialogbench.data.acts.sgd.files import read_source, sgd_files
+from dialogbench.data.acts.sgd.files import PUBLISHED_FILES, read_source, sgd_files
 from dialogbench.data.acts.sgd.mining import mine
 from dialogbench.data.acts.world import SPLITS, Domain, Slot, Transcript, World
 
@@ -46,9 +46,9 @@ def _described(search: Search, dialogues: Sequence[Transcript]) -> dict[str, Any
     return {"name": search.name, "entity": search.entity, "slots": slots, "columns": columns}
 
 
-def _mined(paths: Sequence[Path], services: Sequence[str]) -> dict[str, Any]:
+def _mined(paths: Sequence[Path], services: Sequence[str], booked_rows: bool) -> dict[str, Any]:
     source = read_source(paths, services)
-    searches = searches_of(source)
+    searches = [replace(search, grows=booked_rows) for search in searches_of(source)]
     dialogues = [{"id": key} | mine(source.dialogues[key], searches) for key in sorted(source.dialogues)]
     dialogues = [dialogue for dialogue in dialogues if dialogue["goal"]]
     content = {"domains": [_described(search, dialogues) for search in searches], "dialogues": dialogues}
@@ -56,20 +56,23 @@ def _mined(paths: Sequence[Path], services: Sequence[str]) -> dict[str, Any]:
         f"Goals were mined from {len(dialogues)} of SGD's {source.read} dialogues here: those that keep to "
         f"{', '.join(source.intents)}. The published splits were pooled and divided anew."
     )
+    if source.files < PUBLISHED_FILES:
+        note += f" This copy of SGD is partial: it has {source.files} of the {PUBLISHED_FILES} files of dialogues."
     return content | {"hash": digest(content), "note": note}
 
 
-def mined_sgd(data: Path, services: Sequence[str] = SERVICES) -> dict[str, Any]:
+def mined_sgd(data: Path, services: Sequence[str] = SERVICES, booked_rows: bool = False) -> dict[str, Any]:
     """The `domains` and the `dialogues`. They are mined again if a file, a service or this code has changed."""
     paths, modules = (
         sgd_files(data),
         sorted(files("dialogbench.data.acts.sgd").iterdir(), key=lambda module: module.name),
     )
     code = [digest(module.read_bytes()) for module in modules if module.name.endswith(".py")]
-    kept = cache_folder() / "sgd-worlds" / f"{digest([stamp(paths), sorted(map(str.lower, services)), code])}.json"
+    key = digest([stamp(paths), sorted(map(str.lower, services)), booked_rows, code])
+    kept = cache_folder() / "sgd-worlds" / f"{key}.json"
     with suppress(DialogbenchError):
         return dict(read_json(kept))
-    mined = _mined(paths, services)
+    mined = _mined(paths, services, booked_rows)
     with suppress(OSError):  # without a cache it is only slower
         kept.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(kept.parent / ".lock"):
@@ -83,9 +86,9 @@ def _domain(name: str, entity: str, slots: Sequence[dict[str, Any]], columns: di
     return Domain(name, name, own, columns, entity, confirms=any(slot.book for slot in own))
 
 
-def read_sgd(data: Path, services: Sequence[str] = SERVICES) -> World:
-    """The world of some of SGD's services."""
-    mined = mined_sgd(data, services)
+def read_sgd(data: Path, services: Sequence[str] = SERVICES, booked_rows: bool = False) -> World:
+    """The world of some of SGD's services. With `booked_rows`, its tables also hold what only bookings brought up."""
+    mined = mined_sgd(data, services, booked_rows)
     domains = [_domain(**described) for described in mined["domains"]]
     check_size_of(domains)
     logs = {split: [d for d in mined["dialogues"] if split_of(d["id"]) == split] for split in SPLITS}

@@ -1,0 +1,141 @@
+"""Corpora and predictions, as their authors publish them."""
+
+import json
+import shutil
+import zipfile
+from pathlib import Path
+
+import pytest
+from conftest import shared
+
+import dialogbench as db
+from dialogbench.data.acts.multiwoz import read_multiwoz
+from dialogbench.data.acts.sgd.world import read_sgd
+from dialogbench.data.acts.transcripts import goal_of
+from dialogbench.data.acts.unified import read_unified
+from dialogbench.data.tree.folder import EXAMPLE
+
+
+def write(path, value):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(json.dumps(value))
+    return path
+
+
+def unified(**files):
+    with zipfile.ZipFile("data.zip", "w") as packed:
+        for name, value in files.items():
+            packed.writestr(f"data/{name}.json", json.dumps(value))
+    return Path("data.zip")
+
+
+def test_a_unified_corpus_with_bounds_and_a_domain_without_a_table():
+    slots = {"bus": ["to", "leave at", "bus id", "fare", "stop"], "cab": ["to", "plate"], "desk": ["phone"]}
+    ontology = {"domains": {name: {"slots": dict.fromkeys(own, {})} for name, own in slots.items()}}
+    ontology["state"] = {"bus": {"to": "", "leave at": ""}, "cab": {"to": ""}}
+    goal = {"inform": {"bus": {"to": "Ely", "leave at": "9:00"}, "cab": {"to": "the mill"}, "desk": {}}}
+    goal["request"] = {"bus": {"fare": "", "stop": ""}, "cab": {"plate": ""}, "desk": {"phone": ""}}
+    told = {"intent": "inform", "domain": "cab", "slot": "plate", "value": "AB12"}
+    turns = [{"speaker": "system", "dialogue_acts": {"non-categorical": [told]}}]
+    tables = {"bus_db": [{"to": "Ely", "leaveAt": at, "busID": at[:2], "fare": at[1]} for at in ("08:30", "09:10")]}
+    tables |= {"cab_db": {"colours": ["red"]}, "desk_db": [{"phone": "0123"}]}
+    dialogues = [{"data_split": split, "goal": goal, "turns": turns} for split in ("train", "validation", "test")]
+    archive = unified(ontology=ontology, dialogues=dialogues, **tables)
+    played = db.evaluate("rule", "custom", data=archive)
+    said = {tuple(act[1:]) for turn in played.dialogues[0]["turns"] for act in turn["sys"]}
+    assert played.summary["success"] == 1 and {("bus", "fare", "9"), ("cab", "plate", "AB12")} <= said
+    assert read_unified(archive).notes == ("bus_db.json has no stop, so the right answer is always `unknown`.",)
+
+    for_training_only = read_unified(unified(ontology=ontology, dialogues=dialogues[:1], **tables))
+    assert list(for_training_only.by_name) == ["bus", "desk"] and "cab has no table" in for_training_only.notes[1]
+    with pytest.raises(db.DialogbenchError, match="no domain"):
+        read_unified(unified(ontology={"domains": {}, "state": {}}, dialogues=[]))
+
+
+def test_multiwoz_as_its_authors_publish_it():
+    folder = Path(
+        shutil.copytree(shared("cases/corpora/multiwoz-authors-tables/mw"), "mw", copy_function=shutil.copyfile)
+    )
+    train = json.loads((folder / "train.json").read_text())
+    name, dialogue = next(iter(train.items()))
+    unlabelled = dialogue | {"log": [{"text": "hello", "metadata": {}}] * 2}
+    write(folder / "train.json", {"BARE": unlabelled, name: dialogue})
+    world = read_multiwoz(folder)
+    assert world.by_name["police"].columns["postcode"] == [""] and "police table has no postcode" in world.notes[1]
+    assert len(world.goals["train"]) == 2 and len(world.corpus()) == 1 and "1 dialogues lack acts" in world.notes[2]
+    assert world.notes[2].endswith("BARE.")
+
+    trip = {"info": {"day": "monday"}, "book": {"people": "2"}}
+    flagged = {"train": trip | {"book": {"people": "2", "invalid": True}}, "hotel": {}, "message": ["A train."]}
+    assert goal_of(world, flagged) == {"train": trip}
+    with pytest.raises(db.DialogbenchError, match="Did you mean 'train'"):
+        goal_of(world, {"trian": trip, "message": []})
+
+
+def sgd(slot):
+    """People find a tea and order it, or order one that no search has found."""
+
+    def turn(intent, acts, parameters=None, result=None):
+        actions = [{"act": act, "slot": name, "canonical_values": [value]} for act, name, value in acts]
+        call = {"service_call": {"method": intent, "parameters": parameters}, "service_results": [result]}
+        frame = {"service": "Tea_1", "actions": actions} | (call if result else {"state": {"active_intent": intent}})
+        return {"frames": [frame]}
+
+    def dialogue(number):
+        row = {"tea": "Moss" if number % 2 else "Smoke", slot: "gift"}
+        find = [turn("Find", [("INFORM", slot, "gift")]), turn("Find", [("OFFER", "tea", "Moss")], {slot: "gift"}, row)]
+        order = [turn("Order", [("INFORM_INTENT", "intent", "Order")])]
+        order += [turn("Order", [("NOTIFY_SUCCESS", "", "")], {"tea": row["tea"], "cups": "2"}, row | {"cups": "2"})]
+        return {"dialogue_id": number, "services": ["Tea_1"], "turns": find * (number % 2) + order}
+
+    intents = [
+        {"name": name, "is_transactional": name == "Order", "required_slots": needs, "optional_slots": {}}
+        for name, needs in (("Find", [slot]), ("Order", ["tea", "cups"]))
+    ]
+    write("sgd/train/schema.json", [{"service_name": "Tea_1", "intents": intents}])
+    write("sgd/train/dialogues_001.json", list(map(dialogue, range(40))))
+    return Path("sgd")
+
+
+def test_sgd_with_a_slot_called_intent_and_bookings_without_a_search(monkeypatch):
+    monkeypatch.setattr("dialogbench.data.acts.sgd.world.cache_folder", Path.cwd)
+    world = read_sgd(sgd("intent"), ["Tea_1"], booked_rows=True)
+    assert world.domains[0].columns == {"intent": ["gift", "gift"], "tea": ["Moss", "Smoke"]}
+    assert [slot.name for slot in world.domains[0].having("book")] == ["transaction", "cups"]
+    assert "partial: it has 1 of the 181 files" in world.notes[0]
+    assert db.evaluate("rule", "sgd", data="sgd", services="Tea_1").summary["success"] == 1
+
+    Path("sgd/train/schema.json").rename("sgd/schema.json")
+    with pytest.raises(db.DialogbenchError, match="sgd is laid out as MultiWOZ 2.2"):
+        read_sgd(Path("sgd"))
+
+
+def test_a_graph_from_the_editor_with_generated_questions():
+    folder = Path(shutil.copytree(EXAMPLE, "graph"))
+    before, graph = db.check_graph(folder), (folder / "train_graph.json").read_text()
+    (folder / "train_graph.json").write_text(graph.replace("{{ ", "{{&nbsp;"))
+    asked = [
+        node for node in json.loads((folder / "test_graph.json").read_text())["nodes"] if "questions" in node["data"]
+    ]
+    leaked = [{"dialog_node_key": n["id"], "text": q["text"]} for n in asked for q in n["data"]["questions"]]
+    write(folder / "train_questions.json", dict(enumerate(leaked)))
+    after = db.check_graph(folder)
+    assert "{{ " in graph and not after.faults and after.questions["train"] == before.questions["train"] + len(leaked)
+    assert set(after.warnings) - set(before.warnings) == {
+        f"{len(leaked)} of the {len(leaked)} test questions also occur in train."
+    }
+
+
+def test_predicted_times_and_ids_that_the_corpus_lacks():
+    def scored(time, **others):
+        state = {"train": {"departure": "ashby", "destination": "brook", "day": "monday", "arriveBy": time}}
+        path = write("p.json", {"t1": [{"response": "[train_id]"} | ({"state": state} if time else {})], **others})
+        data = shared("cases/scores/predicted-time-without-colon/mw")
+        summary = db.score(path, "text", data=data, protocol="standard").summary
+        return summary["inform"], " ".join(summary["notes"])
+
+    assert [scored(time)[0] for time in ("0900", "900", "9 am", "by 9.00", "2300")] == [1, 1, 1, 1, 0]
+    with pytest.warns(UserWarning):
+        assert "1 predicted times cannot be read, such as 'soon' in t1" in scored("soon")[1]
+        assert "1 turns have no `state`" in scored(None)[1]
+        assert "1 ids are no test dialogues, and were skipped: gone" in scored("0900", gone=[])[1]
