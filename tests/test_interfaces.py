@@ -153,10 +153,14 @@ def test_wandb_offline(monkeypatch, tmp_path, recwarn):
         monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setenv("WANDB_PROJECT", "my-thesis")
+    own = wandb.init()
     run = db.train(track="wandb", histograms=True, **QUICK)
+    assert wandb.run is own
+    own.log({"still open": 1})
     wandb.teardown()
     (record,) = run.path.glob("wandb/offline-run-*/*.wandb")
-    assert all(name in record.read_bytes() for name in (b"train/q_mean", b"dev/success", b"q/0.weight"))
+    assert all(name in record.read_bytes() for name in (b"train/q_mean", b"dev/success", b"q/0.weight", b"my-thesis"))
     assert not [warning for warning in recwarn if "Tracker" in str(warning.message)]
 
 

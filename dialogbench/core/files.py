@@ -132,6 +132,11 @@ def digest(value: Any) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
 
 
+def digest_of_lines(content: bytes) -> str:
+    """A hash of a file that is the same for any line ends."""
+    return digest(b"\n".join(content.splitlines()))
+
+
 def stamp(paths: Iterable[Path]) -> tuple[tuple[str, int, int], ...]:
     """Changes when one of the files does, appears or goes, without reading any."""
     return tuple((str(path), path.stat().st_mtime_ns, path.stat().st_size) for path in paths if path.is_file())

@@ -8,9 +8,11 @@ __all__ = ['Settings']
 # %% ../../nbs/core/01_settings.ipynb #01b7db90
 import numbers
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any, Literal, Self, get_args, get_origin
 
+import psutil
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from dialogbench.core.errors import DialogbenchError, choose, unknown
@@ -20,12 +22,29 @@ def setting(default: Any, about: str, **limits: Any) -> Any:
     """Declare a setting; `limits` are pydantic's `ge`, `gt`, `le` and `lt`."""
     return Field(default, description=about, **limits)
 
+# %% ../../nbs/core/01_settings.ipynb #200d3413
+def as_typed(name: str, value: Any) -> Any:
+    """The text that a number was given as; any other value as it is."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        return value
+    for parent in psutil.Process().parents()[:2]:  # on Windows a launcher stands between
+        with suppress(psutil.Error, ValueError):
+            words = parent.cmdline()
+            for flag, key, text in zip(words, words[1:], words[2:], strict=False):
+                if flag in ("-p", "--parameters") and key == name and float(text) == float(value):
+                    return text
+    return str(value)
+
+# %% ../../nbs/core/01_settings.ipynb #fa4e9904
+_WORDS = {None: ("none",), False: ("off", "no", "none"), True: ("on", "yes")}
+
 
 def _as_meant(name: str, kind: Any, value: Any) -> Any:
     """Undo what a command line does to a value."""
     kinds = get_args(kind) or (kind,)
     if get_origin(kind) is Literal:
-        return choose(name, value, kinds)
+        words = _WORDS[value] if value is None or isinstance(value, bool) else ()
+        return choose(name, next((word for word in words if word in kinds), value), kinds)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, bool):
@@ -40,9 +59,7 @@ def _as_meant(name: str, kind: Any, value: Any) -> Any:
                 return float(value)
             except ValueError:
                 return value
-    if str in kinds and int not in kinds and isinstance(value, numbers.Real):
-        return str(value)
-    return value
+    return as_typed(name, value) if str in kinds and int not in kinds else value
 
 # %% ../../nbs/core/01_settings.ipynb #1f5f16b4
 class Settings(BaseModel):
@@ -76,3 +93,10 @@ class Settings(BaseModel):
     def among(cls, values: Mapping[str, Any]) -> Self:
         """Like `parse`, but leave alone the names that belong to other groups."""
         return cls.parse({name: value for name, value in values.items() if name in cls.model_fields})
+
+# %% ../../nbs/core/01_settings.ipynb #6250b8c5
+def given_values(values: Mapping[str, Any], groups: Iterable[type[Settings]]) -> dict[str, Any]:
+    """`values` without each None that stands for the default of a setting in one of the `groups`."""
+    fields = [pair for group in groups for pair in group.model_fields.items() if pair[1].default is not None]
+    meant = {name for name, field in fields if {"none", type(None)} & {*get_args(field.annotation)}}
+    return {name: value for name, value in values.items() if value is not None or name in meant}

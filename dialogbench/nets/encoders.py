@@ -11,8 +11,9 @@ import re
 import sqlite3
 import warnings
 import zlib
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from contextvars import ContextVar
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -65,8 +66,8 @@ def _folder_hash(folder: Path) -> str:
 class Pretrained:
     """A sentence-transformers model. It never runs code that comes with a model."""
 
-    def __init__(self, name: str) -> None:
-        folder = Path(name).expanduser()
+    def __init__(self, name: str, device: str = "cpu") -> None:
+        folder, self.device = Path(name).expanduser(), device
         if folder.is_dir() and not any((folder / file).is_file() for file in ("modules.json", "config.json")):
             raise DialogbenchError(f"The encoder {name!r} is no model: it has no modules.json or config.json.")
         self.name, self.identity = (str(folder), _folder_hash(folder)) if folder.is_dir() else (name, name)
@@ -79,7 +80,7 @@ class Pretrained:
         library = require("sentence_transformers", "tree")
         try:
             with torch.random.fork_rng(devices=[]):
-                return library.SentenceTransformer(self.name, trust_remote_code=False)
+                return library.SentenceTransformer(self.name, device=self.device, trust_remote_code=False)
         except Exception as error:  # the hub, the network and each file format have errors of their own
             raise DialogbenchError(
                 f"The encoder {self.name!r} cannot be loaded: {str(error).strip().splitlines()[:1]}. "
@@ -121,9 +122,9 @@ class Pretrained:
 class Encoder:
     """One encoder, or several side by side. An empty text gives zeros."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, device: str = "cpu") -> None:
         names = [name] if Path(name).expanduser().is_dir() else [part.strip() for part in name.split("+")]
-        self.parts = [Ngrams() if part.lower() == NGRAMS else Pretrained(part) for part in names]
+        self.parts = [Ngrams() if part.lower() == NGRAMS else Pretrained(part, device) for part in names]
         self.identity = "+".join(part.identity for part in self.parts)
 
     @cached_property
@@ -141,11 +142,22 @@ class Encoder:
         vectors[[not text for text in texts]] = 0
         return vectors
 
+# %% ../../nbs/nets/00_encoders.ipynb #92c2fa46
+_DEVICE = ContextVar("device", default="cpu")
+_LOADED: dict[tuple[str, str], Encoder] = {}
 
-_LOADED: dict[str, Encoder] = {}
+
+@contextmanager
+def encoding_on(device: torch.device) -> Iterator[None]:
+    """Encoders that are loaded inside run on `device`. Elsewhere they run on the CPU."""
+    token = _DEVICE.set(str(device))
+    try:
+        yield
+    finally:
+        _DEVICE.reset(token)
 
 
 def load_encoder(name: str) -> Encoder:
-    """An encoder whose model is loaded at most once in a process."""
-    encoder = Encoder(name)
-    return _LOADED.setdefault(encoder.identity, encoder)
+    """An encoder whose model is loaded at most once for each device."""
+    encoder = Encoder(name, _DEVICE.get())
+    return _LOADED.setdefault((encoder.identity, _DEVICE.get()), encoder)

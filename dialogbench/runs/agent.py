@@ -7,6 +7,7 @@ __all__ = ['Agent']
 
 # %% ../../nbs/runs/03_agent.ipynb #b408de7e
 import re
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -21,12 +22,27 @@ from dialogbench.core.interfaces import Array, Spec
 from dialogbench.runs.checkpoint import copied
 
 # %% ../../nbs/runs/03_agent.ipynb #758e1fd9
+def _cuda_fault(device: str) -> str:
+    """Why a GPU that torch counts cannot be used, as when its driver is too old; nothing if it can."""
+    try:
+        torch.ones(1, device=device).add_(1)
+    except (RuntimeError, AssertionError, torch.cuda.DeferredCudaCallError) as error:
+        return "CUDA cannot start: " + str(error).strip().partition("\n")[0].rstrip(".")
+    return ""
+
+
 def find_device(name: str) -> torch.device:
-    """`auto` takes CUDA if it is there. Asking for a device that is absent is an error, never a silent CPU run."""
+    """`auto` takes CUDA if it works. Asking for a device that does not is an error, never a silent CPU run."""
     name, count = str(name).strip().lower(), torch.cuda.device_count()
     present = ["auto", "cpu"] + (["cuda"] + [f"cuda:{i}" for i in range(count)] if count else [])
     if name in present:
-        return torch.device(("cuda" if count else "cpu") if name == "auto" else name)
+        chosen = ("cuda" if count else "cpu") if name == "auto" else name
+        if chosen == "cpu" or not (fault := _cuda_fault(chosen)):
+            return torch.device(chosen)
+        if name != "auto":
+            raise DialogbenchError(f"device is {name!r}, but {fault}. Mend the driver, or use device cpu.")
+        warnings.warn(f"There is a GPU, but {fault}. The CPU is used.", stacklevel=2)
+        return torch.device("cpu")
     if re.fullmatch(r"cuda(:\d+)?", name):
         found = f"only {count} CUDA device(s)" if count else "no CUDA device"
         raise DialogbenchError(f"device is {name!r}, but torch finds {found}. Use one of: {', '.join(present)}.")

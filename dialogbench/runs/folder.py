@@ -34,17 +34,19 @@ def _config(plan: Plan) -> dict[str, Any]:
         "settings": plan.settings,
         "versions": {"dialogbench": __version__, "python": platform.python_version(), **versions},
         "data": dict(plan.task.hashes),
+        "content": plan.task._content(),
         "code": {"dialogbench": package_hash(), **plan.code},
         "saw_corpus": plan.task.saw_corpus,
         "spec": asdict(plan.spec),
     }
 
 
-def _identity(config: Mapping[str, Any]) -> dict[str, Any]:
+def _identity(config: Mapping[str, Any], by_content: bool = True) -> dict[str, Any]:
     """What must be equal for two commands to be the same experiment. What has a hash is compared by that alone."""
     code = {name: value for name, value in config["code"].items() if name not in ("dialogbench", "algo_file")}
     settings = {name: value for name, value in config["settings"].items() if name not in (*FREE, *code)}
-    hashes = {f"the hash of {name}": value for name, value in (code | config["data"]).items()}
+    data = {"the data": config["content"]} if by_content else config["data"]
+    hashes = {f"the hash of {name}": value for name, value in (code | data).items()}
     return settings | hashes
 
 
@@ -62,7 +64,7 @@ def folder_for(plan: Plan) -> Path:
 def _check_same(folder: Path, config: Mapping[str, Any]) -> dict[str, Any]:
     """The folder's configuration, if it is that of the same experiment."""
     old = Run(folder, "cpu").config
-    before, now = _identity(old), _identity(config)
+    before, now = (_identity(each, by_content=old.get("content") == config["content"]) for each in (old, config))
     added_since = config["settings"].keys() - old["settings"].keys()  # by a later release
     changed = [name for name in before | now if before.get(name) != now.get(name) and name not in added_since]
     if changed:
@@ -100,7 +102,7 @@ def claimed(folder: Path, plan: Plan) -> Iterator[None]:
                     f"{folder} was begun by other dialogbench code. For a fresh result, choose another run_dir.",
                     stacklevel=4,
                 )
-            config = old | {"settings": config["settings"]}
+            config = old | {part: config[part] for part in ("settings", "data", "content")}
         write_json(folder / "config.json", config)
         (folder / "checkpoints").mkdir(exist_ok=True)
         yield

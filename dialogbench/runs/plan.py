@@ -20,7 +20,8 @@ from dialogbench.core.errors import DialogbenchError, choose, located, unknown
 from dialogbench.core.files import digest
 from dialogbench.core.interfaces import Spec
 from dialogbench.core.registry import ALGORITHMS, TASKS
-from dialogbench.core.settings import Settings, setting
+from dialogbench.core.settings import Settings, as_typed, given_values, setting
+from dialogbench.nets.encoders import encoding_on
 from dialogbench.nets.teams.network import TeamShape
 from dialogbench.runs.agent import find_device
 from dialogbench.runs.checkpoint import state_hash
@@ -45,7 +46,7 @@ class RunSettings(Settings):
     algo: str = setting("dqn", "A built-in algorithm, or your own learner as a class or `file.py:Class`.")
     task: str = setting("town", "What to learn.")
     seed: int = setting(0, "Decides the first weights, the training goals and the exploration.", ge=0, lt=2**32)
-    device: str = setting("auto", "`auto`, `cpu`, `cuda` or `cuda:N`.")
+    device: str = setting("auto", "`auto`, which takes a GPU that works, `cpu`, `cuda` or `cuda:N`.")
     threads: int = setting(
         1, "Threads for torch. With one, results do not depend on the number of cores.", gt=0, le=1024
     )
@@ -157,10 +158,10 @@ def _user_start(folder: Path, spec: Spec) -> dict[str, Any]:
 
 def _path_text(value: Any) -> Any:
     """A run or a path as an absolute path, so that the run folder can be opened from anywhere."""
-    named = isinstance(value, os.PathLike | int) or (
+    named = isinstance(value, os.PathLike) or (
         isinstance(value, str) and value.strip().lower() not in ("", "none", "null")
     )
-    return str(Path(str(value) if isinstance(value, int) else value).expanduser().resolve()) if named else value
+    return str(Path(value).expanduser().resolve()) if named else value
 
 
 def _own_hooks(given: dict[str, Any]) -> tuple[Any, list[Any], dict[str, str]]:
@@ -210,9 +211,9 @@ def _expert_hashes(learning: LearnerSettings, task: Task) -> dict[str, str]:
 
 
 def make_plan(settings: Mapping[str, Any]) -> Plan:
-    """Resolve and check flat settings. None stands for the default."""
+    """Resolve and check flat settings. None stands for the default, unless the setting can be `none`."""
     given = {name: value for name, value in settings.items() if value is not None}
-    given |= {name: _path_text(given[name]) for name in ("data", "init", "user_init") if name in given}
+    given |= {name: _path_text(as_typed(name, given[name])) for name in ("data", "init", "user_init") if name in given}
     expert = given.get("demonstrations")
     if isinstance(expert, os.PathLike) or (isinstance(expert, str) and Path(expert, "config.json").exists()):
         given["demonstrations"] = _path_text(expert)
@@ -222,6 +223,7 @@ def make_plan(settings: Mapping[str, Any]) -> Plan:
     name = given["task"] = choose("task", given.get("task", RunSettings().task), TASKS)
     given["algo"], learner, hashes = _learner_class(given.get("algo", RunSettings().algo), name)
     kind = TASKS[name]
+    given |= given_values({key: None for key in settings if settings[key] is None}, [kind.Settings, learner.Settings])
     code |= {"task": code_hash(kind)} if is_own(kind) else {}
     _checked_names(given, [RunSettings, kind.Settings, learner.Settings], given["algo"])
     run, inherited = RunSettings.among(given), dict[str, Any]()
@@ -245,7 +247,8 @@ def make_plan(settings: Mapping[str, Any]) -> Plan:
     )
     device = find_device(run.device)
     chosen_trackers(run.track)
-    task = kind(name, task_settings)
+    with encoding_on(device):
+        task = kind(name, task_settings)
     spec = replace(task.spec, composites=_composites(task)) if learner.uses_composites(learning) else task.spec
     if run.init and start_spec is None:
         task.check_weights(Path(run.init))

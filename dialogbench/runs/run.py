@@ -12,11 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from dialogbench.algos.learner import Learner
-from dialogbench.core.errors import DialogbenchError, choose
+from dialogbench.core.errors import DialogbenchError, abridged, choose
 from dialogbench.core.files import PathLike, digest, read_bytes, read_json
 from dialogbench.core.interfaces import Spec
 from dialogbench.core.registry import ALGORITHMS, TASKS
 from dialogbench.data.records import read_records
+from dialogbench.nets.encoders import encoding_on
 from dialogbench.runs.agent import Agent, find_device, revived
 from dialogbench.runs.checkpoint import FORMAT, load_checkpoint
 from dialogbench.runs.task import Task, responder_of
@@ -194,17 +195,26 @@ def weights_of(run: Run, checkpoint: str | int = "best") -> tuple[int, dict[str,
     return step, load_checkpoint(checkpoint_path(run.path, step), world, "weights")
 
 
+def _differences(trained: Spec, given: Spec) -> str:
+    """Names some of the observations and actions that only one of two worlds has."""
+    before, now = (dict.fromkeys([*spec.action_names, *spec.observation_names]) for spec in (trained, given))
+    only = {"the run": [name for name in before if name not in now], "this world": [n for n in now if n not in before]}
+    return "".join(f" Only {side} has {abridged(names, 4)}." for side, names in only.items() if names)
+
+
 def trained_task(run: Run, **changes: Any) -> Task:
     """The task that the run was trained on, with any `changes` to its settings."""
     name = choose("task", changes.pop("task", None) or run.settings["task"], TASKS)
     kind = TASKS[name]
     kept = kind.Settings.model_fields.keys() - (kind.world_settings if name != run.settings["task"] else ())
     own = {key: value for key, value in run.settings.items() if key in kept}
-    task: Task = kind(name, kind.Settings.parse(own | changes))
+    with encoding_on(run._device):
+        task: Task = kind(name, kind.Settings.parse(own | changes))
     if not run.spec.fits(task.spec):
         raise DialogbenchError(
             f"{run.path} belongs to another world or protocol: it was trained on "
             f"{world_id(run.settings['task'], run.spec)}, not {world_id(name, task.spec)}."
+            + _differences(run.spec, task.spec)
         )
     return task
 

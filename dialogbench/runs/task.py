@@ -98,6 +98,10 @@ class Task(ABC):
         evaluation = self.evaluate(agent, "dev", dialogues, None, 0)
         return Evaluation(evaluation.summary, evaluation.dialogues[:samples])
 
+    def _content(self) -> str:
+        """A hash of the data as it was read, which saving a file in another way leaves alone."""
+        return digest(dict(self.hashes))
+
     def notes(self) -> list[str]:
         """What a reader of a result trained on this task must know."""
         return []

@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/runs/07_trackers.ipynb #5443a931
+import os
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -38,7 +39,13 @@ class _WandB:
 
         name = digest(str(folder))
         self.run = wandb.init(
-            project="dialogbench", name=folder.name, id=name, resume="allow", dir=folder, config=dict(settings)
+            project=os.environ.get("WANDB_PROJECT") or "dialogbench",
+            name=folder.name,
+            id=name,
+            resume="allow",
+            dir=folder,
+            config=dict(settings),
+            reinit="create_new" if wandb.run else "default",  # a run that the user has open is left alone
         )
         self.run.define_metric("*", step_metric="step")
         self.histogram = wandb.Histogram

@@ -21,6 +21,7 @@ from tqdm.auto import tqdm
 
 from dialogbench.core.errors import DialogbenchError, located
 from dialogbench.core.settings import Settings, setting
+from dialogbench.runs.agent import find_device
 from dialogbench.runs.folder import folder_for
 from dialogbench.runs.plan import Plan, make_plan
 from dialogbench.runs.run import Run, runs_folder
@@ -143,7 +144,7 @@ def _outcomes(jobs: Sequence[Job], sweep: SweepSettings, at_home: Container[str]
     if sent and sweep.scheduler:
         yield from run_on_cluster(sent, sweep.scheduler, sweep.patience)
     elif sent:
-        gpus = torch.cuda.device_count()
+        gpus = torch.cuda.device_count() if find_device("auto").type == "cuda" else 0
         yield from run_locally(sent, min(len(sent), sweep.jobs or default_processes(sent, usable_cores(), gpus)), gpus)
     yield from ((job, _run_here(job)) for job in kept)
 

@@ -17,6 +17,7 @@ from dialogbench.core.files import PathLike
 from dialogbench.core.interfaces import Array, begin_episodes
 from dialogbench.core.registry import TASKS
 from dialogbench.core.settings import Settings, setting
+from dialogbench.nets.encoders import encoding_on
 from dialogbench.runs.agent import find_device
 from dialogbench.runs.run import Run, on_device, trained_task
 from dialogbench.runs.task import Evaluation, Policy, ReadsModels, Scores, Task, env_of
@@ -107,13 +108,17 @@ def evaluate(
             run, chosen, checkpoint, split, counts.dialogues, goals, counts.seed, alone="user" in settings
         )
 
+    def built() -> Task:
+        with encoding_on(chosen_device):
+            return build_task(name, settings)
+
     if isinstance(agent, Run):
         return of_run(agent if device == "auto" else on_device(agent, device))
     if checkpoint != "best" and not (isinstance(agent, str | os.PathLike) and Path(agent).expanduser().is_dir()):
         raise DialogbenchError("Only a run has checkpoints. Leave `checkpoint` out.")
     scripted = TASKS[name].scripted
     if isinstance(agent, str) and agent.lower() in scripted:
-        return build_task(name, settings).evaluate(agent.lower(), split, counts.dialogues, goals, counts.seed)
+        return built().evaluate(agent.lower(), split, counts.dialogues, goals, counts.seed)
     if isinstance(agent, str | os.PathLike) and not is_reference(agent):
         path = Path(agent).expanduser()
         if not path.exists():
@@ -128,14 +133,14 @@ def evaluate(
             raise DialogbenchError(f"{path} is no agent. To score transcripts, use db.score.")
         if issubclass(TASKS[name], ReadsModels) and TASKS[name].is_model(path):
             folder: Any = path
-            return build_task(name, settings).evaluate(folder, split, counts.dialogues, goals, counts.seed)
+            return built().evaluate(folder, split, counts.dialogues, goals, counts.seed)
         if not path.is_dir():
             chosen = build_task(name, {"mask": False} | settings)
             return chosen.evaluate(
                 convlab2_agent(path, chosen.spec, chosen_device), split, counts.dialogues, goals, counts.seed
             )
         return of_run(Run(path, device))
-    chosen = build_task(name, settings)
+    chosen = built()
     return chosen.evaluate(own_policy(agent, chosen), split, counts.dialogues, goals, counts.seed)
 
 

@@ -16,7 +16,8 @@ from matplotlib.figure import Figure
 
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.files import PathLike, digest
-from dialogbench.core.settings import Settings, setting
+from dialogbench.core.registry import ALGORITHMS
+from dialogbench.core.settings import Settings, given_values, setting
 from dialogbench.runs.run import Run
 from dialogbench.studies.arms import decoded
 from dialogbench.studies.findings import BESIDE, Contender, Findings, Row, contenders, flags, measure
@@ -193,7 +194,7 @@ def compare(
     sweep, folder = SweepSettings.parse(where), report_folder(options.out_dir) if options.out_dir else None
     if not isinstance(retest := decoded("test_on", test_on) or {}, Mapping):
         raise DialogbenchError(f'test_on must be settings, such as {{"noise": 0.3}}. Got {test_on!r}.')
-    given = {name: value for name, value in settings.items() if value is not None}
+    given = given_values(settings, [kind.Settings for kind in ALGORITHMS.values()])
     entered, left_out = contenders(arms, seeds, given, sweep, retest)
     found, warnings = measure(entered, options.metric, options.threshold), left_out + flags(entered)
     grid, runs = [row for a in entered.values() for row in a.grid], {n: a.runs for n, a in entered.items() if a.runs}

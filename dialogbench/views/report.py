@@ -78,13 +78,19 @@ class Page:
         return self._line
 
 # %% ../../nbs/views/02_report.ipynb #8ad615fb
-def show(result: Run | Evaluation | PathLike, dialogues: int = 3) -> Page:
-    """A run's test result, or an evaluation, with some of its dialogues. One of them is a failure if there is one."""
+def show(result: Run | Evaluation | PathLike, dialogues: int = 3, *, data: PathLike | None = None) -> Page:
+    """A run's test result, or an evaluation, with some of its dialogues. One of them is a failure if there is one.
+
+    `data` says where a run's data is now, if it has moved.
+    """
+    if data is not None and isinstance(result, Evaluation):
+        raise DialogbenchError("An evaluation holds its own world. Leave `data` out.")
     if not isinstance(result, Evaluation):
         run = result if isinstance(result, Run) else Run(result, "cpu")
         if run.result is None:
             raise DialogbenchError(f"{run.path} has not finished. Repeat its command, or show db.evaluate(run).")
-        result = Evaluation(run.result, run.dialogues, trained_task(run) if dialogues else None)
+        moved = {} if data is None else {"data": data}
+        result = Evaluation(run.result, run.dialogues, trained_task(run, **moved) if dialogues else None)
     body, chosen = summary_html(result.summary), list(enumerate(result.dialogues))
     failures = [pair for pair in chosen if not pair[1].get("success", True)]
     chosen = chosen[:dialogues]

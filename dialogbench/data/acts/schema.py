@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from dialogbench.core.errors import DialogbenchError, choose, located, unknown
-from dialogbench.core.files import decode, digest, read_bytes
+from dialogbench.core.files import decode, digest, digest_of_lines, read_bytes
 from dialogbench.data.acts.domains import Reading, check_size_of, domain_from
 from dialogbench.data.acts.transcripts import goal_of, read_transcripts
 from dialogbench.data.acts.world import (
@@ -194,4 +194,5 @@ def read_folder(folder: Path, name: str = "custom") -> World:
     hashes = {Path(os.path.relpath(path, folder)).as_posix(): digest(read_bytes(path)) for path in folder_files(folder)}
     world = World(name, tuple(domains), hashes, notes=tuple(doubts))
     corpus = (lambda: read_transcripts(logs, world, needs_goal=False)) if logs.exists() else None
-    return replace(world, goals=_own_goals(folder, world), corpus=corpus)
+    logs_hash = digest_of_lines(read_bytes(logs)) if corpus else ""
+    return replace(world, goals=_own_goals(folder, world), corpus=corpus, logs_hash=logs_hash)

@@ -115,6 +115,8 @@ class World:
     user_acts: tuple[str, ...] = field(default=(), repr=False)
     notes: tuple[str, ...] = ()
     """What a reader of results must know about the data."""
+    logs_hash: str | None = None
+    """Of a user's folder: a hash of its dialogues, empty if it has none."""
     unflagged: Callable[[Goal], Goal] = dict
     """Takes out of a user's goal whatever the corpus adds to its own."""
 
@@ -133,6 +135,11 @@ class World:
         """A hash of the schema and the tables as read, however their files were saved."""
         described = [(d.name, d.entity, [slot.declared for slot in d.slots], d.columns) for d in self.domains]
         return digest(described + [domain.name for domain in self.domains if domain.confirms])
+
+    @cached_property
+    def hash_as_read(self) -> str:
+        """A hash of all that a run depends on. For a user's folder it ignores comments, line ends and file formats."""
+        return digest(dict(self.hashes) if self.logs_hash is None else [self.content_hash, self.goals, self.logs_hash])
 
     @cached_property
     def booking_slots(self) -> dict[str, str]:

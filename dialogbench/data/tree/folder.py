@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dialogbench.core.errors import DialogbenchError, located
-from dialogbench.core.files import digest, read_bytes, read_json
+from dialogbench.core.files import digest, digest_of_lines, read_bytes, read_json
 from dialogbench.data.tree.expressions import Template
 from dialogbench.data.tree.graph import SHOWN, TYPES, Graph, parse_graph
 from dialogbench.data.tree.tables import REST, Lookup, read_lists, read_numbers, word_list_of
@@ -71,13 +71,16 @@ class GraphFolder:
     numbers: dict[str, float] = field(default_factory=dict)
     months: dict[str, float] = field(default_factory=dict)
     hashes: dict[str, str] = field(default_factory=dict)
+    line_hashes: dict[str, str] = field(default_factory=dict)
+    """The same, whatever the files' line ends."""
     notes: list[str] = field(default_factory=list)
     """What a reader of a result must know."""
     warnings: list[str] = field(default_factory=list)
 
     def hashed(self, path: Path) -> Path:
         """Note that results depend on `path`."""
-        self.hashes[path.name] = digest(read_bytes(path))
+        content = read_bytes(path)
+        self.hashes[path.name], self.line_hashes[path.name] = digest(content), digest_of_lines(content)
         return path
 
 # %% ../../../nbs/data/tree/03_folder.ipynb #a9f62f39

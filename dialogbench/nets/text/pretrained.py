@@ -65,7 +65,7 @@ class Model:
 
     def __init__(self, device: torch.device, mixed: bool = False) -> None:
         self.device, self.net, self.about = device, nn.ModuleDict(), dict[str, Any]()
-        self.mixed = mixed and device.type == "cuda" and torch.cuda.is_bf16_supported()
+        self.mixed = mixed and device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
     def __bool__(self) -> bool:
         return "model" in self.net
@@ -134,7 +134,7 @@ class Model:
         write_json(folder / ABOUT, self.about)
 
     def precision(self) -> torch.autocast:
-        """Mixed precision, where it was asked for and the GPU has it."""
+        """Mixed precision, where it was asked for and the GPU has it. Emulating it would be slower than none."""
         return torch.autocast("cuda" if self.mixed else "cpu", torch.bfloat16, self.mixed)
 
     def state_dict(self) -> dict[str, Any]:

@@ -237,6 +237,9 @@ class ActTask(Task):
             self._identified(summary, [d["goal"] for d in dialogues], *self._met_by(dialogues)), dialogues, self
         )
 
+    def _content(self) -> str:
+        return self.game.world.hash_as_read
+
     def notes(self) -> list[str]:
         notes = [*self.game.world.notes, *filter(None, [self.game.overlap()])]
         if self.saw_corpus and self.game.world.held_out:

@@ -188,6 +188,9 @@ class TextTask(Task):
             raise DialogbenchError(f"{path} holds interactive dialogues. Score them under legacy or strict.")
         return self._judged(talks, "unknown", {})
 
+    def _content(self) -> str:
+        return self.game.world.hash_as_read
+
     def notes(self) -> list[str]:
         return list(self.texts.notes)
 

@@ -123,6 +123,9 @@ class TreeTask(Task):
         identity = self.identify(setup, rules, self.game.folder.hashes) | {"encoder": self.encoder.identity}
         return Evaluation(summarise(self.game, played, questions) | identity, played, self)
 
+    def _content(self) -> str:
+        return digest(dict(self.hashes) | self.game.folder.line_hashes)
+
     def notes(self) -> list[str]:
         notes = list(self.game.folder.notes)
         notes += ["The graph and its texts are invented and model-written."] * (not self.settings.data)

@@ -1,0 +1,103 @@
+"""Settings as other programs hand them over, machines as they are, and files that are saved again."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+import dialogbench as db
+from dialogbench.data.tree.folder import EXAMPLE
+from dialogbench.runs.agent import find_device
+from dialogbench.runs.plan import make_plan
+
+TINY = {"preset": "smoke", "steps": 500, "eval_dialogues": 5, "test_dialogues": 5, "progress": False}
+
+
+def test_off_and_none_as_yaml_and_papermill_hand_them_over():
+    assert make_plan({"task": "tree", "encoder": "ngrams", "auto_skip": False}).settings["auto_skip"] == "off"
+    settings = make_plan({"algo": "pg", "baseline": None, "lr": None}).settings
+    assert settings["baseline"] == "none" and settings["lr"] == make_plan({"algo": "pg"}).settings["lr"]
+
+
+def test_a_name_that_looks_like_a_number_keeps_its_spelling():
+    kernel = (
+        "from dialogbench.core.settings import as_typed; print(as_typed('run_dir', 202612261900), as_typed('a', 7))"
+    )
+    papermill = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {kernel!r}])"
+    flags = ["-p", "seed", "007", "-p", "run_dir", "20261226_1900"]
+    assert subprocess.check_output([sys.executable, "-c", papermill, *flags], text=True).split() == [
+        "20261226_1900",
+        "7",
+    ]
+
+
+def test_a_gpu_that_cannot_start_is_not_chosen(monkeypatch):
+    def fail(*_, **__):
+        raise RuntimeError("The NVIDIA driver on your system is too old.\nPlease update it.")
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch, "ones", fail)
+    with pytest.warns(UserWarning, match="too old. The CPU is used"):
+        assert find_device("auto").type == "cpu"
+    with pytest.raises(db.DialogbenchError, match="CUDA cannot start: The NVIDIA driver"):
+        find_device("cuda")
+
+
+def test_emulated_bfloat16_is_not_used(monkeypatch):
+    from dialogbench.nets.text.writer import Writer
+
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: including_emulation)
+    assert not Writer(torch.device("cuda"), mixed=True).mixed
+
+
+def test_a_sentence_encoder_runs_on_the_chosen_device(monkeypatch, tmp_path):
+    devices = []
+
+    def model(name, device=None, **_):
+        devices.append(device)
+        vector = torch.tensor(np.random.default_rng(0).random(8))
+        return SimpleNamespace(encode=lambda texts, **_: [vector] * len(texts))
+
+    monkeypatch.setitem(sys.modules, "sentence_transformers", SimpleNamespace(SentenceTransformer=model))
+    monkeypatch.setattr("dialogbench.nets.encoders.cache_folder", lambda: tmp_path)
+    monkeypatch.setattr("dialogbench.runs.plan.find_device", torch.device)
+    for name, device in (("first-model", "cpu"), ("second-model", "cuda:1")):
+        make_plan({"task": "tree", "encoder": name, "device": device})
+    assert devices == ["cpu", "cuda:1"]
+
+
+def test_a_run_outlives_a_table_that_is_saved_again_or_moved(bike_shop):
+    run = db.train("dqn", "custom", data=bike_shop, **TINY)
+    table, schema = bike_shop / "bikes.csv", bike_shop / "schema.toml"
+    table.write_bytes(table.read_bytes().replace(b"\r\n", b"\n"))
+    schema.write_text("# Our bikes\n" + schema.read_text())
+    assert db.train("dqn", "custom", data=bike_shop, **TINY | {"steps": 1000}).path == run.path
+
+    moved = shutil.move(bike_shop, "moved")
+    assert "db-chat" in db.show(run.path, data=moved)._repr_html_()
+    table, schema = Path(moved, table.name), Path(moved, schema.name)
+    table.write_bytes(table.read_bytes().replace(b"9.50", b"9.60"))
+    with pytest.raises(db.DialogbenchError, match=r"the hash of bikes\.csv was"):
+        db.train("dqn", "custom", data=moved, run_dir=run.path, **TINY | {"steps": 1000})
+
+    table.write_bytes(table.read_bytes().replace(b"phone", b"mail"))
+    schema.write_text(schema.read_text().replace("phone", "mail"))
+    with pytest.raises(db.DialogbenchError, match="Only the run has bike-Inform-phone-1.*Only this world has .*mail"):
+        db.evaluate(run, data=moved)
+
+
+def test_a_graph_with_other_line_ends_is_the_same_data():
+    def content():
+        return make_plan({"task": "tree", "encoder": "ngrams", "data": "graph"}).task._content()
+
+    fees = Path(shutil.copytree(EXAMPLE, "graph"), "FEES.csv")
+    before = content()
+    fees.write_bytes(b"\r\n".join(fees.read_bytes().splitlines()))
+    assert content() == before
+    fees.write_bytes(fees.read_bytes().replace(b"4", b"5"))
+    assert content() != before
