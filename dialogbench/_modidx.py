@@ -782,6 +782,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                           'dialogbench.data.amounts.readings': ( 'data/amounts.html#readings',
                                                                                  'dialogbench/data/amounts.py')},
             'dialogbench.data.bounds': { 'dialogbench.data.bounds.Ordered': ('data/bounds.html#ordered', 'dialogbench/data/bounds.py'),
+                                         'dialogbench.data.bounds._has_a_point': ( 'data/bounds.html#_has_a_point',
+                                                                                   'dialogbench/data/bounds.py'),
                                          'dialogbench.data.bounds._incomparable': ( 'data/bounds.html#_incomparable',
                                                                                     'dialogbench/data/bounds.py'),
                                          'dialogbench.data.bounds._parts': ('data/bounds.html#_parts', 'dialogbench/data/bounds.py'),

@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/data/06_bounds.ipynb #b4588c63
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
@@ -53,6 +54,7 @@ def read_dates(cells: Sequence[str], order: str = "") -> Ordered:
     return Ordered(spellings)
 
 # %% ../../nbs/data/06_bounds.ipynb #f29ff225
+_SCIENTIFIC = re.compile(r"-?\d+(\.\d+)?([eE][-+]?\d\d?)?")
 _SAY = 'Write it as 1200 or 1.2, or add decimal = "." or decimal = "," to the schema.'
 
 
@@ -79,14 +81,19 @@ def _settler(possible: Mapping[str, Mapping[str, str]], doubts: list[CellError])
     return settle
 
 
+def _has_a_point(cell: str) -> bool:
+    """Programs write numbers with a decimal point, whatever people do."""
+    return isinstance(cell, Stored) or ("e" in cell.lower() and bool(_SCIENTIFIC.fullmatch(cell)))
+
+
 def _plain_digits(amounts: Mapping[str, Amount], decimal: str, doubts: list[CellError]) -> dict[str, str]:
     possible = {}
     for cell, parts in amounts.items():
-        mark = "." if isinstance(cell, Stored) else decimal
+        mark = "." if _has_a_point(cell) else decimal
         possible[cell] = {own: plain for own, plain in readings(parts.digits).items() if mark in ("", own)}
         if not possible[cell]:
             raise _incomparable(cell, "a number such as 1200 or 1.2")
-    settle = _settler({cell: found for cell, found in possible.items() if not isinstance(cell, Stored)}, doubts)
+    settle = _settler({cell: found for cell, found in possible.items() if not _has_a_point(cell)}, doubts)
     return {
         cell: settle(cell) if len(set(found.values())) > 1 else next(iter(found.values()))
         for cell, found in possible.items()
@@ -110,8 +117,9 @@ def _unit(amounts: Mapping[str, Amount], doubts: list[CellError]) -> str:
 
 def _parts(cell: str) -> Amount:
     parts = amount(cell)
-    if isinstance(cell, Stored) and not (parts and "." in readings(parts.digits)):  # a fraction, or an exponent
-        parts = amount(f"{Decimal(cell.plain):f}") if abs(Decimal(cell.plain).adjusted()) < 100 else None
+    if not (parts and readings(parts.digits)):  # a spreadsheet's fraction, or an exponent
+        plain = cell.plain if isinstance(cell, Stored) else cell
+        parts = amount(f"{Decimal(plain):f}") if _SCIENTIFIC.fullmatch(plain) else None
     if not parts or minutes(cell) is not None:
         raise _incomparable(cell, "a number such as 1200 or 1.2")
     return parts

@@ -43,7 +43,7 @@ def squeeze(text: str) -> str:
     """`text` with single spaces and composed accents, and without invisible or broken characters."""
     if not text.isascii():
         text = unicodedata.normalize("NFC", re.sub("[\u200b\ufeff]", "", text)).encode(errors="replace").decode()
-    return " ".join(text.split())
+    return " ".join(text.replace("\0", "").split())
 
 
 def tidy(text: str) -> str:
@@ -62,7 +62,7 @@ def caseless(text: str) -> str:
 @lru_cache(maxsize=1 << 14)
 def fold(text: str) -> str:
     """`text` as the values of slots are compared."""
-    text = caseless(text)
+    text = caseless(text).replace("’", "'")
     return text.replace(",", ".") if "," in text and _DECIMAL_COMMA.fullmatch(text) else _SYNONYMS.get(text, text)
 
 
