@@ -182,6 +182,7 @@ def _read_tables(folder: GraphFolder) -> None:
             if call.head not in folder.tables:
                 folder.tables[call.head] = Lookup(folder.path, call.head, len(call.parts))
                 folder.warnings += folder.tables[call.head].warnings
+                folder.notes += folder.tables[call.head].doubts
             table = folder.tables[call.head]
             if len(table.keys) != len(call.parts):
                 raise DialogbenchError(

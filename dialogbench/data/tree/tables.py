@@ -58,6 +58,7 @@ class Lookup:
         if not 0 < arity <= len(columns):
             raise DialogbenchError(f"{call} has {arity} arguments, but {self.path} has {len(columns)} other columns.")
         self.rows: dict[tuple[str, ...], str] = {}
+        self.doubts = sheet.doubts
         self.warnings = sheet.doubts + [
             f"{self.path.name}, row {row}: {', '.join(keys)} has an earlier row, which is the one that counts."
             for row, cell, *keys in zip(sheet.rows, cells, *self.keys, strict=True)
