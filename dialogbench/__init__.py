@@ -49,15 +49,14 @@ _HOMES = {
 _MODULES = {name: module for module, names in _HOMES.items() for name in names}
 __all__ = sorted(_MODULES)
 
-# An id's version is that of its protocol.
-for _name, _settings in {
-    "Town-v1": {"task": "town"},
-    "MultiWOZ-v1": {"task": "multiwoz"},
-    "MultiWOZConvLab2-v1": {"task": "multiwoz", "protocol": "convlab2"},
-    "SGD-v1": {"task": "sgd"},
-    "Custom-v1": {"task": "custom"},
-    "Tree-v1": {"task": "tree"},
-}.items():
+# An id's version stands for its protocol, and never changes its meaning.
+_IDS: dict[str, dict[str, str]] = {
+    f"{_world}-{_version}": {"task": _world.lower(), "protocol": _protocol}
+    for _world in ("Town", "MultiWOZ", "SGD", "Custom")
+    for _version, _protocol in (("v1", "strict"), ("v2", "grounded"))
+}
+_IDS |= {"MultiWOZConvLab2-v1": {"task": "multiwoz", "protocol": "convlab2"}, "Tree-v1": {"task": "tree"}}
+for _name, _settings in _IDS.items():
     _register(
         f"dialogbench/{_name}",
         entry_point="dialogbench.tasks.gym_ids:single",

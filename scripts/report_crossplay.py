@@ -5,7 +5,7 @@ from typing import Any
 import dialogbench as db
 from scripts.report_learners import ALGOS
 from scripts.report_users import LEVELS, arm
-from scripts.reporting import MULTIWOZ, ROOT, Arm, runs_of, table, train_all, write
+from scripts.reporting import ROOT, STRICT_MULTIWOZ, Arm, runs_of, table, train_all, write
 
 TRIES = 4
 PAIRS: dict[str, Arm] = {
@@ -16,13 +16,13 @@ PAIRS: dict[str, Arm] = {
 }
 ARMS = {algo: arm(algo) for algo in ALGOS} | {"ppo, mixed users": arm("ppo", user="mixed")}
 NOISY = {f"{algo}, noise {LEVELS[-1]}": arm(algo, LEVELS[-1]) for algo in ("dqn", "ppo")}
-PAIRS = {name: {**pair, **MULTIWOZ, "keep_best": 11} for name, pair in PAIRS.items()}
+PAIRS = {name: {**pair, **STRICT_MULTIWOZ, "keep_best": 11} for name, pair in PAIRS.items()}
 
 if __name__ == "__main__":
     for arms in (ARMS, NOISY, PAIRS):
         train_all(arms.values())
     systems: dict[str, Any] = {"rule": "rule"} | {name: runs_of(each) for name, each in (ARMS | NOISY | PAIRS).items()}
-    played = db.crossplay(systems, tries=TRIES, data=MULTIWOZ["data"])
+    played = db.crossplay(systems, tries=TRIES, data=STRICT_MULTIWOZ["data"])
     played.figure.savefig(ROOT / "reports" / "crossplay.png", dpi=100, facecolor="white")
     users = [row["user"] for row in played.rows if row["system"] == "rule"]
     tables = [

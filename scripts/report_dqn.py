@@ -1,11 +1,11 @@
-"""Default DQN, from scratch, as one papermill command."""
+"""DQN under `strict` and `convlab2`, from scratch, as one papermill command."""
 
-from scripts.reporting import FIGURES, MULTIWOZ, by_seed, cost_of, means, runs_of, table, train_all, write
+from scripts.reporting import FIGURES, STRICT_MULTIWOZ, by_seed, cost_of, means, runs_of, table, train_all, write
 
 ARMS = {
-    "`town`, `strict`": {"algo": "dqn"},
-    "MultiWOZ, `strict`": {"algo": "dqn", **MULTIWOZ},
-    "MultiWOZ, `convlab2`": {"algo": "dqn", **MULTIWOZ, "protocol": "convlab2"},
+    "`town`, `strict`": {"algo": "dqn", "protocol": "strict"},
+    "MultiWOZ, `strict`": {"algo": "dqn", **STRICT_MULTIWOZ},
+    "MultiWOZ, `convlab2`": {"algo": "dqn", **STRICT_MULTIWOZ, "protocol": "convlab2"},
 }
 OTHERS = [name for name in FIGURES if name != "precision"]
 
@@ -20,9 +20,10 @@ if __name__ == "__main__":
     write(
         "dqn",
         "report-dqn",
-        "Default DQN",
-        "`papermill nbs/train.ipynb out.ipynb -p algo dqn`, with seeds 0, 1 and 2, on 1,000 test goals. The checkpoint "
-        "is chosen on dev. Seconds and megabytes are the worst seed's, for the whole command and its largest process, "
+        "DQN under the older protocols",
+        "`papermill nbs/train.ipynb out.ipynb -p algo dqn`, with the row's `protocol` and seeds 0, 1 and 2, on 1,000 "
+        "test goals. The checkpoint is"
+        " chosen on dev. Seconds and megabytes are the worst seed's, for the whole command and its largest process, "
         "with the engine already compiled and another run on the other core.",
         table(header, rows),
         "At these rates the 95% interval of one run reaches about 0.01 below its score. MultiWOZ's training goals "

@@ -25,12 +25,13 @@ if __name__ == "__main__":
             rows.append([f"{row['step']:,}", megabytes("VmRSS"), megabytes("VmHWM"), f"{row['success']:.3f}"])
 
     with tempfile.TemporaryDirectory() as folder:
-        db.train(steps=10 * usual, run_dir=folder, callbacks=note, device="cpu")
+        db.train(protocol="strict", steps=10 * usual, run_dir=folder, callbacks=note, device="cpu")
     write(
         "memory",
         "report-memory",
         "Memory over a long run",
-        f"Default DQN in `town`, with seed 0 and ten times its {usual:,} steps. The whole process is measured at each "
+        f"DQN in `town` under `strict`, with seed 0 and ten times its {usual:,} steps. "
+        "The whole process is measured at each "
         "dev evaluation, with the engine already compiled. The first checkpoint with a full replay is written just "
         "after the first row.",
         table(["steps", "resident MB", "peak MB so far", "dev success"], rows),

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import dialogbench as db
 from dialogbench.algos.madpl import MADPLSettings
 from dialogbench.envs.acts.pairs import PAIRINGS
-from scripts.reporting import MULTIWOZ, Arm, by_seed, cost_of, lead, means, runs_of, table, train_all, write
+from scripts.reporting import STRICT_MULTIWOZ, Arm, by_seed, cost_of, lead, means, runs_of, table, train_all, write
 
 METHODS: dict[str, Arm] = {
     "cloned pair": {"algo": "madpl", "preset": "cloned"},
@@ -43,7 +43,7 @@ def gain_table(arms: Mapping[str, Arm]) -> str:
 
 
 if __name__ == "__main__":
-    arms = {label: {**method, **MULTIWOZ, "keep_best": 11} for label, method in METHODS.items()}
+    arms = {label: {**method, **STRICT_MULTIWOZ, "keep_best": 11} for label, method in METHODS.items()}
     train_all(reversed(arms.values()))
     budget = MADPLSettings()
     write(

@@ -11,7 +11,7 @@ from dialogbench.data.records import write_records
 from scripts.report_pairs import gain_table, pairing_tables
 from scripts.reporting import FIGURES, RUNS, SHARED, by_seed, cost_of, means, runs_of, table, train_all, write
 
-SGD: dict[str, Any] = {"task": "sgd", "data": str(SHARED / "data" / "sgd")}
+SGD: dict[str, Any] = {"task": "sgd", "data": str(SHARED / "data" / "sgd"), "protocol": "strict"}
 PPO = {"algo": "ppo", **SGD}
 PAIRS = {"MADPL": {"algo": "madpl", **SGD, "keep_best": 11}}
 MEANINGS = {
@@ -41,7 +41,8 @@ if __name__ == "__main__":
         "sgd",
         "report-sgd",
         "Schema-Guided Dialogue",
-        f"The eight default services, on {results[0]['dialogues']} test goals; {results[0]['goals_set_aside']} more "
+        f"Under `strict`: the eight default services, on {results[0]['dialogues']} test goals; "
+        f"{results[0]['goals_set_aside']} more "
         "cannot be met by the tables. Seeds 0, 1 and 2, with default settings. SGD (Rastogi et al. 2020) was published "
         "without a simulator, so nothing published is comparable. " + " ".join(results[0]["notes"]),
         "## With the agenda user",

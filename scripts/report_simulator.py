@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import dialogbench as db
-from scripts.reporting import FIGURES, MULTIWOZ, ROOT, SHARED, interval, means, table, write
+from scripts.reporting import FIGURES, ROOT, SHARED, STRICT_MULTIWOZ, interval, means, table, write
 
 CHECKS = {
     "400 table queries give exactly the recorded rows": "oracles.py::test_every_query",
@@ -27,11 +27,11 @@ def outcome(test: str) -> str:
 
 
 if __name__ == "__main__":
-    convlab2 = {**MULTIWOZ, "protocol": "convlab2", "dialogues": 3000}
+    convlab2 = {**STRICT_MULTIWOZ, "protocol": "convlab2", "dialogues": 3000}
     rule, clone = (
         db.evaluate(agent, **convlab2).summary for agent in ("rule", SHARED / "oracles/multiwoz/clone_mle.pol.mdl")
     )
-    worlds = {"town": {}, "MultiWOZ": MULTIWOZ}
+    worlds = {"town": {"protocol": "strict"}, "MultiWOZ": STRICT_MULTIWOZ}
     floors = {
         (w, name): db.evaluate(name, **worlds[w]).summary
         for w in worlds

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 import dialogbench as db
-from dialogbench.envs.acts.protocols import PROFILES
+from dialogbench.envs.acts.protocols import STRICT
 from scripts.reporting import (
-    MULTIWOZ,
+    STRICT_MULTIWOZ,
     Arm,
     by_seed,
     cost_of,
@@ -26,7 +26,7 @@ LEVELS, THRESHOLDS = (0.0, 0.15, 0.3), [round(0.1 * tenth, 1) for tenth in range
 
 def arm(algo: str, noise: float = 0.0, **changes: Any) -> Arm:
     """Without noise the defaults; with it the preset, and for DQN a start from its run without noise."""
-    clean = {"algo": algo, **MULTIWOZ, **changes}
+    clean = {"algo": algo, **STRICT_MULTIWOZ, **changes}
     start = {"init": folder_of(clean)} if algo == "dqn" else {}
     return {**clean, "noise": noise, "preset": "noisy", **start} if noise else clean
 
@@ -34,11 +34,11 @@ def arm(algo: str, noise: float = 0.0, **changes: Any) -> Arm:
 def noise_rows(noise: float) -> list[list[object]]:
     """The rule system at its best threshold on dev, and each learner against it on the same test goals."""
     on_dev = [
-        db.evaluate("rule", **MULTIWOZ, split="dev", noise=noise, confirm_below=t).summary["success"]
+        db.evaluate("rule", **STRICT_MULTIWOZ, split="dev", noise=noise, confirm_below=t).summary["success"]
         for t in THRESHOLDS
     ]
     threshold = THRESHOLDS[int(np.argmax(on_dev))]
-    rule = db.evaluate("rule", **MULTIWOZ, noise=noise, confirm_below=threshold)
+    rule = db.evaluate("rule", **STRICT_MULTIWOZ, noise=noise, confirm_below=threshold)
     rows: list[list[object]] = [
         [
             noise,
@@ -68,8 +68,8 @@ def noise_rows(noise: float) -> list[list[object]]:
 def profile_row(label: str, agents: list[Any], met: tuple[str, ...]) -> list[str]:
     """Mean success with each profile, in bold where the policy never trained with it."""
     cells = []
-    for user in PROFILES:
-        scores = [db.evaluate(agent, **MULTIWOZ, user=user).summary["success"] for agent in agents]
+    for user in STRICT.profiles:
+        scores = [db.evaluate(agent, **STRICT_MULTIWOZ, user=user).summary["success"] for agent in agents]
         cell = f"{np.mean(scores):.3f}" + f" ({min(scores):.2f})" * (len(scores) > 1)
         cells.append(cell if user in met else f"**{cell}**")
     return [label, *cells]
@@ -80,11 +80,11 @@ if __name__ == "__main__":
     trained = {(algo, user): arm(algo) if user == "standard" else arm(algo, user=user) for algo, user in policies}
     train_all(trained.values())
     train_all(arm(algo, noise) for noise in LEVELS[:0:-1] for algo in ("ppo", "dqn"))
-    profiles = [profile_row("rule", ["rule"], tuple(PROFILES))]
+    profiles = [profile_row("rule", ["rule"], STRICT.profiles)]
     for (algo, user), settings in trained.items():
         profiles.append(
             profile_row(
-                f"`{algo}`, trained with `{user}`", runs_of(settings), tuple(PROFILES) if user == "mixed" else (user,)
+                f"`{algo}`, trained with `{user}`", runs_of(settings), STRICT.profiles if user == "mixed" else (user,)
             )
         )
     write(
@@ -104,5 +104,5 @@ if __name__ == "__main__":
         "## Profiles",
         "Mean success without noise, with the worst seed in brackets. **Bold** marks a user that the policy never "
         "trained with.",
-        table(["policy", *(f"`{user}`" for user in PROFILES)], profiles),
+        table(["policy", *(f"`{user}`" for user in STRICT.profiles)], profiles),
     )

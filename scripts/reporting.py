@@ -22,6 +22,7 @@ ROOT = Path(__file__).parent.parent
 SHARED = Path(os.environ.get("DIALOGBENCH_SHARED", ROOT.parent / "shared")).resolve()
 RUNS = Path(os.environ.get("DIALOGBENCH_REPORT_RUNS", ROOT / "runs" / "reports"))
 MULTIWOZ: dict[str, Any] = {"task": "multiwoz", "data": str(SHARED / "data" / "multiwoz")}
+STRICT_MULTIWOZ: dict[str, Any] = {**MULTIWOZ, "protocol": "strict"}
 JOBS = int(os.environ.get("DIALOGBENCH_REPORT_JOBS", os.cpu_count() or 1))
 SEEDS = (0, 1, 2)
 FIGURES = {"concise_success": "concise", "precision": "precision", "turns": "turns", "acts_per_turn": "acts a turn"}
@@ -30,7 +31,7 @@ Arm = Mapping[str, Any]
 
 def folder_of(arm: Arm) -> Path:
     """Where an arm's runs are kept. As another arm's `init`, it stands for the run of the same seed."""
-    words = [f"{name}={Path(str(value)).name}" for name, value in sorted(arm.items()) if value != "strict"]
+    words = [f"{name}={Path(str(value)).name}" for name, value in sorted(arm.items())]
     return RUNS / ",".join(words)[:240]
 
 

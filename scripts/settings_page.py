@@ -68,6 +68,13 @@ if __name__ == "__main__":
         plain(RunSettings),
         "## The tasks `town`, `multiwoz`, `sgd` and `custom`",
         plain(ActSettings),
+        "### Under `grounded`",
+        "The learners' defaults below are those of `strict` and `convlab2`. Under `grounded` these replace them.",
+        *(
+            f"`{algo}` has {listed(own)}"
+            for algo in ActTask.algorithms
+            if (own := ActTask.learner_defaults("town", algo, {}))
+        ),
         "## The task `tree`",
         plain(TreeSettings),
         "Here `dqn` has other defaults: " + listed(TreeTask.learner_defaults("tree", "dqn", {})),
@@ -79,7 +86,8 @@ if __name__ == "__main__":
         *presets("text_sl", "text_rl"),
         *(part for name, task in (("msmtc", CoverageTask), ("cn", NavigationTask)) for part in team_task(name, task)),
         "## Q-learning",
-        f"For `dqn`, `steps` defaults to {ActTask.learner_defaults('custom', 'dqn', {})['steps']} in `custom`. "
+        f"For `dqn`, `steps` defaults to {ActTask.learner_defaults('custom', 'dqn', {'protocol': 'strict'})['steps']} "
+        "in `custom`. "
         "For double DQN without the Munchausen bonus, set `munchausen=0` and `double=True`. "
         "The preset `noisy` suits a user who is misheard, with `init` from a run without noise.",
         side_by_side("dqn", "dqfd"),

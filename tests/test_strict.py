@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +12,12 @@ from conftest import shared
 
 import dialogbench as db
 from dialogbench.envs.acts.conversation import Conversation
-from dialogbench.envs.acts.protocols import PROFILES, ActSettings
+from dialogbench.envs.acts.protocols import STRICT, ActSettings
 from dialogbench.envs.acts.recording import play_goals
 from dialogbench.tasks.acts.task import load_game
+from scripts.agreement import damaged
+
+evaluate, make, about = (partial(call, protocol="strict") for call in (db.evaluate, db.make, Conversation.about))
 
 
 @pytest.fixture(params=["town", "multiwoz"])
@@ -22,7 +26,7 @@ def world(request):
 
 
 def test_floors_and_ceiling(world):
-    summaries = {name: db.evaluate(name, **world).summary for name in ("rule", "silent", "random", "dump")}
+    summaries = {name: evaluate(name, **world).summary for name in ("rule", "silent", "random", "dump")}
     assert summaries["rule"]["dialogues"] == 1000 and summaries["rule"]["success"] >= 0.99
     assert summaries["silent"]["success"] == 0
     assert 0 < summaries["random"]["success"] < 0.3
@@ -32,12 +36,12 @@ def test_floors_and_ceiling(world):
 
 
 def test_only_three_training_goals_are_unsolvable(multiwoz):
-    game = load_game("multiwoz", ActSettings.parse({"data": multiwoz}))
+    game = load_game("multiwoz", ActSettings.parse({"data": multiwoz, "protocol": "strict"}))
     assert [game.set_aside(split) for split in ("train", "dev", "test")] == [3, 0, 0]
 
 
 def played(multiwoz, goal):
-    dialogue = db.evaluate("rule", "multiwoz", data=multiwoz, goals=[goal]).dialogues[0]
+    dialogue = evaluate("rule", "multiwoz", data=multiwoz, goals=[goal]).dialogues[0]
     assert dialogue["success"]
     return dialogue
 
@@ -99,7 +103,7 @@ def test_a_train_that_arrives_too_late_fails(multiwoz, wish):
 def test_the_user_takes_in_eight_acts():
     filler = [["reqmore", "general", "none", "none"]]
     for before, heard in ((7, True), (8, False)):
-        talk = Conversation.about({"bike": {"info": {"kind": "city"}, "reqt": ["price"]}})
+        talk = about({"bike": {"info": {"kind": "city"}, "reqt": ["price"]}})
         talk.reply(filler * before + talk.worded(["bike-Inform-price-1"]))
         assert talk.ended == talk.verdict()["success"] == heard
 
@@ -122,7 +126,9 @@ CASES = [
 
 
 def case(task, changes):
-    settings = ActSettings.parse(changes | ({"data": shared(f"data/{task}")} if task != "town" else {}))
+    settings = ActSettings.parse(
+        {"protocol": "strict"} | changes | ({"data": shared(f"data/{task}")} if task != "town" else {})
+    )
     return load_game(task, settings), settings
 
 
@@ -142,21 +148,6 @@ def test_engine_and_scorer_agree_on_random_policies(task, changes):
     assert 100 < successes < 1900
 
 
-def damaged(talk, rng):
-    """The rule system's reply with acts dropped, repeated, added or given other values."""
-    acts = talk.copy().system_moves("rule") + talk.worded(
-        rng.sample(talk.game.spec.action_names, rng.randrange(3) // 2)
-    )
-    for intent, label, slot, value in acts + rng.sample(acts, rng.random() < 0.1):
-        domain = talk.world.by_label.get(label)
-        column = domain.columns.get(domain.by_label[slot].name) if domain and slot in domain.by_label else None
-        if rng.random() < 0.12:
-            other = f"{rng.randrange(40):08}" if slot == "Ref" else rng.choice(column or [value])
-            value = rng.choice([other, other, value.upper(), "none", "?", "dontcare", "", "the moon"])
-        if rng.random() > 0.05:
-            yield [intent, label, slot, value]
-
-
 @pytest.mark.parametrize(("task", "changes"), CASES)
 def test_engine_and_scorer_agree_on_damaged_values(task, changes):
     (game, settings), rng, successes = case(task, changes), random.Random(0), 0
@@ -170,52 +161,54 @@ def test_engine_and_scorer_agree_on_damaged_values(task, changes):
     assert 30 < successes < 290
 
 
-@pytest.mark.parametrize("user", PROFILES)
+@pytest.mark.parametrize("user", STRICT.profiles)
 def test_the_rule_system_serves_every_profile(world, user):
-    assert db.evaluate("rule", split="dev", dialogues=300, user=user, **world).summary["success"] >= 0.99
+    assert evaluate("rule", split="dev", dialogues=300, user=user, **world).summary["success"] >= 0.99
 
 
 def test_profiles_talk_differently():
     def said(user):
-        return [turn["usr"] for d in db.evaluate("rule", dialogues=200, user=user).dialogues for turn in d["turns"]]
+        return [turn["usr"] for d in evaluate("rule", dialogues=200, user=user).dialogues for turn in d["turns"]]
 
     terse, standard, talkative = said("terse"), said("standard"), said("talkative")
     assert max(sum(act[2] != "none" for act in turn) for turn in terse) == 1
     assert len(terse) > len(standard) > len(talkative)
     assert any(act[0] == "Alternative" for turn in said("fickle") for act in turn)
-    assert db.evaluate("silent", user="impatient", dialogues=50).summary["turns"] < 10
-    assert {dialogue["user"] for dialogue in db.evaluate("rule", user="mixed", dialogues=100).dialogues} == {*PROFILES}
+    assert evaluate("silent", user="impatient", dialogues=50).summary["turns"] < 10
+    assert {dialogue["user"] for dialogue in evaluate("rule", user="mixed", dialogues=100).dialogues} == {
+        *STRICT.profiles
+    }
 
 
 def test_noise_mishears_its_share_and_confirming_helps():
-    turns = [turn for dialogue in db.evaluate("rule", noise=0.3, dialogues=400).dialogues for turn in dialogue["turns"]]
+    turns = [turn for dialogue in evaluate("rule", noise=0.3, dialogues=400).dialogues for turn in dialogue["turns"]]
     acts = [row for turn in turns for row in zip(turn["usr"], turn["understood"], turn["confidence"], strict=True)]
     right, wrong = (
         [sure for said, heard, sure in acts if said[2] != "none" and (said == heard) == same] for same in (1, 0)
     )
     assert len(wrong) / (len(right) + len(wrong)) == pytest.approx(0.3, abs=0.03)
     assert np.mean(right) == pytest.approx(0.75, abs=0.03) and np.mean(wrong) == pytest.approx(0.25, abs=0.03)
-    never, doubtful = (db.evaluate("rule", noise=0.3, confirm_below=level).summary["success"] for level in (0, 0.6))
+    never, doubtful = (evaluate("rule", noise=0.3, confirm_below=level).summary["success"] for level in (0, 0.6))
     assert doubtful > never + 0.1
 
 
 def test_one_layout_for_every_user_and_none_of_them_under_convlab2(multiwoz):
-    assert db.make().spec == db.make(noise=0.3, user="fickle").spec
+    assert make().spec == make(noise=0.3, user="fickle").spec
     for change in ({"noise": 0.1}, {"user": "terse"}):
         with pytest.raises(db.DialogbenchError, match="convlab2 has one user and no noise"):
-            db.make("multiwoz", data=multiwoz, protocol="convlab2", **change)
+            make("multiwoz", data=multiwoz, protocol="convlab2", **change)
 
 
 def test_success_is_paid_once_at_the_end():
-    for dialogue in db.evaluate("dump", dialogues=200, act_cost=0, fact_cost=0).dialogues:
+    for dialogue in evaluate("dump", dialogues=200, act_cost=0, fact_cost=0).dialogues:
         rewards = [turn["reward"] for turn in dialogue["turns"]]
         assert rewards == [0] * (len(rewards) - 1) + [dialogue["success"]]
 
 
 def test_nothing_leaks_from_one_episode_into_the_next(world):
     """Episode i opens the same, whichever dialogue its place in the batch held before."""
-    opening = db.make(num_envs=200, noise=0.2, **world)
-    obs, goals, env = opening.observe()[0], opening.goals, db.make(num_envs=7, noise=0.2, **world)
+    opening = make(num_envs=200, noise=0.2, **world)
+    obs, goals, env = opening.observe()[0], opening.goals, make(num_envs=7, noise=0.2, **world)
     seen = 0
     while seen < 150:
         step = env.step("dump")
@@ -225,7 +218,7 @@ def test_nothing_leaks_from_one_episode_into_the_next(world):
 
 
 def test_scoring_a_file_keeps_its_user_and_noise_and_warns_of_stray_acts():
-    played = db.evaluate("rule", noise=0.3, user="terse", dialogues=30)
+    played = evaluate("rule", noise=0.3, user="terse", dialogues=30)
     played.save("saved")
     assert db.score("saved").summary["fingerprint"] == played.summary["fingerprint"]
     Path("lower.jsonl").write_text(Path("saved/transcripts.jsonl").read_text().replace('"Inform"', '"inform"'))
@@ -234,7 +227,7 @@ def test_scoring_a_file_keeps_its_user_and_noise_and_warns_of_stray_acts():
 
 
 def test_dontcare_is_no_booking_detail():
-    talk = Conversation.about({"bike": {"info": {"kind": "city"}, "book": {"day": "dontcare", "hours": "1"}}})
+    talk = about({"bike": {"info": {"kind": "city"}, "book": {"day": "dontcare", "hours": "1"}}})
     talk.reply([])
     talk.reply([*talk.worded(["Booking-Book-Ref-1"]), ["Book", "Booking", "day", "friday"]])
     assert talk.verdict()["success"] and talk.state.outcome.success

@@ -96,3 +96,9 @@ def test_missing_dialogues_are_told(human, tmp_path):
 def test_bad_files_are_refused_by_place(tmp_path, content, message):
     with pytest.raises(db.DialogbenchError, match=message):
         db.score(saved(tmp_path, content), "text")
+
+
+def test_the_cap_of_grounded_stops_the_dump_and_spares_people(multiwoz):
+    dump, human = (db.evaluate(name, "text", data=multiwoz, dialogues=300).summary for name in ("dump", "human"))
+    assert dump["protocol"] == "grounded" and dump["success"] < 0.2 < 0.7 < dump["strict_success"]
+    assert human["success"] >= 0.97 * human["strict_success"] > 0.5

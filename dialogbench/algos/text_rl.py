@@ -33,8 +33,8 @@ class TextRLSettings(TextLearnerSettings):
     rollouts: int = setting(4, "Dialogues on each goal.", ge=2, le=1000)
     train_exchanges: int = setting(12, "The turn cap in training, if below the task's.", gt=0)
     sample_beliefs: bool = setting(False, "Sample and reward beliefs too, rather than write them greedily.")
-    rewarded: Literal["both", "strict", "legacy"] = setting(
-        "both", "Whose success is paid: `strict`, `legacy`, or the mean of `both`."
+    rewarded: Literal["both", "strict", "legacy", "grounded"] = setting(
+        "both", "Whose success is paid: `strict`, `legacy`, the mean of `both` of those, or `grounded`."
     )
     perplexity_weight: float = setting(0.0, "Of exp(-sentence score) of the speaker's own utterance.", ge=0)
     sentence_weight: float = setting(0.0, "Of min(1, 1 / sentence score) of the same.", ge=0)

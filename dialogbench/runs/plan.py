@@ -210,6 +210,14 @@ def _expert_hashes(learning: LearnerSettings, task: Task) -> dict[str, str]:
     return {}
 
 
+def _stored_protocol(run: RunSettings, kind: type[Task]) -> dict[str, Any]:
+    """A run that is resumed keeps its protocol, whatever the default has become. A new one takes that of its `init`."""
+    folders = [Path(folder).expanduser() for folder in (run.run_dir, run.init) if folder]
+    stored = next((Run(folder, "cpu").settings for folder in folders if (folder / "config.json").is_file()), {})
+    same_family = "protocol" in stored and stored["task"] in TASKS and TASKS[stored["task"]] is kind
+    return {"protocol": stored["protocol"]} if same_family else {}
+
+
 def make_plan(settings: Mapping[str, Any]) -> Plan:
     """Resolve and check flat settings. None stands for the default, unless the setting can be `none`."""
     given = {name: value for name, value in settings.items() if value is not None}
@@ -227,6 +235,7 @@ def make_plan(settings: Mapping[str, Any]) -> Plan:
     code |= {"task": code_hash(kind)} if is_own(kind) else {}
     _checked_names(given, [RunSettings, kind.Settings, learner.Settings], given["algo"])
     run, inherited = RunSettings.among(given), dict[str, Any]()
+    given = _stored_protocol(run, kind) | given
     presets = {"smoke": SMOKE, **learner.presets, **kind.presets}
     preset = presets[choose("preset", run.preset, presets)] if run.preset else {}
     start, start_spec = None, None

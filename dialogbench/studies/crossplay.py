@@ -17,9 +17,9 @@ from dialogbench.core.errors import DialogbenchError, choose, located
 from dialogbench.core.interfaces import Array
 from dialogbench.core.registry import TASKS
 from dialogbench.core.settings import Settings, setting
-from dialogbench.envs.acts.protocols import PROFILES, USERS, ActSettings
+from dialogbench.envs.acts.protocols import PROTOCOLS, USERS, ActSettings
 from dialogbench.runs.run import Run, trained_task
-from dialogbench.studies.arms import by_settings, decoded, open_runs, seeds_of_one_arm
+from dialogbench.studies.arms import by_settings, common_protocol, decoded, open_runs, seeds_of_one_arm
 from dialogbench.tasks.acts.task import ActTask
 from dialogbench.tasks.registry import build_task
 
@@ -62,11 +62,26 @@ def read_systems(systems: Any) -> Systems:
     return read
 
 
-def read_users(users: Any, systems: Systems) -> Users:
+def one_protocol(systems: Systems, settings: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """`settings` with the protocol that all systems play, and a flag if some were trained under another."""
+    own = [(name, runs[0].settings.get("protocol")) for name, runs in systems.items() if isinstance(runs[0], Run)]
+    common, flags = ({}, []) if "protocol" in settings else common_protocol(own)
+    return {**common, **settings}, flags
+
+
+def _world(systems: Systems, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Scripts play in the world of the first run, or in that of `settings`."""
+    first = next((run.settings for runs in systems.values() for run in runs if isinstance(run, Run)), {"task": "town"})
+    return {key: first[key] for key in ("task", "data", "protocol", "services") if key in first} | dict(settings)
+
+
+def read_users(users: Any, systems: Systems, settings: Mapping[str, Any]) -> Users:
     """By name: a user's settings, for each seed if it is learned."""
     if (users := decoded("users", users)) is None:
         learned = {name: runs for name, runs in systems.items() if isinstance(runs[0], Run) and runs[0].spec.user}
-        users = {name: name for name in PROFILES} | {f"noise {level}": {"noise": level} for level in (0.15, 0.3)}
+        protocol = PROTOCOLS.get(str(_world(systems, settings).get("protocol")).lower(), PROTOCOLS["grounded"])
+        users = {name: name for name in protocol.profiles}
+        users |= {f"noise {level}": {"noise": level} for level in (0.15, 0.3) if protocol.allows_noise}
         users |= {f"user of {name}": runs for name, runs in learned.items()}
     elif not isinstance(users, Mapping):
         users = {Path(user).name if isinstance(user, os.PathLike) else user: user for user in _listed(users)}
@@ -101,9 +116,8 @@ def pass_rates(solved: Array) -> tuple[float, float]:
 def cross(
     systems: Systems, users: Users, split: str, counts: CrossSettings, settings: Mapping[str, Any]
 ) -> list[dict[str, Any]]:
-    """A row for each system and user. Scripts play in the world of the first run, or in that of `settings`."""
-    first = next((run.settings for runs in systems.values() for run in runs if isinstance(run, Run)), {"task": "town"})
-    world = {key: first[key] for key in ("task", "data", "protocol", "services") if key in first} | dict(settings)
+    """A row for each system and user."""
+    world = _world(systems, settings)
     if stray := settings.keys() & {"user", "noise"}:
         raise DialogbenchError(f"{stray.pop()} belongs in `users`, whose columns each have their own.")
     worlds, agents = {}, {}
@@ -124,5 +138,5 @@ def cross(
                     solved.append(task.solved(agents[name][i % len(members)], split, counts.dialogues, counts.tries))
             success, passed = pass_rates(np.array(solved))
             row = {"system": name, "user": user, "success": success, "pass_k": passed, "k": counts.tries}
-            rows.append(row | {"pairs": len(solved), "goals": solved[0].shape[1]})
+            rows.append(row | {"pairs": len(solved), "goals": solved[0].shape[1], "protocol": game.protocol.name})
     return rows

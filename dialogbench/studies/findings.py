@@ -21,7 +21,7 @@ from dialogbench.core.errors import DialogbenchError, choose, located, unknown
 from dialogbench.core.registry import TASKS
 from dialogbench.runs.run import Run, latest_result
 from dialogbench.runs.task import Evaluation
-from dialogbench.studies.arms import differing, read_arms, read_seeds, recipe
+from dialogbench.studies.arms import Arm, common_protocol, differing, read_arms, read_seeds, recipe
 from dialogbench.studies.sweep import SweepSettings, Trial, foreseen, plan_trials, train_missing
 from dialogbench.tasks.evaluate import evaluate
 
@@ -95,18 +95,29 @@ def _test(run: Run, test_on: Mapping[str, Any]) -> Evaluation:
     return Evaluation(latest_result(run), run.dialogues)
 
 
+def _one_protocol(arms: Mapping[str, Arm], trials: Sequence[Trial]) -> tuple[dict[str, str], list[str]]:
+    """As `common_protocol`, for all kinds of arm."""
+    own = [(trial.arm, trial.plan.settings.get("protocol")) for trial in trials]
+    own += [(name, arm[0].settings.get("protocol")) for name, arm in arms.items() if isinstance(arm, list)]
+    finished = [(name, arm.summary.get("protocol")) for name, arm in arms.items() if isinstance(arm, Evaluation)]
+    return common_protocol(own, finished)
+
+
 def contenders(
     arms: Any, seeds: Any, settings: Mapping[str, Any], sweep: SweepSettings, test_on: Mapping[str, Any]
 ) -> tuple[dict[str, Contender], list[str]]:
-    """Train what must be trained, choose, and test. Also returns notes on what was left out."""
+    """Train what must be trained, choose, and test. Also returns notes on what was left out or tested anew."""
     read, notes = read_arms(arms)
     fresh = {name: {**settings, **arm} for name, arm in read.items() if isinstance(arm, dict)}
     if not fresh and (unused := [*settings, *["seeds"] * (seeds is not None)]):
         raise DialogbenchError(f"No arm is to be trained, so {unused[0]} has no use. To test anew, use `test_on`.")
     seeds = read_seeds((0, 1, 2) if seeds is None else seeds)
     trials = plan_trials(fresh, seeds, sweep)
+    common, moved = ({}, []) if "protocol" in test_on else _one_protocol(read, trials)
     if not test_on:
-        one_fingerprint(list(foreseen(trials).items()))
+        for protocol in {trial.plan.settings.get("protocol") for trial in trials} if common else [None]:
+            alike = [trial for trial in trials if protocol in (None, trial.plan.settings.get("protocol"))]
+            one_fingerprint(list(foreseen(alike).items()))
     elif trials:
         with located("test_on"):
             own = trials[0].plan.task.Settings
@@ -130,9 +141,13 @@ def contenders(
                 continue
             ours = [trial for trial in trials if trial.arm == name]
             runs, grid = (arm, []) if isinstance(arm, list) else _chosen(ours, len(seeds), test_on)
-            found[name] = Contender(runs, [_test(run, test_on) for run in runs], grid)
+            retests = [
+                {**test_on, **common} if common and common["protocol"] != run.settings["protocol"] else test_on
+                for run in runs
+            ]
+            found[name] = Contender(runs, list(map(_test, runs, retests)), grid)
     one_fingerprint([(name, test.summary) for name, each in found.items() for test in each.tests])
-    return found, notes
+    return found, notes + moved
 
 # %% ../../nbs/studies/04_findings.ipynb #671a6f84
 _AIDS = {"mask": r"mask", "reward": r"reward|_cost$", "budget": r"^(|clone_|pretrain_)steps$|^init$|^grid points$"}

@@ -6,8 +6,9 @@
 __all__ = ['Crossplay', 'crossplay']
 
 # %% ../../nbs/views/11_crossplay.ipynb #4731c8e0
+import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from dialogbench.core.files import PathLike
-from dialogbench.studies.crossplay import CrossSettings, cross, read_systems, read_users
+from dialogbench.studies.crossplay import CrossSettings, cross, one_protocol, read_systems, read_users
 from dialogbench.views.compare import label
 from dialogbench.views.style import Plot, plain
 from dialogbench.views.tables import Table, markdown, report_folder, to_csv, write_report
@@ -47,7 +48,8 @@ def _heat_map(rows: Sequence[dict[str, Any]]) -> Plot:
 def cross_table(rows: Sequence[dict[str, Any]]) -> Table:
     """Both figures of each cell."""
     (systems, users), cells = _axes_of(rows), iter(f"{row['success']:.3f} / {row['pass_k']:.3f}" for row in rows)
-    about = f"Success / pass^{rows[0]['k']} of each system with each user, on {rows[0]['goals']:,} goals."
+    about = f"Success / pass^{rows[0]['k']} of each system with each user, on {rows[0]['goals']:,} goals"
+    about += f", under {rows[0]['protocol']}."
     return Table("Cross-play", about, ["system", *users], [[name, *(next(cells) for _ in users)] for name in systems])
 
 # %% ../../nbs/views/11_crossplay.ipynb #d41bfc44
@@ -58,12 +60,14 @@ class Crossplay:
     rows: list[dict[str, Any]]
     """One for each system and user."""
     figure: Figure
+    flags: list[str] = field(default_factory=list)
+    """A sentence for each way in which the systems are not on equal terms."""
 
     def _repr_png_(self) -> bytes | None:
         return self.figure._repr_png_() if isinstance(self.figure, Plot) else None
 
     def __repr__(self) -> str:
-        return cross_table(self.rows).as_markdown()
+        return "\n\n".join([cross_table(self.rows).as_markdown(), *self.flags])
 
 
 def crossplay(
@@ -84,11 +88,15 @@ def crossplay(
     """
     counts = CrossSettings.parse({"tries": tries, "dialogues": dialogues})
     folder, entered = None if out_dir is None else report_folder(str(Path(out_dir))), read_systems(systems)
-    given = {name: value for name, value in settings.items() if value is not None}
-    rows = cross(entered, read_users(users, entered), split, counts, given)
+    given, flags = one_protocol(entered, {name: value for name, value in settings.items() if value is not None})
+    for flag in flags:
+        warnings.warn(flag, stacklevel=2)
+    rows = cross(entered, read_users(users, entered, given), split, counts, given)
     figure, both = _heat_map(rows), cross_table(rows)
     if folder:
-        report = "\n\n".join(["# Cross-play", markdown(both.about), both.as_markdown(), "![heat map](crossplay.png)\n"])
+        report = "\n\n".join(
+            ["# Cross-play", *map(markdown, [both.about, *flags]), both.as_markdown(), "![heat map](crossplay.png)\n"]
+        )
         texts = {"crossplay.md": report, "crossplay.csv": to_csv(rows), "crossplay.tex": both.as_latex()}
         write_report(folder, texts, {"crossplay": figure})
-    return Crossplay(rows, figure)
+    return Crossplay(rows, figure, flags)

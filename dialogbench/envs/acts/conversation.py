@@ -22,15 +22,15 @@ from dialogbench.envs.acts.engine.records import Packed, Record
 from dialogbench.envs.acts.engine.turn import AGENDA, NOBODY, OUTSIDE, Batch
 from dialogbench.envs.acts.env import Dialogues, LearnedUser
 from dialogbench.envs.acts.game import Game
-from dialogbench.envs.acts.protocols import STRICT, ActSettings
+from dialogbench.envs.acts.protocols import PROTOCOLS, ActSettings
 from dialogbench.envs.acts.recording import Recorder, System, slot_values, spelt
 from dialogbench.envs.acts.scoring.verdict import verdict
 
 # %% ../../../nbs/envs/acts/09_conversation.ipynb #912e0e57
 @cache
-def town() -> Game:
+def town(protocol: str = "grounded") -> Game:
     """The built-in world."""
-    return Game(read_folder(TOWN, "town"), STRICT)
+    return Game(read_folder(TOWN, "town"), PROTOCOLS[protocol])
 
 
 class Conversation:
@@ -52,7 +52,9 @@ class Conversation:
     @classmethod
     def about(cls, goal: Goal, **settings: Any) -> Self:
         """A conversation in `town` that the simulated user has opened."""
-        talk = cls(town(), ActSettings.parse(settings), checked_goal(town().world, goal))
+        chosen = ActSettings.parse(settings)
+        game = town(chosen.rules().name)
+        talk = cls(game, chosen, checked_goal(game.world, goal))
         talk.user_moves()
         return talk
 

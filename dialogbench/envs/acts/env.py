@@ -14,9 +14,9 @@ import numpy as np
 from dialogbench.core.errors import DialogbenchError, choose
 from dialogbench.core.interfaces import Array, Step
 from dialogbench.data.acts.world import Act, Goal
+from dialogbench.envs.acts.engine.cheats import SYSTEMS
 from dialogbench.envs.acts.engine.packing import pack_act
 from dialogbench.envs.acts.engine.records import DIALOGUE, MAX_ACTS, OUTCOME, WORK, Packed, Record
-from dialogbench.envs.acts.engine.systems import SYSTEMS
 from dialogbench.envs.acts.engine.turn import (
     AGENDA,
     BITS,

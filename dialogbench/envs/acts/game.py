@@ -22,13 +22,13 @@ from dialogbench.envs.acts.engine.packing import Layout, Lexicon, pack_goals
 from dialogbench.envs.acts.engine.records import RANKS, RULES, Record
 from dialogbench.envs.acts.engine.user_turn import user_layout
 from dialogbench.envs.acts.goals import sample_goal, solvable
-from dialogbench.envs.acts.protocols import PROFILES, REWARDS, ActSettings, Protocol
+from dialogbench.envs.acts.protocols import PROFILES, REWARDS, SWITCHES, ActSettings, Protocol
 
 # %% ../../../nbs/envs/acts/06_game.ipynb #b1443850
 def _lay_out_observation(layout: Layout) -> tuple[str, ...]:
     """Give each slot and domain its places in the observation, and return their names."""
     names = [f"user:{entry.name}" for entry in layout.user] + [f"system:{entry.name}" for entry in layout.system]
-    strict, domains = not layout.protocol.quirks, layout.world.domains
+    extended, domains = not layout.protocol.published_layout, layout.world.domains
 
     def place(*labels: str) -> int:
         names.extend(labels)
@@ -38,19 +38,19 @@ def _lay_out_observation(layout: Layout) -> tuple[str, ...]:
         for info, (domain, slot) in zip(layout.slots, layout.pairs, strict=True):
             info[field] = place(f"{prefix}:{domain.name}.{slot.name}") if shown(info) else -1
 
-    place_slots("filled_bit", "filled", lambda slot: slot.search or (strict and slot.book))
+    place_slots("filled_bit", "filled", lambda slot: slot.search or (extended and slot.book))
     for info, domain in zip(layout.domains, domains, strict=False):
         flag = place(f"booked:{domain.name}") if info.venue else -1
-        info.booked_bit = flag if strict else -1
+        info.booked_bit = flag if extended else -1
     for info, domain in zip(layout.domains, domains, strict=False):
         counts = [f"matches:{domain.name}={count}{'+' * (count == RANKS)}" for count in range(RANKS + 1)]
-        info.count_bit = place(*counts) if (domain.size and domain.having("search") if strict else info.venue) else -1
-    place_slots("open_bit", "requested", lambda slot: strict and slot.request)
+        info.count_bit = place(*counts) if (domain.size and domain.having("search") if extended else info.venue) else -1
+    place_slots("open_bit", "requested", lambda slot: extended and slot.request)
     place_slots("affirmed_bit", "affirmed", lambda slot: slot.book and layout.domains[slot.domain].confirms)
-    place_slots("sure_bit", "confidence", lambda slot: strict and (slot.search or slot.book))
+    place_slots("sure_bit", "confidence", lambda slot: extended and (slot.search or slot.book))
     for info, domain in zip(layout.domains, domains, strict=False):
-        info.topic_bit = place(f"topic:{domain.name}") if strict else -1
-    place("turn" if strict else "terminal")
+        info.topic_bit = place(f"topic:{domain.name}") if extended else -1
+    place("turn" if extended else "terminal")
     return tuple(names)
 
 # %% ../../../nbs/envs/acts/06_game.ipynb #f6d84423
@@ -61,7 +61,7 @@ def _masks(layout: Layout) -> Array:
         topical = np.array(
             [e.domain in (domain.label, GENERAL) or (e.domain == BOOKING and info.venue) for e in layout.system]
         )
-        if layout.protocol.quirks:
+        if layout.protocol.published_layout:
             rows += [topical.tolist()] * 2
             continue
         topical &= [e.domain != BOOKING or e.slot in ("none", "Ref", *domain.by_label) for e in layout.system]
@@ -77,8 +77,8 @@ class Game:
     """A world, packed for one protocol."""
 
     def __init__(self, world: World, protocol: Protocol) -> None:
-        if protocol.quirks and not world.system_acts:
-            raise DialogbenchError("Protocol convlab2 is for task multiwoz only. Use protocol strict.")
+        if protocol.published_layout and not world.system_acts:
+            raise DialogbenchError("Protocol convlab2 is for task multiwoz only. Leave `protocol` out.")
         self.world, self.protocol, self.layout = world, protocol, Layout(world, protocol)
         actions = tuple(entry.name for entry in self.layout.system)
         self.spec = Spec(_lay_out_observation(self.layout), actions, byte_valued=True)
@@ -89,8 +89,8 @@ class Game:
 
     @cached_property
     def _user_layout(self) -> tuple[Spec, Array]:
-        if self.protocol.quirks:
-            raise DialogbenchError("Protocol convlab2 has one user, which cannot be learned. Use protocol strict.")
+        if self.protocol.published_layout:
+            raise DialogbenchError("Protocol convlab2 has one user, which cannot be learned. Leave `protocol` out.")
         return user_layout(self.layout)
 
     @property
@@ -106,26 +106,29 @@ class Game:
     def rules(self, settings: ActSettings) -> Record:
         """The engine's switches."""
         rules, domains = np.zeros(1, RULES)[0], len(self.world.domains)
-        rules.quirks, rules.acts_heard = self.protocol.quirks, self.protocol.acts_heard
+        for switch in SWITCHES:
+            rules[switch] = getattr(self.protocol, switch)
+        rules.acts_heard, rules.profiles = self.protocol.acts_heard, len(self.protocol.profiles)
         rules.domains, rules.booking, rules.general, rules.slots = domains, domains, domains + 1, len(self.layout.pairs)
         rules.profile = -1 if settings.user == "mixed" else list(PROFILES).index(settings.profile)
         rules.noise, rules.confirm_below = settings.noise, settings.confirm_below
+        rules.progress_reward = settings.progress_reward
         rules.reward, rules.act_cost, rules.fact_cost = (
             REWARDS.index(settings.reward),
             settings.act_cost,
             settings.fact_cost,
         )
         rules.system_bits = len(self.layout.user)
-        rules.turn_bit = -1 if self.protocol.quirks else self.spec.observations - 1
+        rules.turn_bit = -1 if self.protocol.published_layout else self.spec.observations - 1
         return rules
 
     def is_sampled(self, split: str) -> bool:
         """Whether a split's goals are drawn, rather than the corpus's own."""
-        return self.protocol.quirks or split not in self.world.goals
+        return self.protocol.samples_goals or split not in self.world.goals
 
     @cached_property
     def _sampler(self) -> Callable[[random.Random], Goal]:
-        if self.protocol.quirks:
+        if self.protocol.samples_goals:
             return GoalSampler(self.tables, self.world.published_goals())
         return partial(sample_goal, self.tables)
 

@@ -42,10 +42,13 @@ def implied(world: World, goal: Goal, name: str) -> dict[str, str]:
     return {end: place for end, place in zip(ends, named, strict=False) if rides and end not in goal[name]["info"]}
 
 # %% ../../../nbs/envs/acts/03_goals.ipynb #c42add70
-def _bound(slot: Slot, cell: str) -> str:
-    """A constraint that `cell` meets. People ask for round times."""
-    time = minutes(cell) if slot.direction else None
-    return cell if time is None else clock(time // 15 * 15 if slot.direction > 0 else -(-time // 15) * 15)
+def _bound(table: Table, slot: Slot, row: int) -> str:
+    """A constraint that a row meets. People ask for round times."""
+    cell = table.cell(row, slot.name)
+    if (time := minutes(cell) if slot.direction else None) is None:
+        return cell
+    time += table.delay(row, slot.name)
+    return clock(time // 15 * 15 if slot.direction > 0 else -(-time // 15) * 15)
 
 
 def _constraints(table: Table, rng: random.Random) -> dict[str, str]:
@@ -58,15 +61,15 @@ def _constraints(table: Table, rng: random.Random) -> dict[str, str]:
     else:
         most = min(4, len(others))
         chosen = rng.sample(others, max(rng.randint(1, most), rng.randint(1, most)))
-    return {slot.name: _bound(slot, table.cell(row, slot.name)) for slot in chosen}
+    return {slot.name: _bound(table, slot, row) for slot in chosen}
 
 
 def _false_start(table: Table, info: dict[str, str], rng: random.Random) -> dict[str, str]:
     for _ in range(10 if info else 0):
         slot = table.domain.by_name[rng.choice(list(info))]
-        cell = table.cell(rng.randrange(table.domain.size), slot.name)
-        tried = info | {slot.name: _bound(slot, cell)}
-        if fold(cell) != UNKNOWN and not table.any_match(tried.items()):
+        row = rng.randrange(table.domain.size)
+        tried = info | {slot.name: _bound(table, slot, row)}
+        if fold(table.cell(row, slot.name)) != UNKNOWN and not table.any_match(tried.items()):
             return tried
     return {}
 

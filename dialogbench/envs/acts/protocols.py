@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../../../nbs/envs/acts/00_protocols.ipynb #cb98f6fd
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -22,15 +22,84 @@ class Protocol:
 
     name: str
     version: int
-    quirks: bool
-    """Whether user, tracker, observation and scorer behave as ConvLab-2's do, oddities included."""
-    acts_heard: int
+    acts_heard: int = 8
     """How many acts of a reply the user takes in. Eight cover 99% of the human replies in MultiWOZ."""
+    profiles: tuple[str, ...] = ("standard", "terse", "talkative", "impatient", "fickle")
+    """The kinds of user that may play. They are the first of `PROFILES`, in order."""
+    allows_noise: bool = True
+    """The system can mishear the user."""
+    refuses_bookings: bool = True
+    """A booking with the goal's `fail_book` detail is refused."""
+
+    published_layout: bool = False
+    """Acts, observations and masks are ConvLab-2's, and so are its limits on who can say which slot."""
+    loose_values: bool = False
+    """Values snap to the table's by substring, and a cell that cannot be read meets any constraint."""
+    fills_blanks: bool = False
+    """An act with nothing to say says `none`, and `Booking` stands for the last venue rather than the topic."""
+    credulous_user: bool = False
+    """The user believes any refusal or claim of a booking, and keeps an answer whatever it learns later."""
+    judges_form: bool = False
+    """An answer needs the right form and a likeness to the truth. Booking details and unwanted bookings are ignored."""
+    samples_goals: bool = False
+    """Goals come from ConvLab-2's sampler, and are played whether or not they can be met."""
+    chatty_scripts: bool = False
+    """`rule` volunteers facts at random, as ConvLab-2's does, and `dump` keeps to the domain under discussion."""
+
+    audits_replies: bool = False
+    """Success also needs a named entity, no false statement, and few facts that nobody asked for."""
+    user_asks_first: bool = False
+    """The user prompts for a name before it asks or books, and takes no fact as an answer until it has asked."""
+    user_insists: bool = False
+    """The user asks one question at a time, and repeats it until the answer comes with at most one unasked fact."""
+    omits_blanks: bool = False
+    """A chosen act that has no value, or that speaks of a match that the reply does not name, is not said."""
+    opaque_references: bool = False
+    """A reference is a code that reveals no row, and transcripts record what was booked."""
+    sure_denials_clear: bool = False
+    """Under noise, a no that is heard with more confidence than the value clears the value."""
+    overnight_arrivals: bool = False
+    """An arrival that is earlier on the clock than its departure is on the next day."""
+    scripts_offer: bool = False
+    """`rule` asks what the user has left out, names its offer, and serves every domain of a turn."""
 
 
-STRICT = Protocol("strict", 1, quirks=False, acts_heard=8)
-CONVLAB2 = Protocol("convlab2", 1, quirks=True, acts_heard=256)
-PROTOCOLS = {protocol.name: protocol for protocol in (STRICT, CONVLAB2)}
+SWITCHES = tuple(field.name for field in fields(Protocol) if field.type is bool)
+
+# %% ../../../nbs/envs/acts/00_protocols.ipynb #2c33d333
+STRICT = Protocol("strict", 1)
+GROUNDED = replace(
+    STRICT,
+    name="grounded",
+    profiles=(*STRICT.profiles, "reticent"),
+    audits_replies=True,
+    user_asks_first=True,
+    user_insists=True,
+    omits_blanks=True,
+    opaque_references=True,
+    sure_denials_clear=True,
+    overnight_arrivals=True,
+    scripts_offer=True,
+)
+CONVLAB2 = replace(
+    STRICT,
+    name="convlab2",
+    acts_heard=256,
+    profiles=("standard",),
+    allows_noise=False,
+    refuses_bookings=False,
+    published_layout=True,
+    loose_values=True,
+    fills_blanks=True,
+    credulous_user=True,
+    judges_form=True,
+    samples_goals=True,
+    chatty_scripts=True,
+)
+PROTOCOLS = {protocol.name: protocol for protocol in (GROUNDED, STRICT, CONVLAB2)}
+
+UNASKED_IN_AN_ANSWER, UNASKED_IN_A_DOMAIN = 2, 7
+"""Where replies are audited: the most facts that nobody asked for, in a reply to a question and in a whole domain."""
 
 # %% ../../../nbs/envs/acts/00_protocols.ipynb #bff63eed
 class Profile(NamedTuple):
@@ -50,6 +119,8 @@ class Profile(NamedTuple):
     """It goes on from its constraints to its requests or booking in the same turn."""
     fickle: bool = False
     """In each domain it once changes a constraint, or asks for an alternative."""
+    reticent: bool = False
+    """It opens with one constraint, and gives the others only when it is asked or contradicted, two at a time."""
 
 
 PROFILES = {
@@ -58,6 +129,7 @@ PROFILES = {
     "talkative": Profile(initiative=10, eager=True),
     "impatient": Profile(turns=15, refusals=1, repeats=2),
     "fickle": Profile(turns=30, fickle=True),
+    "reticent": Profile(turns=30, reticent=True),
 }
 
 # %% ../../../nbs/envs/acts/00_protocols.ipynb #452d51b3
@@ -69,12 +141,14 @@ class ActSettings(Settings):
     """Settings of the tasks that are played in dialogue acts."""
 
     data: str | None = setting(None, "The folder to read. MultiWOZ and SGD are downloaded if this is left out.")
-    protocol: Literal["strict", "convlab2"] = setting("strict", "The rules; `convlab2` is for MultiWOZ only.")
+    protocol: Literal["grounded", "strict", "convlab2"] = setting(
+        "grounded", "The rules. A stored run keeps its own, and `convlab2` is for MultiWOZ only."
+    )
     services: str | None = setting(None, "For `sgd`: the services to use, with commas between. By default, eight.")
     user: str = setting(
         "standard",
-        "A profile (`standard`, `terse`, `talkative`, `impatient` or `fickle`), `mixed` to draw one for each dialogue, "
-        "or the folder of a run that learned a user.",
+        "A profile (`standard`, `terse`, `talkative`, `impatient`, `fickle` or `reticent`), `mixed` to draw one for "
+        "each dialogue, or the folder of a run that learned a user.",
     )
     noise: float = setting(0.0, "The chance that a user act is misheard.", ge=0, le=1)
     mask: bool = setting(True, "Allow only acts that fit what the system has heard.")
@@ -82,7 +156,15 @@ class ActSettings(Settings):
         "success", "`success` pays 1, once, less the costs below. The others are ConvLab-2's two rewards."
     )
     act_cost: float = setting(0.01, "The cost of each act. An empty reply counts as one.", ge=0)
-    fact_cost: float = setting(0.1, "The cost of each false positive.", ge=0)
+    fact_cost: float = setting(
+        0.1,
+        "The cost of each false positive. Under `grounded`, of each unasked fact and empty reply; a false statement "
+        "costs five times as much.",
+        ge=0,
+    )
+    progress_reward: float = setting(
+        0.0, "Paid once for each of the goal's questions that is answered, and each of its bookings that is made.", ge=0
+    )
     confirm_below: float = setting(0.5, "The rule system confirms values heard with less confidence.", ge=0, le=1)
 
     @field_validator("services", mode="before")
@@ -105,8 +187,10 @@ class ActSettings(Settings):
     def rules(self) -> Protocol:
         """The protocol, if it allows the other settings."""
         protocol = PROTOCOLS[self.protocol]
-        if protocol.quirks and (self.noise or self.user != "standard"):
+        if not protocol.allows_noise and (self.noise or self.user != "standard"):
             raise DialogbenchError(
-                "Protocol convlab2 has one user and no noise. Use protocol strict for `user` and `noise`."
+                f"Protocol {protocol.name} has one user and no noise. Use protocol grounded for `user` and `noise`."
             )
+        if self.user in PROFILES and self.user not in protocol.profiles:
+            raise DialogbenchError(f"Protocol {protocol.name} has no {self.user} user. Use protocol grounded.")
         return protocol

@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../../nbs/envs/acts/08_recording.ipynb #4c348f0f
 from collections.abc import Callable, Iterator, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,8 @@ import numpy as np
 from dialogbench.core.interfaces import Array
 from dialogbench.data.acts.world import Goal, Transcript
 from dialogbench.envs.acts.engine.packing import spell_acts
-from dialogbench.envs.acts.engine.records import SURE, Record
+from dialogbench.envs.acts.engine.records import NO_REF, REF, SURE, Record
+from dialogbench.envs.acts.engine.references import behind_code, spell_code
 from dialogbench.envs.acts.engine.turn import AGENDA
 from dialogbench.envs.acts.env import Dialogues, LearnedUser
 from dialogbench.envs.acts.game import Game
@@ -44,6 +46,24 @@ def slot_values(dialogues: Dialogues, state: Record, field: str) -> dict[str, di
     return found
 
 
+def _ledger(dialogues: Dialogues, state: Record) -> dict[str, list[dict[str, Any]]]:
+    """The transcript's `bookings` and `refusals`."""
+    game, log = dialogues.game, _field(state, "bookings")
+    ledger: dict[str, list[dict[str, Any]]] = {"bookings": [], "refusals": []}
+    for turn, s, value in _field(log, "at")[: _field(log, "n")].tolist():
+        domain, slot = game.layout.pairs[s]
+        if game.layout.slots["kind"][s] == REF:
+            details: dict[str, str] = {}
+            entry = {"domain": domain.name, "turn": turn, "details": details}
+            if value != NO_REF:
+                row = game.tables[domain.name].content(behind_code(state, value)[1])
+                entry |= {"reference": spell_code(value), "row": row}
+            ledger["refusals" if value == NO_REF else "bookings"].append(entry)
+        else:
+            details[slot.name] = dialogues.lexicon.spellings[value]
+    return ledger
+
+
 class Recorder:
     """Writes the transcript of one dialogue."""
 
@@ -58,9 +78,10 @@ class Recorder:
             "usr": spelt(self.dialogues, _field(state, "said")),
         }
         if self.dialogues.settings.noise:
+            digits = 3 if self.dialogues.game.protocol.sure_denials_clear else 2  # three give the tracker's own back
             turn["understood"] = spelt(self.dialogues, state["understood"])
-            turn["confidence"] = (state["confidence"][: len(turn["usr"])] / SURE).round(2).tolist()
-        if self.dialogues.game.protocol.quirks:
+            turn["confidence"] = (state["confidence"][: len(turn["usr"])] / SURE).round(digits).tolist()
+        if self.dialogues.game.protocol.judges_form:
             before, self.answers = self.answers, slot_values(self.dialogues, state, "answer")
             stored = [[name, slot, value] for name, values in self.answers.items() for slot, value in values.items()]
             if changed := [answer for answer in stored if before.get(answer[0], {}).get(answer[1]) != answer[2]]:
@@ -74,17 +95,23 @@ class Recorder:
         dialogue = {
             "id": int(outcome["episode"]),
             "user": self.dialogues.user.label if self.dialogues.user else list(PROFILES)[state["profile"]],
+            "protocol": game.protocol.name,
+            "tables": {name: game.tables[name].mark for name in goal if game.tables[name].domain.size},
             "domains": list(goal),
             "goal": goal,
             "turns": list(self.turns),
         }
         if self.dialogues.settings.noise:
             dialogue["noise"] = self.dialogues.settings.noise
-        if issued := {
-            name: values for name, values in slot_values(self.dialogues, state, "issued").items() if name in goal
-        }:
+        spoken_of = {*goal, *compress(game.world.by_name, state["domains"]["told"] & game.protocol.audits_replies)}
+        issued = slot_values(self.dialogues, state, "issued")
+        if issued := {name: values for name, values in issued.items() if name in spoken_of}:
             dialogue["issued"] = issued
-        if game.protocol.quirks:
+        if game.protocol.opaque_references:
+            dialogue |= _ledger(self.dialogues, state)
+        if game.protocol.audits_replies and outcome["gave_up"]:
+            dialogue["gave_up"] = True
+        if game.protocol.judges_form:
             flags = zip(game.world.by_name, state["domains"]["believes_booked"], strict=False)
             dialogue["user_booked"] = [name for name, booked in flags if booked]
         return dialogue | verdict(game, dialogue)

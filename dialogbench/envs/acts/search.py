@@ -6,14 +6,16 @@
 __all__ = []
 
 # %% ../../../nbs/envs/acts/02_search.ipynb #5b0bceb0
+import re
 from collections.abc import Iterable
 from functools import cached_property
 
 import numpy as np
 
+from dialogbench.core.files import digest
 from dialogbench.core.interfaces import Array
 from dialogbench.data.acts.world import Domain, Goal, World
-from dialogbench.data.values import BLANKS, UNKNOWN, fold, magnitude, tidy
+from dialogbench.data.values import BLANKS, UNKNOWN, fold, magnitude, minutes, tidy
 from dialogbench.envs.acts import quirks
 from dialogbench.envs.acts.protocols import Protocol
 
@@ -62,11 +64,18 @@ def _common(rows: Array, *sets: Array) -> Array:
     return rows
 
 
+def listed_items(cell: str) -> list[str]:
+    """The folded items of a cell such as `English, Polish`; none if it holds one value, as `1,200` does."""
+    items = re.split(r"[,;] ", cell)
+    return [fold(item) for item in items] if items[1:] else []
+
+
 class Table:
     """A domain's rows under one protocol."""
 
     def __init__(self, domain: Domain, protocol: Protocol) -> None:
-        self.domain, self.lenient = domain, protocol.quirks
+        self.domain, self.lenient = domain, protocol.loose_values
+        self.overnight, self.numbered = protocol.overnight_arrivals, not protocol.opaque_references
         self._columns: dict[str, Column] = {}
         self._met: dict[frozenset[tuple[str, str]], bool] = {}
 
@@ -80,6 +89,47 @@ class Table:
         """The true value of a cell: `unknown` if it is `?` or missing."""
         cell = self.domain.columns[slot][row]
         return UNKNOWN if cell in ("", "?") else cell
+
+    def content(self, row: int) -> dict[str, str]:
+        """A row's true values, by slot."""
+        return {slot.name: self.cell(row, slot.name) for slot in self.domain.slots if slot.name in self.domain.columns}
+
+    def bears_out(self, row: int, facts: Iterable[tuple[str, str]]) -> bool:
+        """Whether each (slot, value) is true of a row: it is the cell, or one item of a cell that lists several."""
+        cells = ((fold(value), self.cell(row, slot)) for slot, value in facts)
+        return all(value == fold(cell) or value in listed_items(cell) for value, cell in cells)
+
+    @cached_property
+    def delays(self) -> dict[str, Array]:
+        """For an arrival time, the minutes to add in each row: a day, where it is earlier than the departure."""
+        bounds = {slot.compare: slot.name for slot in self.domain.slots if slot.name in self.domain.columns}
+        if not (self.overnight and {"at or after", "at or before"} <= bounds.keys()):
+            return {}
+        leaves, arrives = (
+            np.array([minutes(tidy(cell)) for cell in column.spellings], float)[column.codes]
+            for column in (self.column(bounds["at or after"]), self.column(bounds["at or before"]))
+        )
+        return {bounds["at or before"]: 24 * 60 * (arrives < leaves)}
+
+    def delay(self, row: int, slot: str) -> int:
+        """One row's part of `delays`."""
+        return int(self.delays[slot][row]) if slot in self.delays else 0
+
+    @cached_property
+    def row_hashes(self) -> Array:
+        """64 bits for each row, from its content alone."""
+        hashes = np.zeros(self.domain.size, np.uint64)
+        for slot in sorted(self.domain.columns.keys() & self.domain.by_name):
+            column = self.column(slot)
+            cells = np.array([int(digest(fold(cell or "?").encode())[:16], 16) for cell in column.spellings], np.uint64)
+            hashes = (hashes ^ (hashes >> np.uint64(29)) ^ cells[column.codes]) * np.uint64(0x9E3779B97F4A7C15)
+        return hashes
+
+    @cached_property
+    def mark(self) -> str:
+        """The number of rows and the sum of their hashes. Their order counts only where references are row numbers."""
+        weights = 2 * np.arange(self.domain.size, dtype=np.uint64) * np.uint64(self.numbered) + np.uint64(1)
+        return f"{self.domain.size}:{int((self.row_hashes * weights).sum()):016x}"
 
     def holds(self, slot: str, value: str) -> bool:
         """Whether some row has this value."""
@@ -97,7 +147,7 @@ class Table:
         """The rows that meet one constraint, which must `constrain`."""
         column, known = self.column(slot), self.domain.by_name.get(slot)
         if known and known.direction:
-            margin = known.direction * (column.places - column.place(value))
+            margin = known.direction * (column.places + self.delays.get(slot, 0) - column.place(value))
             return np.flatnonzero(~(margin < 0) if self.lenient else margin >= 0)
         return column.equal_to("centre" if self.lenient and (slot, value) == ("area", "center") else value)
 

@@ -69,7 +69,7 @@ def _user_entries(domain: Domain) -> Iterator[Entry]:
 def vocabulary(world: World, protocol: Protocol, side: str) -> list[Entry]:
     """The entries of the `system` or the `user`."""
     published = [_parsed(name) for name in (world.system_acts if side == "system" else world.user_acts)]
-    if protocol.quirks:
+    if protocol.published_layout:
         return published
     needed = _system_entries if side == "system" else _user_entries
     return published + sorted({entry for domain in world.domains for entry in needed(domain)} - set(published))

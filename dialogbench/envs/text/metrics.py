@@ -15,13 +15,21 @@ from dialogbench.data.text.files import log_entry
 from dialogbench.data.text.spans import placeholders
 from dialogbench.envs.text.game import TextGame
 from dialogbench.envs.text.play import FAULTS, REASONS, Talk
-from dialogbench.envs.text.scoring import JUDGES, Verdict
+from dialogbench.envs.text.scoring import JUDGES, MOST_UNASKED, Verdict
 from dialogbench.envs.text.standard import standard
 
 
 def _failure(verdict: Verdict, talk: Talk) -> dict[str, Any] | None:
     if verdict.success:
         return None
+    if verdict.wordy is not None:
+        text = f"More than {MOST_UNASKED} placeholders were given that nobody asked for."
+        return {
+            "cause": "not to the point",
+            "domain": talk.log[verdict.wordy].domain,
+            "turn": verdict.wordy,
+            "text": text,
+        }
     if verdict.unfit:
         domain, cause, text = verdict.unfit[0], "no fitting offer", "No entity that meets the goal was on offer."
     else:
@@ -37,6 +45,7 @@ def judged(game: TextGame, talk: Talk, protocol: str) -> dict[str, Any]:
     verdicts = {name: judge(game, talk.goal, talk.log) for name, judge in judges.items()}
     record: dict[str, Any] = {
         "dialog_id": talk.id,
+        "protocol": protocol,
         "goal": talk.goal,
         "terminate_reason": talk.reason,
         "final_goal_state": talk.state,

@@ -62,11 +62,12 @@ def predicted_talks(
     return talks, {"split": split, "short_dialogues": short, "notes": notes}
 
 
-def saved_talks(formats: Formats, path: Path) -> list[Talk]:
-    """The dialogues in a file of results."""
+def saved_talks(formats: Formats, path: Path) -> list[tuple[Talk, Any]]:
+    """The dialogues in a file of results, each with the protocol that it records, if any."""
 
-    def read(record: Any) -> Talk:
+    def read(record: Any) -> tuple[Talk, Any]:
         name, goal, log = read_result(formats, record)
-        return Talk(name, goal, goal_states(goal, log)[-1], None, list(log), reason_of(record.get("terminate_reason")))
+        reason = reason_of(record.get("terminate_reason"))
+        return Talk(name, goal, goal_states(goal, log)[-1], None, list(log), reason), record.get("protocol")
 
     return read_records(path, read)

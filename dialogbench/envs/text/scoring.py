@@ -6,7 +6,8 @@
 __all__ = []
 
 # %% ../../../nbs/envs/text/06_scoring.ipynb #ad64466a
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from dialogbench.data.acts.world import Goal
@@ -24,6 +25,8 @@ class Verdict(NamedTuple):
     """Domains."""
     untold: list[tuple[str, str]]
     """Domains and slots."""
+    wordy: int | None = None
+    """The exchange in which the system passed the cap on unasked placeholders."""
 
     @property
     def inform(self) -> bool:
@@ -32,8 +35,8 @@ class Verdict(NamedTuple):
 
     @property
     def success(self) -> bool:
-        """Whether, besides, everything required was told."""
-        return not self.unfit and not self.untold
+        """Whether, besides, everything required was told, and not too much else."""
+        return not self.unfit and not self.untold and self.wordy is None
 
 
 def untold(goal: Goal, told: set[tuple[str, str]]) -> list[tuple[str, str]]:
@@ -77,11 +80,16 @@ def legacy(game: TextGame, goal: Goal, log: Sequence[Exchange]) -> Verdict:
     return Verdict([domain for domain, offer in offers.items() if not fits(domain, offer)], untold(goal, told))
 
 
+def _domain_of(turn: Exchange) -> str:
+    """The first in the system's acts, or else the one whose belief changed last."""
+    return next(iter(named_domains(turn.sys_act)), turn.domain)
+
+
 def strict(game: TextGame, goal: Goal, log: Sequence[Exchange]) -> Verdict:
-    """A turn's domain is the first in the system's acts, or else the one whose belief changed last."""
+    """The same rules, repaired."""
     offers, told = dict[str, set[str]](), set[tuple[str, str]]()
     for turn in log:
-        if (domain := next(iter(named_domains(turn.sys_act)), turn.domain)) not in goal:
+        if (domain := _domain_of(turn)) not in goal:
             continue
         said, values = set(placeholders(turn.sys)), turn.belief.get(domain, {})
         if game.database.entity.get(domain) in said:
@@ -99,5 +107,26 @@ def strict(game: TextGame, goal: Goal, log: Sequence[Exchange]) -> Verdict:
         [domain for domain in goal if domain in game.database.entity and not fits(domain)], untold(goal, told)
     )
 
+# %% ../../../nbs/envs/text/06_scoring.ipynb #cee3896e
+MOST_UNASKED = 4
 
-JUDGES = {"legacy": legacy, "strict": strict}
+
+def unasked(game: TextGame, log: Sequence[Exchange]) -> Iterator[int]:
+    """How many placeholders nobody asked for, in each exchange."""
+    asked = set[str]()
+    for turn in log:
+        asked |= {slot for _, intent, slot in turn.user_act if intent == "request"}
+        domain, said = _domain_of(turn), placeholders(turn.sys)
+        booking = turn.belief.get(domain, {}).keys() & set(game.formats.booking.get(domain, ()))
+        free = {*asked, game.database.entity.get(domain), *["reference"] * bool(booking)}
+        yield sum(slot in ("name", *_TOLD) and slot not in free for slot in said)
+        asked -= set(said)
+
+
+def grounded(game: TextGame, goal: Goal, log: Sequence[Exchange]) -> Verdict:
+    """`strict`, and the cap."""
+    over = (number for number, total in enumerate(accumulate(unasked(game, log))) if total > MOST_UNASKED)
+    return strict(game, goal, log)._replace(wordy=next(over, None))
+
+
+JUDGES = {"legacy": legacy, "strict": strict, "grounded": grounded}

@@ -21,8 +21,9 @@ class TextSettings(Settings):
 
     data: str | None = setting(None, "A MultiWOZ folder. By default, the dialogues of `town` put into words.")
     download: bool = setting(False, "Without `data`: download MultiWOZ and use that.")
-    protocol: Literal["strict", "legacy", "standard"] = setting(
-        "strict", "Whose figures are the headline: `strict`, `legacy`, or the leaderboard's `standard` (offline only)."
+    protocol: Literal["grounded", "strict", "legacy", "standard"] = setting(
+        "grounded",
+        "Whose figures are the headline. The leaderboard's `standard` is offline only.",
     )
     mode: Literal["auto", "interactive", "offline"] = setting(
         "auto",

@@ -29,19 +29,21 @@ from dialogbench.data.acts.world import SPLITS, Goal, Transcript, World
 from dialogbench.data.records import read_records
 from dialogbench.envs.acts.conversation import Responder
 from dialogbench.envs.acts.corpus import replay_corpus
-from dialogbench.envs.acts.engine.systems import SYSTEMS
+from dialogbench.envs.acts.engine.cheats import SYSTEMS
 from dialogbench.envs.acts.env import ActEnv, Dialogues, LearnedUser
 from dialogbench.envs.acts.game import Game
 from dialogbench.envs.acts.goals import solvable
 from dialogbench.envs.acts.pairs import AGENDA_USER, BOTH_LEARNED, RULE_SYSTEM, PairEnv
-from dialogbench.envs.acts.protocols import PROFILES, USERS, ActSettings, Protocol
+from dialogbench.envs.acts.protocols import GROUNDED, PROTOCOLS, USERS, ActSettings, Protocol
 from dialogbench.envs.acts.recording import System, play_goals
-from dialogbench.envs.acts.scoring.verdict import figures, summarise, verdict
+from dialogbench.envs.acts.scoring.verdict import figures, summarise
 from dialogbench.envs.acts.vocabulary import composites
 from dialogbench.runs.checkpoint import state_hash
 from dialogbench.runs.run import Run, check_user, weights_of
 from dialogbench.runs.task import Evaluation, Policy, Task, Transitions
 from dialogbench.tasks.acts.convlab2 import check_world, read_policy
+from dialogbench.tasks.acts.rescoring import UNKNOWN_USER, met_by, rescored
+from dialogbench.tasks.saved import under_saved_protocol
 
 # %% ../../../nbs/tasks/acts/00_task.ipynb #865cda71
 class _Source(NamedTuple):
@@ -73,9 +75,14 @@ _SOURCES = {
 
 
 @lru_cache(maxsize=8)
+def _world(name: str, folder: Path, services: tuple[str, ...], stamp: object) -> World:
+    return _SOURCES[name].read(folder, services)
+
+
+@lru_cache(maxsize=12)
 def _game(name: str, folder: Path, protocol: Protocol, services: tuple[str, ...], stamp: object) -> Game:
     with uncollected():
-        return Game(_SOURCES[name].read(folder, services), protocol)
+        return Game(_world(name, folder, services, stamp), protocol)
 
 
 def load_game(name: str, settings: ActSettings) -> Game:
@@ -110,6 +117,11 @@ def learned_user(game: Game, source: str | Run) -> LearnedUser:
             LEARNED + state_hash(weights), run.agent("user", checkpoint=step if step in run.checkpoints else "last")
         )
 
+# %% ../../../nbs/tasks/acts/00_task.ipynb #b6ea1bd1
+_WHEN_AUDITED: dict[str, dict[str, Any]] = {
+    "dqn": {"n_step": 1, "progress_reward": 0.2},
+}
+
 # %% ../../../nbs/tasks/acts/00_task.ipynb #4685580f
 class ActTask(Task):
     """A world, played in dialogue acts."""
@@ -129,8 +141,10 @@ class ActTask(Task):
 
     @classmethod
     def learner_defaults(cls, task: str, algo: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
-        """DQN's own budget is what MultiWOZ needs. A few tables of one's own need less."""
-        return {"steps": 300_000} if algo == "dqn" and task == "custom" else {}
+        """DQN's own budget is what MultiWOZ needs, and a few tables of one's own need less."""
+        protocol = PROTOCOLS[ActSettings.among({"protocol": given.get("protocol", GROUNDED.name)}).protocol]
+        own = {"steps": 300_000} if algo == "dqn" and task == "custom" else {}
+        return own | (_WHEN_AUDITED.get(algo, {}) if protocol.audits_replies else {})
 
     read_weights = staticmethod(read_policy)
 
@@ -146,10 +160,12 @@ class ActTask(Task):
     def pair_env(self, num_envs: int, seed: int, scripted: float = 0.0, split: str = "train") -> PairEnv:
         return PairEnv(self.game, self.settings, self.game.goals(split), num_envs, seed, scripted)
 
-    def _identified(self, summary: dict[str, Any], goals: Sequence[Goal], user: str, noise: float) -> dict[str, Any]:
-        protocol = self.game.protocol
+    def _identified(
+        self, game: Game, summary: dict[str, Any], goals: Sequence[Goal], user: str, noise: float
+    ) -> dict[str, Any]:
+        protocol = game.protocol
         setup = {"protocol": protocol.name, "protocol_version": protocol.version, "user": user, "noise": noise}
-        return summary | self.identify(setup, self.game.world.content_hash, list(goals))
+        return summary | self.identify(setup, game.world.content_hash, list(goals))
 
     def _pairings(self, agent: System) -> dict[str, tuple[System, LearnedUser | None]]:
         if (partner := getattr(agent, "partner", None)) is None:
@@ -178,7 +194,7 @@ class ActTask(Task):
             pool, set_aside = self.game.goals(split, dialogues), self.game.set_aside(split)
         else:
             split, given = "given", self.given_goals(goals)
-            pool = given if self.game.protocol.quirks else solvable(self.game.tables, given)
+            pool = given if self.game.protocol.samples_goals else solvable(self.game.tables, given)
             if not pool:
                 raise DialogbenchError(f"None of the {len(given)} goals can be met by the tables.")
             set_aside = len(given) - len(pool)
@@ -187,7 +203,7 @@ class ActTask(Task):
             _, transcripts = play_goals(self.game, self.settings, system, pool, count, seed, count, user)
             summary = summarise(self.game, transcripts, len(pool)) | {"split": split, "goals_set_aside": set_aside}
             met = user.label if user else self.settings.user, self.settings.noise
-            played[name] = self._identified(summary, [t["goal"] for t in transcripts], *met), transcripts
+            played[name] = self._identified(self.game, summary, [t["goal"] for t in transcripts], *met), transcripts
         summary, transcripts = next(iter(played.values()))
         pairings = {"pairings": {name: both[0] for name, both in played.items()}} if len(played) > 1 else {}
         return Evaluation(summary | pairings, transcripts, self)
@@ -196,7 +212,7 @@ class ActTask(Task):
         self, system: System, user: LearnedUser | None, pool: Sequence[Goal], dialogues: int, samples: int
     ) -> Evaluation:
         outcomes, transcripts = play_goals(self.game, self.settings, system, pool, dialogues, 0, samples, user)
-        columns = {name: outcomes[name] for name in ("success", "tp", "fp", "fn", "acts")}
+        columns = {name: outcomes[name] for name in ("success", "lenient_success", "tp", "fp", "fn", "acts", "empty")}
         columns |= {"turns": outcomes["turn"] + 1, "concise_success": outcomes["success"] & (outcomes["extra"] == 0)}
         return Evaluation(figures(self.game, columns, len(pool)), transcripts)
 
@@ -216,26 +232,18 @@ class ActTask(Task):
         plays = [play_goals(self.game, self.settings, system, pool, count, seed, 0, self.user) for seed in range(tries)]
         return np.array([outcomes["success"] for outcomes, _ in plays])
 
-    def _met_by(self, dialogues: Sequence[Transcript]) -> tuple[str, float]:
-        """The user and the noise that the transcripts themselves record, or else those of the settings."""
-        assumed = self.user.label if self.user else self.settings.user
-        named = [str(dialogue.get("user")) for dialogue in dialogues]
-        users = {user if user in PROFILES or user.startswith((PARTNER, LEARNED)) else assumed for user in named}
-        levels = {str(d.get("noise", self.settings.noise)) for d in dialogues}
-        if len(levels) > 1:
-            raise DialogbenchError(f"The transcripts mix the noise levels {sorted(levels)}. Score each apart.")
-        return users.pop() if len(users) == 1 else "mixed", ActSettings.parse({"noise": levels.pop()}).noise
-
     def score(self, path: Path) -> Evaluation:
-        dialogues = [d | verdict(self.game, d) for d in read_transcripts(path, self.game.world)]
-        summary = summarise(self.game, dialogues, len(dialogues))
-        acts = [act for dialogue in dialogues for turn in dialogue["turns"] for act in turn["sys"] + turn["usr"]]
-        if strays := [act for act in acts if not self.game.layout.knows(act)]:
-            summary["notes"] = [f"{len(strays)} of {len(acts)} acts mean nothing in this world, such as {strays[0]}."]
-            warnings.warn(summary["notes"][0], stacklevel=3)
-        return Evaluation(
-            self._identified(summary, [d["goal"] for d in dialogues], *self._met_by(dialogues)), dialogues, self
+        saved = read_transcripts(path, self.game.world)
+        task, notes = under_saved_protocol(self, path, (dialogue.get("protocol") for dialogue in saved))
+        game, dialogues, more, doubts = rescored(task.game, path, saved)
+        for doubt in doubts:
+            warnings.warn(doubt, stacklevel=3)
+        summary = summarise(game, dialogues, len(dialogues)) | (
+            {"notes": told} if (told := doubts + notes + more) else {}
         )
+        named = self.settings.user if "user" in self.settings.model_fields_set else UNKNOWN_USER
+        met = met_by(dialogues, self.user.label if self.user else named, self.settings.noise)
+        return Evaluation(self._identified(game, summary, [d["goal"] for d in dialogues], *met), dialogues, task)
 
     def _content(self) -> str:
         return self.game.world.hash_as_read

@@ -170,7 +170,8 @@ class Rehearsals(Lessons):
     def _rewards(self, talk: Talk, side: str) -> dict[str, list[float]]:
         learner, wanted, turns = self.learner, self.wanted(side), len(talk.log)
         own = [turn.sys if side == "system" else turn.user for turn in talk.log]
-        judges = [judge for name, judge in JUDGES.items() if learner.settings.rewarded in (name, "both")]
+        rewarded = learner.settings.rewarded
+        judges = [JUDGES[name] for name in (("legacy", "strict") if rewarded == "both" else (rewarded,))]
         won = sum(judge(self.game, talk.goal, talk.log).success for judge in judges) / len(judges)
         rewards = {"success": [won] * turns, "placeholders": [float(len(placeholders(t.sys))) for t in talk.log]}
         if wanted.keys() & {"perplexity", "sentence"}:

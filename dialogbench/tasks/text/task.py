@@ -30,6 +30,7 @@ from dialogbench.envs.text.sides import SCRIPTED, ModelSystem, corpus_user, scri
 from dialogbench.nets.text.pretrained import about_folder
 from dialogbench.runs.agent import find_device, learner_of
 from dialogbench.runs.task import Evaluation, Task
+from dialogbench.tasks.saved import under_saved_protocol
 from dialogbench.tasks.text.casting import fill_in
 from dialogbench.tasks.text.corpora import load_corpus
 from dialogbench.tasks.text.models import Judge, as_system, as_user, from_folder, text_learner
@@ -182,11 +183,13 @@ class TextTask(Task):
             about["notes"].append(
                 "BLEU is against the corpus as delexicalised here, not the leaderboard's MultiWOZ 2.2."
             )
-            return self._judged(talks, CORPUS, about)
-        talks = saved_talks(self.game.formats, path)
-        if self.settings.protocol == "standard" and any(turn.booked is None for talk in talks for turn in talk.log):
-            raise DialogbenchError(f"{path} holds interactive dialogues. Score them under legacy or strict.")
-        return self._judged(talks, "unknown", {})
+            task, notes = under_saved_protocol(self, path, [None])
+            return task._judged(talks, CORPUS, about | {"notes": about["notes"] + notes})
+        saved = saved_talks(self.game.formats, path)
+        talks, (task, notes) = [talk for talk, _ in saved], under_saved_protocol(self, path, (p for _, p in saved))
+        if task.settings.protocol == "standard" and any(turn.booked is None for talk in talks for turn in talk.log):
+            raise DialogbenchError(f"{path} holds interactive dialogues. Score them under grounded, strict or legacy.")
+        return task._judged(talks, "unknown", {"notes": notes} if notes else {})
 
     def _content(self) -> str:
         return self.game.world.hash_as_read

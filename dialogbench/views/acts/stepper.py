@@ -16,7 +16,7 @@ from dialogbench.core.errors import DialogbenchError
 from dialogbench.data.acts.transcripts import checked_dialogue, read_transcripts
 from dialogbench.data.acts.world import Transcript
 from dialogbench.envs.acts.env import LearnedUser
-from dialogbench.envs.acts.protocols import USERS, ActSettings
+from dialogbench.envs.acts.protocols import ActSettings
 from dialogbench.envs.acts.recording import System
 from dialogbench.runs.run import Run
 from dialogbench.tasks.acts.task import ActTask, learned_user
@@ -50,7 +50,7 @@ class Stepper(Panel):
         self.guarded(self.restart)()
 
     def _build_choices(self) -> None:
-        fixed, users = self.game.protocol.quirks, [*USERS, *self.users]
+        fixed, users = not self.game.protocol.allows_noise, [*self.game.protocol.profiles, "mixed", *self.users]
         usual = next((own for own in (LEARNED, f"user of {THIS_RUN}") if own in users), self.settings.user)
         self.system = self.control(widgets.Dropdown, "System", self.restart, "150px", options=list(self.systems))
         self.beside = self.control(widgets.Dropdown, "Beside", self.compare, "150px", options=[NOBODY, *self.systems])

@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../../nbs/views/acts/01_timeline.ipynb #ca59fafc
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import Any, Self
 
 import numpy as np
@@ -17,7 +18,7 @@ from dialogbench.data.acts.world import Act, Goal, Transcript
 from dialogbench.envs.acts.conversation import Conversation
 from dialogbench.envs.acts.env import LearnedUser
 from dialogbench.envs.acts.game import Game
-from dialogbench.envs.acts.protocols import PROFILES, ActSettings
+from dialogbench.envs.acts.protocols import ActSettings
 from dialogbench.envs.acts.recording import System
 from dialogbench.envs.acts.scoring.verdict import verdict
 
@@ -67,7 +68,8 @@ class Timeline:
     moments: list[Moment]
     simulated: bool = True
     """Whether the agenda belongs to the user that spoke."""
-    issued: dict[str, Any] | None = None
+    recorded: dict[str, Any] = field(default_factory=dict)
+    """The saved dialogue that this replays. It knows what was issued and booked, where the replay cannot."""
 
     @classmethod
     def start(
@@ -117,10 +119,17 @@ class Timeline:
     def dialogue(self, index: int) -> Transcript:
         """The transcript and the verdict at a moment."""
         moment = self.moments[index]
-        dialogue = moment.talk.transcript() if moment.talk.turns else {"goal": moment.talk.goal}
-        dialogue |= {"turns": list(moment.turns) or [{"sys": [], "usr": []}]} | (
-            {"issued": self.issued} if self.issued else {}
-        )
+        dialogue: Transcript = moment.talk.transcript() if moment.talk.turns else {"goal": moment.talk.goal}
+        dialogue |= {"turns": list(moment.turns) or [{"sys": [], "usr": []}]}
+        dialogue |= {"issued": issued} if (issued := self.recorded.get("issued")) else {}
+        if not self.simulated and dialogue["turns"] == self.recorded.get("turns"):
+            dialogue = self.recorded
+        elif not self.simulated:
+            pairs = zip(dialogue["turns"], self.recorded.get("turns", ()), strict=False)
+            shared = len(list(takewhile(lambda pair: pair[0]["sys"] == pair[1]["sys"], pairs)))
+            for key in {"bookings", "refusals"} & self.recorded.keys():
+                kept = [entry for entry in self.recorded[key] if entry.get("turn", 0) < shared]
+                dialogue[key] = kept + [entry for entry in dialogue.get(key, ()) if entry["turn"] >= shared]
         return dialogue | verdict(moment.talk.game, dialogue)
 
 # %% ../../../nbs/views/acts/01_timeline.ipynb #c5c9a964
@@ -155,7 +164,7 @@ def replayed(
     title: str, system: System, game: Game, settings: ActSettings, dialogue: Transcript, user: LearnedUser | None = None
 ) -> Timeline:
     """A saved dialogue as a timeline. `system` gives the scores, and plays on in any branch."""
-    if isinstance(profile := dialogue.get("user"), str) and profile in PROFILES and not game.protocol.quirks:
+    if isinstance(profile := dialogue.get("user"), str) and profile in game.protocol.profiles:
         settings, user = settings.model_copy(update={"user": profile}), None
     episode = dialogue["id"] if isinstance(dialogue.get("id"), int) and 0 <= dialogue["id"] < 2**62 else 0
     line = Timeline.start(title, system, game, settings, dialogue["goal"], episode, user)
@@ -165,5 +174,5 @@ def replayed(
         )
         line.simulated = False
         _replay(line, dialogue)
-    line.issued = dialogue.get("issued")
+    line.recorded = dialogue
     return line

@@ -58,7 +58,7 @@ def _goal_rows(game: TextGame, dialogue: Entry, upto: int) -> Iterator[tuple[str
 def _verdict(dialogue: Entry) -> str:
     failure, names = (
         dialogue["failure"],
-        [name for name in ("legacy", "strict", "standard") if f"{name}_success" in dialogue],
+        [name for name in ("grounded", "strict", "legacy", "standard") if f"{name}_success" in dialogue],
     )
     line = f"✗ Failed: {failure['cause']} ({failure['domain']}). {failure['text']}" if failure else "✓ Success."
     rows = [(name, *("✓" if dialogue[f"{name}_{score}"] else "✗" for score in ("inform", "success"))) for name in names]

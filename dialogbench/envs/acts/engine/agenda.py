@@ -60,17 +60,17 @@ def give_up(w: Packed, d: Record) -> None:
 
 @rule
 def fill_agenda(w: Packed, d: Record) -> None:
-    """Stack each domain's constraints in random order, the first domain on top."""
+    """Stack each domain's constraints in random order, the first domain on top. A reticent user stacks one."""
     give_up(w, d)
     for i in range(d.goal_domains - 1, -1, -1):
         domain, count = w.domains[d.order[i]], 0
         for s in range(domain.fields, domain.searched):
-            if d.slots[s].active and (d.slots[s].wanted or d.slots[s].first or not w.rules.quirks):
+            if d.slots[s].active and (d.slots[s].wanted or d.slots[s].first or not w.rules.credulous_user):
                 place = below(d, USER_STREAM, count + 1)
                 w.work.scratch[count] = w.work.scratch[place]
                 w.work.scratch[place] = s
                 count += 1
-        for j in range(count):
+        for j in range(min(count, 1) if HABITS[d.profile].reticent else count):
             _stack(w, d, INFORM, w.work.scratch[j], d.slots[w.work.scratch[j]].active)
         add(d.agenda, INFORM, domain.first + NONE, 0)
 
@@ -117,10 +117,28 @@ def outstanding(d: Record) -> int:
 
 
 @rule
+def _next_question(w: Packed, d: Record, k: int) -> int:
+    """The one that is under way, or the one whose answers the user turns down, or else any that is open."""
+    chosen, seen = -1, 0
+    for s in range(w.domains[k].fields, w.domains[k].end):
+        if is_open(w, d, s):
+            if d.slots[s].requested or (d.domains[k].alternatives and s == d.domains[k].offer):
+                return s
+            seen += 1
+            if below(d, USER_STREAM, seen) == 0:
+                chosen = s
+    return chosen
+
+
+@rule
 def plan(w: Packed, d: Record, k: int) -> None:
     """Push the open requests of domain `k`, or else its booking details, unless they are stacked already."""
     asking = d.domains[k].questions > 0
     if has_stacked(w, d, k, REQUEST if asking else INFORM, not asking):
+        return
+    if asking and w.rules.user_insists and not HABITS[d.profile].eager:
+        s = _next_question(w, d, k)
+        push(w, d, REQUEST, s, w.slots[s].ask)
         return
     for i in range(d.goal.n):
         item = d.goal.at[i]
@@ -132,10 +150,12 @@ def plan(w: Packed, d: Record, k: int) -> None:
 
 # %% ../../../../nbs/envs/acts/engine/05_agenda.ipynb #40144a0f
 @rule
-def _limit(w: Packed, d: Record, details: bool) -> int:
+def _limit(w: Packed, d: Record, intent: int, details: bool) -> int:
     habits = HABITS[d.profile]
     if details:
         return min(int(d.pushes) if d.pushes else 10, int(habits.most_acts))
+    if habits.reticent and intent == INFORM:
+        return 2
     indifferent = True
     for i in range(max(0, d.agenda.n - d.pushes), d.agenda.n):
         item = d.agenda.at[i]
@@ -148,21 +168,21 @@ def _limit(w: Packed, d: Record, details: bool) -> int:
 @rule
 def pop_turn(w: Packed, d: Record) -> None:
     """Move one run of items from the agenda to what the user says."""
-    spoken = d.said.n
+    spoken, waits = d.said.n, w.rules.user_asks_first and not HABITS[d.profile].eager
     while d.said.n == spoken:
         top = d.agenda.at[d.agenda.n - 1]
         intent, k = int(top.intent), int(w.slots[top.slot].domain)
         details = intent == INFORM and w.slots[top.slot].detail
-        limit = _limit(w, d, details)
+        limit = _limit(w, d, intent, details)
         if limit == 1 and HABITS[d.profile].most_acts == 1 and w.slots[top.slot].kind == NONE:
             limit = 2  # naming the domain is not the terse user's one act
         for _ in range(min(limit, d.agenda.n)):
             item = d.agenda.at[d.agenda.n - 1]
             slot = w.slots[item.slot]
-            if item.intent != intent or slot.domain != k or (details and not slot.detail):
+            if item.intent != intent or slot.domain != k or ((details or waits) and details != slot.detail):
                 break
             if slot.user_says:
                 add(d.said, item.intent, item.slot, item.value)
             d.agenda.n -= 1
-        if k < w.rules.domains and (w.domains[k].venue or w.domains[k].journey or not w.rules.quirks):
+        if k < w.rules.domains and (w.domains[k].venue or w.domains[k].journey or not w.rules.credulous_user):
             d.focus = k

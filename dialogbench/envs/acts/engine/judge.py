@@ -9,101 +9,19 @@ __all__ = []
 from dialogbench.envs.acts.engine.agenda import outstanding
 from dialogbench.envs.acts.engine.compiling import rule
 from dialogbench.envs.acts.engine.lexicaliser import in_domain
-from dialogbench.envs.acts.engine.lookup import cell, load_query, next_match, row_meets, satisfies
-from dialogbench.envs.acts.engine.records import (
-    BOOK,
-    FIELD,
-    INFORM,
-    NOBOOK,
-    NONE,
-    OFFERBOOKED,
-    REF,
-    Packed,
-    Record,
-    remove,
-)
-from dialogbench.envs.acts.engine.tracker import ready_to_book
+from dialogbench.envs.acts.engine.lookup import WANTED, cell, load_query, next_match, row_meets, same, satisfies, scan
+from dialogbench.envs.acts.engine.records import BOOK, FIELD, REQUEST, Packed, Record, add
+from dialogbench.envs.acts.engine.statements import audit_reply, fits_pinned
 
 # %% ../../../../nbs/envs/acts/engine/07_judge.ipynb #d949f050
 @rule
-def _booked_domain(w: Packed, d: Record, i: int) -> int:
-    """The domain in which act `i` of the reply books, or -1."""
-    act = d.reply.at[i]
-    if w.slots[act.slot].kind != REF or not (act.intent == BOOK or act.intent == OFFERBOOKED or act.intent == INFORM):
-        return -1
-    k = int(w.slots[act.slot].domain)
-    if w.rules.quirks:
-        accepted = act.intent == BOOK if k == w.rules.booking else act.intent != BOOK and w.domains[k].journey
-        k = -1 if not accepted else int(d.current) if k == w.rules.booking else k
-    elif k == w.rules.booking:
-        k = int(d.topic)
-    if k >= 0 and w.domains[k].confirms and not ready_to_book(w, d, k):
-        return -1
-    return k if k >= 0 and w.domains[k].bookable and 0 <= act.value < w.domains[k].rows else -1
-
-
-@rule
-def _detail(w: Packed, d: Record, s: int) -> int:
-    """The value of booking detail `s` in a booking made now."""
-    value = int(d.slots[s].belief)
-    for i in range(min(d.reply.n, w.rules.acts_heard)):
-        act = d.reply.at[i]
-        confirms = act.intent == BOOK or act.intent == OFFERBOOKED
-        if confirms and in_domain(w, act.slot, d.topic) == s and w.terms[act.value].fact:
-            value = int(act.value)
-    return value
-
-
-@rule
-def _is_refused(w: Packed, d: Record, k: int) -> bool:
-    for s in range(w.domains[k].details, w.domains[k].end):
-        if d.slots[s].first and w.terms[_detail(w, d, s)].text == w.terms[d.slots[s].first].text:
-            return True
-    return False
-
-
-@rule
-def refuse_bookings(w: Packed, d: Record) -> None:
-    """Turn a booking with the goal's `fail_book` detail into NoBook."""
-    i = 0
-    while i < min(d.reply.n, w.rules.acts_heard):
-        k = _booked_domain(w, d, i)
-        i += 1
-        if k < 0 or not _is_refused(w, d, k):
-            continue
-        act = d.reply.at[i - 1]
-        act.intent, act.slot, act.value = NOBOOK, w.domains[w.rules.booking].first + NONE, 0
-        for j in range(d.reply.n - 1, -1, -1):
-            s = in_domain(w, d.reply.at[j].slot, d.topic)
-            confirms = d.reply.at[j].intent == BOOK or d.reply.at[j].intent == OFFERBOOKED
-            if s >= 0 and w.slots[s].domain == k and (confirms or w.slots[s].kind == REF):
-                remove(d.reply, j)
-        i = 0
-
-
-@rule
-def _book(w: Packed, d: Record, k: int, row: int) -> None:
-    state = d.domains[k]
-    first = state.row < 0
-    if first:
-        state.row = row
-    if w.rules.quirks:
-        return
-    state.believes_booked = True
-    state.rebooked |= state.row != row
-    for s in range(w.domains[k].details, w.domains[k].end):
-        if first:
-            d.slots[s].booked_with = _detail(w, d, s)
-        else:
-            state.rebooked |= w.terms[_detail(w, d, s)].text != w.terms[d.slots[s].booked_with].text
-
-
-@rule
 def _note_fact(w: Packed, d: Record, s: int, value: int, heard: bool) -> None:
-    """Of two values for one slot, the first in a turn counts, and the later turn."""
     state, d.domains[w.slots[s].domain].told = d.slots[s], True
     if heard:
-        state.open = False
+        if state.open and state.asked and not state.served:
+            state.served = True
+            d.progress += 1
+        state.open, state.asking, state.answered = False, False, True
         if state.told == 0 or state.told_at != d.outcome.turn:
             state.told, state.told_at = value, d.outcome.turn
     if not (state.extra or state.asked or state.wanted or state.first or w.slots[s].names):
@@ -124,14 +42,15 @@ def _note_form(w: Packed, d: Record, s: int, value: int) -> None:
 
 @rule
 def note_reply(w: Packed, d: Record) -> None:
-    """Record the bookings and facts in `d.reply`."""
+    """Record the facts in `d.reply`."""
+    if w.rules.audits_replies:
+        audit_reply(w, d)
     for i in range(d.reply.n):
         act, heard = d.reply.at[i], i < w.rules.acts_heard
         if w.slots[act.slot].domain < w.rules.domains:
             d.current = w.slots[act.slot].domain
-        k = _booked_domain(w, d, i)
-        if k >= 0 and heard:
-            _book(w, d, k, act.value)
+        if act.intent == REQUEST and w.slots[act.slot].search:
+            d.domains[w.slots[act.slot].domain].questioned = True
         if act.intent > BOOK or w.slots[act.slot].kind != FIELD:
             continue
         if w.slots[act.slot].scored and act.intent != BOOK and not w.terms[act.value].blank:
@@ -139,7 +58,10 @@ def note_reply(w: Packed, d: Record) -> None:
         s = in_domain(w, act.slot, d.topic)
         if s >= 0 and w.terms[act.value].fact and not w.slots[s].mute:
             _note_fact(w, d, s, act.value, heard)
+    if d.topic >= 0:
+        d.domains[d.topic].replies += 1
     d.outcome.acts += d.reply.n
+    d.outcome.empty += d.reply.n == 0
 
 # %% ../../../../nbs/envs/acts/engine/07_judge.ipynb #4823083f
 @rule
@@ -153,7 +75,7 @@ def _right_answers(w: Packed, d: Record, k: int, row: int) -> int:
 
 
 @rule
-def judge_strictly(w: Packed, d: Record, k: int) -> bool:
+def _judge_strictly(w: Packed, d: Record, k: int) -> bool:
     """Whether goal domain `k` is a success; adds its counts to the outcome."""
     state, asked, told, fine = d.domains[k], 0, 0, not d.domains[k].rebooked
     for s in range(w.domains[k].fields, w.domains[k].end):
@@ -162,7 +84,7 @@ def judge_strictly(w: Packed, d: Record, k: int) -> bool:
         told += slot.asked and slot.told != 0
         if w.slots[s].book and slot.wanted and slot.wanted != w.slots[s].dontcare:
             fine &= w.terms[slot.booked_with].text == w.terms[slot.wanted].text
-    load_query(w, d, k, True)
+    load_query(w, d, k, WANTED)
     if state.row >= 0 or w.domains[k].rows == 0:
         right = _right_answers(w, d, k, state.row)
         fine &= state.row < 0 or row_meets(w, w.work.query, state.row)
@@ -175,6 +97,60 @@ def judge_strictly(w: Packed, d: Record, k: int) -> bool:
     d.outcome.fp += told - right
     d.outcome.fn += asked - right
     return bool(fine and right == asked and (state.row >= 0) == state.books and (state.asks or state.books))
+
+# %% ../../../../nbs/envs/acts/engine/07_judge.ipynb #ed75d9e7
+@rule
+def _name_serves(w: Packed, d: Record, k: int, name: int) -> bool:
+    """Whether a row of this name meets the goal, and agrees with the answers and with all that was said of it."""
+    told = 0
+    for s in range(w.domains[k].fields, w.domains[k].end):
+        told += d.slots[s].asked and d.slots[s].told != 0
+    if not w.terms[name].fact:
+        return False
+    load_query(w, d, k, WANTED)
+    add(w.work.query, 0, w.domains[k].entity, name)
+    row = next_match(w, d, k, 0)
+    while row >= 0 and not (fits_pinned(w, d, k, row) and _right_answers(w, d, k, row) == told):
+        row = next_match(w, d, k, row + 1)
+    return row >= 0
+
+
+@rule
+def _was_turned_down(w: Packed, d: Record, k: int, name: int) -> bool:
+    """Whether the user is left with the very row that it wanted an alternative to, though another meets its goal."""
+    if not d.domains[k].declined or not same(w, name, d.domains[k].declined):
+        return False
+    load_query(w, d, k, WANTED)
+    several = scan(w, d, k, 0, 2) == 2
+    add(w.work.query, 0, w.domains[k].entity, name)
+    return several and scan(w, d, k, 0, 2) == 1
+
+
+@rule
+def _is_named(w: Packed, d: Record, k: int) -> bool:
+    state, entity = d.domains[k], int(w.domains[k].entity)
+    if entity < 0:
+        return bool(state.row < 0 or state.believes_booked)
+    if state.row >= 0:
+        return bool(state.booked_by_name and not _was_turned_down(w, d, k, cell(w, entity, state.row)))
+    if state.taken:
+        return _name_serves(w, d, k, state.taken) and not _was_turned_down(w, d, k, state.taken)
+    return _name_serves(w, d, k, d.slots[entity].said) or _name_serves(w, d, k, d.slots[entity].belief)
+
+
+@rule
+def _answered_in_turn(w: Packed, d: Record, k: int) -> bool:
+    """Whether each answer came after its question, and the user did not leave unsatisfied."""
+    for s in range(w.domains[k].fields, w.domains[k].end):
+        if d.slots[s].asked and not d.slots[s].answered:
+            return False
+    return not d.outcome.gave_up
+
+
+@rule
+def judge_domain(w: Packed, d: Record, k: int) -> bool:
+    """Whether the user got what it came for in domain `k`; adds the domain's counts to the outcome."""
+    return _judge_strictly(w, d, k) and (not w.rules.audits_replies or _is_named(w, d, k))
 
 # %% ../../../../nbs/envs/acts/engine/07_judge.ipynb #34dfc933
 @rule
@@ -212,7 +188,7 @@ def _agrees(w: Packed, d: Record, k: int, row: int) -> bool:
 @rule
 def _is_consistent(w: Packed, d: Record, k: int) -> bool:
     state = d.domains[k]
-    load_query(w, d, k, True)
+    load_query(w, d, k, WANTED)
     if state.books and state.row >= 0:
         return row_meets(w, w.work.query, state.row) and _agrees(w, d, k, state.row)
     row = next_match(w, d, k, 0)
@@ -239,22 +215,26 @@ def _judge_by_form(w: Packed, d: Record, k: int) -> bool:
 @rule
 def judge(w: Packed, d: Record) -> bool:
     """Score the dialogue as it stands, into `d.outcome`. Returns whether the current domain is a success."""
-    outcome, current = d.outcome, False
+    outcome, current, in_turn = d.outcome, False, True
     outcome.tp = outcome.fn = 0
-    outcome.fp = d.unasked if w.rules.quirks else outcome.extra
+    outcome.fp = d.unasked if w.rules.judges_form else outcome.extra
     outcome.success, outcome.complete = True, outstanding(d) < 0
     for k in range(w.rules.domains):
         state = d.domains[k]
         if state.in_goal:
-            fine = _judge_by_form(w, d, k) if w.rules.quirks else judge_strictly(w, d, k)
+            fine = _judge_by_form(w, d, k) if w.rules.judges_form else judge_domain(w, d, k)
+            in_turn &= not w.rules.audits_replies or _answered_in_turn(w, d, k)
             current |= fine and k == d.current
-            outcome.success = outcome.success and fine and (not w.rules.quirks or _is_consistent(w, d, k))
-        elif state.row >= 0 and not w.rules.quirks:
+            outcome.success = outcome.success and fine and (not w.rules.judges_form or _is_consistent(w, d, k))
+        elif state.row >= 0 and not w.rules.judges_form:
             outcome.success = False
+    outcome.lenient_success = outcome.success and outcome.false == 0
+    outcome.success = outcome.lenient_success and in_turn and outcome.pointless == 0
     return current
 
 # %% ../../../../nbs/envs/acts/engine/07_judge.ipynb #11d749ba
 SUCCESS_REWARD, EVALUATOR_REWARD, USER_REWARD = range(3)
+FAULT_WEIGHT = 5
 
 
 @rule
@@ -266,7 +246,11 @@ def reward(w: Packed, d: Record) -> float:
         return 40.0 if outcome.success else 5.0 if domain_success else -1.0
     if rules.reward == USER_REWARD:
         return 80.0 if outcome.complete else -40.0 if outcome.ended else -1.0
-    false_positives = outcome.fp if outcome.ended else d.unasked if rules.quirks else outcome.extra
-    cost = rules.act_cost * max(1, d.reply.n) + rules.fact_cost * (false_positives - d.paid_fp)
-    d.paid_fp = false_positives
-    return float((1.0 if outcome.ended and outcome.success else 0.0) - cost)
+    if rules.audits_replies:
+        charged = d.surplus + (d.reply.n == 0 and outcome.turn > 0) + FAULT_WEIGHT * min(1, d.faults)
+    else:
+        false_positives = outcome.fp if outcome.ended else d.unasked if rules.judges_form else outcome.extra
+        charged, d.paid_fp = false_positives - d.paid_fp, false_positives
+    cost = rules.act_cost * max(1, d.reply.n) + rules.fact_cost * charged
+    advance, d.progress = rules.progress_reward * d.progress, 0
+    return float((1.0 if outcome.ended and outcome.success else 0.0) + advance - cost)

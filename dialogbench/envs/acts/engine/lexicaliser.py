@@ -10,13 +10,17 @@ from dialogbench.core.interfaces import Array
 from dialogbench.envs.acts.engine.compiling import rule
 from dialogbench.envs.acts.engine.lookup import cell, count_matches
 from dialogbench.envs.acts.engine.records import (
+    BOOK,
     CHOICE,
     CONFIRM,
     FIELD,
     NO_COUNT,
     NO_REF,
     NOBOOK,
+    NONE,
     NOOFFER,
+    NOTBOOK,
+    RANKS,
     REF,
     REQUEST,
     UNFILLED_REF,
@@ -24,6 +28,8 @@ from dialogbench.envs.acts.engine.records import (
     Record,
     add,
 )
+from dialogbench.envs.acts.engine.references import code_for
+from dialogbench.envs.acts.engine.tracker import ready_to_book
 
 # %% ../../../../nbs/envs/acts/engine/04_lexicaliser.ipynb #e060ff48
 @rule
@@ -48,7 +54,7 @@ def _field_value(w: Packed, d: Record, intent: int, s: int, rank: int) -> int:
         return 0
     if slot.cells >= 0:
         return cell(w, s, matches.found[rank - 1])
-    return int(d.slots[s].issued if slot.request or w.rules.quirks else d.slots[s].belief)
+    return int(d.slots[s].issued if slot.request or w.rules.fills_blanks else d.slots[s].belief)
 
 
 @rule
@@ -63,25 +69,57 @@ def _quirky_value(w: Packed, d: Record, intent: int, spoken: int, s: int, rank: 
 
 
 @rule
+def _reference(w: Packed, d: Record, s: int, rank: int) -> int:
+    k = int(w.slots[s].domain)
+    if not (w.slots[s].system_says and w.domains[k].bookable and rank <= d.domains[k].count):
+        return NO_REF
+    row = int(d.domains[k].found[rank - 1])
+    if not w.rules.opaque_references:
+        return row
+    ready = ready_to_book(w, d, k) or not w.domains[k].confirms
+    return code_for(d, k, row) if ready and w.domains[k].rows else NO_REF
+
+# %% ../../../../nbs/envs/acts/engine/04_lexicaliser.ipynb #5f66deb5
+@rule
+def _times_told(w: Packed, d: Record, s: int) -> int:
+    times = 0
+    for i in range(d.reply.n):
+        times += d.reply.at[i].intent <= BOOK and in_domain(w, d.reply.at[i].slot, d.topic) == s
+    return times
+
+
+@rule
+def _worth_saying(w: Packed, d: Record, intent: int, s: int, rank: int, value: int) -> bool:
+    """`s` is the slot in the act's own domain."""
+    kind, entity = w.slots[s].kind, int(w.domains[w.slots[s].domain].entity)
+    if kind == NONE or kind == NOTBOOK or intent == REQUEST:
+        return True
+    if kind != FIELD:
+        return value >= 0 and rank == 1
+    if intent > BOOK:
+        return bool(value != 0 if intent == CONFIRM else w.terms[value].fact)
+    named = rank == 1 or s == entity or (entity >= 0 and _times_told(w, d, entity) >= rank)
+    return bool(w.terms[value].fact and named and _times_told(w, d, s) == rank - 1)
+
+
+@rule
 def say(w: Packed, d: Record, intent: int, spoken: int, rank: int) -> None:
     """Add an act to the reply, with its value."""
     kind = w.slots[spoken].kind
-    s = in_domain(w, spoken, d.venue if w.rules.quirks else d.topic)
+    s = in_domain(w, spoken, d.venue if w.rules.fills_blanks else d.topic)
     value = 0
     if kind == CHOICE:
         value = count_matches(w, d, w.slots[s].domain) if s >= 0 else NO_COUNT
     elif kind == REF:
-        value = UNFILLED_REF if s < 0 and w.rules.quirks else NO_REF
-        if s >= 0 and w.slots[s].system_says and w.domains[w.slots[s].domain].bookable:
-            matches = d.domains[w.slots[s].domain]
-            value = int(matches.found[rank - 1]) if rank <= matches.count else NO_REF
+        value = _reference(w, d, s, rank) if s >= 0 else UNFILLED_REF if w.rules.fills_blanks else NO_REF
     elif kind == FIELD and intent == REQUEST:
         value = int(w.slots[spoken].ask)
-    elif kind == FIELD and w.rules.quirks:
+    elif kind == FIELD and w.rules.fills_blanks:
         value = _quirky_value(w, d, intent, spoken, s, rank)
     elif kind == FIELD and s >= 0:
         value = _field_value(w, d, intent, s, rank)
-    add(d.reply, intent, spoken, value)
+    if not w.rules.omits_blanks or (s >= 0 and _worth_saying(w, d, intent, s, rank, value)):
+        add(d.reply, intent, spoken, value)
 
 
 @rule
@@ -93,7 +131,17 @@ def say_entry(w: Packed, d: Record, index: int) -> None:
 
 @rule
 def say_bits(w: Packed, d: Record, bits: Array) -> None:
-    """Add each chosen entry, in the order of the vocabulary."""
+    """Add each chosen entry, in the vocabulary's order. Where blanks are omitted: match by match, the name first."""
+    waiting = 0
     for index in range(len(bits)):
-        if bits[index]:
+        if bits[index] and not w.rules.omits_blanks:
             say_entry(w, d, index)
+        elif bits[index] and waiting < len(w.work.scratch):
+            w.work.scratch[waiting] = index
+            waiting += 1
+    for stage in range(2 * RANKS if waiting else 0):
+        for i in range(waiting):
+            entry = w.entries[w.work.scratch[i]]
+            s = in_domain(w, entry.slot, d.topic)
+            if entry.rank == stage // 2 + 1 and (s >= 0 and w.slots[s].names) == (stage % 2 == 0):
+                say_entry(w, d, w.work.scratch[i])

@@ -12,6 +12,8 @@ from dialogbench.envs.acts.engine.compiling import rule
 from dialogbench.envs.acts.engine.records import RANKS, Packed, Record, add
 
 ALL = 1 << 30
+BELIEVED, WANTED, SAID, SOUGHT = range(4)
+"""Whose constraints: the tracker's, the goal's, those that the user has said, or those of the system's own search."""
 _BIT_PLACES = np.zeros(37, np.int64)
 _BIT_PLACES[[(1 << bit) % 37 for bit in range(32)]] = range(32)  # powers of two differ modulo 37
 
@@ -23,12 +25,18 @@ def cell(w: Packed, s: int, row: int) -> int:
 
 
 @rule
+def same(w: Packed, a: int, b: int) -> bool:
+    """Whether two terms are the same value."""
+    return bool(w.terms[a].text == w.terms[b].text)
+
+
+@rule
 def satisfies(w: Packed, s: int, value: int, constraint: int) -> bool:
     """Whether a value meets a constraint. ConvLab-2 lets a time that it cannot read pass."""
     if w.slots[s].direction == 0:
-        return bool(w.terms[value].text == w.terms[constraint].text)
+        return same(w, value, constraint)
     margin = w.slots[s].direction * (w.terms[value].place - w.terms[constraint].place)
-    return bool(margin >= 0 or (w.rules.quirks and not margin < 0))
+    return bool(margin >= 0 or (w.rules.loose_values and not margin < 0))
 
 
 @rule
@@ -49,7 +57,9 @@ def row_meets(w: Packed, query: Record, row: int) -> bool:
     """Whether one row meets every constraint."""
     for i in range(query.n):
         s, term = query.at[i].slot, w.terms[query.at[i].value]
-        if w.slots[s].direction:
+        if w.slots[s].delays >= 0:
+            met = w.terms[cell(w, s, row)].place + w.pool[w.slots[s].delays + row] <= term.place
+        elif w.slots[s].direction:
             met = satisfies(w, s, cell(w, s, row), query.at[i].value)
         elif term.dense:
             met = (w.pool[term.rows + (row >> 5)] >> (row & 31)) & 1 == 1
@@ -62,11 +72,12 @@ def row_meets(w: Packed, query: Record, row: int) -> bool:
 
 
 @rule
-def load_query(w: Packed, d: Record, k: int, of_goal: bool) -> None:
-    """Set `w.work.query` to the system's belief about domain `k`, or to the user's true constraints."""
+def load_query(w: Packed, d: Record, k: int, whose: int) -> None:
+    """Set `w.work.query` to someone's constraints on domain `k`."""
     w.work.query.n = 0
     for s in range(w.domains[k].fields, w.domains[k].searched):
-        value = d.slots[s].wanted if of_goal else d.slots[s].belief
+        state = d.slots[s]
+        value = (state.belief, state.wanted, state.said, state.sought)[whose]
         if w.terms[value].constrains:
             add(w.work.query, 0, s, value)
 
@@ -135,5 +146,5 @@ def count_matches(w: Packed, d: Record, k: int) -> int:
     """How many rows meet the belief. A domain without a table always has one thing to offer."""
     if d.domains[k].count < RANKS:
         return int(d.domains[k].count)
-    load_query(w, d, k, False)
+    load_query(w, d, k, BELIEVED)
     return scan(w, d, k, 0, ALL)

@@ -30,6 +30,7 @@ from dialogbench.envs.acts.engine.records import (
     FIELD,
     IMPLIED,
     INTENTS,
+    INVENTED_REF,
     ITEM,
     NO_COUNT,
     NO_REF,
@@ -42,15 +43,16 @@ from dialogbench.envs.acts.engine.records import (
     UNFILLED_REF,
     Record,
 )
+from dialogbench.envs.acts.engine.references import read_code, spell_code
 from dialogbench.envs.acts.goals import implied
 from dialogbench.envs.acts.protocols import Protocol
-from dialogbench.envs.acts.search import Tables, tables_of
+from dialogbench.envs.acts.search import Tables, listed_items, tables_of
 from dialogbench.envs.acts.vocabulary import Entry, vocabulary
 
 # %% ../../../../nbs/envs/acts/engine/01_packing.ipynb #e49c3971
 def _all_domains(world: World, protocol: Protocol) -> list[tuple[Domain, list[Slot]]]:
     details = [Slot(name, label) for label, name in world.booking_slots.items()]
-    mute = [slot for slot in details if slot.label in ("Name", "People", "Day", "Stay") and protocol.quirks]
+    mute = [slot for slot in details if slot.label in ("Name", "People", "Day", "Stay") and protocol.published_layout]
     own = [(d, [*d.slots, *(slot for slot in mute if slot.label not in d.by_label)]) for d in world.domains]
     own = [(domain, sorted(slots, key=lambda slot: (not slot.search, slot.book))) for domain, slots in own]
     shared = [(Domain(BOOKING, BOOKING, ()), details), (Domain(GENERAL, GENERAL, ()), [])]
@@ -94,7 +96,7 @@ class Layout:
         info.rows, info.entity = domain.size, self.by_name.get((domain.name, domain.entity), -1)
         info.bookable, info.journey = bool(domain.having("book")), any(slot.direction for slot in domain.slots)
         info.confirms = domain.confirms
-        info.venue = domain.name in quirks.VENUES if self.protocol.quirks else info.bookable
+        info.venue = domain.name in quirks.VENUES if self.protocol.published_layout else info.bookable
         names = [slot.name for _, slot in self.pairs]
         for s in range(first, info.end):
             self._describe_slot(self.slots[s], *self.pairs[s])
@@ -109,7 +111,7 @@ class Layout:
         info.names = slot.name == domain.entity
         info.detail, info.system_says, info.user_says = slot.book, True, True
         info.alias = self.by_name.get((BOOKING, slot.name), -1)
-        if self.protocol.quirks:
+        if self.protocol.published_layout:
             info.alias = self.by_label.get((BOOKING, slot.label), -1)
             info.detail = slot.name in quirks.DETAILS
             info.system_says = quirks.system_can_say(domain.label, slot.label)
@@ -136,19 +138,21 @@ def intent_number(intent: str) -> int:
     return INTENTS.index(intent)
 
 # %% ../../../../nbs/envs/acts/engine/01_packing.ipynb #65bf0c9f
+def is_blank(value: str) -> bool:
+    """Whether a value says nothing."""
+    return fold(value) in BLANKS or fold(value) == "none"
+
+
 def is_fact(tables: Tables, domain: str, slot: str, value: str) -> bool:
     """Whether `value` says anything. `none` does so only where a cell really holds it."""
-    folded = fold(value)
-    if folded not in BLANKS and folded != "none":
-        return True
-    return bool(folded) and domain in tables and tables[domain].holds(slot, value)
+    return not is_blank(value) or (bool(fold(value)) and domain in tables and tables[domain].holds(slot, value))
 
 
 class Lexicon:
     """The terms of a world, and the pool of integers that they point into."""
 
     def __init__(self, layout: Layout) -> None:
-        self.layout, self.lenient = layout, layout.protocol.quirks
+        self.layout, self.lenient = layout, layout.protocol.loose_values
         self.tables = tables_of(layout.world, layout.protocol)
         self.spellings, self._numbers = [""], [dict[str, int]() for _ in layout.pairs]
         self._texts, self._snappers = {"": 0}, dict[int, quirks.Snapper]()
@@ -195,6 +199,8 @@ class Lexicon:
             else:
                 choices = [self.term(s, UNKNOWN if cell in ("", "?") else cell) for cell in column.spellings]
             info.cells = self._keep(np.array(choices)[column.codes])
+        delays = self.tables[domain.name].delays.get(slot.name) if slot.direction else None
+        info.delays = -1 if delays is None else self._keep(delays)
         info.choices, info.choice_count = self._keep(choices), len(choices)
         if self.lenient and slot.name in quirks.PHRASES:
             phrases = [quirks.PHRASES[slot.name].format(other.name) for other in self.layout.world.domains]
@@ -215,11 +221,19 @@ class Lexicon:
         if t == len(self._terms):
             self._terms = np.concatenate([self._terms, np.zeros_like(self._terms)]).view(TERM)
         constrains = slot.search and self.tables[domain.name].constrains(slot.name, spelling)
-        index = self._index(domain, slot, spelling) if constrains and not slot.direction else (0, 0, False)
+        audited = self.layout.protocol.audits_replies and slot.name in domain.columns
+        indexed = constrains or (audited and slot.name == domain.entity)
+        index = self._index(domain, slot, spelling) if indexed and not slot.direction else (0, 0, False)
         text = self._texts.setdefault(spelling if self.lenient else fold(spelling), len(self._texts))
         place = magnitude(tidy(spelling)) if slot.direction else math.nan
         fact = is_fact(self.tables, domain.name, slot.name, spelling)
-        self._terms[t] = place, text, t, t, t, *index, constrains, fact, not fact, True, False, 0, 0
+        items = [self._texts.setdefault(item, len(self._texts)) for item in listed_items(spelling)] if audited else []
+        listed = self._keep(items) if items else 0, len(items)
+        self._terms[t] = place, text, t, t, t, *index, constrains, fact, not fact, True, False, 0, 0, *listed, 0
+        if self.layout.protocol.audits_replies and domain.name == BOOKING and slot.name not in SPECIAL_SLOTS:
+            owners = (self.layout.by_name.get((other.name, slot.name)) for other in self.layout.world.domains)
+            owned = self._keep([t if own is None else self.term(own, spelling) for own in owners])
+            self._terms[t].owned = owned
         if s in self._snappers:
             self._add_quirks(s, t)
         return t
@@ -239,10 +253,26 @@ class Lexicon:
         )
 
 # %% ../../../../nbs/envs/acts/engine/01_packing.ipynb #0069dd88
+_NUMBERS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
+
+
+def stated_count(value: str) -> int | None:
+    """The number that a `Choice` states, in digits or as a word. `several` states none."""
+    word = fold(value)
+    if word.isdecimal():
+        return int(word) if len(word) < 10 else 10**9
+    return _NUMBERS.index(word) if word in _NUMBERS else None
+
+
 def pack_act(lexicon: Lexicon, act: Act) -> tuple[int, int, int]:
     """An act as (intent, slot, value)."""
     intent, s, value = intent_number(act[0]), lexicon.layout.slot(act[1], act[2]), act[3]
-    kind = lexicon.layout.slots[s].kind
+    kind, protocol = lexicon.layout.slots[s].kind, lexicon.layout.protocol
+    if kind == CHOICE and protocol.audits_replies and (count := stated_count(value)) is not None:
+        return intent, s, count
+    if kind == REF and protocol.opaque_references and not is_blank(value):
+        code = read_code(value)
+        return intent, s, INVENTED_REF - lexicon.term(s, value) if code is None else code
     if kind == CHOICE:
         words = {"zero": 0, "one": 1, "any": ANY_COUNT}
         return intent, s, int(value) if value.isdecimal() and len(value) < 10 else words.get(value, NO_COUNT)
@@ -258,6 +288,8 @@ def spell_acts(lexicon: Lexicon, items: Sequence[Sequence[int]]) -> list[list[st
         domain, slot = lexicon.layout.pairs[s]
         if slot.label == "Choice":
             spelling = str(value) if value >= 0 else "any" if value == ANY_COUNT else "none"
+        elif slot.label == "Ref" and value != NO_REF and lexicon.layout.protocol.opaque_references:
+            spelling = spell_code(value) if value >= 0 else lexicon.spellings[INVENTED_REF - value]
         elif slot.label == "Ref":
             spelling = f"{value:08}" if value >= 0 else "1" if value == UNFILLED_REF else "none"
         else:

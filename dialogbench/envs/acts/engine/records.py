@@ -13,6 +13,7 @@ import numpy as np
 from dialogbench.core.interfaces import Array
 from dialogbench.data.acts.world import MAX_DOMAINS, MAX_SLOTS
 from dialogbench.envs.acts.engine.compiling import rule
+from dialogbench.envs.acts.protocols import SWITCHES
 
 Record = Any
 
@@ -37,12 +38,16 @@ NO_COUNT = NO_REF = -1
 ANY_COUNT = -2
 UNFILLED_REF = -2
 """ConvLab-2 leaves the digit 1 in a reference that it has no domain for."""
+INVENTED_REF = -3
+"""A reference that is no code at all is kept as this, less its term."""
 SURE, RANKS, MAX_ACTS = 255, 5, 256
 
 # %% ../../../../nbs/envs/acts/engine/00_records.ipynb #14c81876
 RULES = record(
-    quirks="?", acts_heard="i4", domains="i4", slots="i4", booking="i4", general="i4",
+    **dict.fromkeys(SWITCHES, "?"),
+    acts_heard="i4", profiles="i4", domains="i4", slots="i4", booking="i4", general="i4",
     profile="i4", noise="f8", confirm_below="f8", reward="i4", act_cost="f8", fact_cost="f8",
+    progress_reward="f8",
     system_bits="i4",  # where the system's last acts start in the observation
     turn_bit="i4",
 )  # fmt: skip
@@ -64,6 +69,7 @@ SLOT_INFO = record(
     mute="?",  # it is not really a slot of its domain
     system_says="?", user_says="?", scored="?", costly="?", unchecked="?",
     cells="i4",  # where its column of terms starts in the pool, or -1
+    delays="i4",  # for an arrival time: where the minutes to add to each row's start in the pool, or -1
     choices="i4", choice_count="i4",  # its possible terms, in the pool
     none="i4", ask="i4", dontcare="i4", unfilled="i4",  # its terms for these words
     phrases="i4",  # its first "same day" term, or 0
@@ -79,11 +85,17 @@ TERM = record(
     constrains="?", fact="?", blank="?", formed="?",
     wild="?",  # as a cell, it matches anything
     chars="i4", length="i4",  # its spelling, in the pool
+    listed="i4", listed_count="i4",  # if it lists several items: their `text` numbers, in the pool
+    owned="i4",  # for a value of a `Booking` slot: where its term in each domain is, in the pool; or else 0
 )  # fmt: skip
 
 ITEM = record(intent="i2", slot="i2", value="i4")
 ITEMS = record(n="i8", at=(ITEM, MAX_ACTS))
-WORK = record(taken=ITEMS, query=ITEMS, hits=("i4", RANKS), bitsets=("i4", MAX_ACTS), scratch=("i4", 2 * MAX_ACTS))
+WORK = record(
+    taken=ITEMS, query=ITEMS, claims=ITEMS, hits=("i4", RANKS), bitsets=("i4", MAX_ACTS), scratch=("i4", 2 * MAX_ACTS),
+    about=("i4", MAX_ACTS), names=("i4", MAX_ACTS),
+    details=("i4", MAX_ACTS),  # those of a booking that is about to be made, in the order of their slots
+)  # fmt: skip
 
 
 class Packed(NamedTuple):
@@ -101,20 +113,28 @@ class Packed(NamedTuple):
 # %% ../../../../nbs/envs/acts/engine/00_records.ipynb #57a96091
 SLOT_STATE = record(
     wanted="i4", first="i4", active="i4",  # the user's true value, its false start, and what it says now
-    answer="i4", asked="?",  # the user's side of a request
+    answer="i4", asked="?", requested="?",  # the user's side of a request
     belief="i4", sure="i2", open="?", affirmed="?",  # the tracker's
     told="i4", told_at="i2", extra="?", formed="?", booked_with="i4",  # the scorer's
-    issued="i4",
+    issued="i4", served="?",  # it was asked for and then told, at some time
+    said="i4", sought="i4",  # the user's latest value, and the one in the system's own last search
+    pinned="i4",  # what has been stated of the entity since it was named
+    asking="?", answered="?",  # a request is open, as said or heard; the slot was told since the user last asked
 )  # fmt: skip
 DOMAIN_STATE = record(
     in_goal="?", asks="?", books="?", trying="?", trying_book="?", believes_booked="?",  # the user's
     questions="i4", whim="i4", alternatives="i2", offer="i2",  # it turns down so many values of slot `offer`
+    wants_name="?",  # it has heard no name since it last said what it wants
     spoken="?", count="i4", skip="i4", found=("i4", RANKS),  # the tracker's; count stops at RANKS
     row="i4", rebooked="?", told="?",  # the scorer's
+    taken="i4", declined="i4",  # the name on offer, and the last one that the user turned down
+    unasked="i4", refused="?", booked_by_name="?", sought="?",
+    replies="i4", questioned="?",  # the replies while it was the topic, and whether one asked for a constraint
 )  # fmt: skip
 OUTCOME = record(
     episode="i8", goal="i8", turn="i4", acts="i4", ended="?", timed_out="?",
     success="?", complete="?", tp="i4", fp="i4", fn="i4", extra="i4",
+    gave_up="?", lenient_success="?", false="i4", pointless="i4", empty="i4",
 )  # fmt: skip
 ALL_SLOTS = MAX_SLOTS + 7 * MAX_DOMAINS + MAX_SLOTS // 2
 GOAL_STATE = record(  # what a learned user has in place of an agenda
@@ -127,9 +147,12 @@ DIALOGUE = record(
     topic="i4", venue="i4", ready="?",  # the tracker's
     outcome=OUTCOME, streams=("i8", 3), draws=("i8", 3), profile="i4",
     opened="?", focus="i4", pushes="i4", refusals="i4", repeats="i4", last_said="i8",  # the user's
-    current="i4", unasked="i4", paid_fp="i4",  # the scorer's
+    current="i4", unasked="i4", paid_fp="i4", progress="i4",  # the scorer's
+    faults="i4", surplus="i4",  # of the latest reply: the rules that it broke, and its facts that nobody asked for
     goal_domains="i4", order=("i1", MAX_DOMAINS),
     said=ITEMS, reply=ITEMS, agenda=ITEMS, goal=ITEMS,
+    mentions=ITEMS,  # each value that the user was said or heard to give, and each name that it was told
+    bookings=ITEMS,  # each booking or refusal with its turn in place of an intent, and then its details
     understood=ITEMS, confidence=("i2", MAX_ACTS),  # what the system made of `said`
     blank_slot=SLOT_STATE,  # never written
     domains=(DOMAIN_STATE, MAX_DOMAINS + 2), slots=(SLOT_STATE, ALL_SLOTS), own=GOAL_STATE,

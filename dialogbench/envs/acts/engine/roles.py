@@ -8,7 +8,7 @@ __all__ = []
 # %% ../../../../nbs/envs/acts/engine/12_roles.ipynb #34011852
 from dialogbench.envs.acts.engine.compiling import rule
 from dialogbench.envs.acts.engine.goal_state import unsaid_constraints
-from dialogbench.envs.acts.engine.judge import judge, judge_strictly
+from dialogbench.envs.acts.engine.judge import judge, judge_domain
 from dialogbench.envs.acts.engine.records import REQUEST, Packed, Record
 
 USER, SYSTEM, SHARED = range(3)
@@ -18,7 +18,7 @@ USER, SYSTEM, SHARED = range(3)
 def pay_exchange(w: Packed, d: Record) -> None:
     """The rewards of an exchange that is not the last."""
     rewards, k = d.own.rewards, int(d.topic)
-    rewards[USER], rewards[SYSTEM], rewards[SHARED] = -5 * (d.said.n == 0), -5 * (d.reply.n == 0), -1
+    rewards[USER], rewards[SYSTEM], rewards[SHARED] = -5 * (d.said.n == 0), -5 * (d.reply.n == 0 or d.faults > 0), -1
     for i in range(d.said.n):
         asked_of = w.slots[d.said.at[i].slot].domain
         if d.said.at[i].intent == REQUEST and asked_of < w.rules.domains:
@@ -27,7 +27,7 @@ def pay_exchange(w: Packed, d: Record) -> None:
         return
     for s in range(w.domains[k].fields, w.domains[k].end):
         rewards[SYSTEM] -= d.slots[s].open
-    if d.domains[k].in_goal and not d.own.domains[k].paid and judge_strictly(w, d, k):
+    if d.domains[k].in_goal and not d.own.domains[k].paid and judge_domain(w, d, k):
         d.own.domains[k].paid, rewards[SHARED] = True, 5
 
 # %% ../../../../nbs/envs/acts/engine/12_roles.ipynb #93d48855
@@ -43,11 +43,11 @@ def _swap_goal_and_words(w: Packed, d: Record, k: int) -> None:
 
 @rule
 def _served(w: Packed, d: Record) -> bool:
-    fine, judged = True, False
+    fine, judged = d.outcome.false + d.outcome.pointless == 0, False
     for k in range(w.rules.domains):
         _swap_goal_and_words(w, d, k)
         if d.domains[k].asks or d.domains[k].books or d.domains[k].row >= 0:
-            fine, judged = fine and judge_strictly(w, d, k), True
+            fine, judged = fine and judge_domain(w, d, k), True
         _swap_goal_and_words(w, d, k)
     return fine and judged
 

@@ -9,14 +9,16 @@ __all__ = []
 from dialogbench.core.interfaces import Array
 from dialogbench.envs.acts.engine.compiling import rule
 from dialogbench.envs.acts.engine.lexicaliser import say, say_entry
-from dialogbench.envs.acts.engine.lookup import cell, count_matches, load_query, next_match
+from dialogbench.envs.acts.engine.lookup import BELIEVED, cell, count_matches, load_query, next_match, same
 from dialogbench.envs.acts.engine.records import (
+    AFFIRM,
     BOOK,
     CHOICE,
     CONFIRM,
     FIELD,
     GREET,
     INFORM,
+    NONE,
     NOOFFER,
     OFFERBOOK,
     RECOMMEND,
@@ -29,20 +31,28 @@ from dialogbench.envs.acts.engine.records import (
     Record,
     add,
     below,
+    find,
 )
-
-SYSTEMS = ("rule", "terse", "random", "silent", "dump")
-RULE, TERSE, RANDOM, SILENT, DUMP = range(5)
+from dialogbench.envs.acts.engine.statements import fits_pinned
+from dialogbench.envs.acts.engine.tracker import ready_to_book
 
 # %% ../../../../nbs/envs/acts/engine/08_systems.ipynb #fd23a86d
 @rule
-def _say_general(w: Packed, d: Record, intent: int) -> None:
+def say_general(w: Packed, d: Record, intent: int) -> None:
+    """Add an act that is about no domain."""
     add(d.reply, intent, w.domains[w.rules.general].first, 0)
 
 
 @rule
-def _say_booked(w: Packed, d: Record) -> None:
-    say(w, d, BOOK, w.domains[w.rules.booking].first + REF, 1)
+def say_booked(w: Packed, d: Record, k: int) -> None:
+    """Book the first match. `Booking` can only stand for the domain under discussion."""
+    say(w, d, BOOK, w.domains[int(w.rules.booking) if k == d.topic else k].first + REF, 1)
+
+
+@rule
+def _tell(w: Packed, d: Record, intent: int, s: int, row: int) -> None:
+    value = cell(w, s, row)
+    add(d.reply, intent, s, value if value else w.slots[s].none)
 
 
 @rule
@@ -61,36 +71,54 @@ def _ask_route(w: Packed, d: Record, k: int) -> None:
 
 
 @rule
-def _serve(w: Packed, d: Record, k: int) -> None:
-    """Answer the open requests, and go on with a booking that the user has begun: ask, confirm if need be, book."""
-    domain, begun = w.domains[k], False
-    for s in range(domain.fields, domain.details):
-        if d.slots[s].open:
-            say(w, d, INFORM, s, 1)
-    for s in range(domain.details, domain.end):
+def _confirm_doubts(w: Packed, d: Record, k: int) -> None:
+    for s in range(w.domains[k].fields, w.domains[k].end):
+        if d.slots[s].belief and d.slots[s].sure < w.rules.confirm_below * SURE:
+            say(w, d, CONFIRM, s, 1)
+
+
+@rule
+def _booking_begun(w: Packed, d: Record, k: int) -> bool:
+    begun = False
+    for s in range(w.domains[k].details, w.domains[k].end):
         begun |= d.slots[s].belief != 0
-    if d.reply.n or not begun or d.domains[k].row >= 0:
-        return
-    if d.ready:
-        _say_booked(w, d)
+    return bool(begun and d.domains[k].row < 0)
+
+
+@rule
+def _go_on_booking(w: Packed, d: Record, k: int) -> None:
+    """Ask for missing details, confirm them if need be, and book."""
+    domain, start = w.domains[k], d.reply.n
+    if ready_to_book(w, d, k):
+        say_booked(w, d, k)
     for s in range(domain.details, domain.end):
         if not d.slots[s].belief:
-            say(w, d, REQUEST, w.slots[s].alias, 1)
-    for s in range(domain.details, domain.end if domain.confirms and d.reply.n == 0 else 0):
+            say(w, d, REQUEST, int(w.slots[s].alias) if k == d.topic else s, 1)
+    for s in range(domain.details, domain.end if domain.confirms and d.reply.n == start else 0):
         if not d.slots[s].affirmed:
             say(w, d, CONFIRM, s, 1)
 
 
 @rule
-def terse_reply(w: Packed, d: Record, k: int) -> None:
+def _serve(w: Packed, d: Record, k: int) -> None:
+    """Answer the open requests, or else go on with a booking that the user has begun."""
+    start = d.reply.n
+    for s in range(w.domains[k].fields, w.domains[k].details):
+        if d.slots[s].open:
+            say(w, d, INFORM, s, 1)
+    if d.reply.n == start and _booking_begun(w, d, k):
+        _go_on_booking(w, d, k)
+
+
+@rule
+def _plain_reply(w: Packed, d: Record, k: int) -> None:
     """The first of these that has something to say: confirm, refuse, serve, name a match."""
     domain = w.domains[k]
-    for s in range(domain.fields, domain.end if w.rules.noise else 0):
-        if d.slots[s].belief and d.slots[s].sure < w.rules.confirm_below * SURE:
-            say(w, d, CONFIRM, s, 1)
+    if w.rules.noise:
+        _confirm_doubts(w, d, k)
     if d.reply.n == 0 and d.domains[k].count == 0:
         _repeat_constraints(w, d, k, NOOFFER)
-    if d.reply.n == 0 and w.rules.quirks and domain.journey and domain.rows:
+    if d.reply.n == 0 and w.rules.credulous_user and domain.journey and domain.rows:
         _ask_route(w, d, k)  # ConvLab-2's user asks about a train before it has named the day,
         if d.reply.n:  # unless a count keeps it talking
             say(w, d, INFORM, domain.first + CHOICE, 1)
@@ -98,22 +126,98 @@ def terse_reply(w: Packed, d: Record, k: int) -> None:
         _serve(w, d, k)
     if d.reply.n == 0 and domain.entity >= 0 and w.slots[domain.entity].system_says:
         say(w, d, INFORM, domain.entity, 1)
-    if d.reply.n == 0:
-        _say_general(w, d, REQMORE)
+
+# %% ../../../../nbs/envs/acts/engine/08_systems.ipynb #275a1f79
+@rule
+def _ask_the_rest(w: Packed, d: Record, k: int) -> None:
+    domain, known, asked = w.domains[k], 0, _booking_begun(w, d, k) or d.domains[k].row >= 0
+    for s in range(domain.fields, domain.details):
+        known += w.slots[s].search and d.slots[s].belief != 0
+        asked |= d.slots[s].open
+    by_name = domain.entity >= 0 and w.terms[d.slots[domain.entity].belief].fact and d.domains[k].count == 1
+    if (
+        asked
+        or by_name
+        or find(d.understood, INFORM, domain.first + CHOICE) >= 0
+        or (known > 1 and not d.domains[k].questioned)
+    ):
+        return
+    for s in range(domain.fields, domain.searched):
+        if not d.slots[s].belief and s != domain.entity and d.reply.n < w.rules.acts_heard:
+            say(w, d, REQUEST, s, 1)
 
 
 @rule
+def _offer_stands(w: Packed, d: Record, k: int, row: int) -> bool:
+    entity = int(w.domains[k].entity)
+    for i in range(d.understood.n):
+        act, slot = d.understood.at[i], w.slots[d.understood.at[i].slot]
+        if slot.domain == k and act.intent == INFORM and (slot.search or slot.kind == CHOICE):
+            return False
+    name = d.domains[k].taken if d.domains[k].taken else d.slots[entity].belief
+    return same(w, name, cell(w, entity, row)) and fits_pinned(w, d, k, row)
+
+
+@rule
+def _offer_and_serve(w: Packed, d: Record, k: int) -> None:
+    """Questions after a booking are about the booked row."""
+    domain, state, start = w.domains[k], d.domains[k], d.reply.n
+    row = int(state.row if state.row >= 0 else state.found[0])
+    if domain.entity >= 0 and (d.slots[domain.entity].open or not _offer_stands(w, d, k, row)):
+        _tell(w, d, INFORM, domain.entity, row)
+    named = d.reply.n
+    for s in range(domain.fields, domain.details):
+        if d.slots[s].open and s != domain.entity:
+            add(d.reply, INFORM, s, cell(w, s, row) if domain.rows else int(d.slots[s].issued))
+    if d.reply.n == named and _booking_begun(w, d, k):
+        _go_on_booking(w, d, k)
+    if d.reply.n == start and domain.entity >= 0 and state.row < 0:
+        _tell(w, d, INFORM, domain.entity, row)
+
+
+@rule
+def _offering_reply(w: Packed, d: Record, k: int) -> None:
+    """The first of these that has something to say: confirm, refuse, ask, offer and serve."""
+    start = d.reply.n
+    _confirm_doubts(w, d, k)
+    if d.reply.n == start and d.domains[k].count == 0:
+        _repeat_constraints(w, d, k, NOOFFER)
+        if d.reply.n == start:
+            say(w, d, NOOFFER, w.domains[k].first + NONE, 1)
+    if d.reply.n == start:
+        _ask_the_rest(w, d, k)
+    if d.reply.n == start:
+        _offer_and_serve(w, d, k)
+
+
+@rule
+def terse_reply(w: Packed, d: Record, topic: int) -> None:
+    """Serve the user, and say nothing more."""
+    wanted = 1 << topic
+    for i in range(d.understood.n):
+        if d.understood.at[i].intent != AFFIRM:
+            wanted |= 1 << int(w.slots[d.understood.at[i].slot].domain)
+    for k in range(w.rules.domains if w.rules.scripts_offer else 0):
+        if wanted >> k & 1:
+            _offering_reply(w, d, k)
+    if not w.rules.scripts_offer:
+        _plain_reply(w, d, topic)
+    if d.reply.n == 0:
+        say_general(w, d, REQMORE)
+
+# %% ../../../../nbs/envs/acts/engine/08_systems.ipynb #195896a3
+@rule
 def dump_reply(w: Packed, d: Record, k: int) -> None:
-    """Everything at once. Under `strict`, a reply with room to spare is filled up from other domains."""
+    """Everything at once. Outside `convlab2`, a reply with room to spare is filled up from other domains."""
     if d.ready:
-        _say_booked(w, d)
+        say_booked(w, d, k)
     for s in range(w.domains[k].fields, w.domains[k].end):
         if w.slots[s].request:
             say(w, d, INFORM, s, 1)
     for s in range(w.domains[k].fields, w.domains[k].end):
         if not w.slots[s].request and not w.slots[s].book and w.slots[s].system_entry[INFORM] >= 0:
             say(w, d, INFORM, s, 1)
-    for s in range(0 if w.rules.quirks else w.rules.slots):
+    for s in range(0 if w.rules.chatty_scripts else w.rules.slots):
         slot = w.slots[s]
         if d.reply.n < w.rules.acts_heard and slot.domain != k and slot.cells >= 0 and slot.request and not slot.search:
             say(w, d, INFORM, s, 1)
@@ -129,17 +233,11 @@ def random_reply(w: Packed, d: Record, mask: Array) -> None:
 
 # %% ../../../../nbs/envs/acts/engine/08_systems.ipynb #01da750a
 @rule
-def _tell(w: Packed, d: Record, intent: int, s: int, row: int) -> None:
-    value = cell(w, s, row)
-    add(d.reply, intent, s, value if value else w.slots[s].none)
-
-
-@rule
 def _recommend(w: Packed, d: Record, k: int) -> None:
     """The number of matches, and one of them with up to two facts."""
     domain, count = w.domains[k], count_matches(w, d, k)
     add(d.reply, INFORM, domain.first + CHOICE, count)
-    load_query(w, d, k, False)
+    load_query(w, d, k, BELIEVED)
     row = next_match(w, d, k, 0)
     for _ in range(below(d, SYSTEM_STREAM, count)):
         row = next_match(w, d, k, row + 1)
@@ -184,7 +282,7 @@ def convlab2_reply(w: Packed, d: Record, k: int) -> None:
     for i in range(d.understood.n):
         booking |= w.slots[d.understood.at[i].slot].book
     if booking and matches:
-        _say_booked(w, d)
+        say_booked(w, d, k)
     elif domain.rows == 0 and not timed:
         _ask_times(w, d, k, True, below(d, SYSTEM_STREAM, 2) == 0)
     elif domain.rows == 0:
@@ -208,20 +306,4 @@ def convlab2_reply(w: Packed, d: Record, k: int) -> None:
     else:
         _recommend(w, d, k)
     if d.reply.n == 0:
-        _say_general(w, d, GREET)
-
-
-@rule
-def scripted_reply(w: Packed, d: Record, system: int, mask: Array) -> None:
-    """Put the reply of one of `SYSTEMS` in `d.reply`."""
-    k = int(d.topic)
-    if system == RANDOM:
-        random_reply(w, d, mask)
-    elif system == SILENT or k < 0:
-        return
-    elif system == DUMP:
-        dump_reply(w, d, k)
-    elif system == RULE and w.rules.quirks:
-        convlab2_reply(w, d, k)
-    else:
-        terse_reply(w, d, k)
+        say_general(w, d, GREET)

@@ -8,7 +8,7 @@ __all__ = []
 # %% ../../../../nbs/envs/acts/engine/03_tracker.ipynb #da4ec372
 from dialogbench.core.interfaces import Array
 from dialogbench.envs.acts.engine.compiling import rule
-from dialogbench.envs.acts.engine.lookup import load_query, scan
+from dialogbench.envs.acts.engine.lookup import BELIEVED, load_query, scan
 from dialogbench.envs.acts.engine.records import (
     AFFIRM,
     ALTERNATIVE,
@@ -95,7 +95,7 @@ def refresh_matches(w: Packed, d: Record, k: int) -> None:
     if w.domains[k].rows == 0:
         state.count = 1
         return
-    load_query(w, d, k, False)
+    load_query(w, d, k, BELIEVED)
     state.count = scan(w, d, k, 0, RANKS)
     for rank in range(state.count):
         state.found[rank] = w.work.hits[(rank + state.skip) % state.count]
@@ -114,6 +114,12 @@ def _believe(w: Packed, d: Record, s: int, value: int, confidence: int) -> None:
 
 
 @rule
+def _clears(w: Packed, no: int, value: int) -> bool:
+    """Whether a no clears a value, given the confidence in each."""
+    return bool(no == SURE or (w.rules.sure_denials_clear and no > value))
+
+
+@rule
 def track(w: Packed, d: Record) -> None:
     """Take in the user's turn."""
     stale = 0
@@ -129,7 +135,7 @@ def track(w: Packed, d: Record) -> None:
             d.slots[act.slot].open = True
         elif act.intent == ALTERNATIVE:
             d.domains[k].skip += 1
-        elif act.intent == DENY and d.confidence[i] < SURE:
+        elif act.intent == DENY and not _clears(w, d.confidence[i], d.slots[act.slot].sure):
             d.slots[act.slot].sure = int(d.slots[act.slot].sure) * (SURE - int(d.confidence[i])) // SURE
         elif slot.search or slot.book:
             value = 0 if act.intent == DENY else int(w.terms[act.value].tracked)

@@ -14,8 +14,10 @@ from typing import NamedTuple
 from dialogbench.core.files import digest
 from dialogbench.core.interfaces import Array
 from dialogbench.envs.acts.engine.agenda import HABITS, fill_agenda
+from dialogbench.envs.acts.engine.bookings import make_bookings
+from dialogbench.envs.acts.engine.cheats import scripted_reply
 from dialogbench.envs.acts.engine.compiling import bare, cached, prefetch, rule
-from dialogbench.envs.acts.engine.judge import note_reply, refuse_bookings, reward
+from dialogbench.envs.acts.engine.judge import note_reply, reward
 from dialogbench.envs.acts.engine.lexicaliser import say_bits, say_entry
 from dialogbench.envs.acts.engine.records import (
     ANOTHER,
@@ -35,7 +37,7 @@ from dialogbench.envs.acts.engine.records import (
     mix,
     record,
 )
-from dialogbench.envs.acts.engine.systems import scripted_reply
+from dialogbench.envs.acts.engine.statements import note_user
 from dialogbench.envs.acts.engine.tracker import (
     mark_reply,
     mask_row,
@@ -80,8 +82,10 @@ def _clear(w: Packed, d: Record) -> None:
     outcome = d.outcome
     outcome.turn = outcome.acts = outcome.tp = outcome.fp = outcome.fn = outcome.extra = 0
     outcome.ended = outcome.timed_out = outcome.success = outcome.complete = False
+    outcome.gave_up = outcome.lenient_success = False
+    outcome.false = outcome.pointless = outcome.empty = d.faults = d.surplus = d.mentions.n = d.bookings.n = 0
     d.focus = d.topic = d.venue = d.current = -1
-    d.refusals = d.repeats = d.last_said = d.unasked = d.paid_fp = d.pushes = 0
+    d.refusals = d.repeats = d.last_said = d.unasked = d.paid_fp = d.pushes = d.progress = 0
     d.reply.n = d.said.n = d.understood.n = d.goal.n = d.goal_domains = 0
     d.ready, d.opened, d.own.turn = False, False, -1
     for k in range(w.rules.domains):
@@ -91,6 +95,9 @@ def _clear(w: Packed, d: Record) -> None:
         state.in_goal = state.asks = state.books = state.trying = state.trying_book = False
         state.believes_booked = state.spoken = state.rebooked = state.told = False
         state.questions, state.whim, state.alternatives, state.skip, state.row = 0, 0, 0, 0, -1
+        state.refused = state.booked_by_name = state.sought = state.questioned = False
+        state.taken = state.declined = state.unasked = state.replies = 0
+        state.wants_name = True
         state.count = min(RANKS, max(1, domain.rows))
         for rank in range(RANKS):
             state.found[rank] = rank
@@ -120,7 +127,7 @@ def _adopt(w: Packed, d: Record, item: Record) -> None:
     elif item.intent == IMPLIED:
         slot.active = item.value
         slot.extra = True  # the user says it, so repeating it is no unasked fact
-    elif item.intent == FAIL_BOOK and not w.rules.quirks:
+    elif item.intent == FAIL_BOOK and w.rules.refuses_bookings:
         slot.first = slot.active = item.value
         state.trying_book = True
     elif item.intent == FAIL_INFO:
@@ -164,7 +171,7 @@ def begin(w: Packed, d: Record, items: Array, starts: Array, orders: Record) -> 
     for stream in range(3):
         d.streams[stream], d.draws[stream] = mix(key, stream), 0
     d.outcome.episode, d.outcome.goal = episode, _goal(orders, episode, goals)
-    d.profile = w.rules.profile if w.rules.profile >= 0 else mix(key, 4) % len(HABITS)
+    d.profile = w.rules.profile if w.rules.profile >= 0 else mix(key, 4) % w.rules.profiles
     _clear(w, d)
     for i in range(starts[d.outcome.goal], starts[d.outcome.goal + 1]):
         _adopt(w, d, items[i])
@@ -191,13 +198,13 @@ def _compose(w: Packed, d: Record, system: int, bits: Array, index: int, mask: A
 @rule
 def _deliver(w: Packed, d: Record) -> None:
     d.outcome.turn += 1
-    if not w.rules.quirks:
-        refuse_bookings(w, d)
+    make_bookings(w, d)
     note_reply(w, d)
 
 
 @rule
-def _answer(w: Packed, d: Record, user: int) -> None:
+def _user_speaks(w: Packed, d: Record, user: int) -> None:
+    """The user's move, into `d.said`. One that comes from outside is there already."""
     if user == AGENDA:
         user_move(w, d)
     d.opened = True
@@ -205,8 +212,22 @@ def _answer(w: Packed, d: Record, user: int) -> None:
         d.outcome.ended |= d.said.at[i].intent == BYE
         if w.slots[d.said.at[i].slot].domain < w.rules.domains:
             d.current = w.slots[d.said.at[i].slot].domain
-    transmit(w, d)
+
+
+@rule
+def _system_listens(w: Packed, d: Record) -> None:
+    """From `d.understood` to the belief."""
+    if w.rules.audits_replies:
+        note_user(w, d)
     track(w, d)
+
+
+@rule
+def _answer(w: Packed, d: Record, user: int) -> None:
+    """The user's half of a turn is three steps: what it says, what the channel makes of that, and the tracker."""
+    _user_speaks(w, d, user)
+    transmit(w, d)
+    _system_listens(w, d)
 
 
 @rule

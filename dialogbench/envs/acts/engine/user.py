@@ -19,12 +19,13 @@ from dialogbench.envs.acts.engine.agenda import (
 )
 from dialogbench.envs.acts.engine.compiling import rule
 from dialogbench.envs.acts.engine.lexicaliser import in_domain
-from dialogbench.envs.acts.engine.lookup import satisfies
+from dialogbench.envs.acts.engine.lookup import same, satisfies
 from dialogbench.envs.acts.engine.records import (
     AFFIRM,
     ALTERNATIVE,
     ANY_COUNT,
     BOOK,
+    BYE,
     CHOICE,
     CONFIRM,
     DENY,
@@ -46,6 +47,7 @@ from dialogbench.envs.acts.engine.records import (
     add,
     below,
     discard,
+    find,
 )
 
 CHANGES_MIND, WANTS_ANOTHER = 1, 2
@@ -74,7 +76,7 @@ def _take_in(w: Packed, d: Record) -> None:
             elif slot.system_says:
                 snapped = slot.kind == FIELD and slot.domain != w.rules.booking
                 add(w.work.taken, act.intent, act.slot, w.terms[act.value].heard if snapped else act.value)
-                if w.rules.quirks and d.domains[slot.domain].in_goal:
+                if w.rules.credulous_user and d.domains[slot.domain].in_goal:
                     d.focus = slot.domain
 
 
@@ -101,8 +103,9 @@ def _subject(w: Packed, d: Record, s: int) -> int:
 @rule
 def _reopen(w: Packed, d: Record, k: int) -> None:
     """Forget the answers in a domain: they were about the wrong entity."""
-    for s in range(w.domains[k].fields, w.domains[k].end if not w.rules.quirks else 0):
+    for s in range(w.domains[k].fields, w.domains[k].end if not w.rules.credulous_user else 0):
         store_answer(w, d, s, 0)
+        d.slots[s].requested = False
 
 
 @rule
@@ -117,19 +120,21 @@ def _fall_back(w: Packed, d: Record, k: int) -> None:
         if (
             item.intent == INFO
             and w.slots[item.slot].domain == k
-            and not _same(w, item.value, d.slots[item.slot].active)
+            and not same(w, item.value, d.slots[item.slot].active)
+            and _volunteers(d, item.slot)
         ):
             push(w, d, INFORM, item.slot, item.value)
     for s in range(w.domains[k].fields, w.domains[k].searched):
-        if d.slots[s].active and not d.slots[s].wanted and not w.rules.quirks:
+        if d.slots[s].active and not d.slots[s].wanted and not w.rules.credulous_user and _volunteers(d, s):
             push(w, d, INFORM, s, w.slots[s].dontcare)
         d.slots[s].active = d.slots[s].wanted
     _reopen(w, d, k)
 
 
 @rule
-def _same(w: Packed, a: int, b: int) -> bool:
-    return bool(w.terms[a].text == w.terms[b].text)
+def _volunteers(d: Record, s: int) -> bool:
+    """A reticent user repeats or amends a constraint only if it has given it, or is about to."""
+    return bool(not HABITS[d.profile].reticent or d.slots[s].said or find(d.agenda, INFORM, s) >= 0)
 
 
 @rule
@@ -140,7 +145,7 @@ def _restate(w: Packed, d: Record, k: int, start: int, end: int, booking: bool) 
         if w.slots[s].search and not d.slots[s].active and w.terms[w.work.taken.at[i].value].fact:
             push(w, d, INFORM, s, w.slots[s].dontcare)
     for s in range(w.domains[k].fields, w.domains[k].end):
-        if d.slots[s].active and w.slots[s].book == booking:
+        if d.slots[s].active and w.slots[s].book == booking and (booking or _volunteers(d, s)):
             push(w, d, INFORM, s, d.slots[s].active)
 
 
@@ -156,7 +161,7 @@ def _endure_refusal(w: Packed, d: Record, k: int, start: int, end: int) -> bool:
             if d.slots[s].first:
                 d.slots[s].active = d.slots[s].wanted
                 push(w, d, INFORM, s, d.slots[s].wanted)
-    elif w.rules.quirks:
+    elif w.rules.credulous_user:
         return not (state.books if booking else state.asks)
     elif not booking or state.books:
         d.refusals += 1
@@ -166,24 +171,31 @@ def _endure_refusal(w: Packed, d: Record, k: int, start: int, end: int) -> bool:
 # %% ../../../../nbs/envs/acts/engine/06_user.ipynb #2d765152
 @rule
 def _hear_count(w: Packed, d: Record, k: int, count: int) -> None:
-    if count != 1:
+    if count != 1 and not w.rules.user_asks_first:
         push(w, d, INFORM, w.domains[k].first + CHOICE, ANY_COUNT)
+
+
+@rule
+def _is_buried(w: Packed, d: Record) -> bool:
+    return bool(w.rules.user_insists and d.surplus > 1 and d.outcome.pointless == 0)
 
 
 @rule
 def _hear_fact(w: Packed, d: Record, k: int, s: int, value: int) -> bool:
     """Store an answer, or correct a contradiction; true if it was corrected."""
     state = d.slots[s]
-    if not w.rules.quirks and not w.terms[value].fact:
+    if not w.rules.credulous_user and not w.terms[value].fact:
         return False
-    if state.asked:
-        if not busy(w, d, k):
+    if w.slots[s].names:
+        d.domains[k].wants_name = False
+    wrong = state.active != 0 and not satisfies(w, s, value, state.active)
+    wrong &= state.wanted != 0 or state.first != 0 if w.rules.credulous_user else w.terms[state.active].fact
+    if state.asked and not (wrong and w.rules.user_asks_first):
+        if not busy(w, d, k) and (state.requested or not w.rules.user_asks_first) and not _is_buried(w, d):
             store_answer(w, d, s, w.terms[value].stored)
             discard(d.agenda, REQUEST, s)
         return False
-    if not state.active or (w.rules.quirks and not state.wanted and not state.first):
-        return False
-    if satisfies(w, s, value, state.active) or (not w.rules.quirks and not w.terms[state.active].fact):
+    if not wrong:
         return False
     push(w, d, INFORM, s, state.active)
     if w.slots[s].search and w.domains[k].rows:
@@ -194,7 +206,7 @@ def _hear_fact(w: Packed, d: Record, k: int, s: int, value: int) -> bool:
 @rule
 def _hear_question(w: Packed, d: Record, k: int, s: int) -> None:
     state, slot = d.slots[s], w.slots[s]
-    if w.rules.quirks:
+    if w.rules.credulous_user:
         answers = not state.asked
     else:
         answers = slot.search or (slot.book and d.domains[k].books)
@@ -208,8 +220,8 @@ def _hear_confirmation(w: Packed, d: Record, s: int, value: int) -> None:
     meant = int(d.slots[s].active if d.slots[s].active else w.slots[s].dontcare)
     if value == 0 or not (w.slots[s].search or w.slots[s].book):
         return
-    add(d.said, AFFIRM if _same(w, value, meant) else DENY, s, value)
-    if not _same(w, value, meant):
+    add(d.said, AFFIRM if same(w, value, meant) else DENY, s, value)
+    if not same(w, value, meant):
         push(w, d, INFORM, s, meant)
         if w.slots[s].search:
             _reopen(w, d, w.slots[s].domain)
@@ -230,7 +242,7 @@ def _hear_options(w: Packed, d: Record, k: int, start: int, end: int) -> None:
     s = int(w.work.taken.at[w.work.scratch[0]].slot)
     if w.slots[s].domain != k:
         return
-    if not w.rules.quirks:
+    if not w.rules.credulous_user:
         _hear_question(w, d, k, s)
     elif d.slots[s].active:
         push(w, d, INFORM, s, d.slots[s].active)
@@ -258,9 +270,9 @@ def _hear_group(w: Packed, d: Record, k: int, start: int, end: int) -> None:
             corrected |= _hear_fact(w, d, k, s, value)
         elif intent == REQUEST:
             _hear_question(w, d, k, s)
-        elif intent == CONFIRM and not w.rules.quirks:
+        elif intent == CONFIRM and not w.rules.credulous_user:
             _hear_confirmation(w, d, s, value)
-    if w.rules.quirks and (intent == BOOK or intent == OFFERBOOKED) and not corrected:
+    if w.rules.credulous_user and (intent == BOOK or intent == OFFERBOOKED) and not corrected:
         d.domains[k].believes_booked = True
 
 
@@ -269,7 +281,7 @@ def _tidy_up(w: Packed, d: Record) -> None:
     """A name settles "any will do"; talk of booking is declined by a user who wants none."""
     for i in range(w.work.taken.n):
         act, slot = w.work.taken.at[i], w.slots[w.work.taken.at[i].slot]
-        is_name = slot.names and (slot.alias >= 0 and w.slots[slot.alias].system_says or not w.rules.quirks)
+        is_name = slot.names and (slot.alias >= 0 and w.slots[slot.alias].system_says or not w.rules.credulous_user)
         if is_name and (act.intent == INFORM or act.intent == RECOMMEND):
             discard(d.agenda, INFORM, w.domains[slot.domain].first + CHOICE)
         unwanted = slot.domain == w.rules.booking and d.focus >= 0 and not d.domains[d.focus].books
@@ -345,12 +357,38 @@ def _has_had_enough(d: Record, habits: Record) -> bool:
     d.last_said = said
     return bool(d.repeats >= habits.repeats)
 
+# %% ../../../../nbs/envs/acts/engine/06_user.ipynb #895512fc
+@rule
+def _prompts_for_name(w: Packed, d: Record, habits: Record) -> bool:
+    """Say "any will do", if the next item of the agenda has to wait for a name."""
+    top = d.agenda.at[d.agenda.n - 1]
+    k = int(w.slots[top.slot].domain)
+    if not w.rules.user_asks_first or habits.eager or (top.intent == INFORM and not w.slots[top.slot].detail):
+        return False
+    if top.intent == BYE or w.domains[k].entity < 0 or not d.domains[k].wants_name:
+        return False
+    if w.terms[d.slots[w.domains[k].entity].said].fact:
+        return False
+    add(d.said, INFORM, w.domains[k].first + CHOICE, ANY_COUNT)
+    d.focus = k
+    return True
+
+
+@rule
+def _remember_turn(w: Packed, d: Record) -> None:
+    for i in range(d.said.n):
+        act = d.said.at[i]
+        d.slots[act.slot].requested |= act.intent == REQUEST
+        if act.intent == ALTERNATIVE or (act.intent == INFORM and w.slots[act.slot].search):
+            d.domains[w.slots[act.slot].domain].wants_name = True
+        d.outcome.gave_up |= act.intent == BYE and outstanding(d) >= 0
+
 
 @rule
 def _speak(w: Packed, d: Record, habits: Record) -> None:
     if d.agenda.n == 1:
         d.said.n = 0  # nothing but bye, even after a confirmation
-    if d.said.n < habits.most_acts:
+    if d.said.n < habits.most_acts and not _prompts_for_name(w, d, habits):
         pop_turn(w, d)
     k = int(d.focus)
     describing = d.said.at[d.said.n - 1].intent == INFORM and not w.slots[d.said.at[d.said.n - 1].slot].detail
@@ -366,12 +404,14 @@ def user_move(w: Packed, d: Record) -> None:
     """React to `d.reply`, and put the answer in `d.said`."""
     habits = HABITS[d.profile]
     d.said.n = d.pushes = 0
-    if d.outcome.turn >= habits.turns:
-        d.outcome.timed_out = True
+    d.outcome.timed_out |= d.outcome.turn >= habits.turns
+    speaks = (d.outcome.timed_out and not w.rules.user_insists) or _react(w, d)  # one that insists hears the last reply
+    if d.outcome.timed_out:
         give_up(w, d)
-    if d.outcome.timed_out or _react(w, d):
+    if speaks or d.outcome.timed_out:
         _speak(w, d, habits)
     if _has_had_enough(d, habits):
         d.said.n = 0
         give_up(w, d)
         pop_turn(w, d)
+    _remember_turn(w, d)

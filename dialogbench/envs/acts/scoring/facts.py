@@ -10,11 +10,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dialogbench.data.acts.world import BOOKING, Act, Domain, Transcript
+from dialogbench.data.acts.world import BOOKING, SPECIAL_SLOTS, Act, Domain, Transcript
 from dialogbench.data.values import fold
 from dialogbench.envs.acts.engine.packing import is_fact
+from dialogbench.envs.acts.engine.records import SURE
 from dialogbench.envs.acts.game import Game
 from dialogbench.envs.acts.goals import implied
+from dialogbench.envs.acts.scoring.ledger import Booking, recorded_bookings
 
 TELLING = ("Inform", "Recommend", "OfferBook", "OfferBooked", "Book")
 Key = tuple[str, str]
@@ -25,14 +27,6 @@ class Told(NamedTuple):
     """A value, and the turn in which it was told."""
 
     value: str
-    turn: int
-
-
-class Booking(NamedTuple):
-    """A reference given, and the details that it was given for."""
-
-    row: int
-    details: dict[str, str]
     turn: int
 
 
@@ -62,21 +56,98 @@ def booked_row(domain: Domain | None, reference: str) -> int | None:
     return int(reference) if domain and valid and int(reference) < domain.size else None
 
 # %% ../../../../nbs/envs/acts/scoring/00_facts.ipynb #f4129e69
-def _resolved(game: Game, acts: Sequence[Act], topic: Domain | None) -> Iterator[tuple[int, str, Domain, str, str]]:
-    """(place, intent, domain, slot name, value) of each act that gives a fact or a reference."""
+def as_heard(turn: Transcript) -> Sequence[Act]:
+    """What the system made of the user's half of a turn."""
+    acts: Sequence[Act] = turn["understood" if "understood" in turn else "usr"]
+    return acts
+
+
+class Hearing:
+    """The system's belief, and the domain that the user last spoke of."""
+
+    def __init__(self, game: Game) -> None:
+        self.game, self.belief, self.affirmed = game, dict[Key, str](), set[Key]()
+        self.topic: Domain | None = None
+        self._sure: dict[Key, int] = {}
+
+    def _believe(self, key: Key, value: str, sure: int) -> None:
+        if fold(value) == fold(self.belief.get(key, "")):
+            sure = SURE - (SURE - sure) * (SURE - self._sure.get(key, 0)) // SURE
+        else:
+            self.affirmed.discard(key)
+        self.belief[key], self._sure[key] = value, sure
+
+    def _doubt(self, key: Key, sure: int, noisy: bool) -> None:
+        self.affirmed.discard(key)
+        before = self._sure.get(key, 0)
+        if not noisy or (self.game.protocol.sure_denials_clear and (sure > before or sure == SURE)):
+            self.belief[key], self._sure[key] = "", 0
+        else:
+            self._sure[key] = before * (SURE - sure) // SURE
+
+    def hear(self, turn: Transcript) -> None:
+        """Take in the user's half of a turn."""
+        confidences = turn.get("confidence", ()) if self.game.protocol.sure_denials_clear else ()
+        for place, (intent, label, slot, value) in enumerate(as_heard(turn)):
+            if label not in self.game.world.by_label:
+                continue
+            self.topic = self.game.world.by_label[label]
+            if slot not in self.topic.by_label:
+                continue
+            key = self.topic.name, self.topic.by_label[slot].name
+            sure = round(SURE * confidences[place]) if place < len(confidences) else SURE
+            if intent in ("Inform", "Affirm"):
+                self._believe(key, value, sure)
+            elif intent == "Deny":
+                self._doubt(key, sure, "understood" in turn)
+            heard = turn["sys"][: self.game.protocol.acts_heard]
+            if intent == "Affirm" and any(tuple(act[:3]) == ("Confirm", label, slot) for act in heard):
+                self.affirmed.add(key)
+
+    def agreed(self, domain: Domain) -> bool:
+        """Whether a booking has been confirmed, where it has to be."""
+        return not domain.confirms or all((domain.name, slot.name) in self.affirmed for slot in domain.having("book"))
+
+# %% ../../../../nbs/envs/acts/scoring/00_facts.ipynb #22149228
+class Statement(NamedTuple):
+    """An act of a reply, about one of the world's domains."""
+
+    place: int
+    intent: str
+    domain: Domain
+    slot: str
+    """The name of one of the domain's slots, or else `none`, `Choice`, `Ref` or `NotBook`."""
+    value: str
+    filled: bool
+    """Whether it holds a value for one of the domain's slots."""
+
+    @property
+    def is_fact(self) -> bool:
+        """Whether it tells the user that value."""
+        return self.filled and self.intent in TELLING
+
+    @property
+    def key(self) -> Key:
+        """Its domain and its slot."""
+        return self.domain.name, self.slot
+
+
+def statements(game: Game, acts: Sequence[Act], topic: Domain | None) -> Iterator[Statement]:
+    """The acts of a reply that mean something in this world."""
     for place, (intent, label, slot, value) in enumerate(acts):
         domain = topic if label == BOOKING else game.world.by_label.get(label)
-        if domain is None or intent not in TELLING:
+        if domain is None:
             continue
-        if slot == "Ref":
-            yield place, intent, domain, slot, value
-            continue
-        if label == BOOKING and not game.protocol.quirks:
+        if label == BOOKING and not game.protocol.published_layout:
             known = domain.by_name.get(game.world.booking_slots.get(slot, ""))
         else:
             known = domain.by_label.get(slot)
-        if known and is_fact(game.tables, domain.name, known.name, value):
-            yield place, intent, domain, known.name, value
+        if slot in SPECIAL_SLOTS:
+            yield Statement(place, intent, domain, slot, value, False)
+        elif known:
+            yield Statement(
+                place, intent, domain, known.name, value, is_fact(game.tables, domain.name, known.name, value)
+            )
 
 
 def _expected(game: Game, dialogue: Transcript) -> set[tuple[str, str]]:
@@ -86,41 +157,28 @@ def _expected(game: Game, dialogue: Transcript) -> set[tuple[str, str]]:
     return stated | {(domain.name, domain.entity) for domain in game.world.domains}
 
 
-def _track(game: Game, turn: Transcript, act: Act, key: Key, belief: dict[Key, str], affirmed: set[Key]) -> None:
-    """What one user act does to the system's belief. A yes counts as affirming only in answer to `Confirm`."""
-    intent, label, slot, value = act
-    if intent == "Deny" or (intent in ("Inform", "Affirm") and fold(value) != fold(belief.get(key, ""))):
-        affirmed.discard(key)
-    if intent in ("Inform", "Affirm"):
-        belief[key] = value
-    elif intent == "Deny" and "understood" not in turn:  # under noise a no only raises doubt
-        belief[key] = ""
-    asked = (tuple(said[:3]) == ("Confirm", label, slot) for said in turn["sys"][: game.protocol.acts_heard])
-    if intent == "Affirm" and any(asked):
-        affirmed.add(key)
+def _numbered_bookings(heard: Sequence[Statement], hearing: Hearing, turn: int) -> Iterator[tuple[str, Booking]]:
+    """Where a reference is the number of a row, saying it makes the booking."""
+    stated = hearing.belief | {s.key: s.value for s in heard if s.filled and s.intent in ("Book", "OfferBooked")}
+    for _, intent, domain, slot, value, _ in heard:
+        row = booked_row(domain, value) if slot == "Ref" and intent in ("Inform", "Book", "OfferBooked") else None
+        if row is not None and hearing.agreed(domain):
+            details = {detail.name: stated.get((domain.name, detail.name), "") for detail in domain.having("book")}
+            yield domain.name, Booking(row, details, turn)
 
 
 def read_facts(game: Game, dialogue: Transcript) -> Facts:
     """Follow a dialogue from start to end."""
-    facts, expected, topic = Facts(), _expected(game, dialogue), None
-    belief, affirmed = dict[Key, str](), set[Key]()
+    facts, expected, hearing = Facts(), _expected(game, dialogue), Hearing(game)
+    made = list(recorded_bookings(game, dialogue)) if game.protocol.opaque_references else []
     for number, turn in enumerate(dialogue["turns"]):
-        said = list(_resolved(game, turn["sys"], topic))
-        facts.extra |= {(domain.name, slot) for _, _, domain, slot, _ in said if slot != "Ref"} - expected
-        heard = [act[1:] for act in said if act[0] < game.protocol.acts_heard]
-        facts.told |= {(d.name, slot): Told(value, number) for _, d, slot, value in reversed(heard) if slot != "Ref"}
-        stated = belief | {
-            (d.name, slot): value for intent, d, slot, value in heard if intent in ("Book", "OfferBooked")
-        }
-        for intent, domain, slot, value in heard:
-            row = booked_row(domain, value) if slot == "Ref" and intent in ("Inform", "Book", "OfferBooked") else None
-            agreed = not domain.confirms or all((domain.name, d.name) in affirmed for d in domain.having("book"))
-            if row is not None and agreed:
-                details = {detail.name: stated.get((domain.name, detail.name), "") for detail in domain.having("book")}
-                facts.bookings.setdefault(domain.name, []).append(Booking(row, details, number))
-        for act in turn.get("understood", turn["usr"]):
-            if act[1] in game.world.by_label:
-                topic = game.world.by_label[act[1]]
-                if act[2] in topic.by_label:
-                    _track(game, turn, act, (topic.name, topic.by_label[act[2]].name), belief, affirmed)
+        said = list(statements(game, turn["sys"], hearing.topic))
+        heard = [s for s in said if s.place < game.protocol.acts_heard]
+        facts.extra |= {s.key for s in said if s.is_fact} - expected
+        facts.told |= {s.key: Told(s.value, number) for s in reversed(heard) if s.is_fact}
+        if not game.protocol.opaque_references:
+            made += _numbered_bookings(heard, hearing, number)
+        hearing.hear(turn)
+    for name, booking in made:
+        facts.bookings.setdefault(name, []).append(booking)
     return facts

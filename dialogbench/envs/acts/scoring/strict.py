@@ -15,7 +15,8 @@ from dialogbench.core.interfaces import Array
 from dialogbench.data.acts.world import Transcript
 from dialogbench.data.values import fold
 from dialogbench.envs.acts.game import Game
-from dialogbench.envs.acts.scoring.facts import Booking, Facts, Reason, Told
+from dialogbench.envs.acts.scoring.facts import Facts, Reason, Told
+from dialogbench.envs.acts.scoring.ledger import Booking
 from dialogbench.envs.acts.search import Table, obstacle
 
 UNANSWERED, WRONG_VALUE, BOOKING_FAULT = "request unanswered", "wrong value", "wrong or missing booking"
@@ -26,12 +27,13 @@ def _named(table: Table, row: int) -> str:
     return table.cell(row, table.domain.entity) if table.domain.entity else f"row {row}"
 
 
-def _unmet(table: Table, row: int, info: dict[str, str]) -> Iterator[tuple[str, str]]:
+def unmet(table: Table, row: int, info: dict[str, str]) -> Iterator[tuple[str, str]]:
     """Each constraint that a row breaks, and how."""
     for slot, value in info.items():
         if table.constrains(slot, value) and row not in table.rows_with(slot, value):
             wanted = f"{table.domain.by_name[slot].compare} {value}".strip()
-            yield slot, f"{_named(table, row)} has {slot} {table.cell(row, slot)}, but the goal is {wanted}"
+            cell = table.cell(row, slot) + " on the next day" * bool(table.delay(row, slot))
+            yield slot, f"{_named(table, row)} has {slot} {cell}, but the goal is {wanted}"
 
 
 def _booking_faults(table: Table, parts: dict[str, Any], bookings: list[Booking], last: int) -> Iterator[Reason]:
@@ -44,14 +46,15 @@ def _booking_faults(table: Table, parts: dict[str, Any], bookings: list[Booking]
     if not wanted:
         yield Reason(BOOKING_FAULT, name, None, first.turn, "a booking was made that the user did not want")
         return
-    for slot, how in _unmet(table, first.row, parts["info"]):
+    for slot, how in unmet(table, first.row, parts["info"]):
         yield Reason(BOOKING_FAULT, name, slot, first.turn, f"the booked {how}")
     for slot, value in wanted.items():
         if value != "dontcare" and fold(made := first.details[slot]) != fold(value):
             text = f"booked with {slot} {made or 'unknown'}, but the goal is {value}"
             yield Reason(BOOKING_FAULT, name, slot, first.turn, text)
     for later in bookings[1:]:
-        if later.row != first.row or any(fold(later.details[s]) != fold(first.details[s]) for s in first.details):
+        changed = any(fold(later.details[slot]) != fold(value) for slot, value in first.details.items())
+        if changed or (later.row, later.reference) != (first.row, first.reference):
             yield Reason(BOOKING_FAULT, name, None, later.turn, "a second, different booking was made")
             return
 
@@ -80,7 +83,7 @@ def _other_entity(table: Table, info: dict[str, str], answers: dict[str, Told]) 
     described = rows[_agreement(table, rows, answers) == len(answers)].tolist()
     if 0 < len(described) <= 20:
         turn = max(told.turn for told in answers.values())
-        for slot, how in min((list(_unmet(table, row, info)) for row in described), key=len):
+        for slot, how in min((list(unmet(table, row, info)) for row in described), key=len):
             yield Reason(WRONG_VALUE, table.domain.name, slot, turn, f"the answers fit another entity: {how}")
 
 
@@ -102,8 +105,8 @@ def score_strictly(game: Game, dialogue: Transcript, facts: Facts) -> tuple[dict
         booking_faults = list(_booking_faults(table, parts, bookings, last))
         kept += [not booking_faults] if "book" in parts else []
         if "book" in parts:
-            unmet = len(list(_unmet(table, bookings[0].row, parts["info"]))) if bookings else None
-            matched.append(0.0 if unmet is None else 1 - unmet / max(1, len(parts["info"])))
+            missed = len(list(unmet(table, bookings[0].row, parts["info"]))) if bookings else None
+            matched.append(0.0 if missed is None else 1 - missed / max(1, len(parts["info"])))
         requests = parts.get("reqt", [])
         answers = {slot: facts.told[name, slot] for slot in requests if (name, slot) in facts.told}
         if table.domain.size:

@@ -17,10 +17,13 @@ from dialogbench.data.acts.world import BOOKING, Transcript
 from dialogbench.envs.acts.game import Game
 from dialogbench.envs.acts.scoring.convlab2 import score_as_convlab2
 from dialogbench.envs.acts.scoring.facts import Reason, read_facts
+from dialogbench.envs.acts.scoring.grounded import UNNAMED, score_grounded
+from dialogbench.envs.acts.scoring.statements import FALSE, POINTLESS
 from dialogbench.envs.acts.scoring.strict import BOOKING_FAULT, UNANSWERED, UNSOLVABLE, WRONG_VALUE, score_strictly
 
 FALSE_NO_OFFER, LOOP, GAVE_UP = "false no-offer", "loop", "user gave up"
 CAUSES = (UNANSWERED, WRONG_VALUE, BOOKING_FAULT, FALSE_NO_OFFER, LOOP, GAVE_UP, UNSOLVABLE)
+AUDITED_CAUSES = (UNNAMED, FALSE, POINTLESS)
 
 # %% ../../../../nbs/envs/acts/scoring/03_verdict.ipynb #42f325d1
 def _loop_start(turns: Sequence[Mapping[str, Any]]) -> int | None:
@@ -47,14 +50,18 @@ def diagnose(game: Game, turns: Sequence[Mapping[str, Any]], reasons: Sequence[R
     """The cause of a failure."""
     last = len(turns) - 1
     missing = [r for r in reasons if r.cause == UNANSWERED or r.text == "no booking was made"]
-    if mistakes := [reason for reason in reasons if reason not in missing]:
-        return min(mistakes, key=lambda reason: reason.turn)
+    unfinished = [r for r in reasons if r.cause == UNNAMED and any(r.domain == other.domain for other in missing)]
+    if mistakes := [reason for reason in reasons if reason not in missing + unfinished]:
+        return min(mistakes, key=lambda reason: (reason.cause != UNSOLVABLE, reason.cause != FALSE, reason.turn))
     spoken = [act[1] for turn in turns for act in turn["usr"] if act[1] in game.world.by_label]
     topic = game.world.by_label[spoken[-1]].name if spoken else missing[0].domain
     for intent, label, slot, value in turns[-1]["sys"]:
         about_topic = label == BOOKING or spoken[-1:] == [label]
         if about_topic and (intent in ("NoOffer", "NoBook") or (slot, value) == ("Choice", "0")):
             return Reason(FALSE_NO_OFFER, topic, None, last, "the user was refused, though its goal can be met")
+    prompts = [n for n, turn in enumerate(turns) if any(act[1:3] == [*spoken[-1:], "Choice"] for act in turn["usr"])]
+    if last - 1 in prompts and any(reason.domain == topic for reason in unfinished):
+        return Reason(UNNAMED, topic, None, prompts[0] + 1, "the user waited for a name, and was given none")
     if (start := _loop_start(turns)) is not None:
         return Reason(LOOP, topic, None, start, f"the same exchange repeats {last - start} times")
     for reason in missing:
@@ -66,9 +73,10 @@ def diagnose(game: Game, turns: Sequence[Mapping[str, Any]], reasons: Sequence[R
 def verdict(game: Game, dialogue: Transcript) -> dict[str, Any]:
     """The scores of one dialogue under the game's protocol, with `reasons` and a `failure` if it fails."""
     facts = read_facts(game, dialogue)
-    scores, reasons = (
-        score_as_convlab2(game, dialogue) if game.protocol.quirks else score_strictly(game, dialogue, facts)
-    )
+    if game.protocol.judges_form:
+        scores, reasons = score_as_convlab2(game, dialogue)
+    else:
+        scores, reasons = (score_grounded if game.protocol.audits_replies else score_strictly)(game, dialogue, facts)
     if not scores["success"] and not reasons:
         reasons = [Reason(UNSOLVABLE, next(iter(dialogue["goal"])), None, 0, "it asks for nothing and books nothing")]
     return scores | {
@@ -90,12 +98,19 @@ def figures(game: Game, columns: Mapping[str, Any], goals: int) -> dict[str, Any
     success = float(np.mean(columns["success"]))
     with np.errstate(invalid="ignore"):
         precision, recall, f1 = tp / (tp + fp), tp / (tp + fn), 2 * tp / (2 * tp + fp + fn)
-    if game.protocol.quirks:  # undefined without requests, and zero where none was answered
+    if game.protocol.judges_form:  # undefined without requests, and zero where none was answered
         precision, f1 = (np.where(tp + fn > 0, np.nan_to_num(share), np.nan) for share in (precision, f1))
+    audited = {}
+    if game.protocol.audits_replies:
+        audited = {
+            "lenient_success": _mean(columns["lenient_success"]),
+            "empty_replies": _mean(np.greater(columns["empty"], 0)),
+        }
     return {
         "success": success,
         "success_ci": list(wilson(success, min(goals, len(tp)))),
         "dialogues": len(tp),
+        **audited,
         "concise_success": _mean(columns["concise_success"]),
         "precision": _mean(precision),
         "recall": _mean(recall),
@@ -110,7 +125,10 @@ def summarise(game: Game, dialogues: Sequence[Transcript], goals: int) -> dict[s
     columns = {name: [d[name] for d in dialogues] for name in ("success", "concise_success", "tp", "fp", "fn")}
     columns["turns"] = [len(d["turns"]) for d in dialogues]
     columns["acts"] = [sum(len(turn["sys"]) for turn in d["turns"]) for d in dialogues]
-    others = ("book_rate", "complete") if game.protocol.quirks else ("book_rate", "match")
+    columns["lenient_success"] = [d.get("lenient_success") for d in dialogues]
+    columns["empty"] = [sum(not turn["sys"] for turn in d["turns"][1:]) for d in dialogues]
+    known = CAUSES + AUDITED_CAUSES * game.protocol.audits_replies
+    others = ("book_rate", "complete") if game.protocol.judges_form else ("book_rate", "match")
     causes = Counter(d["failure"]["cause"] for d in dialogues if d["failure"])
     means = {name: _mean([d[name] for d in dialogues]) for name in others}
-    return figures(game, columns, goals) | means | {"failures": {cause: causes[cause] for cause in CAUSES}}
+    return figures(game, columns, goals) | means | {"failures": {cause: causes[cause] for cause in known}}

@@ -1,0 +1,61 @@
+"""Random, damaged and noisy play, on which the engine's verdict must equal the string scorer's."""
+
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from dialogbench.core.interfaces import Array
+from dialogbench.data.acts.world import Transcript
+from dialogbench.envs.acts.conversation import Conversation
+from dialogbench.envs.acts.game import Game
+from dialogbench.envs.acts.protocols import ActSettings
+from dialogbench.envs.acts.recording import System, play_goals
+from dialogbench.envs.acts.scoring.statements import FALSE
+
+
+def damaged(talk: Conversation, rng: random.Random) -> Iterator[list[str]]:
+    """The rule system's reply with acts dropped, repeated, added or given other values."""
+    added = rng.sample(talk.game.spec.action_names, rng.randrange(3) // 2)
+    acts = talk.copy().system_moves("rule") + talk.worded(added)
+    for intent, label, slot, value in acts + rng.sample(acts, rng.random() < 0.1):
+        domain = talk.world.by_label.get(label)
+        column = domain.columns.get(domain.by_label[slot].name) if domain and slot in domain.by_label else None
+        if rng.random() < 0.12:
+            other = f"{rng.randrange(40):08}" if slot == "Ref" else rng.choice(column or [value])
+            value = rng.choice([other, other, value.upper(), "none", "?", "dontcare", "", "the moon"])
+        if rng.random() > 0.05:
+            yield [intent, label, slot, value]
+
+
+def _babbler(acts: float) -> Callable[[Array, Array], Array]:
+    rng = np.random.default_rng(0)
+    return lambda obs, mask: mask & (rng.random(mask.shape) < acts / mask.sum(1, keepdims=True))
+
+
+def _played(game: Game, clear: ActSettings, count: int) -> Iterator[tuple[Any, Transcript]]:
+    """Half with a clear channel, half with noise, mixed users and no mask. Of each, half are damaged."""
+    rng, goals = random.Random(0), game.goals("train")
+    systems: list[System] = ["random", _babbler(3), _babbler(12), "rule", "guesser"]
+    for settings in (clear, clear.model_copy(update={"noise": 0.3, "user": "mixed", "mask": False})):
+        for seed, system in enumerate(systems):
+            some = rng.sample(goals, count // 20)
+            yield from zip(*play_goals(game, settings, system, some, len(some), seed, len(some)), strict=True)
+        for episode in range(count // 4):
+            talk = Conversation(game, settings, rng.choice(goals), episode)
+            talk.user_moves()
+            while not talk.ended:
+                talk.reply(list(damaged(talk, rng)))
+            yield talk.state.outcome, talk.transcript()
+
+
+def disagreements(game: Game, settings: ActSettings, count: int) -> tuple[list[Transcript], int]:
+    """Of `count` dialogues under an audited protocol: those that the two judge differently, and how many succeed."""
+    differing, successes, names = [], 0, ("success", "lenient_success", "tp", "fp", "fn")
+    for outcome, dialogue in _played(game, settings, count):
+        lied = any(reason["cause"] == FALSE for reason in dialogue["reasons"])
+        if any(outcome[name] != dialogue[name] for name in names) or bool(outcome["false"]) != lied:
+            differing.append(dialogue)
+        successes += dialogue["success"]
+    return differing, successes
