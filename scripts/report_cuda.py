@@ -56,7 +56,8 @@ if __name__ == "__main__":
         runs = [
             [f"`{arm['algo']}`", arm["task"], *cells] for (arm, _), *cells in zip(ARMS, on_cpu, on_gpu, strict=True)
         ]
-        rates = [turn_rates(db.load(Path(scratch, "cpu0")), device) for device in DEVICES]
+        dqn, text = (db.load(Path(scratch, f"cpu{index}")) for index in (0, 3))
+        rates = [turn_rates(dqn, device) for device in DEVICES]
     write(
         "cuda",
         "report-cuda",
@@ -64,7 +65,9 @@ if __name__ == "__main__":
         f"The GPU is one {torch.cuda.get_device_name()}. The tests marked `cuda`: {tests}.",
         "## Whole runs",
         "The defaults, with seed 0 and one CPU thread. Seconds are those of the run's log, and scores are on test. The "
-        "GPU's runs took turns; the CPU's ran beside them, on other cores.",
+        "GPU's runs took turns; the CPU's ran beside them, on other cores. MultiWOZ is under the protocol "
+        f"`{dqn.settings['protocol']}`. `text` is under `{text.settings['protocol']}`, and its corpus is the scripted "
+        "dialogues of `town`, in model-written sentences.",
         table(["algo", "task", *DEVICES], runs),
         "## Turns a second",
         f"{BATCH:,} MultiWOZ dialogues at once, measured as in [the speed report](speed.md). The simulator always "
