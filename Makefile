@@ -8,7 +8,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # pip is told not to compile bytecode, which takes minutes, so Python must be free to keep it for what is imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup train lab export docs public-names fixtures test compile lint check-export notebooks pytest
+.PHONY: setup train lab export docs public-names fixtures test test-oldest compile lint check-export notebooks pytest
 .PHONY: bench reports report-index report-cuda $(REPORTS)
 
 setup: .venv/.all
@@ -59,6 +59,12 @@ notebooks: .venv/.all
 
 pytest: .venv/.all
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
+
+# The engine is compiled through private parts of numba, so the lowest version in pyproject.toml is tried too.
+test-oldest: .venv/.all
+	old=$$(mktemp -d) && trap 'rm -rf "$$old"' EXIT && \
+	$(BIN)/pip install --quiet --no-compile --target "$$old" numba==$$(sed -n 's/.*"numba>=\([0-9.]*\).*/\1/p' pyproject.toml) && \
+	PYTHONPATH="$$old" OMP_NUM_THREADS=1 $(BIN)/pytest tests/test_engine_setups.py tests/test_clinic.py
 
 bench: .venv/.all
 	$(BIN)/python -m scripts.bench

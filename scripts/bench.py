@@ -157,7 +157,8 @@ if __name__ == "__main__":
         cores = scaling()
         learning = [to_target(Path(scratch, f"target{i}"), **settings) for i, settings in enumerate(LEARNERS)]
         waits = [*workbench(runs[0]), ["reading MultiWOZ, once in a kernel", f"{reading:.2f} s"]]
-        builds = {rows: python(BUILD, write_shop(Path(scratch, "shop"), rows)).split() for rows in (10_000, 100_000)}
+        sizes = 10_000, 100_000, 1_000_000
+        builds = {rows: python(BUILD, write_shop(Path(scratch, "shop"), rows)).split() for rows in sizes}
     write(
         "speed",
         "bench",

@@ -103,7 +103,10 @@ def test_sgd_with_a_slot_called_intent_and_bookings_without_a_search(monkeypatch
     assert world.domains[0].columns == {"intent": ["gift", "gift"], "tea": ["Moss", "Smoke"]}
     assert [slot.name for slot in world.domains[0].having("book")] == ["transaction", "cups"]
     assert "partial: it has 1 of the 181 files" in world.notes[0]
-    assert db.evaluate("rule", "sgd", data="sgd", services="Tea_1").summary["success"] == 1
+    now, frozen = (
+        db.evaluate("rule", "sgd", data="sgd", services="Tea_1", protocol=p).summary for p in ("grounded", "strict")
+    )
+    assert now["success"] == 1 and now["goals_set_aside"] == 0 < frozen["goals_set_aside"]
 
     Path("sgd/train/schema.json").rename("sgd/schema.json")
     with pytest.raises(db.DialogbenchError, match="sgd is laid out as MultiWOZ 2.2"):

@@ -7,11 +7,13 @@ __all__ = []
 
 # %% ../../nbs/data/07_kinds.ipynb #77c919c1
 import re
-from collections.abc import Callable, Collection
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
+from itertools import islice
 
 from dialogbench.data.amounts import CURRENCIES, amount, readings
 from dialogbench.data.dates import date_readings
-from dialogbench.data.values import NO, YES, fold, minutes
+from dialogbench.data.values import NO, YES, fold, minutes, split
 
 # %% ../../nbs/data/07_kinds.ipynb #9f190de8
 def _is_number(cell: str) -> bool:
@@ -31,3 +33,20 @@ _KINDS: dict[str, Callable[[str], object]] = {
 def kind_of(cells: Collection[str]) -> str:
     """`yes or no`, `time`, `date`, `number` or `text`, for a column's known cells."""
     return next((kind for kind, fits in _KINDS.items() if cells and all(map(fits, cells))), "text")
+
+# %% ../../nbs/data/07_kinds.ipynb #6b8c00e0
+CONTACT = re.compile(r"phone|tel\b|mail|address|post|zip|url|web")
+
+
+def likely_separator(column: str, distinct: Iterable[str]) -> str:
+    """What seems to stand between the values of a column's distinct cells, or nothing."""
+    cells = list(islice(distinct, 2000))
+    for mark in ";|,":
+        if CONTACT.search(column) or not any(mark in cell for cell in cells) or kind_of(cells) != "text":
+            continue
+        items = Counter(fold(item) for cell in cells for item in split(cell, mark))
+        plural = re.search(r"[^su]s$", column) and not re.search("note|comment|detail|hour|remark", column)
+        recur = 2 * sum(count > 1 for count in items.values()) >= len(items)
+        if (plural or recur) and all(len(item.split()) <= 4 for item in items):
+            return mark
+    return ""

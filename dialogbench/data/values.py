@@ -49,7 +49,7 @@ def squeeze(text: str) -> str:
 def tidy(text: str) -> str:
     """`text` squeezed, and as `HH:MM` if it is a time."""
     text = squeeze(text)
-    time = minutes(text) if text[:1].isdigit() else None
+    time = minutes(text) if text[:1].isdigit() and not text.isdigit() else None
     return text if time is None else clock(time)
 
 
@@ -64,6 +64,11 @@ def fold(text: str) -> str:
     """`text` as the values of slots are compared."""
     text = caseless(text).replace("’", "'")
     return text.replace(",", ".") if "," in text and _DECIMAL_COMMA.fullmatch(text) else _SYNONYMS.get(text, text)
+
+
+def split(cell: str, separator: str) -> list[str]:
+    """The values of a cell that holds several. A cell that holds none stays as it is."""
+    return [item for part in cell.split(separator) if (item := part.strip())] or [cell]
 
 
 def magnitude(text: str, unit: str = "") -> float:

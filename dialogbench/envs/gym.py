@@ -6,18 +6,26 @@
 __all__ = ['GymEnv', 'GymVectorEnv']
 
 # %% ../../nbs/envs/00_gym.ipynb #9b893805
-from typing import Any
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Protocol, runtime_checkable
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from dialogbench.core.errors import choose
+from dialogbench.core.errors import DialogbenchError, choose
 from dialogbench.core.interfaces import Array, Env, Spec, Step
 
 # %% ../../nbs/envs/00_gym.ipynb #91f6be7b
+@runtime_checkable
+class _Restartable(Protocol):
+    def _begin(self, rows: Array) -> None:
+        """Replace some of the live episodes with new ones."""
+
+
 def _spaces(spec: Spec, actions: str) -> tuple[spaces.Box, spaces.Space[Any]]:
     low, high = (0.0, 1.0) if spec.byte_valued else (-np.inf, np.inf)
     multi = choose("actions", actions, ["single", "multi"] if spec.multi_binary else ["single"]) == "multi"
@@ -62,8 +70,8 @@ class GymVectorEnv(VectorEnv[Array, Array, Array]):
 
     metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
 
-    def __init__(self, env: Env, actions: str = "single") -> None:
-        self._env, self.num_envs = env, env.num_envs
+    def __init__(self, env: Env, actions: str = "single", *, seed: int | None = None) -> None:
+        self._env, self.num_envs, self._first_seed = env, env.num_envs, seed
         self.single_observation_space, self.single_action_space = _spaces(env.spec, actions)
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
@@ -76,6 +84,15 @@ class GymVectorEnv(VectorEnv[Array, Array, Array]):
     def _info(self, mask: Array) -> dict[str, Any]:
         return {"action_mask": mask.astype(np.int8), "_action_mask": np.ones(self.num_envs, bool)}
 
+    def _reset_some(self, chosen: Array, seed: int | None) -> tuple[Array, dict[str, Any]]:
+        if chosen.shape != (self.num_envs,) or chosen.dtype != bool or seed is not None:
+            raise DialogbenchError(f"reset_mask must be {self.num_envs} booleans. A batch has one seed, so give none.")
+        if not isinstance(self._env, _Restartable):
+            raise DialogbenchError("This environment resets only as a whole. Use autoreset_mode='NextStep'.")
+        self._env._begin(np.flatnonzero(chosen))
+        obs, mask = self._env.observe()
+        return obs, self._info(mask)
+
     def _endings(self, step: Step) -> dict[str, Any]:
         final = np.full(self.num_envs, None, object)
         for place, obs in zip(np.flatnonzero(step.ended), step.final_obs, strict=True):
@@ -84,6 +101,10 @@ class GymVectorEnv(VectorEnv[Array, Array, Array]):
         return {"final_obs": final, "_final_obs": step.ended, "final_info": verdicts, "_final_info": step.ended}
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Array, dict[str, Any]]:
+        """`options["reset_mask"]` begins new episodes only where it is true."""
+        if options and "reset_mask" in options:
+            return self._reset_some(np.asarray(options["reset_mask"]), seed)
+        seed, self._first_seed = self._first_seed if seed is None else seed, None
         super().reset(seed=seed)
         obs, mask = self._env.reset(int(self.np_random.integers(2**32)) if seed is None else seed)
         return obs, self._info(mask)
@@ -92,3 +113,15 @@ class GymVectorEnv(VectorEnv[Array, Array, Array]):
         step = self._env.step(actions)
         info = self._info(step.mask) | (self._endings(step) if step.ended.any() else {})
         return step.obs, step.reward, step.terminated, step.truncated, info
+
+# %% ../../nbs/envs/00_gym.ipynb #fd655f49
+class SteppedInTurn(SyncVectorEnv):
+    """Single environments as a vector environment with masks."""
+
+    def __init__(self, envs: Sequence[GymEnv], mode: AutoresetMode) -> None:
+        super().__init__([partial(envs.__getitem__, place) for place in range(len(envs))], autoreset_mode=mode)
+        self.observation_names, self.action_names = envs[0].observation_names, envs[0].action_names
+
+    def action_masks(self) -> Array:
+        """True where an action is allowed."""
+        return np.array(self.call("action_masks"))

@@ -6,9 +6,14 @@
 __all__ = ['make_pettingzoo']
 
 # %% ../../nbs/tasks/03_gym_ids.ipynb #9f9a213d
+import secrets
 from typing import Any
 
-from dialogbench.envs.gym import GymEnv, GymVectorEnv
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from dialogbench.core.errors import choose
+from dialogbench.envs.gym import GymEnv, GymVectorEnv, SteppedInTurn
 from dialogbench.envs.pettingzoo import DialogueAEC
 from dialogbench.envs.teams.parallel import TeamParallel
 from dialogbench.runs.task import env_of, user_side
@@ -16,14 +21,29 @@ from dialogbench.tasks.evaluate import make
 from dialogbench.tasks.registry import build_task
 
 # %% ../../nbs/tasks/03_gym_ids.ipynb #0d743791
-def single(actions: str = "single", render_mode: None = None, **settings: Any) -> GymEnv:
-    """For `gymnasium.make`."""
-    return GymEnv(make(num_envs=1, **settings), actions)
+def single(actions: str = "single", render_mode: None = None, seed: int | None = None, **settings: Any) -> GymEnv:
+    """For `gymnasium.make`. Without a seed, no two environments play the same dialogues."""
+    seed = secrets.randbits(32) if seed is None else seed
+    env = GymEnv(make(num_envs=1, seed=seed, **settings), actions)
+    env.np_random = np.random.default_rng(seed)
+    return env
 
 
-def vector(actions: str = "single", render_mode: None = None, **settings: Any) -> GymVectorEnv:
+def vector(
+    actions: str = "single",
+    render_mode: None = None,
+    seed: int | None = None,
+    num_envs: int = 1,
+    autoreset_mode: AutoresetMode | str = AutoresetMode.SAME_STEP,
+    **settings: Any,
+) -> GymVectorEnv | SteppedInTurn:
     """For `gymnasium.make_vec`."""
-    return GymVectorEnv(make(**settings), actions)
+    named = getattr(autoreset_mode, "value", autoreset_mode)
+    mode = AutoresetMode(choose("autoreset_mode", named, [mode.value for mode in AutoresetMode]))
+    if mode is AutoresetMode.SAME_STEP:
+        return GymVectorEnv(make(num_envs=num_envs, seed=seed or 0, **settings), actions, seed=seed)
+    seeds = [None if seed is None else seed + place for place in range(num_envs)]
+    return SteppedInTurn([single(actions, seed=own, **settings) for own in seeds], mode)
 
 # %% ../../nbs/tasks/03_gym_ids.ipynb #376f3382
 def make_pettingzoo(task: str = "town", *, split: str = "train", **settings: Any) -> DialogueAEC | TeamParallel:

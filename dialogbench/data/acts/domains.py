@@ -7,13 +7,15 @@ __all__ = []
 
 # %% ../../../nbs/data/acts/07_domains.ipynb #cc73b20d
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from dialogbench.core.errors import DialogbenchError, unknown
 from dialogbench.data.acts.world import MAX_DOMAINS, MAX_SLOTS, Domain, Slot
 from dialogbench.data.bounds import Ordered, read_dates, read_numbers, read_times
 from dialogbench.data.dates import date_readings
+from dialogbench.data.formats.grids import Listed
+from dialogbench.data.kinds import likely_separator
 from dialogbench.data.tables import Sheet
 from dialogbench.data.values import NO, UNKNOWN, YES, fold
 
@@ -92,9 +94,34 @@ def _ordered(slot: Slot, cells: Sequence[str], reading: Reading) -> Ordered:
     return read_times(cells) if slot.compare.startswith("at or") else read_numbers(cells, reading.decimal)
 
 
+def list_separator(cells: Sequence[str]) -> str:
+    """For a column with JSON lists: a mark that none of their items holds. For any other, nothing."""
+    if Listed not in set(map(type, cells)):
+        return ""
+    items = "".join({item for cell in cells for item in (cell.items if isinstance(cell, Listed) else [cell])})
+    return next((mark for mark in ",;|" if mark not in items), "¦")
+
+
+def _with_lists(slot: Slot, cells: Sequence[str]) -> tuple[Slot, Sequence[str]]:
+    if slot.compare or not (mark := list_separator(cells)):
+        return slot, cells
+    mark = slot.separator or mark
+    joined = [f"{mark} ".join(cell.items) if isinstance(cell, Listed) else cell for cell in cells]
+    return replace(slot, separator=mark), joined
+
+
+def _misgivings(slot: Slot, known: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """The cells of a column that seem to need a key in the schema, and what to say of them."""
+    for marker in likely_markers(known):
+        yield marker, f'is taken for a real value. If it means unknown, add missing = ["{marker}"] to the schema.'
+    if slot.search and not slot.separator and (mark := likely_separator(slot.name, known)):
+        advice = f'If it lists several, add several = {{ "{slot.name}" = "{mark}" }} to the schema.'
+        yield next(cell for cell in known if mark in cell), f"is taken for one value. {advice}"
+
+
 def _column(sheet: Sheet, slot: Slot, reading: Reading) -> tuple[Slot, list[str], dict[str, int]]:
     """The slot as the column turns out, its cells, and how often each spelling of an unknown value occurs."""
-    cells = sheet.cells(column := sheet.column_for(slot.name))
+    slot, cells = _with_lists(slot, sheet.cells(column := sheet.column_for(slot.name)))
     counts, markers = Counter(cells), {marker.casefold() for marker in reading.missing}
     gaps = {cell: count for cell, count in counts.items() if is_unknown(cell) or cell.casefold() in markers}
     known = [cell for cell in counts if cell not in gaps]
@@ -107,9 +134,7 @@ def _column(sheet: Sheet, slot: Slot, reading: Reading) -> tuple[Slot, list[str]
     else:
         spellings |= _answers(known)
         sheet.doubts.extend(
-            f"{sheet.place(cells.index(marker), column)}: {marker!r} is taken for a real value. "
-            f'If it means unknown, add missing = ["{marker}"] to the schema.'
-            for marker in likely_markers(known)
+            f"{sheet.place(cells.index(cell), column)}: {cell!r} {doubt}" for cell, doubt in _misgivings(slot, known)
         )
     return slot, [str(spellings.get(cell, cell)) for cell in cells], gaps
 

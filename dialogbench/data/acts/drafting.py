@@ -15,10 +15,10 @@ from typing import Any
 
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.files import PathLike, write_atomically
-from dialogbench.data.acts.domains import is_unknown, likely_markers
+from dialogbench.data.acts.domains import is_unknown, likely_markers, list_separator
 from dialogbench.data.bounds import read_dates, read_numbers
 from dialogbench.data.formats.grids import CellError, NoTable, Unread, bare, heading
-from dialogbench.data.kinds import kind_of
+from dialogbench.data.kinds import CONTACT, kind_of, likely_separator
 from dialogbench.data.tables import TABLE_SUFFIXES, Sheet, grids_in, guessed_text, singular, to_sheet
 from dialogbench.data.values import fold
 
@@ -26,9 +26,6 @@ Columns = Mapping[str, Sequence[str]]
 """The cells of each column that are known."""
 
 # %% ../../../nbs/data/acts/05_drafting.ipynb #d39d4b4f
-_CONTACT = re.compile(r"phone|tel\b|mail|address|post|zip|url|web")
-
-
 def _variety(cells: Sequence[str]) -> float:
     return len({fold(cell) for cell in set(cells)}) / len(cells)
 
@@ -43,7 +40,7 @@ def _name_column(domain: str, columns: Columns, kinds: Mapping[str, str]) -> str
     worded = [column for column in texts if all(re.search(r"[^\W\d]", cell) for cell in columns[column])]
     distinct = [column for column in worded if _variety(columns[column]) > 0.8]
     called = sorted(filter(merit, texts), key=merit, reverse=True)
-    return next(iter(called + sorted(distinct, key=lambda column: bool(_CONTACT.search(column)))), "")
+    return next(iter(called + sorted(distinct, key=lambda column: bool(CONTACT.search(column)))), "")
 
 # %% ../../../nbs/data/acts/05_drafting.ipynb #00be3e90
 _EARLY = re.compile(r"arriv|open|next|free|available|earliest|ready")
@@ -89,28 +86,38 @@ def _known_cells(sheet: Sheet) -> tuple[Columns, list[str], list[str]]:
     return {name: cells for name, cells in known.items() if cells and name != "none"}, list(markers), remarks
 
 
+def _bounds(sheet: Sheet, distinct: Columns, kinds: Mapping[str, str], remarks: list[str]) -> dict[str, str]:
+    compare = {}
+    for column, kind in kinds.items():
+        try:
+            compare[column] = _comparison(column, kind, distinct[column])
+        except CellError as error:
+            remarks.append(f"Not compared: {sheet.place(sheet.columns[column].index(error.cell), column)}: {error}")
+    return {column: how for column, how in compare.items() if how}
+
+
 def _section(domain: str, sheet: Sheet) -> str:
     columns, markers, remarks = _known_cells(sheet)
     if not columns:
         raise DialogbenchError(remarks[0] if remarks else f"{sheet.path} has no column with a value.")
     distinct = {column: list(dict.fromkeys(cells)) for column, cells in columns.items()}
     kinds = {column: kind_of(cells) for column, cells in distinct.items()}
-    name, compare = _name_column(domain, columns, kinds), dict[str, str]()
-    for column, kind in kinds.items():
-        try:
-            compare |= {column: how} if (how := _comparison(column, kind, distinct[column])) else {}
-        except CellError as error:
-            remarks.append(f"Not compared: {sheet.place(sheet.columns[column].index(error.cell), column)}: {error}")
+    name, compare = _name_column(domain, columns, kinds), _bounds(sheet, distinct, kinds, remarks)
+    several = {
+        column: mark for column in columns if column != name and (mark := likely_separator(column, distinct[column]))
+    }
+    listed = [column for column in columns if list_separator(columns[column])]
 
     def is_searched(column: str) -> bool:
-        few = len(distinct[column]) <= 100 and _variety(columns[column]) <= 0.5 and not _CONTACT.search(column)
-        return column != name and (few or column in compare or kinds[column] == "yes or no")
+        few = len(distinct[column]) <= 100 and _variety(columns[column]) <= 0.5 and not CONTACT.search(column)
+        return column != name and (few or column in (*compare, *several, *listed) or kinds[column] == "yes or no")
 
     search, names = list(filter(is_searched, columns)), [name] if name else []
-    told = [column for column in compare if kinds[column] != "time"]
+    told = [column for column in compare if kinds[column] != "time"] + [*several, *listed]
     request = [column for column in columns if column in told or column not in search + names] or search or names
     entry: dict[str, Any] = {"table": sheet.path.name, "sheet": sheet.name, "name": name}
     entry |= {"search": search or names, "request": request, "compare": compare, "missing": markers}
+    entry["several"] = {column: mark for column, mark in several.items() if column not in listed}
     lines = [f"{key} = {_toml(value)}" for key, value in entry.items() if value]
     comments = [*guessed_text(sheet), *remarks, 'book = { when = ["friday", "saturday"] }']
     return "\n".join([f"[domains.{_key(domain)}]", *lines, *map(_comment, comments), ""])

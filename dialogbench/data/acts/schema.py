@@ -10,7 +10,7 @@ import datetime
 import os
 import tomllib
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
@@ -37,7 +37,7 @@ from dialogbench.data.records import read_records
 from dialogbench.data.tables import read_table
 from dialogbench.data.values import fold, squeeze, tidy
 
-_KEYS = ["table", "name", "search", "request", "book", "compare", "confirm"]
+_KEYS = ["table", "name", "search", "request", "book", "compare", "several", "confirm"]
 _KEYS += ["sheet", "encoding", "where", "missing", "decimal", "dates"]
 TOWN = Path(str(files("dialogbench") / "data" / "town"))
 
@@ -66,6 +66,18 @@ def _booking_slot(name: str, values: Any) -> Slot:
     return Slot(name, name, book=True, values=tuple(distinct.values()))
 
 
+def _separators(entry: Mapping[str, Any], allowed: Sequence[str]) -> dict[str, str]:
+    several = _section(entry, "several", '{ languages = "," }')
+    for name, separator in several.items():
+        if name not in allowed:
+            raise unknown("column in `several`, which takes none that names or is compared:", name, allowed)
+        if not isinstance(separator, str) or not separator:
+            raise DialogbenchError(f'`several.{name}` must be what stands between the values, such as ",".')
+        if separator != " " and separator.isspace():
+            raise DialogbenchError(f"`several.{name}`: line breaks and tabs in a cell are read as spaces. Use commas.")
+    return several
+
+
 def slots_of(entry: Mapping[str, Any]) -> tuple[Slot, ...]:
     """The slots that one `[domains.x]` section declares."""
     search, request, entity = _names(entry, "search"), _names(entry, "request"), _names(entry, "name")
@@ -86,7 +98,18 @@ def slots_of(entry: Mapping[str, Any]) -> tuple[Slot, ...]:
     if len(columns) + len(book) > MAX_DOMAIN_SLOTS:
         raise DialogbenchError(f"a domain may have at most {MAX_DOMAIN_SLOTS} slots.")
     comparisons = {name: choose("comparison", how, COMPARISONS) for name, how in compare.items()}
-    slots = [Slot(name, name, name in search, name in request, compare=comparisons.get(name, "")) for name in columns]
+    several = _separators(entry, [name for name in columns if name not in (*compare, *entity)])
+    slots = [
+        Slot(
+            name,
+            name,
+            name in search,
+            name in request,
+            compare=comparisons.get(name, ""),
+            separator=several.get(name, ""),
+        )
+        for name in columns
+    ]
     return (*slots, *(_booking_slot(name, values) for name, values in book.items()))
 
 # %% ../../../nbs/data/acts/02_schema.ipynb #d3a04a13

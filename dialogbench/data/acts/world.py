@@ -13,6 +13,7 @@ from typing import Any
 
 from dialogbench.core.errors import DialogbenchError, unknown
 from dialogbench.core.files import digest
+from dialogbench.data.values import magnitude, split, tidy
 
 # %% ../../../nbs/data/acts/00_world.ipynb #267a7786
 Act = Sequence[str]
@@ -42,11 +43,23 @@ class Slot:
     """The possible values of a slot that is not a column of the table."""
     unit: str = ""
     """The unit of a column of numbers that is compared."""
+    separator: str = ""
+    """What stands between the values of a cell, in a column whose cells may hold several."""
 
     @property
     def declared(self) -> tuple[object, ...]:
         """What a schema says about the slot."""
-        return self.name, self.label, self.search, self.request, self.book, self.compare, self.values
+        first = self.name, self.label, self.search, self.request, self.book, self.compare, self.values
+        return (*first, self.separator) if self.separator else first
+
+    def items(self, cell: str) -> list[str]:
+        """The values in a cell."""
+        return split(cell, self.separator) if self.separator else [cell]
+
+    def place(self, value: str) -> float:
+        """Where a value stands in the slot's order; NaN if nowhere. `on or before` a day includes its evening."""
+        place = magnitude(tidy(value), self.unit)
+        return place // 1 if self.compare.startswith("on or") else place
 
     @property
     def direction(self) -> int:

@@ -7,11 +7,12 @@ __all__ = []
 
 # %% ../../../nbs/data/text/01_database.ipynb #07314ebe
 import math
+import re
 from collections.abc import Mapping
 
 from dialogbench.data.acts.world import World
 from dialogbench.data.text.spans import key, normalise, short
-from dialogbench.data.values import BLANKS, magnitude
+from dialogbench.data.values import BLANKS
 
 _NO_SEARCH = ("hospital", "police")
 _BLANK = frozenset(map(key, {*BLANKS, "none", "any"}))
@@ -20,6 +21,11 @@ _BLANK = frozenset(map(key, {*BLANKS, "none", "any"}))
 def is_blank(value: str) -> bool:
     """Whether a value constrains nothing."""
     return key(value) in _BLANK
+
+
+def _as_written(value: str) -> str:
+    """Undo the spaces that `normalise` puts into a date or a price."""
+    return re.sub(r"(?<=\d) ([-/]) (?=\d)", r"\1", value)
 
 
 class Database:
@@ -31,6 +37,7 @@ class Database:
             d.name: {short(d, name): cells for name, cells in d.columns.items() if name in d.by_name}
             for d in world.domains
         }
+        self.slots = {d.name: {short(d, slot.name): slot for slot in d.slots} for d in world.domains}
         searched = [d for d in world.domains if d.size and d.name not in _NO_SEARCH]
         self.directions = {d.name: {short(d, s.name): s.direction for s in d.having("search")} for d in searched}
         """For each domain that is searched: how each slot compares."""
@@ -40,11 +47,12 @@ class Database:
     def _rows(self, domain: str, slot: str, value: str, backwards: bool) -> frozenset[int]:
         if (place := (domain, slot, value, backwards)) not in self._found:
             cells, direction = self.columns[domain][slot], self.directions[domain][slot] * (-1 if backwards else 1)
-            if direction and not math.isnan(bound := magnitude(value)):
-                fitting = {cell for cell in set(cells) if direction * (magnitude(cell) - bound) >= 0}
+            known = self.slots[domain][slot]
+            if direction and not math.isnan(bound := known.place(_as_written(value))):
+                fitting = {cell for cell in set(cells) if direction * (known.place(cell) - bound) >= 0}
             else:
                 wanted = "yes" if value == "free" and slot in ("parking", "internet") else key(value)
-                fitting = {cell for cell in set(cells) if key(cell) == wanted}
+                fitting = {cell for cell in set(cells) if wanted in map(key, [cell, *known.items(cell)])}
             self._found[place] = frozenset(row for row, cell in enumerate(cells) if cell in fitting)
         return self._found[place]
 
@@ -64,6 +72,7 @@ class Database:
 
     def choices(self, domain: str, slot: str) -> list[str]:
         """The values that a user might give for a slot."""
-        known = self.world.by_name[domain]
-        listed = next((s.values for s in known.slots if short(known, s.name) == slot), ())
-        return sorted({normalise(value) for value in listed or set(self.columns[domain].get(slot, ()))} - {"", "?"})
+        if (known := self.slots[domain].get(slot)) is None:
+            return []
+        cells = {item for cell in set(self.columns[domain].get(slot, ())) for item in known.items(cell)}
+        return sorted({normalise(value) for value in known.values or cells} - {"", "?"})

@@ -7,11 +7,13 @@ __all__ = ['ActEnv']
 
 # %% ../../../nbs/envs/acts/07_env.ipynb #40ce121b
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dialogbench.core.errors import DialogbenchError, choose
+from dialogbench.core.files import digest
 from dialogbench.core.interfaces import Array, Step
 from dialogbench.data.acts.world import Act, Goal
 from dialogbench.envs.acts.engine.cheats import SYSTEMS
@@ -32,6 +34,7 @@ from dialogbench.envs.acts.engine.turn import (
 from dialogbench.envs.acts.engine.user_turn import UserBatch, play_user
 from dialogbench.envs.acts.game import Game
 from dialogbench.envs.acts.protocols import ActSettings
+from dialogbench.envs.states import check_state, seal
 
 # %% ../../../nbs/envs/acts/07_env.ipynb #4067068c
 class LearnedUser(NamedTuple):
@@ -134,19 +137,25 @@ class Dialogues:
                 raise DialogbenchError(f"The seed must be a whole number, got {seed!r}.")
             self.orders.seed = int(seed) & 0xFFFFFFFF
 
+    @cached_property
+    def _identity(self) -> str:
+        """Of all that the numbers in a dialogue's state point into."""
+        game, goals = self.game, [self.goal_items.tobytes(), self.goal_starts.tobytes()]
+        return digest([game.world.content_hash, repr(game.protocol), self.size, *map(digest, goals)])
+
     def state_dict(self) -> dict[str, Any]:
         """The live dialogues."""
-        return {
-            "states": self.states.view(np.uint8).copy(),
-            "next": int(self.orders.next_episode),
-            "engine": engine_hash(),
-        }
+        states = self.states.view(np.uint8).copy()
+        sealed = {"engine": engine_hash(), "seal": seal(self._identity, [states])}
+        return {"states": states, "next": int(self.orders.next_episode)} | sealed
 
     def load_state_dict(self, state: Mapping[str, Any], user: int = AGENDA) -> bool:
         """Go on from a `state_dict`. If another version of the engine wrote it, begin afresh and return false."""
+        check_state({"engine", "next", "states"} <= state.keys())
         if state["engine"] != engine_hash():
             self.begin(state["next"], user)
             return False
+        check_state(state.get("seal") == seal(self._identity, [state["states"]]))
         self.states.view(np.uint8)[:], self.orders.next_episode = state["states"], state["next"]
         return True
 
@@ -193,6 +202,13 @@ class ActEnv:
         self._dialogues.reseed(seed)
         batch = self._dialogues.begin()
         return batch.obs, batch.masks[batch.mask_rows]
+
+    def _begin(self, rows: Array) -> None:
+        dialogues = self._dialogues
+        states = dialogues.states.copy()
+        dialogues.begin(int(dialogues.orders.next_episode))
+        states[rows] = dialogues.states[rows]
+        dialogues.states[:] = states
 
     def observe(self) -> tuple[Array, Array]:
         """The current observations and masks."""

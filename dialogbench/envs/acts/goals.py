@@ -7,11 +7,12 @@ __all__ = []
 
 # %% ../../../nbs/envs/acts/03_goals.ipynb #efa9385c
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dialogbench.data.acts.world import Goal, Slot, World
 from dialogbench.data.values import BLANKS, UNKNOWN, clock, fold, minutes
+from dialogbench.envs.acts.protocols import PROFILES
 from dialogbench.envs.acts.search import Table, Tables, obstacle
 
 # %% ../../../nbs/envs/acts/03_goals.ipynb #fcf6706c
@@ -28,9 +29,25 @@ def playable(tables: Tables, goal: Goal) -> Goal:
     return repaired
 
 
+def _fewest_replies(table: Table, parts: Mapping[str, Any]) -> int:
+    """A user who insists describes its wish, and then asks one question at a time. Others hear many answers at once."""
+    questions, protocol = len(parts.get("reqt", ())), table.protocol
+    answers = bool(parts["info"]) + questions if protocol.user_insists else -(-questions // protocol.acts_heard)
+    return answers + bool(parts.get("book"))
+
+
+def set_aside_for(tables: Tables, goal: Goal) -> tuple[str, str] | None:
+    """The domain in which a goal cannot be met, or in which the standard user runs out of turns, and why."""
+    replies, cap = 0, PROFILES["standard"].turns
+    for name, parts in goal.items():
+        if (replies := replies + _fewest_replies(tables[name], parts)) > cap:
+            return name, f"the goal needs more than the {cap} replies that a user waits for"
+    return obstacle(tables, goal)
+
+
 def solvable(tables: Tables, goals: Sequence[Goal]) -> list[Goal]:
     """The goals that can be met, made `playable`."""
-    return [playable(tables, goal) for goal in goals if obstacle(tables, goal) is None]
+    return [playable(tables, goal) for goal in goals if set_aside_for(tables, goal) is None]
 
 
 def implied(world: World, goal: Goal, name: str) -> dict[str, str]:
@@ -42,9 +59,11 @@ def implied(world: World, goal: Goal, name: str) -> dict[str, str]:
     return {end: place for end, place in zip(ends, named, strict=False) if rides and end not in goal[name]["info"]}
 
 # %% ../../../nbs/envs/acts/03_goals.ipynb #c42add70
-def _bound(table: Table, slot: Slot, row: int) -> str:
-    """A constraint that a row meets. People ask for round times."""
+def _bound(table: Table, slot: Slot, row: int, rng: random.Random) -> str:
+    """A constraint that a row meets. People ask for round times, and for one of the values that a cell lists."""
     cell = table.cell(row, slot.name)
+    if slot.separator:
+        return rng.choice(slot.items(cell))
     if (time := minutes(cell) if slot.direction else None) is None:
         return cell
     time += table.delay(row, slot.name)
@@ -61,14 +80,14 @@ def _constraints(table: Table, rng: random.Random) -> dict[str, str]:
     else:
         most = min(4, len(others))
         chosen = rng.sample(others, max(rng.randint(1, most), rng.randint(1, most)))
-    return {slot.name: _bound(table, slot, row) for slot in chosen}
+    return {slot.name: _bound(table, slot, row, rng) for slot in chosen}
 
 
 def _false_start(table: Table, info: dict[str, str], rng: random.Random) -> dict[str, str]:
     for _ in range(10 if info else 0):
         slot = table.domain.by_name[rng.choice(list(info))]
         row = rng.randrange(table.domain.size)
-        tried = info | {slot.name: _bound(table, slot, row)}
+        tried = info | {slot.name: _bound(table, slot, row, rng)}
         if fold(table.cell(row, slot.name)) != UNKNOWN and not table.any_match(tried.items()):
             return tried
     return {}

@@ -62,6 +62,8 @@ class Protocol:
     """An arrival that is earlier on the clock than its departure is on the next day."""
     scripts_offer: bool = False
     """`rule` asks what the user has left out, names its offer, and serves every domain of a turn."""
+    booked_rows: bool = False
+    """SGD's tables also hold the rows that someone booked and no search found."""
 
 
 SWITCHES = tuple(field.name for field in fields(Protocol) if field.type is bool)
@@ -80,6 +82,7 @@ GROUNDED = replace(
     sure_denials_clear=True,
     overnight_arrivals=True,
     scripts_offer=True,
+    booked_rows=True,
 )
 CONVLAB2 = replace(
     STRICT,

@@ -14,8 +14,8 @@ import numpy as np
 
 from dialogbench.core.files import digest
 from dialogbench.core.interfaces import Array
-from dialogbench.data.acts.world import Domain, Goal, World
-from dialogbench.data.values import BLANKS, UNKNOWN, fold, magnitude, minutes, tidy
+from dialogbench.data.acts.world import Domain, Goal, Slot, World
+from dialogbench.data.values import BLANKS, UNKNOWN, fold, minutes, tidy
 from dialogbench.envs.acts import quirks
 from dialogbench.envs.acts.protocols import Protocol
 
@@ -23,15 +23,17 @@ from dialogbench.envs.acts.protocols import Protocol
 class Column:
     """The rows of each distinct value. Under ConvLab-2's rules a `?` or missing cell matches everything."""
 
-    def __init__(self, cells: Iterable[str], lenient: bool) -> None:
-        self.lenient = lenient
+    def __init__(self, slot: Slot, cells: Iterable[str], lenient: bool) -> None:
+        self.slot, self.lenient = slot, lenient
         distinct: dict[str, int] = {}
         self.codes = np.array([distinct.setdefault(cell, len(distinct)) for cell in cells], np.int32)
         self.spellings = list(distinct)
         """The distinct cells; `codes` holds each row's place among them."""
         self.keys: dict[str, int] = {}
         merged = [self.keys.setdefault(self.key(cell or "?"), len(self.keys)) for cell in self.spellings]
-        by_row = np.array(merged, np.int32)[self.codes]
+        self.key_codes = np.array(merged, np.int32)
+        """The place of each spelling's key among `keys`."""
+        by_row = self.key_codes[self.codes]
         self.sorted_rows = np.argsort(by_row, kind="stable").astype(np.int32)
         self.starts = [0, *np.cumsum(np.bincount(by_row)).tolist()]
 
@@ -41,7 +43,7 @@ class Column:
 
     def place(self, value: str) -> float:
         """Where a time or a number stands in order; NaN if it is neither."""
-        return quirks.clock_value(value) if self.lenient else magnitude(tidy(value))
+        return quirks.clock_value(value) if self.lenient else self.slot.place(value)
 
     @cached_property
     def places(self) -> Array:
@@ -52,6 +54,21 @@ class Column:
         """The rows that hold `value`, in order."""
         rows = self._rows(self.key(value))
         return np.union1d(rows, self._rows("?")) if self.lenient and "?" in self.keys else rows
+
+    @cached_property
+    def items(self) -> dict[str, tuple[str, list[str]]]:
+        """Where cells list several values, for the key of each value: its first spelling, and the keys of its cells."""
+        items: dict[str, tuple[str, list[str]]] = {}
+        for cell in filter(None, self.spellings if self.slot.separator else ()):
+            for item in self.slot.items(cell):
+                items.setdefault(self.key(item), (item, []))[1].append(self.key(cell))
+        return items
+
+    def listing(self, value: str) -> Array:
+        """The rows that hold `value`, alone or among others, in order."""
+        if (item := self.items.get(self.key(value))) is None:
+            return self.equal_to(value)
+        return np.unique(np.concatenate([self._rows(key) for key in item[1]]))
 
     def _rows(self, key: str) -> Array:
         code = self.keys.get(key)
@@ -64,17 +81,17 @@ def _common(rows: Array, *sets: Array) -> Array:
     return rows
 
 
-def listed_items(cell: str) -> list[str]:
+def listed_items(slot: Slot, cell: str) -> list[str]:
     """The folded items of a cell such as `English, Polish`; none if it holds one value, as `1,200` does."""
-    items = re.split(r"[,;] ", cell)
-    return [fold(item) for item in items] if items[1:] else []
+    items = slot.items(cell) if slot.separator else re.split(r"[,;] ", cell)
+    return [fold(item) for item in items] if items != [cell] else []
 
 
 class Table:
     """A domain's rows under one protocol."""
 
     def __init__(self, domain: Domain, protocol: Protocol) -> None:
-        self.domain, self.lenient = domain, protocol.loose_values
+        self.domain, self.protocol, self.lenient = domain, protocol, protocol.loose_values
         self.overnight, self.numbered = protocol.overnight_arrivals, not protocol.opaque_references
         self._columns: dict[str, Column] = {}
         self._met: dict[frozenset[tuple[str, str]], bool] = {}
@@ -82,7 +99,8 @@ class Table:
     def column(self, slot: str) -> Column:
         """The index of one column."""
         if slot not in self._columns:
-            self._columns[slot] = Column(self.domain.columns[slot], self.lenient)
+            known = self.domain.by_name.get(slot) or Slot(slot, slot)
+            self._columns[slot] = Column(known, self.domain.columns[slot], self.lenient)
         return self._columns[slot]
 
     def cell(self, row: int, slot: str) -> str:
@@ -96,8 +114,8 @@ class Table:
 
     def bears_out(self, row: int, facts: Iterable[tuple[str, str]]) -> bool:
         """Whether each (slot, value) is true of a row: it is the cell, or one item of a cell that lists several."""
-        cells = ((fold(value), self.cell(row, slot)) for slot, value in facts)
-        return all(value == fold(cell) or value in listed_items(cell) for value, cell in cells)
+        cells = ((self.column(slot).slot, fold(value), self.cell(row, slot)) for slot, value in facts)
+        return all(value == fold(cell) or value in listed_items(slot, cell) for slot, value, cell in cells)
 
     @cached_property
     def delays(self) -> dict[str, Array]:
@@ -133,7 +151,9 @@ class Table:
 
     def holds(self, slot: str, value: str) -> bool:
         """Whether some row has this value."""
-        return slot in self.domain.columns and self.column(slot).key(value) in self.column(slot).keys
+        return slot in self.domain.columns and any(
+            self.column(slot).key(value) in keys for keys in (self.column(slot).keys, self.column(slot).items)
+        )
 
     def constrains(self, slot: str, value: str) -> bool:
         """Whether a constraint can rule out any row."""
@@ -149,7 +169,7 @@ class Table:
         if known and known.direction:
             margin = known.direction * (column.places + self.delays.get(slot, 0) - column.place(value))
             return np.flatnonzero(~(margin < 0) if self.lenient else margin >= 0)
-        return column.equal_to("centre" if self.lenient and (slot, value) == ("area", "center") else value)
+        return column.listing("centre" if self.lenient and (slot, value) == ("area", "center") else value)
 
     def matching(self, constraints: Iterable[tuple[str, str]]) -> Array:
         """The rows that meet every constraint, in order."""
@@ -182,6 +202,7 @@ def obstacle(tables: Tables, goal: Goal) -> tuple[str, str] | None:
     for name, parts in goal.items():
         if not parts.get("reqt") and not parts.get("book"):
             return name, "it asks for nothing and books nothing"
-        if tables[name].domain.size and not tables[name].any_match(parts["info"].items()):
+        unknowable = not tables[name].lenient and UNKNOWN in map(fold, parts["info"].values())
+        if tables[name].domain.size and (unknowable or not tables[name].any_match(parts["info"].items())):
             return name, "no row meets " + ", ".join(f"{slot} = {value}" for slot, value in parts["info"].items())
     return None

@@ -20,6 +20,7 @@ from dialogbench.core.interfaces import Array, Spec, Step
 from dialogbench.data.acts.world import SPLITS
 from dialogbench.envs.acts.engine.compiling import cached
 from dialogbench.envs.acts.engine.records import mix, record, uniform
+from dialogbench.envs.states import check_state
 from dialogbench.envs.teams import agents, navigation, sensors
 from dialogbench.envs.teams.settings import DICE, TICKS
 
@@ -192,6 +193,8 @@ class TeamEnv(ABC):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state_dict`."""
+        saved = state["arrays"] if isinstance(state.get("arrays"), Mapping) else {}
+        check_state(all(name in saved and np.shape(saved[name]) == own.shape for name, own in self._arrays().items()))
         self._next, self._key = state["next"], state["key"]
         for name, array in self._arrays().items():
             array[...] = state["arrays"][name]

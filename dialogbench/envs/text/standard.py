@@ -43,6 +43,10 @@ def _fits(slot: str, direction: int, value: str, cell: str) -> bool:
 @lru_cache(maxsize=1 << 14)
 def _rows(game: TextGame, domain: str, slot: str, value: str) -> frozenset[int]:
     cells, direction = game.database.columns[domain][slot], game.database.directions[domain][slot]
+    if (known := game.database.slots[domain][slot]).separator or (direction and not known.compare.startswith("at or")):
+        return (
+            game.database.query(domain, {slot: value}) or frozenset()
+        )  # the leaderboard has no lists, dates or prices
     fitting = {cell for cell in set(cells) if cell == "?" or (cell and _fits(slot, direction, value, normalise(cell)))}
     return frozenset(row for row, cell in enumerate(cells) if cell in fitting)
 

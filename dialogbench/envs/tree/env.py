@@ -6,13 +6,15 @@
 __all__ = ['TreeEnv']
 
 # %% ../../../nbs/envs/tree/11_env.ipynb #c8acd0ab
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from dialogbench.core.errors import DialogbenchError, choose
+from dialogbench.core.files import digest
 from dialogbench.core.interfaces import Array, Step
+from dialogbench.envs.states import check_state, seal
 from dialogbench.envs.tree.agents import SCRIPTED
 from dialogbench.envs.tree.dialogues import Dialogues
 from dialogbench.envs.tree.hindsight import BATCH, missed, relabel
@@ -111,15 +113,24 @@ class TreeEnv:
     def _arrays(self) -> list[Array]:
         return [*self._talks.talks, *self._talks.beliefs, self._talks.features, *self._state.memory.values()]
 
+    def _seal(self, arrays: Sequence[Array]) -> str:
+        talks = self._talks
+        shapes = [array.shape for array in self._arrays()]
+        return seal(digest([talks.game.folder.line_hashes, talks.texts, shapes]), arrays)
+
     def state_dict(self) -> dict[str, Any]:
         """The live dialogues."""
         arrays = [np.frombuffer(array.tobytes(), np.uint8) for array in (self._missed, *self._arrays())]
-        return {"arrays": arrays, "next": self._next, "counts": dict(self._counts), "engine": source_hash()}
+        sealed = {"engine": source_hash(), "seal": self._seal(arrays)}
+        return {"arrays": arrays, "next": self._next, "counts": dict(self._counts)} | sealed
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state_dict`. Dialogues that another version of the simulator began are replaced by new ones."""
+        check_state({"engine", "next", "arrays"} <= state.keys())
+        current = state["engine"] == source_hash()
+        check_state(not current or state.get("seal") == self._seal(state["arrays"]))
         self._next = state["next"]
-        if state["engine"] != source_hash():
+        if not current:
             self._begin(self._all)
             return
         self._missed, self._counts = np.frombuffer(state["arrays"][0].tobytes(), DIALOGUE), dict(state["counts"])

@@ -134,7 +134,7 @@ def stop(w: World, t: Talk) -> None:
 def _note_spare_goal(w: World, t: Talk) -> None:
     d, node = t.d, w.nodes[t.d.node]
     for i in range(node.cases):
-        case, fits = node.case + (i + mix(d.streams[0], 1)) % node.cases, True
+        case, fits = node.case + (i + mix(d.streams[0], 1)) % int(node.cases), True
         for variable in range(len(t.held)):
             wish, classes, held = w.wishes[case, variable], w.domains[variable].classes, t.held[variable]
             fits &= not wish.named or (held >= 0 and w.pool[classes + held] == w.pool[classes + wish.value])

@@ -14,10 +14,10 @@ from dialogbench.core.files import PathLike
 from dialogbench.data.acts.domains import is_unknown
 from dialogbench.data.acts.world import Domain, Slot
 from dialogbench.data.kinds import kind_of
-from dialogbench.data.values import magnitude
+from dialogbench.data.values import fold
 from dialogbench.envs.acts.game import Game
+from dialogbench.envs.acts.goals import set_aside_for
 from dialogbench.envs.acts.protocols import ActSettings
-from dialogbench.envs.acts.search import obstacle
 from dialogbench.tasks.acts.task import load_game
 
 # %% ../../../nbs/tasks/acts/02_checking.ipynb #b80d5c8e
@@ -55,8 +55,11 @@ def _described(domain: Domain, slot: Slot) -> str:
     if not cells:
         return "no known value"
     if slot.compare:
-        low, high = (end(cells, key=magnitude) for end in (min, max))
+        low, high = (end(cells, key=slot.place) for end in (min, max))
         return f"{kind_of([high]).replace('text', 'number')}, {slot.compare}, from {low!r} to {high!r}"
+    if slot.separator:
+        items = {fold(item) for cell in cells for item in slot.items(cell)}
+        return f"lists of {len(items)} distinct values, such as {slot.items(max(cells[:100], key=len))[:5]}"
     return f"{kind_of(cells)}, {len(cells)} distinct, such as {cells[0][:60]!r}"
 
 
@@ -82,7 +85,11 @@ def check(data: PathLike) -> Findings:
     return Findings(
         {domain.name: domain.size for domain in domains},
         {domain.name: list(domain.unused) for domain in domains if domain.unused},
-        [f"{split} goal {n}, {why[0]}: {why[1]}" for split, n, goal in goals if (why := obstacle(game.tables, goal))],
+        [
+            f"{split} goal {n}, {why[0]}: {why[1]}"
+            for split, n, goal in goals
+            if (why := set_aside_for(game.tables, goal))
+        ],
         list(_warnings(game)),
         {domain.name: domain.source for domain in domains if domain.source},
         {d.name: {slot.name: _described(d, slot) for slot in d.slots if slot.name in d.columns} for d in domains},

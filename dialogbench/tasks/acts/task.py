@@ -47,14 +47,14 @@ from dialogbench.tasks.saved import under_saved_protocol
 
 # %% ../../../nbs/tasks/acts/00_task.ipynb #865cda71
 class _Source(NamedTuple):
-    read: Callable[[Path, tuple[str, ...]], World]
-    """From the folder and the setting `services`."""
+    read: Callable[[Path, tuple[str, ...], bool], World]
+    """From the folder, the setting `services` and the switch `booked_rows`."""
     files: Callable[[Path], Iterable[Path]]
     usual: Callable[[], Path] | None
     takes: tuple[str, ...] = ("data",)
 
 
-def _read_own(folder: Path, _: object) -> World:
+def _read_own(folder: Path, *_: object) -> World:
     return read_unified(archive) if (archive := unified_archive(folder)) else read_folder(folder, "custom")
 
 
@@ -63,26 +63,29 @@ def _own_files(folder: Path) -> Iterable[Path]:
 
 
 _SOURCES = {
-    "town": _Source(lambda folder, _: read_folder(folder, "town"), folder_files, lambda: TOWN, ()),
+    "town": _Source(lambda folder, *_: read_folder(folder, "town"), folder_files, lambda: TOWN, ()),
     "multiwoz": _Source(
-        lambda folder, _: read_multiwoz(folder), lambda f: multiwoz_files(f).values(), download_multiwoz
+        lambda folder, *_: read_multiwoz(folder), lambda f: multiwoz_files(f).values(), download_multiwoz
     ),
     "sgd": _Source(
-        lambda folder, chosen: read_sgd(folder, chosen or SERVICES), sgd_files, download_sgd, ("data", "services")
+        lambda folder, chosen, booked: read_sgd(folder, chosen or SERVICES, booked),
+        sgd_files,
+        download_sgd,
+        ("data", "services"),
     ),
     "custom": _Source(_read_own, _own_files, None),
 }
 
 
 @lru_cache(maxsize=8)
-def _world(name: str, folder: Path, services: tuple[str, ...], stamp: object) -> World:
-    return _SOURCES[name].read(folder, services)
+def _world(name: str, folder: Path, services: tuple[str, ...], booked_rows: bool, stamp: object) -> World:
+    return _SOURCES[name].read(folder, services, booked_rows)
 
 
 @lru_cache(maxsize=12)
 def _game(name: str, folder: Path, protocol: Protocol, services: tuple[str, ...], stamp: object) -> Game:
     with uncollected():
-        return Game(_world(name, folder, services, stamp), protocol)
+        return Game(_world(name, folder, services, protocol.booked_rows and name == "sgd", stamp), protocol)
 
 
 def load_game(name: str, settings: ActSettings) -> Game:

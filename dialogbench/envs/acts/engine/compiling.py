@@ -6,23 +6,30 @@
 __all__ = []
 
 # %% ../../../../nbs/envs/acts/engine/10_compiling.ipynb #02390924
-import contextlib
 import operator
+import pickle
+import sys
+import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
+import llvmlite
 import numba
+import numpy as np
+from filelock import FileLock
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.caching import CompileResultCacheImpl, FunctionCache, UserProvidedCacheLocator
+from numba.core.caching import NullCache
 from numba.core.codegen import JITCodeLibrary
-from numba.core.compiler import Compiler
+from numba.core.compiler import Compiler, CompileResult
 from numba.core.runtime import rtsys
+from numba.core.serialize import dumps
 from numba.core.typing.templates import infer_global
 from numba.extending import intrinsic, models, overload, register_model
 
-from dialogbench.core.files import cache_folder
+from dialogbench.core.files import cache_folder, digest, write_atomically
 from dialogbench.core.interfaces import Array
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -137,35 +144,43 @@ _prefetch_now = intrinsic(_prefetch)
 overload(prefetch, strict=False)(lambda record: lambda record: _prefetch_now(record))
 
 # %% ../../../../nbs/envs/acts/engine/10_compiling.ipynb #34da3616
-class _Anywhere(UserProvidedCacheLocator):  # type: ignore[misc]
-    @classmethod
-    def get_suitable_cache_subpath(cls, file: str) -> str:
-        return f"numba-{numba.__version__}"
+class _Cache(NullCache):  # type: ignore[misc]
+    def __init__(self, folder: Path, name: str) -> None:
+        self._folder, self._name = folder, name
 
-    def get_source_stamp(self) -> int:
-        return 0
-
-
-class _Placed(CompileResultCacheImpl):  # type: ignore[misc]
-    _locator_classes = [_Anywhere, *CompileResultCacheImpl._locator_classes]
-
-
-class _Cache(FunctionCache):  # type: ignore[misc]
-    _impl_class = _Placed
+    def _path(self, signature: Any, codegen: Any) -> Path:
+        versions = sys.implementation.cache_tag, numba.__version__, llvmlite.__version__, np.__version__
+        return self._folder / f"{self._name}-{digest([repr(signature), codegen.magic_tuple(), versions])}.bin"
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         """Numba would first spend a second on getting ready to compile, SciPy's import included."""
         rtsys.initialize(context)
-        with contextlib.suppress(OSError):
-            return self._load_overload(signature, context)
+        try:
+            checksum, _, content = self._path(signature, context.codegen()).read_bytes().partition(b"\n")
+        except OSError:
+            return None
+        return CompileResult._rebuild(context, *pickle.loads(content)) if checksum == digest(content).encode() else None
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        if result.library.has_dynamic_globals:  # such code holds addresses in this process
+            return
+        content = dumps(result._reduce())
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(self._folder / ".lock"):
+                write_atomically(self._path(signature, result.codegen), digest(content).encode() + b"\n" + content)
+        except OSError as error:
+            warnings.warn(
+                f"Compiled code cannot be kept in {self._folder} ({error.strerror}), so every process compiles it "
+                "again. Set DIALOGBENCH_CACHE to a folder that can be written to.",
+                stacklevel=1,
+            )
 
 
 def cached(entry: Callable[..., None], source_hash: str) -> Callable[..., None]:
     """`entry`, compiled on first use and kept on disk."""
+    if numba.config.DISABLE_JIT:
+        return entry
     compiled = numba.njit(entry, nogil=True, no_cfunc_wrapper=True, pipeline_class=_EntryCompiler, **OPTIONS)
-    usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(cache_folder() / "engine" / source_hash)
-    try:
-        compiled._cache = _Cache(entry) if compiled is not entry else None
-    finally:
-        numba.config.CACHE_DIR = usual
+    compiled._cache = _Cache(cache_folder() / "engine" / source_hash, f"{entry.__module__}.{entry.__name__}")
     return cast(Callable[..., None], compiled)

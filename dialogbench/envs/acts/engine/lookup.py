@@ -31,10 +31,19 @@ def same(w: Packed, a: int, b: int) -> bool:
 
 
 @rule
+def lists(w: Packed, whole: int, value: int) -> bool:
+    """Whether a term is `value`, or lists it among others."""
+    for at in range(w.terms[whole].listed, w.terms[whole].listed + w.terms[whole].listed_count):
+        if w.pool[at] == w.terms[value].text:
+            return True
+    return same(w, whole, value)
+
+
+@rule
 def satisfies(w: Packed, s: int, value: int, constraint: int) -> bool:
     """Whether a value meets a constraint. ConvLab-2 lets a time that it cannot read pass."""
     if w.slots[s].direction == 0:
-        return same(w, value, constraint)
+        return lists(w, value, constraint) if w.slots[s].several else same(w, value, constraint)
     margin = w.slots[s].direction * (w.terms[value].place - w.terms[constraint].place)
     return bool(margin >= 0 or (w.rules.loose_values and not margin < 0))
 
@@ -98,6 +107,7 @@ def _scan_list(w: Packed, d: Record, rare: Record, start: int, limit: int) -> in
 @rule
 def _scan_bits(w: Packed, d: Record, rows: int, start: int, limit: int) -> int:
     count = sets = 0
+    rows, start = int(rows), int(start)
     for i in range(w.work.query.n):
         if w.slots[w.work.query.at[i].slot].direction == 0:
             w.work.bitsets[sets] = w.terms[w.work.query.at[i].value].rows

@@ -17,7 +17,7 @@ import numpy as np
 from dialogbench.core.errors import DialogbenchError, unknown
 from dialogbench.core.interfaces import Array
 from dialogbench.data.acts.world import BOOKING, GENERAL, SPECIAL_SLOTS, Act, Domain, Goal, Slot, World
-from dialogbench.data.values import BLANKS, UNKNOWN, fold, magnitude, tidy
+from dialogbench.data.values import BLANKS, UNKNOWN, fold
 from dialogbench.envs.acts import quirks
 from dialogbench.envs.acts.engine.records import (
     ANOTHER,
@@ -46,7 +46,7 @@ from dialogbench.envs.acts.engine.records import (
 from dialogbench.envs.acts.engine.references import read_code, spell_code
 from dialogbench.envs.acts.goals import implied
 from dialogbench.envs.acts.protocols import Protocol
-from dialogbench.envs.acts.search import Tables, listed_items, tables_of
+from dialogbench.envs.acts.search import Column, Tables, listed_items, tables_of
 from dialogbench.envs.acts.vocabulary import Entry, vocabulary
 
 # %% ../../../../nbs/envs/acts/engine/01_packing.ipynb #e49c3971
@@ -108,6 +108,7 @@ class Layout:
 
     def _describe_slot(self, info: Record, domain: Domain, slot: Slot) -> None:
         info.search, info.request, info.book, info.direction = slot.search, slot.request, slot.book, slot.direction
+        info.several = bool(slot.separator)
         info.names = slot.name == domain.entity
         info.detail, info.system_says, info.user_says = slot.book, True, True
         info.alias = self.by_name.get((BOOKING, slot.name), -1)
@@ -197,14 +198,39 @@ class Lexicon:
             if self.lenient:
                 choices = [self.term(s, cell) if cell else 0 for cell in column.spellings]
             else:
+                self._add_rare_cells(s, column)
                 choices = [self.term(s, UNKNOWN if cell in ("", "?") else cell) for cell in column.spellings]
             info.cells = self._keep(np.array(choices)[column.codes])
+            choices = [self.term(s, item) for item, _ in column.items.values()] or choices
         delays = self.tables[domain.name].delays.get(slot.name) if slot.direction else None
         info.delays = -1 if delays is None else self._keep(delays)
         info.choices, info.choice_count = self._keep(choices), len(choices)
         if self.lenient and slot.name in quirks.PHRASES:
             phrases = [quirks.PHRASES[slot.name].format(other.name) for other in self.layout.world.domains]
             info.phrases = self._keep([self.term(s, phrase) for phrase in phrases])
+
+    def _add_rare_cells(self, s: int, column: Column) -> None:
+        """What `_new_term` would do, at once for a large column's plain and rare values, such as a million names."""
+        if len(column.spellings) < 5000 or column.slot.direction or column.slot.separator:
+            return
+        keys, starts, known = list(column.keys), np.array(column.starts), self._numbers[s]
+        counts, unusual = np.diff(starts), {*BLANKS, "none", UNKNOWN}
+        rare = np.flatnonzero(32 * counts[column.key_codes] < len(column.codes)).tolist()
+        cells = ((column.spellings[i], code) for i, code in zip(rare, column.key_codes[rare].tolist(), strict=True))
+        plain = {
+            cell: code
+            for cell, code in cells
+            if keys[code] not in unusual and cell not in known and "," not in cell and ";" not in cell
+        }
+        first, codes, terms = len(self.spellings), list(plain.values()), np.zeros(len(plain) + 1024, TERM)
+        new = terms[: len(plain)]
+        new["heard"] = new["stored"] = new["tracked"] = np.arange(first, first + len(plain))
+        new["text"] = [self._texts.setdefault(keys[code], len(self._texts)) for code in codes]
+        new["rows"], new["row_count"] = self._keep(column.sorted_rows if plain else []) + starts[codes], counts[codes]
+        new["place"], new["constrains"], new["fact"], new["formed"] = math.nan, column.slot.search, True, True
+        self._terms, self._arrays = np.concatenate([self._terms[:first], terms]).view(TERM), None
+        known.update(zip(plain, range(first, first + len(plain)), strict=True))
+        self.spellings += plain
 
     def _index(self, domain: Domain, slot: Slot, spelling: str) -> tuple[int, int, bool]:
         rows = self.tables[domain.name].rows_with(slot.name, spelling)
@@ -225,11 +251,12 @@ class Lexicon:
         indexed = constrains or (audited and slot.name == domain.entity)
         index = self._index(domain, slot, spelling) if indexed and not slot.direction else (0, 0, False)
         text = self._texts.setdefault(spelling if self.lenient else fold(spelling), len(self._texts))
-        place = magnitude(tidy(spelling)) if slot.direction else math.nan
+        place = slot.place(spelling) if slot.direction else math.nan
         fact = is_fact(self.tables, domain.name, slot.name, spelling)
-        items = [self._texts.setdefault(item, len(self._texts)) for item in listed_items(spelling)] if audited else []
-        listed = self._keep(items) if items else 0, len(items)
-        self._terms[t] = place, text, t, t, t, *index, constrains, fact, not fact, True, False, 0, 0, *listed, 0
+        listed = listed_items(slot, spelling) if audited or slot.separator else []
+        items = [self._texts.setdefault(item, len(self._texts)) for item in listed]
+        kept = self._keep(items) if items else 0, len(items)
+        self._terms[t] = place, text, t, t, t, *index, constrains, fact, not fact, True, False, 0, 0, *kept, 0
         if self.layout.protocol.audits_replies and domain.name == BOOKING and slot.name not in SPECIAL_SLOTS:
             owners = (self.layout.by_name.get((other.name, slot.name)) for other in self.layout.world.domains)
             owned = self._keep([t if own is None else self.term(own, spelling) for own in owners])

@@ -75,6 +75,7 @@ SLOT_INFO = record(
     phrases="i4",  # its first "same day" term, or 0
     filled_bit="i4", sure_bit="i4", open_bit="i4", affirmed_bit="i4",
     system_entry=("i4", len(INTENTS)), user_entry=("i4", len(INTENTS)),  # rank 1 in each vocabulary, or -1
+    several="?",  # its cells may list several values, each of which meets a constraint
 )  # fmt: skip
 ENTRY = record(intent="i4", slot="i4", rank="i4", following="i4")
 TERM = record(

@@ -15,6 +15,7 @@ from dialogbench.envs.acts.engine.lookup import (
     SAID,
     SOUGHT,
     cell,
+    lists,
     load_query,
     next_match,
     same,
@@ -111,11 +112,7 @@ def _fact_slot(w: Packed, d: Record, i: int) -> int:
 
 @rule
 def _is_true_of(w: Packed, s: int, value: int, row: int) -> bool:
-    true = w.terms[cell(w, s, row)]
-    for at in range(true.listed, true.listed + true.listed_count):
-        if w.pool[at] == w.terms[value].text:
-            return True
-    return bool(true.text == w.terms[value].text)
+    return lists(w, cell(w, s, row), value)
 
 
 @rule

@@ -105,7 +105,7 @@ def refresh_matches(w: Packed, d: Record, k: int) -> None:
 def _believe(w: Packed, d: Record, s: int, value: int, confidence: int) -> None:
     state = d.slots[s]
     if w.terms[value].text == w.terms[state.belief].text:
-        confidence = SURE - (SURE - confidence) * (SURE - int(state.sure)) // SURE
+        confidence = SURE - (SURE - int(confidence)) * (SURE - int(state.sure)) // SURE
     elif w.slots[s].search:
         d.domains[w.slots[s].domain].skip = 0
     else:

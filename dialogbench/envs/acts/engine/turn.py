@@ -171,7 +171,7 @@ def begin(w: Packed, d: Record, items: Array, starts: Array, orders: Record) -> 
     for stream in range(3):
         d.streams[stream], d.draws[stream] = mix(key, stream), 0
     d.outcome.episode, d.outcome.goal = episode, _goal(orders, episode, goals)
-    d.profile = w.rules.profile if w.rules.profile >= 0 else mix(key, 4) % w.rules.profiles
+    d.profile = w.rules.profile if w.rules.profile >= 0 else mix(key, 4) % int(w.rules.profiles)
     _clear(w, d)
     for i in range(starts[d.outcome.goal], starts[d.outcome.goal + 1]):
         _adopt(w, d, items[i])

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from dialogbench.data.acts.world import BOOKING, Act, Domain, Slot, Transcript
-from dialogbench.data.values import fold, magnitude, tidy
+from dialogbench.data.values import fold
 from dialogbench.envs.acts.engine.packing import is_blank, is_fact, stated_count
 from dialogbench.envs.acts.game import Game
 from dialogbench.envs.acts.protocols import UNASKED_IN_A_DOMAIN, UNASKED_IN_AN_ANSWER
@@ -225,9 +225,9 @@ def false_claims(ground: Ground, domain: Domain, said: Sequence[Statement]) -> I
 
 # %% ../../../../nbs/envs/acts/scoring/05_statements.ipynb #f6148b60
 def _meets(slot: Slot, value: str, constraint: str) -> bool:
-    if fold(value) == fold(constraint):
+    if fold(constraint) in map(fold, [value, *slot.items(value)]):
         return True
-    return bool(slot.direction) and slot.direction * (magnitude(tidy(value)) - magnitude(tidy(constraint))) >= 0
+    return bool(slot.direction) and slot.direction * (slot.place(value) - slot.place(constraint)) >= 0
 
 
 def is_unasked(ground: Ground, fact: Statement) -> bool:
