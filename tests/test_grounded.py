@@ -233,8 +233,15 @@ def test_the_user_waits_for_a_name_and_asks_until_it_gets_a_plain_answer():
     assert talk.reply(PHONE) == [["Inform", "inn", "Choice", "any"]]
     assert talk.reply(OFFER + PHONE) == ASK
     assert talk.reply(PHONE + inn(stars="3", area="old town")) == ASK
-    talk.reply(PHONE + inn(stars="3"))
-    assert talk.ended and talk.verdict()["success"]
+    plain = talk.copy()
+    plain.reply(PHONE)
+    assert plain.ended and plain.verdict()["success"]
+    follow_ups = -1
+    while not talk.ended:  # a system that listens may add a fact to every answer
+        extra = "area" if talk.turns[-1]["usr"][0][2] == "stars" else "stars"
+        talk.reply(talk.copy().system_moves("rule") + inn(**{extra: WILLOW[extra]}))
+        follow_ups += 1
+    assert follow_ups == 3 and talk.verdict()["success"]
 
 
 def test_lenient_success_forgives_a_system_that_only_says_too_much():

@@ -60,7 +60,7 @@ class Crossplay:
     rows: list[dict[str, Any]]
     """One for each system and user."""
     figure: Figure
-    flags: list[str] = field(default_factory=list)
+    flags: list[str] = field(default_factory=list, init=False)
     """A sentence for each way in which the systems are not on equal terms."""
 
     def _repr_png_(self) -> bytes | None:
@@ -99,4 +99,6 @@ def crossplay(
         )
         texts = {"crossplay.md": report, "crossplay.csv": to_csv(rows), "crossplay.tex": both.as_latex()}
         write_report(folder, texts, {"crossplay": figure})
-    return Crossplay(rows, figure, flags)
+    found = Crossplay(rows, figure)
+    found.flags.extend(flags)
+    return found

@@ -51,7 +51,7 @@ class Protocol:
     user_asks_first: bool = False
     """The user prompts for a name before it asks or books, and takes no fact as an answer until it has asked."""
     user_insists: bool = False
-    """The user asks one question at a time, and repeats it until the answer comes with at most one unasked fact."""
+    """The user asks one question at a time, and asks more if an answer comes with facts that it did not ask for."""
     omits_blanks: bool = False
     """A chosen act that has no value, or that speaks of a match that the reply does not name, is not said."""
     opaque_references: bool = False

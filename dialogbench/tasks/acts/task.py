@@ -121,8 +121,11 @@ def learned_user(game: Game, source: str | Run) -> LearnedUser:
         )
 
 # %% ../../../nbs/tasks/acts/00_task.ipynb #b6ea1bd1
+_EXPLORING = {"progress_reward": 0.2, "entropy_weight": 0.01, "lr": 2e-3, "steps": 350_000}
 _WHEN_AUDITED: dict[str, dict[str, Any]] = {
-    "dqn": {"n_step": 1, "progress_reward": 0.2},
+    "dqn": {"progress_reward": 0.2, "n_step": 1, "gamma": 0.8, "steps": 350_000},
+    "ppo": _EXPLORING,
+    "gdpl": _EXPLORING,
 }
 
 # %% ../../../nbs/tasks/acts/00_task.ipynb #4685580f
@@ -147,7 +150,7 @@ class ActTask(Task):
         """DQN's own budget is what MultiWOZ needs, and a few tables of one's own need less."""
         protocol = PROTOCOLS[ActSettings.among({"protocol": given.get("protocol", GROUNDED.name)}).protocol]
         own = {"steps": 300_000} if algo == "dqn" and task == "custom" else {}
-        return own | (_WHEN_AUDITED.get(algo, {}) if protocol.audits_replies else {})
+        return (_WHEN_AUDITED.get(algo, {}) if protocol.audits_replies else {}) | own
 
     read_weights = staticmethod(read_policy)
 

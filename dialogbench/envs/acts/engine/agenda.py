@@ -111,7 +111,8 @@ def outstanding(d: Record) -> int:
     """The first goal domain with something left to do, or -1 if the user is satisfied."""
     for i in range(d.goal_domains):
         state = d.domains[d.order[i]]
-        if state.questions or state.whim or state.alternatives or (state.books and not state.believes_booked):
+        unbooked = state.books and not state.believes_booked
+        if state.questions or state.follow_up or state.whim or state.alternatives or unbooked:
             return int(d.order[i])
     return -1
 

@@ -125,6 +125,7 @@ SLOT_STATE = record(
 DOMAIN_STATE = record(
     in_goal="?", asks="?", books="?", trying="?", trying_book="?", believes_booked="?",  # the user's
     questions="i4", whim="i4", alternatives="i2", offer="i2",  # it turns down so many values of slot `offer`
+    follow_up="i4",  # the slot of a question beyond its goal, or 0
     wants_name="?",  # it has heard no name since it last said what it wants
     spoken="?", count="i4", skip="i4", found=("i4", RANKS),  # the tracker's; count stops at RANKS
     row="i4", rebooked="?", told="?",  # the scorer's
@@ -147,7 +148,7 @@ GOAL_STATE = record(  # what a learned user has in place of an agenda
 DIALOGUE = record(
     topic="i4", venue="i4", ready="?",  # the tracker's
     outcome=OUTCOME, streams=("i8", 3), draws=("i8", 3), profile="i4",
-    opened="?", focus="i4", pushes="i4", refusals="i4", repeats="i4", last_said="i8",  # the user's
+    opened="?", focus="i4", pushes="i4", refusals="i4", repeats="i4", follow_ups="i4", last_said="i8",  # the user's
     current="i4", unasked="i4", paid_fp="i4", progress="i4",  # the scorer's
     faults="i4", surplus="i4",  # of the latest reply: the rules that it broke, and its facts that nobody asked for
     goal_domains="i4", order=("i1", MAX_DOMAINS),

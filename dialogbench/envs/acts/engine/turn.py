@@ -85,7 +85,7 @@ def _clear(w: Packed, d: Record) -> None:
     outcome.gave_up = outcome.lenient_success = False
     outcome.false = outcome.pointless = outcome.empty = d.faults = d.surplus = d.mentions.n = d.bookings.n = 0
     d.focus = d.topic = d.venue = d.current = -1
-    d.refusals = d.repeats = d.last_said = d.unasked = d.paid_fp = d.pushes = d.progress = 0
+    d.refusals = d.repeats = d.follow_ups = d.last_said = d.unasked = d.paid_fp = d.pushes = d.progress = 0
     d.reply.n = d.said.n = d.understood.n = d.goal.n = d.goal_domains = 0
     d.ready, d.opened, d.own.turn = False, False, -1
     for k in range(w.rules.domains):
@@ -96,7 +96,7 @@ def _clear(w: Packed, d: Record) -> None:
         state.believes_booked = state.spoken = state.rebooked = state.told = False
         state.questions, state.whim, state.alternatives, state.skip, state.row = 0, 0, 0, 0, -1
         state.refused = state.booked_by_name = state.sought = state.questioned = False
-        state.taken = state.declined = state.unasked = state.replies = 0
+        state.taken = state.declined = state.unasked = state.replies = state.follow_up = 0
         state.wants_name = True
         state.count = min(RANKS, max(1, domain.rows))
         for rank in range(RANKS):

@@ -52,6 +52,7 @@ from dialogbench.envs.acts.engine.records import (
 
 CHANGES_MIND, WANTS_ANOTHER = 1, 2
 """A fickle user's whims."""
+FOLLOW_UPS = 3
 _INTENT_COUNT = len(INTENTS)
 
 # %% ../../../../nbs/envs/acts/engine/06_user.ipynb #89f87420
@@ -176,8 +177,30 @@ def _hear_count(w: Packed, d: Record, k: int, count: int) -> None:
 
 
 @rule
-def _is_buried(w: Packed, d: Record) -> bool:
-    return bool(w.rules.user_insists and d.surplus > 1 and d.outcome.pointless == 0)
+def _plan_follow_up(w: Packed, d: Record, k: int) -> None:
+    chosen = seen = 0
+    for s in range(w.domains[k].fields, w.domains[k].details):
+        if w.slots[s].request and not (w.slots[s].names or w.terms[d.slots[s].active].fact or is_open(w, d, s)):
+            seen += 1
+            if below(d, USER_STREAM, seen) == 0:
+                chosen = s
+    if chosen:
+        d.domains[k].follow_up, d.slots[chosen].requested = chosen, False
+        d.follow_ups += 1
+
+
+@rule
+def _hear_answer(w: Packed, d: Record, k: int, s: int, value: int) -> None:
+    surplus = d.surplus if w.rules.user_insists and d.outcome.pointless == 0 else 0
+    if busy(w, d, k) or surplus > 1 or (w.rules.user_asks_first and not d.slots[s].requested):
+        return
+    awaited = is_open(w, d, s) or s == d.domains[k].follow_up
+    store_answer(w, d, s, w.terms[value].stored)
+    discard(d.agenda, REQUEST, s)
+    if s == d.domains[k].follow_up:
+        d.domains[k].follow_up = 0
+    if awaited and surplus and d.follow_ups < FOLLOW_UPS and not (d.domains[k].follow_up or HABITS[d.profile].eager):
+        _plan_follow_up(w, d, k)
 
 
 @rule
@@ -190,10 +213,8 @@ def _hear_fact(w: Packed, d: Record, k: int, s: int, value: int) -> bool:
         d.domains[k].wants_name = False
     wrong = state.active != 0 and not satisfies(w, s, value, state.active)
     wrong &= state.wanted != 0 or state.first != 0 if w.rules.credulous_user else w.terms[state.active].fact
-    if state.asked and not (wrong and w.rules.user_asks_first):
-        if not busy(w, d, k) and (state.requested or not w.rules.user_asks_first) and not _is_buried(w, d):
-            store_answer(w, d, s, w.terms[value].stored)
-            discard(d.agenda, REQUEST, s)
+    if (state.asked or s == d.domains[k].follow_up) and not (wrong and w.rules.user_asks_first):
+        _hear_answer(w, d, k, s, value)
         return False
     if not wrong:
         return False
@@ -303,6 +324,8 @@ def _look_ahead(w: Packed, d: Record) -> None:
         give_up(w, d)
     elif busy(w, d, k):
         return
+    elif d.domains[k].follow_up:
+        push(w, d, REQUEST, d.domains[k].follow_up, w.slots[d.domains[k].follow_up].ask)
     elif d.domains[k].alternatives and not is_open(w, d, d.domains[k].offer):
         d.domains[k].alternatives -= 1
         _ask_for_another(w, d, k)
