@@ -34,7 +34,7 @@ _HOMES = {
     "runs.task": ["Task", "register_task"],
     "tasks.acts.checking": ["check"],
     "tasks.acts.convlab2": ["export_convlab2"],
-    "tasks.evaluate": ["evaluate", "make", "score"],
+    "tasks.evaluate": ["evaluate", "make", "responder", "score"],
     "tasks.gym_ids": ["make_pettingzoo"],
     "tasks.text.models": ["export_model"],
     "tasks.train": ["train"],

@@ -35,7 +35,7 @@ def _described(name: str, thing: Any) -> Iterator[str]:
     for member in sorted({*vars(thing), *fields, *getattr(thing, "model_fields", ())} - {"model_config"}):
         if member[0] != "_":
             part = getattr(thing, member, None)
-            yield f"{name}.{member}" + (_signature(part) if inspect.isroutine(part) else "")
+            yield f"{name}.{member}" + (_signature(part) if inspect.isroutine(part) and callable(part) else "")
 
 
 def _assigned(source: str) -> dict[str, ast.expr]:

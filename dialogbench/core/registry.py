@@ -20,3 +20,5 @@ class Registry(UserDict[str, Any]):
 
 
 TASKS, ALGORITHMS = Registry(), Registry()
+OWN = "own:"
+"""How the label of a participant begins that is not in a table, but written by the user."""

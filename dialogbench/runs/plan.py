@@ -77,6 +77,7 @@ FREE = (
     "user_init",
     "steps",
     "preset",
+    "parallel",
 )
 """Settings that may differ when a run is resumed. Data and `init` are compared by their hashes instead."""
 SMOKE = {"steps": 4000, "eval_every": 2000, "eval_dialogues": 50, "test_dialogues": 50}

@@ -15,13 +15,13 @@ from dialogbench.algos.learner import Learner
 from dialogbench.core.errors import DialogbenchError, abridged, choose
 from dialogbench.core.files import PathLike, digest, read_bytes, read_json
 from dialogbench.core.interfaces import Spec
-from dialogbench.core.registry import ALGORITHMS, TASKS
+from dialogbench.core.registry import ALGORITHMS, OWN, TASKS
 from dialogbench.data.records import read_records
 from dialogbench.nets.encoders import encoding_on
 from dialogbench.runs.agent import Agent, find_device, revived
 from dialogbench.runs.checkpoint import FORMAT, load_checkpoint
 from dialogbench.runs.task import Task, responder_of
-from dialogbench.runs.user_code import is_reference, load_reference, sources_hash, split_reference
+from dialogbench.runs.user_code import is_reference, label_of, load_reference, sources_hash, split_reference
 
 OWN_LEARNERS: dict[str, type[Learner]] = {}
 """The users' learners that this process has trained, by their hash."""
@@ -134,8 +134,7 @@ class Run:
             return OWN_LEARNERS[code["algo"]]
         if is_reference(algo):
             path = split_reference(algo)[0]
-            familiar = algo.startswith(str(path)) and self.path not in path.parents and path.is_file()
-            if self._algo or (familiar and sources_hash(path) == code.get("algo_file")):
+            if self._algo or (_is_familiar(self, algo) and sources_hash(path) == code.get("algo_file")):
                 loaded: type[Learner] = load_reference(algo)
                 return loaded
         raise DialogbenchError(
@@ -202,12 +201,26 @@ def _differences(trained: Spec, given: Spec) -> str:
     return "".join(f" Only {side} has {abridged(names, 4)}." for side, names in only.items() if names)
 
 
+def _is_familiar(run: Run, reference: str) -> bool:
+    """Whether the file is still where the run found it, and did not come with the run folder."""
+    path = split_reference(reference)[0]
+    return reference.startswith(str(path)) and run.path not in path.parents and path.is_file()
+
+
+def _vetted(run: Run, name: str) -> Any:
+    """A setting. As with a learner, a file is run unasked only if it is the one that this run was trained with."""
+    if not is_reference(value := run.settings[name]):
+        return value
+    same = _is_familiar(run, value) and label_of(value) == run.config.get("code", {}).get(name)
+    return value if same else f"{OWN}{split_reference(value)[1]}#changed"
+
+
 def trained_task(run: Run, **changes: Any) -> Task:
     """The task that the run was trained on, with any `changes` to its settings."""
     name = choose("task", changes.pop("task", None) or run.settings["task"], TASKS)
     kind = TASKS[name]
     kept = kind.Settings.model_fields.keys() - (kind.world_settings if name != run.settings["task"] else ())
-    own = {key: value for key, value in run.settings.items() if key in kept}
+    own = {key: _vetted(run, key) for key in run.settings.keys() & kept}
     with encoding_on(run._device):
         task: Task = kind(name, kind.Settings.parse(own | changes))
     if not run.spec.fits(task.spec):

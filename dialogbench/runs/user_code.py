@@ -24,6 +24,7 @@ import torch
 
 from dialogbench.core.errors import DialogbenchError, unknown
 from dialogbench.core.files import digest, read_bytes
+from dialogbench.core.registry import OWN
 
 # %% ../../nbs/runs/01_user_code.ipynb #7b73b85c
 def is_reference(value: object) -> bool:
@@ -182,6 +183,19 @@ def code_hash(code: Any, with_data: bool = True) -> str:
         if is_reference(code)
         else digest(describe(code))
     )
+
+
+def object_name(code: Any) -> str:
+    """The name of a class or a function, also inside a `partial`; or else that of an object's class."""
+    inner = code.func if isinstance(code, functools.partial) else code
+    return str(getattr(inner, "__name__", type(inner).__name__))
+
+
+def label_of(code: Any) -> str:
+    """`own:Name#hash`, for a participant or a reference to one."""
+    if is_reference(code):
+        return f"{OWN}{split_reference(code)[1]}#{digest(code_hash(code))}"
+    return f"{OWN}{object_name(code)}#{code_hash(code)}"
 
 
 @functools.cache

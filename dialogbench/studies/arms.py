@@ -13,7 +13,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,9 +24,19 @@ from dialogbench.data.records import read_records
 from dialogbench.runs.plan import FREE, RunSettings
 from dialogbench.runs.run import Run, runs_under
 from dialogbench.runs.task import Evaluation
-from dialogbench.runs.user_code import is_reference
+from dialogbench.runs.user_code import is_reference, object_name
+from dialogbench.tasks.acts.participants import is_system
+from dialogbench.tasks.acts.task import ActTask
 
-Arm = dict[str, Any] | list[Run] | Evaluation
+
+class Untrained(NamedTuple):
+    """An arm that only has to be played: a script, or the user's own system."""
+
+    agent: Any
+    settings: dict[str, Any]
+
+
+Arm = dict[str, Any] | list[Run] | Evaluation | Untrained
 MAX_POINTS = 10_000
 
 # %% ../../nbs/studies/02_arms.ipynb #35f8e855
@@ -151,9 +161,27 @@ def _is_algo(value: Any) -> bool:
     return isinstance(value, type) or is_reference(value) or (isinstance(value, str) and value.lower() in ALGORITHMS)
 
 
+def is_agent(value: Any) -> bool:
+    """Whether `value` is an act-level script's name, or a system in plain Python."""
+    return (
+        (value in ActTask.scripted and not Path(value).exists())
+        if isinstance(value, str) and not is_reference(value)
+        else is_system(value)
+    )
+
+
+def name_of(code: Any) -> str:
+    """What a class, a reference or a name is called in a table."""
+    return code.rsplit(":", 1)[-1] if isinstance(code, str) else object_name(code)
+
+
 def _arm(value: Any) -> Arm:
     if isinstance(value, Evaluation):
         return value
+    if isinstance(value, Mapping) and "agent" in value:
+        return Untrained(value["agent"], {name: each for name, each in value.items() if name != "agent"})
+    if is_agent(value):
+        return Untrained(value, {})
     if isinstance(value, Mapping) or _is_algo(value):
         return dict(value) if isinstance(value, Mapping) else {"algo": value}
     if isinstance(value, str | os.PathLike):
@@ -166,14 +194,15 @@ def _arm(value: Any) -> Arm:
 
 
 def _named(items: Sequence[Any]) -> tuple[dict[str, Any], list[str]]:
-    """Algorithms are named after themselves, and runs after their settings."""
-    algos, places = [item for item in items if _is_algo(item)], [item for item in items if not _is_algo(item)]
+    """Algorithms and systems are named after themselves, and runs after their settings."""
+    algos = [item for item in items if _is_algo(item) or is_agent(item)]
+    places = [item for item in items if not any(item is algo for algo in algos)]
     for place in places:
         if isinstance(place, str) and not Path(place).expanduser().exists():
             _arm(place)  # says what is wrong
     runs = open_runs(places) if places else []
     named = by_settings([run for run in runs if run.result is not None]).items()
-    arms: dict[str, Any] = {getattr(algo, "__name__", None) or algo.rsplit(":", 1)[-1]: algo for algo in algos}
+    arms: dict[str, Any] = {name_of(algo): algo for algo in algos}
     arms |= {f"{name} (trained)" if name in arms else name: group for name, group in named}
     return arms, [f"{run.path} has not finished, and was left out." for run in runs if run.result is None]
 

@@ -17,13 +17,23 @@ from dialogbench.core.errors import DialogbenchError, choose, located
 from dialogbench.core.interfaces import Array
 from dialogbench.core.registry import TASKS
 from dialogbench.core.settings import Settings, setting
-from dialogbench.envs.acts.protocols import PROTOCOLS, USERS, ActSettings
+from dialogbench.envs.acts.participants.seats import Participant
+from dialogbench.envs.acts.protocols import PROTOCOLS, USERS
 from dialogbench.runs.run import Run, trained_task
-from dialogbench.studies.arms import by_settings, common_protocol, decoded, open_runs, seeds_of_one_arm
+from dialogbench.studies.arms import (
+    by_settings,
+    common_protocol,
+    decoded,
+    is_agent,
+    name_of,
+    open_runs,
+    seeds_of_one_arm,
+)
+from dialogbench.tasks.acts.participants import ActTaskSettings, is_participant, is_system, participant
 from dialogbench.tasks.acts.task import ActTask
 from dialogbench.tasks.registry import build_task
 
-Systems = dict[str, Sequence[Run | str]]
+Systems = dict[str, Sequence[Run | str | Participant]]
 Users = dict[str, list[dict[str, Any]]]
 
 # %% ../../nbs/studies/05_crossplay.ipynb #1f418fbb
@@ -46,17 +56,20 @@ def _listed(value: Any) -> list[Any]:
 
 
 def read_systems(systems: Any) -> Systems:
-    """By name: the seeds of a trained system, or a script. Unnamed runs are named after their settings."""
+    """By name: the seeds of a trained system, a script, or plain Python. Runs may be named by their settings."""
     systems = decoded("systems", systems)
     if not isinstance(systems, Mapping):
-        scripts = [item for item in _listed(systems) if item in ActTask.scripted]
+        scripts = [item for item in _listed(systems) if is_agent(item)]
         places = [item for item in _listed(systems) if item not in scripts]
         finished = [run for run in open_runs(places) if run.result] if places else []
-        systems = {name: name for name in scripts} | by_settings(finished)
+        systems = {name_of(script): script for script in scripts} | by_settings(finished)
     read: Systems = {}
     for name, value in systems.items():
         with located(f"System {name!r}"):
-            read[str(name)] = [value] if value in ActTask.scripted else seeds_of_one_arm(open_runs(value))
+            if is_agent(value):
+                read[str(name)] = [participant("system", value) if is_system(value) else value]
+            else:
+                read[str(name)] = seeds_of_one_arm(open_runs(value))
     if not read:
         raise DialogbenchError("There is no finished run or script to play.")
     return read
@@ -84,21 +97,24 @@ def read_users(users: Any, systems: Systems, settings: Mapping[str, Any]) -> Use
         users |= {f"noise {level}": {"noise": level} for level in (0.15, 0.3) if protocol.allows_noise}
         users |= {f"user of {name}": runs for name, runs in learned.items()}
     elif not isinstance(users, Mapping):
-        users = {Path(user).name if isinstance(user, os.PathLike) else user: user for user in _listed(users)}
+        users = {Path(user).name if isinstance(user, os.PathLike) else name_of(user): user for user in _listed(users)}
     read: Users = {}
     for name, value in users.items():
         with located(f"User {name!r}"):
             own = {"user": "standard", "noise": 0.0} | (dict(value) if isinstance(value, Mapping) else {"user": value})
             if stray := own.keys() - {"user", "noise"}:
                 raise DialogbenchError(f"a user has the settings user and noise, not {', '.join(map(str, stray))}.")
-            who = ActSettings.parse(own).user if isinstance(own["user"], str) else own["user"]
-            read[str(name)] = [own | {"user": each} for each in ([who] if who in USERS else open_runs(who))]
+            who = (
+                own["user"] if isinstance(own["user"], os.PathLike | list | tuple) else ActTaskSettings.parse(own).user
+            )
+            alone = who in USERS or is_participant(who)
+            read[str(name)] = [own | {"user": each} for each in ([who] if alone else open_runs(who))]
     if not read:
         raise DialogbenchError("There is no user to play.")
     return read
 
 # %% ../../nbs/studies/05_crossplay.ipynb #c1f2094c
-def _task(system: Run | str, world: Mapping[str, Any], changes: Mapping[str, Any]) -> ActTask:
+def _task(system: Run | str | Participant, world: Mapping[str, Any], changes: Mapping[str, Any]) -> ActTask:
     name = system.settings["task"] if isinstance(system, Run) else world["task"]
     if not in_acts(name):
         raise DialogbenchError(f"cross-play is for tasks in dialogue acts, not for {name}.")

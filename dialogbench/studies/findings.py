@@ -19,9 +19,9 @@ import numpy as np
 from dialogbench.core.bootstrap import Bootstrap, Estimate
 from dialogbench.core.errors import DialogbenchError, choose, located, unknown
 from dialogbench.core.registry import TASKS
-from dialogbench.runs.run import Run, latest_result
+from dialogbench.runs.run import Run, latest_result, trained_task
 from dialogbench.runs.task import Evaluation
-from dialogbench.studies.arms import Arm, common_protocol, differing, read_arms, read_seeds, recipe
+from dialogbench.studies.arms import Arm, Untrained, common_protocol, differing, read_arms, read_seeds, recipe
 from dialogbench.studies.sweep import SweepSettings, Trial, foreseen, plan_trials, train_missing
 from dialogbench.tasks.evaluate import evaluate
 
@@ -103,13 +103,27 @@ def _one_protocol(arms: Mapping[str, Arm], trials: Sequence[Trial]) -> tuple[dic
     return common_protocol(own, finished)
 
 
+def _test_of_the_others(arms: Mapping[str, Arm], trials: Sequence[Trial], shared: Mapping[str, Any]) -> dict[str, Any]:
+    """How to evaluate an untrained arm: as the first trained arm is tested, or else by the shared settings."""
+    if trials:
+        task, count = trials[0].plan.task, trials[0].plan.run.test_dialogues
+    elif run := next((arm[0] for arm in arms.values() if isinstance(arm, list)), None):
+        task, count = trained_task(run), run.settings["test_dialogues"]
+    else:
+        return dict(shared)
+    own = task.settings.model_dump(exclude={"tracker"} - shared.keys())
+    return {"task": task.name, "dialogues": count, **own}
+
+
 def contenders(
     arms: Any, seeds: Any, settings: Mapping[str, Any], sweep: SweepSettings, test_on: Mapping[str, Any]
 ) -> tuple[dict[str, Contender], list[str]]:
     """Train what must be trained, choose, and test. Also returns notes on what was left out or tested anew."""
     read, notes = read_arms(arms)
     fresh = {name: {**settings, **arm} for name, arm in read.items() if isinstance(arm, dict)}
-    if not fresh and (unused := [*settings, *["seeds"] * (seeds is not None)]):
+    untrained = {name: arm for name, arm in read.items() if isinstance(arm, Untrained)}
+    alone = untrained and not any(isinstance(arm, list) for arm in read.values())
+    if not fresh and (unused := [*(() if alone else settings), *["seeds"] * (seeds is not None)]):
         raise DialogbenchError(f"No arm is to be trained, so {unused[0]} has no use. To test anew, use `test_on`.")
     seeds = read_seeds((0, 1, 2) if seeds is None else seeds)
     trials = plan_trials(fresh, seeds, sweep)
@@ -132,6 +146,11 @@ def contenders(
             }:
                 raise unknown("setting", name, own.model_fields)
             own.among(test_on)
+    for name, (agent, changes) in untrained.items():  # these first, since a fault in them shows at once
+        with located(f"Arm {name!r}"):
+            read[name] = evaluate(
+                agent, **{**_test_of_the_others(read, trials, settings), **common, **changes, **test_on}
+            )
     train_missing(trials, sweep)
     found = {}
     for name, arm in read.items():

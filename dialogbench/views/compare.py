@@ -184,7 +184,8 @@ def compare(
 ) -> Comparison:
     """Train the arms that need it on each seed (by default 0, 1 and 2), compare them all, and write a report.
 
-    `arms` maps names to settings, to finished runs or to evaluations; or it lists algorithms and folders of runs.
+    `arms` maps names to settings, to finished runs, to evaluations, or to scripts and systems of your own; or it
+    lists algorithms, systems and folders of runs.
     `settings` are shared by the arms to train. A list among them is a grid, whose best point on dev stands for its arm.
     `test_on` holds arguments for `db.evaluate`, with which every run is tested anew.
     Runs go to `jobs` local processes, or to the Dask cluster of `scheduler`. A repeat redoes only what is missing.

@@ -82,9 +82,10 @@ def crossplay(
 ) -> Crossplay:
     """Play every act-level system against every user, `tries` times on each goal.
 
-    `systems` maps names to runs or scripts, or lists them. `users` maps names to a profile, to runs that learned a
-    user, or to settings of `user` and `noise`. By default they are all profiles, noise of 0.15 and 0.3, and every user
-    that the systems' runs learned. `settings` are the task's. `out_dir` gets files named `crossplay`.
+    `systems` maps names to runs, scripts or your own systems, or lists them. `users` maps names to a profile, to your
+    own user, to runs that learned one, or to settings of `user` and `noise`. By default they are all profiles, noise
+    of 0.15 and 0.3, and every user that the systems' runs learned. `settings` are the task's.
+    `out_dir` gets files named `crossplay`.
     """
     counts = CrossSettings.parse({"tries": tries, "dialogues": dialogues})
     folder, entered = None if out_dir is None else report_folder(str(Path(out_dir))), read_systems(systems)

@@ -68,6 +68,7 @@ class Failures(Panel):
         sources = [("this run's test", "test")] * bool(run and run.result) + [("this run, on dev", "dev")] * bool(
             run and run.checkpoints
         )
+        sources = [("your system, on dev", "own")] * bool(subject.own) + sources
         sources += [(f"{name}, on dev", name) for name in subject.task.scripted]
         self.source = self.control(widgets.Dropdown, "Dialogues", self.load, options=sources)
         self.cause, self.domain = (
@@ -91,9 +92,8 @@ class Failures(Panel):
         if run and source == "test":
             self.dialogues = run.dialogues
         else:
-            self.dialogues = self.subject.task.evaluate(
-                run.agent() if run and source == "dev" else source, "dev", None, None, 0
-            ).dialogues
+            agent = run.agent() if run and source == "dev" else self.subject.own if source == "own" else source
+            self.dialogues = self.subject.task.evaluate(agent, "dev", None, None, 0).dialogues
         self.chart.value = plot_failures(self.dialogues)._repr_png_()
         for widget, key in ((self.cause, "cause"), (self.domain, "domain")):
             self.offer(widget, [ALL, *sorted({d["failure"][key] for d in self.dialogues if d.get("failure")})])

@@ -90,3 +90,5 @@ class Subject:
     run: Run | None
     others: Mapping[str, Run]
     """Other runs, by label."""
+    own: Any = None
+    """The user's own system or policy, in the form that the task takes."""

@@ -15,6 +15,7 @@ import ipywidgets as widgets
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.files import PathLike
 from dialogbench.runs.run import Run, runs_under, trained_task
+from dialogbench.tasks.evaluate import own_agent
 from dialogbench.tasks.registry import build_task
 from dialogbench.views.failures import Dialogues, Failures
 from dialogbench.views.families import view_of
@@ -49,6 +50,7 @@ class Workbench(Panel):
     def __init__(self, places: Runs, task: str | None, settings: dict[str, Any]) -> None:
         super().__init__()
         self.places = list(places) if isinstance(places, Iterable) and not isinstance(places, str) else places
+        self.system = settings.pop("system", None)
         self.task, self.settings, self.panels = task, settings, dict[int, Any]()
         self.choice = self.control(widgets.Dropdown, "Run", self.select, "360px")
         self.status, self.tabs = widgets.HTML(), widgets.Tab([widgets.VBox() for _ in TABS], titles=TABS)
@@ -90,7 +92,8 @@ class Workbench(Panel):
             if run
             else build_task(self.task or "town", self.settings)
         )
-        return Subject(task, run, {label: other for label, other in self.runs.items() if other is not run})
+        others = {label: other for label, other in self.runs.items() if other is not run}
+        return Subject(task, run, others, None if self.system is None else own_agent(self.system, task))
 
     def panel(self, tab: int) -> Any:
         """The panel of a tab, built if need be."""
@@ -120,6 +123,6 @@ def explore(runs: Runs = "runs", task: str | None = None, **settings: Any) -> Wo
     """The workbench, on some runs or on a folder of them.
 
     With `task` and its `settings`, it opens on that task's scripted systems. Without `task`, the settings change
-    those of each run: `data`, say, if the files have moved.
+    those of each run: `data`, say, if the files have moved. `system` adds a system or a policy of your own.
     """
     return Workbench(runs, task, {name: value for name, value in settings.items() if value is not None})

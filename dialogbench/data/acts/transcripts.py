@@ -41,6 +41,11 @@ def goal_of(world: World, record: Any) -> Goal:
     return {name: goal[name] for name in order}
 
 
+def _maps_values(belief: Any) -> bool:
+    slots = belief.values() if isinstance(belief, dict) else [None]
+    return all(isinstance(values, dict) and all(isinstance(v, str) for v in values.values()) for values in slots)
+
+
 def checked_dialogue(world: World, record: Any, needs_goal: bool = True) -> Transcript:
     """A copy of `record` whose goal and turns can be relied on."""
     if not isinstance(record, dict) or not isinstance(record.get("turns"), list) or not record["turns"]:
@@ -55,6 +60,8 @@ def checked_dialogue(world: World, record: Any, needs_goal: bool = True) -> Tran
             turn = turn | {side: checked_acts(turn[side]) for side in ("sys", "usr", "understood") if side in turn}
             if not isinstance(turn.get("confidence", []), list):
                 raise DialogbenchError("`confidence` must be a list of numbers.")
+            if not _maps_values(turn.get("tracked", {})):
+                raise DialogbenchError("`tracked` must map domains to slots and their values, as text.")
             if "heard" in turn:
                 turn["heard"] = checked_rows(turn["heard"], "domain, slot, value")
         turns.append(turn)

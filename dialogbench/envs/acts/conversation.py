@@ -14,14 +14,15 @@ from typing import Any, Self
 import numpy as np
 
 from dialogbench.core.errors import DialogbenchError, choose
-from dialogbench.core.interfaces import Array
+from dialogbench.core.interfaces import Array, begin_episodes
 from dialogbench.data.acts.schema import TOWN, read_folder
-from dialogbench.data.acts.transcripts import checked_acts
 from dialogbench.data.acts.world import Act, Goal, Transcript, checked_goal
 from dialogbench.envs.acts.engine.records import Packed, Record
 from dialogbench.envs.acts.engine.turn import AGENDA, NOBODY, OUTSIDE, Batch
-from dialogbench.envs.acts.env import Dialogues, LearnedUser
+from dialogbench.envs.acts.env import LearnedUser
 from dialogbench.envs.acts.game import Game
+from dialogbench.envs.acts.participants.driver import Driver, User
+from dialogbench.envs.acts.participants.seats import Participant
 from dialogbench.envs.acts.protocols import PROTOCOLS, ActSettings
 from dialogbench.envs.acts.recording import Recorder, System, slot_values, spelt
 from dialogbench.envs.acts.scoring.verdict import verdict
@@ -43,10 +44,11 @@ class Conversation:
         goal: Goal,
         episode: int = 0,
         seed: int = 0,
-        user: LearnedUser | None = None,
+        user: User = None,
+        tracker: Participant | None = None,
     ) -> None:
         self.game, self.world, self.goal = game, game.world, goal
-        self._dialogues = Dialogues(game, settings, [goal], 1, seed, shuffle=False, user=user)
+        self._dialogues = Driver(game, settings, [goal], 1, seed, False, user, tracker)
         self._batch, self._recorder = self._dialogues.begin(episode, user=NOBODY), Recorder(self._dialogues)
 
     @classmethod
@@ -59,19 +61,18 @@ class Conversation:
         return talk
 
     def copy(self) -> Self:
-        """A branch that goes on independently. Branches share a lexicon, which only ever grows."""
-        other, dialogues = copy.copy(self), copy.copy(self._dialogues)
-        dialogues.states = dialogues.states.view(np.uint8).copy().view(dialogues.states.dtype)  # not field by field
+        """A branch that goes on independently."""
+        other, dialogues = copy.copy(self), self._dialogues.branch()
         other._dialogues, other._recorder = dialogues, copy.copy(self._recorder)
         other._recorder.turns = list(self._recorder.turns)
         return other
 
     def _mover(self, system: System | Sequence[Act]) -> int:
-        if isinstance(system, str):
+        if isinstance(system, str | Participant):
             return self._dialogues.choose(system)
         if callable(system):
             return self._dialogues.choose(system(self.obs, self.mask))
-        self._dialogues.write(self.state.reply, checked_acts(system))
+        self._dialogues.load("reply", 0, system)
         return OUTSIDE
 
     def _play(self, system: int, user: int) -> Batch:
@@ -88,9 +89,9 @@ class Conversation:
     def user_moves(self, acts: Sequence[Act] | None = None) -> list[list[str]]:
         """Answer as the simulated user, or with the given acts. Returns what was said."""
         if acts is not None:
-            self._dialogues.write(self.state.said, checked_acts(acts))
+            self._dialogues.load("said", 0, acts)
         batch = self._play(NOBODY, AGENDA if acts is None else OUTSIDE)
-        self._recorder.note(self.state, batch.rewards[0] if self.turns else 0.0)
+        self._recorder.note(self.state, batch.rewards[0] if self.turns else 0.0, self._dialogues.take_notes(0))
         return list(self.turns[-1]["usr"])
 
     def listen(self) -> tuple[Array, Array]:
@@ -120,6 +121,11 @@ class Conversation:
     def user(self) -> LearnedUser | None:
         """The learned user, if it is not the agenda that speaks."""
         return self._dialogues.user
+
+    @property
+    def has_agenda(self) -> bool:
+        """Whether it is the agenda user that speaks."""
+        return self._dialogues.user_label is None
 
     @property
     def state(self) -> Record:
@@ -159,9 +165,13 @@ class Conversation:
         """The parts of the observation that are not zero."""
         return {self.game.spec.observation_names[i]: float(self.obs[0, i]) for i in self.obs[0].nonzero()[0]}
 
+    def values(self, field: str) -> dict[str, dict[str, str]]:
+        """One field of the engine's slots, by domain and slot."""
+        return slot_values(self._dialogues, self.state, field)
+
     def belief(self) -> dict[str, dict[str, str]]:
         """What the system has heard."""
-        return slot_values(self._dialogues, self.state, "belief")
+        return self.values("belief")
 
     def matches(self) -> tuple[str, Array] | None:
         """The domain under discussion, and its rows that meet the belief."""
@@ -187,21 +197,28 @@ class Conversation:
 
 # %% ../../../nbs/envs/acts/09_conversation.ipynb #f02f74d1
 class Responder:
-    """A policy in one conversation at a time: user acts in, system acts with values out."""
+    """A system in one conversation at a time: user acts in, system acts with values out."""
 
-    def __init__(self, game: Game, settings: ActSettings, system: System) -> None:
+    def __init__(self, game: Game, settings: ActSettings, system: System, _tracker: Participant | None = None) -> None:
+        self._tracker = _tracker
         self._game, self._system, self._settings = game, system, settings.model_copy(update={"noise": 0.0})
         self.reset()
 
     def reset(self) -> None:
         """Start a new conversation."""
-        self._talk = Conversation(self._game, self._settings, {})
-        getattr(self._system, "reset", lambda: None)()
+        self._talk = Conversation(self._game, self._settings, {}, tracker=self._tracker)
+        begin_episodes(self._system)
 
     def respond(self, acts: Sequence[Act]) -> list[list[str]]:
-        """The reply to a list of `[intent, domain, slot, value]`. A bye is returned, and ends the conversation."""
+        """The reply to a list of `[intent, domain, slot, value]`, each perhaps with a confidence as a fifth element.
+
+        A bye is returned, and ends the conversation.
+        """
         self._talk.user_moves(acts)
-        return [["bye", "general", "none", "none"]] if self._talk.ended else self._talk.system_moves(self._system)
+        return [["bye", "general", "none", "none"]] if self._talk.ended else self._reply()
+
+    def _reply(self) -> list[list[str]]:
+        return self._talk.system_moves(self._system)
 
     @property
     def belief(self) -> dict[str, dict[str, str]]:

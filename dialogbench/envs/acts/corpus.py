@@ -18,9 +18,12 @@ from dialogbench.envs.acts.engine.turn import BITS, NOBODY, OUTSIDE
 from dialogbench.envs.acts.env import Dialogues
 from dialogbench.envs.acts.game import Game
 from dialogbench.envs.acts.goals import playable
+from dialogbench.envs.acts.participants.driver import dialogues_for
+from dialogbench.envs.acts.participants.seats import Participant
 from dialogbench.envs.acts.protocols import ActSettings
-from dialogbench.envs.acts.recording import BATCH
 from dialogbench.envs.acts.vocabulary import Entry, delexicalise
+
+BATCH = 1024
 
 # %% ../../../nbs/envs/acts/10_corpus.ipynb #7ebca7b1
 def _user_acts(game: Game, turn: Transcript) -> list[Act]:
@@ -38,6 +41,7 @@ def _replay(dialogues: Dialogues, logs: Sequence[Transcript], side: str) -> list
     for t in range(lengths.max()):
         turns: list[Transcript] = [log["turns"][t] if t < len(log["turns"]) else {"sys": [], "usr": []} for log in logs]
         dialogues.bits[:] = False
+        dialogues.states["outcome"]["ended"] |= lengths <= t
         for i, turn in enumerate(turns):
             dialogues.bits[i, list(delexicalise(turn["sys"], index))] = True
         dialogues.play(BITS if t else NOBODY)
@@ -60,7 +64,11 @@ def _replay(dialogues: Dialogues, logs: Sequence[Transcript], side: str) -> list
 
 
 def replay_corpus(
-    game: Game, settings: ActSettings, logs: Sequence[Transcript], side: str = "system"
+    game: Game,
+    settings: ActSettings,
+    logs: Sequence[Transcript],
+    side: str = "system",
+    tracker: Participant | None = None,
 ) -> tuple[Array, Array, Array, Array, Array, Array]:
     """One side's transitions, end to end: observations, masks, actions, ends, next observations and next masks.
 
@@ -70,7 +78,7 @@ def replay_corpus(
     for start in range(0, len(logs), BATCH):
         some = logs[start : start + BATCH]
         goals = [playable(game.tables, log["goal"]) for log in some] if side == "user" else [{}]
-        played += _replay(Dialogues(game, clear, goals, len(some), seed=0, shuffle=False), some, side)
+        played += _replay(dialogues_for(game, clear, goals, len(some), 0, False, tracker=tracker), some, side)
     if not any(bits.any() for _, _, bits in played):
         raise DialogbenchError("No logged dialogue has a system act in this world's vocabulary. Check their spelling.")
     parts = [(o[:-1], m[:-1], bits, np.arange(len(bits)) == len(bits) - 1, o[1:], m[1:]) for o, m, bits in played]

@@ -6,9 +6,10 @@
 __all__ = ['ActEnv']
 
 # %% ../../../nbs/envs/acts/07_env.ipynb #40ce121b
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -63,6 +64,7 @@ class Dialogues:
         self.states, self.orders = np.zeros(size, DIALOGUE), np.zeros(1, ORDERS)[0]
         self.orders.seed, self.orders.shuffle = seed, shuffle
         self.bits, self.indices = np.zeros((size, game.spec.actions), bool), np.zeros(size, np.int64)
+        self.beliefs, self.user_label = np.zeros((size, 0, 2), np.int32), user.label if user else None
         self._work, self._final_obs = np.zeros(1, WORK)[0], np.empty((size, game.spec.observations), np.float32)
 
     @property
@@ -71,7 +73,13 @@ class Dialogues:
         layout = self.game.layout
         return Packed(self.rules, self._work, layout.domains, layout.slots, layout.entries, *self.lexicon.arrays())
 
-    def play(
+    def play(self, system: int = NOBODY, user: int = NOBODY, *, restart: bool = False, **orders: bool) -> Batch:
+        """Make the system's move, the user's, or both. `orders` are those of `run`."""
+        if user == AGENDA and self.user:
+            return self._play_with(self.user, system, orders.get("begin", False), restart)
+        return self.run(system, user, restart=restart, **orders)
+
+    def run(
         self,
         system: int = NOBODY,
         user: int = NOBODY,
@@ -80,13 +88,13 @@ class Dialogues:
         advise: bool = False,
         restart: bool = False,
         opening: bool = False,
+        hold: bool = False,
     ) -> Batch:
         """Run the engine once. But for `final_obs`, the arrays that it writes are new, so callers may keep them."""
-        if user == AGENDA and self.user:
-            return self._play_with(self.user, system, begin, restart)
         orders, size, width = self.orders, self.size, self.game.spec.observations
         orders["system"], orders["user"], orders["ended"] = system, user, 0  # ten times quicker than by attribute
         orders["begin"], orders["advise"], orders["restart"], orders["opening"] = begin, advise, restart, opening
+        orders["hold"] = hold
         batch = Batch(
             self.states,
             self.goal_items,
@@ -94,6 +102,7 @@ class Dialogues:
             self.masks,
             self.bits,
             self.indices,
+            self.beliefs,
             obs=np.empty((size, width), np.float32),
             mask_rows=np.empty(size, np.int64),
             rewards=np.empty(size, np.float64),
@@ -159,10 +168,22 @@ class Dialogues:
         self.states.view(np.uint8)[:], self.orders.next_episode = state["states"], state["next"]
         return True
 
-    def begin(self, episode: int = 0, user: int = AGENDA) -> Batch:
-        """Start the episodes from `episode` on."""
+    def begin(self, episode: int = 0, user: int = AGENDA, count: int | None = None) -> Batch:
+        """Start the episodes from `episode` on. Rows past the first `count` are left idle."""
         self.orders.next_episode = episode
-        return self.play(user=user, begin=True)
+        batch = self.play(user=user, begin=True)
+        self.states["outcome"]["ended"][self.size if count is None else count :] = True
+        return batch
+
+    def take_notes(self, row: int) -> dict[str, Any]:
+        """What a transcript must record of a dialogue's latest turn, beyond what the engine holds."""
+        return {}
+
+    def branch(self) -> Self:
+        """A copy that goes on independently. Branches share a lexicon, which only ever grows."""
+        other = copy.copy(self)
+        other.states = self.states.view(np.uint8).copy().view(self.states.dtype)  # not field by field
+        return other
 
     def choose(self, actions: Any) -> int:
         """Load the system's next move, and return who makes it."""

@@ -151,7 +151,11 @@ class ActSettings(Settings):
     user: str = setting(
         "standard",
         "A profile (`standard`, `terse`, `talkative`, `impatient`, `fickle` or `reticent`), `mixed` to draw one for "
-        "each dialogue, or the folder of a run that learned a user.",
+        "each dialogue, the folder of a run that learned a user, or your own as a class or `file.py:Name`.",
+    )
+    tracker: str | None = setting(None, "Your own belief tracker, as a class or `file.py:Name`.")
+    parallel: int = setting(
+        1024, "Dialogues that an evaluation plays at once. No result depends on it.", gt=0, le=65_536
     )
     noise: float = setting(0.0, "The chance that a user act is misheard.", ge=0, le=1)
     mask: bool = setting(True, "Allow only acts that fit what the system has heard.")
@@ -184,7 +188,7 @@ class ActSettings(Settings):
 
     @property
     def profile(self) -> str:
-        """A learned user is given as many turns as the standard one."""
+        """A learned user, or one in plain Python, is given as many turns as the standard one."""
         return self.user if self.user in USERS else "standard"
 
     def rules(self) -> Protocol:
@@ -193,6 +197,10 @@ class ActSettings(Settings):
         if not protocol.allows_noise and (self.noise or self.user != "standard"):
             raise DialogbenchError(
                 f"Protocol {protocol.name} has one user and no noise. Use protocol grounded for `user` and `noise`."
+            )
+        if protocol.published_layout and self.tracker:
+            raise DialogbenchError(
+                f"Protocol {protocol.name} has its own tracker. Use protocol grounded for `tracker`."
             )
         if self.user in PROFILES and self.user not in protocol.profiles:
             raise DialogbenchError(f"Protocol {protocol.name} has no {self.user} user. Use protocol grounded.")

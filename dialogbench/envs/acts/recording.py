@@ -6,25 +6,27 @@
 __all__ = []
 
 # %% ../../../nbs/envs/acts/08_recording.ipynb #4c348f0f
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import compress
 from typing import Any
 
 import numpy as np
 
-from dialogbench.core.interfaces import Array
+from dialogbench.core.interfaces import Array, begin_episodes
 from dialogbench.data.acts.world import Goal, Transcript
 from dialogbench.envs.acts.engine.packing import spell_acts
 from dialogbench.envs.acts.engine.records import NO_REF, REF, SURE, Record
 from dialogbench.envs.acts.engine.references import behind_code, spell_code
 from dialogbench.envs.acts.engine.turn import AGENDA
-from dialogbench.envs.acts.env import Dialogues, LearnedUser
+from dialogbench.envs.acts.env import Dialogues
 from dialogbench.envs.acts.game import Game
+from dialogbench.envs.acts.participants.driver import Driver, User, dialogues_for
+from dialogbench.envs.acts.participants.seats import Participant, ParticipantError
 from dialogbench.envs.acts.protocols import PROFILES, ActSettings
 from dialogbench.envs.acts.scoring.verdict import verdict
 
-System = str | Callable[[Array, Array], Any]
-"""A scripted system's name, or a function from observations and masks to actions."""
+System = str | Callable[[Array, Array], Any] | Participant
+"""A scripted system's name, a function from observations and masks to actions, or a system in plain Python."""
 
 # %% ../../../nbs/envs/acts/08_recording.ipynb #66b3357c
 _field: Any = np.void.__getitem__
@@ -71,7 +73,7 @@ class Recorder:
         self.dialogues, self.turns = dialogues, list[dict[str, Any]]()
         self.answers: dict[str, dict[str, str]] = {}
 
-    def note(self, state: Record, reward: float) -> None:
+    def note(self, state: Record, reward: float, more: Mapping[str, Any]) -> None:
         """Add the turn that was just played."""
         turn: dict[str, Any] = {
             "sys": spelt(self.dialogues, _field(state, "reply")),
@@ -86,7 +88,7 @@ class Recorder:
             stored = [[name, slot, value] for name, values in self.answers.items() for slot, value in values.items()]
             if changed := [answer for answer in stored if before.get(answer[0], {}).get(answer[1]) != answer[2]]:
                 turn["heard"] = changed
-        self.turns.append(turn | {"reward": round(float(reward), 6)})
+        self.turns.append(turn | dict(more) | {"reward": round(float(reward), 6)})
 
     def transcript(self, state: Record) -> Transcript:
         """The dialogue so far, with its verdict."""
@@ -94,7 +96,7 @@ class Recorder:
         goal = self.dialogues.goals[outcome["goal"]]
         dialogue = {
             "id": int(outcome["episode"]),
-            "user": self.dialogues.user.label if self.dialogues.user else list(PROFILES)[state["profile"]],
+            "user": self.dialogues.user_label or list(PROFILES)[state["profile"]],
             "protocol": game.protocol.name,
             "tables": {name: game.tables[name].mark for name in goal if game.tables[name].domain.size},
             "domains": list(goal),
@@ -117,13 +119,6 @@ class Recorder:
         return dialogue | verdict(game, dialogue)
 
 # %% ../../../nbs/envs/acts/08_recording.ipynb #599f8060
-BATCH = 1024
-
-
-def _batches(count: int) -> Iterator[tuple[int, int]]:
-    return ((start, min(BATCH, count - start)) for start in range(0, count, BATCH))
-
-
 def play_goals(
     game: Game,
     settings: ActSettings,
@@ -132,24 +127,30 @@ def play_goals(
     count: int,
     seed: int,
     recorded: int,
-    user: LearnedUser | None = None,
+    user: User = None,
+    tracker: Participant | None = None,
 ) -> tuple[Array, list[Transcript]]:
     """Play `count` dialogues, going round `goals`. Returns all outcomes, and the first `recorded` transcripts."""
     outcomes, transcripts = [], []
-    dialogues = Dialogues(game, settings, goals, min(BATCH, count), seed, shuffle=False, user=user)
-    for start, size in _batches(count):
-        batch = dialogues.begin(start)
-        dialogues.states["outcome"]["ended"][size:] = True
+    dialogues = dialogues_for(game, settings, goals, min(settings.parallel, count), seed, False, user, tracker, system)
+    failures: dict[int, ParticipantError] = {}
+    if isinstance(dialogues, Driver):
+        dialogues.failures = failures
+    for start in range(0, count, dialogues.size):
+        batch = dialogues.begin(start, count=(size := min(dialogues.size, count - start)))
         recorders = [Recorder(dialogues) for _ in range(min(size, recorded - start))]
-        getattr(system, "reset", lambda: None)()
+        begin_episodes(system)
         live = np.arange(size)
         while len(live):
             for i in live[live < len(recorders)].tolist():
-                recorders[i].note(dialogues.states[i], batch.rewards[i])
+                recorders[i].note(dialogues.states[i], batch.rewards[i], dialogues.take_notes(i))
             live = np.flatnonzero(~dialogues.states["outcome"]["ended"])
             if len(live):
-                actions = system if isinstance(system, str) else system(batch.obs, batch.masks[batch.mask_rows])
+                actions = system(batch.obs, batch.masks[batch.mask_rows]) if callable(system) else system
                 batch = dialogues.play(dialogues.choose(actions), AGENDA)
         outcomes.append(batch.outcomes[:size])
-        transcripts += [recorder.transcript(dialogues.states[i]) for i, recorder in enumerate(recorders)]
+        transcripts += [r.transcript(dialogues.states[i]) for i, r in enumerate(recorders) if start + i not in failures]
+        if failures:
+            (first := failures[min(failures)]).dialogues = transcripts
+            raise first
     return np.concatenate(outcomes), transcripts

@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../../nbs/envs/acts/02_search.ipynb #5b0bceb0
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 
 import numpy as np
@@ -111,6 +111,13 @@ class Table:
     def content(self, row: int) -> dict[str, str]:
         """A row's true values, by slot."""
         return {slot.name: self.cell(row, slot.name) for slot in self.domain.slots if slot.name in self.domain.columns}
+
+    def rows_holding(self, cells: Mapping[str, str]) -> list[int]:
+        """The rows whose cells are these values, of which there must be at least one."""
+        fewest = min((self.column(slot).equal_to(value) for slot, value in cells.items()), key=len).tolist()
+        return [
+            row for row in fewest if all(fold(self.cell(row, slot)) == fold(value) for slot, value in cells.items())
+        ]
 
     def bears_out(self, row: int, facts: Iterable[tuple[str, str]]) -> bool:
         """Whether each (slot, value) is true of a row: it is the cell, or one item of a cell that lists several."""

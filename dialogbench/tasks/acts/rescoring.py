@@ -6,14 +6,18 @@
 __all__ = []
 
 # %% ../../../nbs/tasks/acts/03_rescoring.ipynb #6561494b
+import json
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from itertools import cycle, islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from dialogbench.core.errors import DialogbenchError, located
-from dialogbench.data.acts.world import Domain, Transcript
+from dialogbench.data.acts.world import SPLITS, Domain, Goal, Transcript
 from dialogbench.data.values import fold
 from dialogbench.envs.acts.game import Game
 from dialogbench.envs.acts.protocols import PROFILES, ActSettings
@@ -32,6 +36,19 @@ def met_by(dialogues: Sequence[Transcript], assumed_user: str, assumed_noise: fl
         raise DialogbenchError(f"The transcripts mix the noise levels {sorted(levels)}. Score each apart.")
     user = "mixed" if len(users) > 1 and users <= PROFILES.keys() else " + ".join(sorted(users))
     return user, ActSettings.parse({"noise": levels.pop()}).noise
+
+# %% ../../../nbs/tasks/acts/03_rescoring.ipynb #384c6cfe
+def goals_to_hash(game: Game, goals: Sequence[Goal], is_saved: bool) -> Any:
+    """The goals as they go into a fingerprint."""
+    if game.protocol.audits_replies:
+        return json.loads(json.dumps(goals, sort_keys=True))
+    for split in SPLITS[::-1] if is_saved else ():
+        with suppress(DialogbenchError):  # a split may have no goal that can be met
+            if game.goals(split, 1)[0] == goals[0]:
+                own = list(islice(cycle(game.goals(split, len(goals))), len(goals)))
+                if own == list(goals):
+                    return own
+    return list(goals)
 
 # %% ../../../nbs/tasks/acts/03_rescoring.ipynb #ed7bba79
 def _as_it_was(table: Table, mark: str) -> Domain | None:

@@ -30,10 +30,12 @@ from dialogbench.data.records import read_records
 from dialogbench.envs.acts.conversation import Responder
 from dialogbench.envs.acts.corpus import replay_corpus
 from dialogbench.envs.acts.engine.cheats import SYSTEMS
-from dialogbench.envs.acts.env import ActEnv, Dialogues, LearnedUser
+from dialogbench.envs.acts.env import ActEnv, LearnedUser
 from dialogbench.envs.acts.game import Game
 from dialogbench.envs.acts.goals import solvable
 from dialogbench.envs.acts.pairs import AGENDA_USER, BOTH_LEARNED, RULE_SYSTEM, PairEnv
+from dialogbench.envs.acts.participants.driver import User, dialogues_for
+from dialogbench.envs.acts.participants.seats import Participant
 from dialogbench.envs.acts.protocols import GROUNDED, PROTOCOLS, USERS, ActSettings, Protocol
 from dialogbench.envs.acts.recording import System, play_goals
 from dialogbench.envs.acts.scoring.verdict import figures, summarise
@@ -42,7 +44,8 @@ from dialogbench.runs.checkpoint import state_hash
 from dialogbench.runs.run import Run, check_user, weights_of
 from dialogbench.runs.task import Evaluation, Policy, Task, Transitions
 from dialogbench.tasks.acts.convlab2 import check_world, read_policy
-from dialogbench.tasks.acts.rescoring import UNKNOWN_USER, met_by, rescored
+from dialogbench.tasks.acts.participants import ActTaskSettings, is_participant, participant
+from dialogbench.tasks.acts.rescoring import UNKNOWN_USER, goals_to_hash, met_by, rescored
 from dialogbench.tasks.saved import under_saved_protocol
 
 # %% ../../../nbs/tasks/acts/00_task.ipynb #865cda71
@@ -132,7 +135,7 @@ _WHEN_AUDITED: dict[str, dict[str, Any]] = {
 class ActTask(Task):
     """A world, played in dialogue acts."""
 
-    Settings = ActSettings
+    Settings = ActTaskSettings
     algorithms = ("dqn", "dqfd", "mle", "pg", "ppo", "gdpl", "madpl", "crl", "iterdpl")
     scripted = SYSTEMS
     world_settings = ("data", "services")
@@ -142,8 +145,17 @@ class ActTask(Task):
         super().__init__(name, settings)
         self.game = load_game(name, settings)
         self.spec, self.hashes = self.game.spec, self.game.world.hashes
-        self.user = None if settings.user in USERS else learned_user(self.game, settings.user)
-        self.partners = {"user": self.user.label} if self.user else {}
+        self.user: User = None
+        if is_participant(settings.user):
+            self.user = participant("user", settings.user)
+            if settings.reward == "user":
+                raise DialogbenchError(
+                    "The reward `user` is the agenda user's. With your own user, leave `reward` out."
+                )
+        elif settings.user not in USERS:
+            self.user = learned_user(self.game, settings.user)
+        self.tracker = participant("tracker", settings.tracker) if settings.tracker else None
+        self.partners = {role: who.label for role, who in (("user", self.user), ("tracker", self.tracker)) if who}
 
     @classmethod
     def learner_defaults(cls, task: str, algo: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -158,22 +170,37 @@ class ActTask(Task):
         check_world(path, self.spec)
 
     def env(self, num_envs: int, seed: int, split: str = "train") -> ActEnv:
-        return ActEnv(Dialogues(self.game, self.settings, self.game.goals(split), num_envs, seed, True, self.user))
+        goals = self.game.goals(split)
+        return ActEnv(dialogues_for(self.game, self.settings, goals, num_envs, seed, True, self.user, self.tracker))
 
     def user_spec(self) -> Spec:
+        if self.tracker:
+            raise DialogbenchError("Two sides that learn together use the built-in tracker. Leave `tracker` out.")
         return self.game.user_spec
 
     def pair_env(self, num_envs: int, seed: int, scripted: float = 0.0, split: str = "train") -> PairEnv:
+        self.user_spec()
         return PairEnv(self.game, self.settings, self.game.goals(split), num_envs, seed, scripted)
 
     def _identified(
-        self, game: Game, summary: dict[str, Any], goals: Sequence[Goal], user: str, noise: float
+        self,
+        game: Game,
+        summary: dict[str, Any],
+        goals: Sequence[Goal],
+        user: str,
+        noise: float,
+        is_saved: bool = False,
     ) -> dict[str, Any]:
         protocol = game.protocol
         setup = {"protocol": protocol.name, "protocol_version": protocol.version, "user": user, "noise": noise}
-        return summary | self.identify(setup, game.world.content_hash, list(goals))
+        return summary | self.identify(setup, game.world.content_hash, goals_to_hash(game, goals, is_saved))
 
-    def _pairings(self, agent: System) -> dict[str, tuple[System, LearnedUser | None]]:
+    def _play(
+        self, system: System, user: User, pool: Sequence[Goal], count: int, seed: int, recorded: int
+    ) -> tuple[Array, list[Transcript]]:
+        return play_goals(self.game, self.settings, system, pool, count, seed, recorded, user, self.tracker)
+
+    def _pairings(self, agent: System) -> dict[str, tuple[System, User]]:
         if (partner := getattr(agent, "partner", None)) is None:
             return {"": (agent, self.user)}
         return {
@@ -194,7 +221,7 @@ class ActTask(Task):
                 checked.append(goal_of(self.game.world, goal))
         return checked
 
-    def evaluate(self, agent: str | Policy, split: str, dialogues: int | None, goals: Any, seed: int) -> Evaluation:
+    def evaluate(self, agent: System, split: str, dialogues: int | None, goals: Any, seed: int) -> Evaluation:
         if goals is None:
             split = choose("split", split, SPLITS)
             pool, set_aside = self.game.goals(split, dialogues), self.game.set_aside(split)
@@ -206,18 +233,17 @@ class ActTask(Task):
             set_aside = len(given) - len(pool)
         count, played = dialogues or len(pool), {}
         for name, (system, user) in self._pairings(agent).items():
-            _, transcripts = play_goals(self.game, self.settings, system, pool, count, seed, count, user)
+            _, transcripts = self._play(system, user, pool, count, seed, count)
             summary = summarise(self.game, transcripts, len(pool)) | {"split": split, "goals_set_aside": set_aside}
             met = user.label if user else self.settings.user, self.settings.noise
             played[name] = self._identified(self.game, summary, [t["goal"] for t in transcripts], *met), transcripts
         summary, transcripts = next(iter(played.values()))
         pairings = {"pairings": {name: both[0] for name, both in played.items()}} if len(played) > 1 else {}
-        return Evaluation(summary | pairings, transcripts, self)
+        own = {who.role: who.label for who in (agent, self.tracker) if isinstance(who, Participant)}
+        return Evaluation(summary | own | pairings, transcripts, self)
 
-    def _quickly(
-        self, system: System, user: LearnedUser | None, pool: Sequence[Goal], dialogues: int, samples: int
-    ) -> Evaluation:
-        outcomes, transcripts = play_goals(self.game, self.settings, system, pool, dialogues, 0, samples, user)
+    def _quickly(self, system: System, user: User, pool: Sequence[Goal], dialogues: int, samples: int) -> Evaluation:
+        outcomes, transcripts = self._play(system, user, pool, dialogues, 0, samples)
         columns = {name: outcomes[name] for name in ("success", "lenient_success", "tp", "fp", "fn", "acts", "empty")}
         columns |= {"turns": outcomes["turn"] + 1, "concise_success": outcomes["success"] & (outcomes["extra"] == 0)}
         return Evaluation(figures(self.game, columns, len(pool)), transcripts)
@@ -235,7 +261,7 @@ class ActTask(Task):
         """`(tries, dialogues)`: whether each goal was met, by the engine's own score, under the seeds from 0 up."""
         pool = self.game.goals(split, dialogues)
         count = dialogues or len(pool)
-        plays = [play_goals(self.game, self.settings, system, pool, count, seed, 0, self.user) for seed in range(tries)]
+        plays = [self._play(system, self.user, pool, count, seed, 0) for seed in range(tries)]
         return np.array([outcomes["success"] for outcomes, _ in plays])
 
     def score(self, path: Path) -> Evaluation:
@@ -249,7 +275,9 @@ class ActTask(Task):
         )
         named = self.settings.user if "user" in self.settings.model_fields_set else UNKNOWN_USER
         met = met_by(dialogues, self.user.label if self.user else named, self.settings.noise)
-        return Evaluation(self._identified(game, summary, [d["goal"] for d in dialogues], *met), dialogues, task)
+        return Evaluation(
+            self._identified(game, summary, [d["goal"] for d in dialogues], *met, is_saved=True), dialogues, task
+        )
 
     def _content(self) -> str:
         return self.game.world.hash_as_read
@@ -279,12 +307,12 @@ class ActTask(Task):
         return composites(self._logs, self.game.layout.system)
 
     def corpus(self) -> Transitions:
-        return replay_corpus(self.game, self.settings, self._logs)
+        return replay_corpus(self.game, self.settings, self._logs, tracker=self.tracker)
 
     def user_examples(self, from_corpus: bool, steps: int) -> Transitions:
         """A user can be cloned only from logs that hold its goal. A scripted dialogue has about eight turns."""
         logs = [log for log in self._logs if log.get("goal")] if from_corpus else []
         return replay_corpus(self.game, self.settings, logs or self._scripted_logs(-(-steps // 8)), "user")
 
-    def responder(self, agent: Policy) -> Responder:
-        return Responder(self.game, self.settings, agent)
+    def responder(self, agent: System) -> Responder:
+        return Responder(self.game, self.settings, agent, self.tracker)

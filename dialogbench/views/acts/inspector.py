@@ -56,8 +56,8 @@ def _roles(moment: Moment) -> str:
 def _user_side(line: Timeline, moment: Moment) -> str:
     talk = moment.talk
     if not talk.user or moment.user_obs is None:
-        agenda = table([[act_text([act])] for act in talk.agenda()[:6]]) if line.simulated else "<i>not recorded</i>"
-        return section("Agenda, top first", agenda)
+        agenda = table([[act_text([act])] for act in talk.agenda()[:6]]) if talk.has_agenda else ""
+        return section("Agenda, top first", agenda if agenda and line.simulated else "<i>not recorded</i>")
     return section("User's top choices", _scores(moment.user_scores))
 
 

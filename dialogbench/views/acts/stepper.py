@@ -15,7 +15,8 @@ import ipywidgets as widgets
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.data.acts.transcripts import checked_dialogue, read_transcripts
 from dialogbench.data.acts.world import Transcript
-from dialogbench.envs.acts.env import LearnedUser
+from dialogbench.envs.acts.participants.driver import User
+from dialogbench.envs.acts.participants.seats import Participant
 from dialogbench.envs.acts.protocols import ActSettings
 from dialogbench.envs.acts.recording import System
 from dialogbench.runs.run import Run
@@ -40,8 +41,16 @@ class Stepper(Panel):
         alike = {
             label: run for label, run in subject.others.items() if run.checkpoints and run.spec.fits(self.game.spec)
         }
-        self.systems: dict[str, System | Run] = {**trained, **{name: name for name in subject.task.scripted}, **alike}
-        self.users: dict[str, LearnedUser | Run] = {LEARNED: subject.task.user} if subject.task.user else {}
+        own = {getattr(subject.own, "name", "your policy"): subject.own} if subject.own else {}
+        self.systems: dict[str, System | Run] = {
+            **own,
+            **trained,
+            **{name: name for name in subject.task.scripted},
+            **alike,
+        }
+        user, self.tracker = subject.task.user, subject.task.tracker
+        self.given_user = user.name if isinstance(user, Participant) else LEARNED
+        self.users: dict[str, User | Run] = {self.given_user: user} if user else {}
         self.users |= {f"user of {label}": run for label, run in {**trained, **alike}.items() if run.spec.user}
         self.saved: Sequence[Transcript] = []
         self.other: Timeline | None = None
@@ -51,7 +60,7 @@ class Stepper(Panel):
 
     def _build_choices(self) -> None:
         fixed, users = not self.game.protocol.allows_noise, [*self.game.protocol.profiles, "mixed", *self.users]
-        usual = next((own for own in (LEARNED, f"user of {THIS_RUN}") if own in users), self.settings.user)
+        usual = next((own for own in (self.given_user, f"user of {THIS_RUN}") if own in users), self.settings.user)
         self.system = self.control(widgets.Dropdown, "System", self.restart, "150px", options=list(self.systems))
         self.beside = self.control(widgets.Dropdown, "Beside", self.compare, "150px", options=[NOBODY, *self.systems])
         self.user = self.control(
@@ -110,7 +119,7 @@ class Stepper(Panel):
             system = self.systems[label] = system.agent()
         return system
 
-    def _user(self) -> LearnedUser | None:
+    def _user(self) -> User:
         user = self.users.get(self.user.value)
         if isinstance(user, Run):
             user = self.users[self.user.value] = learned_user(self.game, user)
@@ -126,7 +135,14 @@ class Stepper(Panel):
         if self.split.value != SAVED:
             goals = self.game.goals(self.split.value, min(number, 99_999) + 1)
             return Timeline.start(
-                label, system, self.game, self._settings(), goals[number % len(goals)], number, self._user()
+                label,
+                system,
+                self.game,
+                self._settings(),
+                goals[number % len(goals)],
+                number,
+                self._user(),
+                self.tracker,
             ).finish()
         if number >= len(self.saved):
             raise DialogbenchError(f"The saved dialogues are numbered from 0 to {len(self.saved) - 1}.")
@@ -137,6 +153,7 @@ class Stepper(Panel):
             self._settings(),
             checked_dialogue(self.game.world, self.saved[number]),
             self._user(),
+            self.tracker,
         )
         return line if replay else Timeline(label, system, line.moments[:1]).finish()
 

@@ -16,8 +16,9 @@ import numpy as np
 from dialogbench.core.interfaces import Array, begin_episodes
 from dialogbench.data.acts.world import Act, Goal, Transcript
 from dialogbench.envs.acts.conversation import Conversation
-from dialogbench.envs.acts.env import LearnedUser
 from dialogbench.envs.acts.game import Game
+from dialogbench.envs.acts.participants.driver import User
+from dialogbench.envs.acts.participants.seats import Participant, ParticipantError
 from dialogbench.envs.acts.protocols import ActSettings
 from dialogbench.envs.acts.recording import System
 from dialogbench.envs.acts.scoring.verdict import verdict
@@ -80,11 +81,13 @@ class Timeline:
         settings: ActSettings,
         goal: Goal,
         episode: int = 0,
-        user: LearnedUser | None = None,
+        user: User = None,
+        tracker: Participant | None = None,
     ) -> Self:
         """Before the first word."""
         begin_episodes(system)
-        return cls(title, system, [_listened(Moment(Conversation(game, settings, goal, episode, user=user)), system)])
+        talk = Conversation(game, settings, goal, episode, user=user, tracker=tracker)
+        return cls(title, system, [_listened(Moment(talk), system)])
 
     @property
     def ended(self) -> bool:
@@ -122,9 +125,9 @@ class Timeline:
         dialogue: Transcript = moment.talk.transcript() if moment.talk.turns else {"goal": moment.talk.goal}
         dialogue |= {"turns": list(moment.turns) or [{"sys": [], "usr": []}]}
         dialogue |= {"issued": issued} if (issued := self.recorded.get("issued")) else {}
-        if not self.simulated and dialogue["turns"] == self.recorded.get("turns"):
+        if dialogue["turns"] == self.recorded.get("turns"):
             dialogue = self.recorded
-        elif not self.simulated:
+        else:
             pairs = zip(dialogue["turns"], self.recorded.get("turns", ()), strict=False)
             shared = len(list(takewhile(lambda pair: pair[0]["sys"] == pair[1]["sys"], pairs)))
             for key in {"bookings", "refusals"} & self.recorded.keys():
@@ -160,15 +163,28 @@ def _replay(line: Timeline, dialogue: Transcript) -> bool:
     return True
 
 
+def _plays_again(line: Timeline, dialogue: Transcript) -> bool:
+    try:
+        return _replay(line, dialogue)
+    except ParticipantError:  # the code that spoke may be missing, and what it said can still be shown
+        return False
+
+
 def replayed(
-    title: str, system: System, game: Game, settings: ActSettings, dialogue: Transcript, user: LearnedUser | None = None
+    title: str,
+    system: System,
+    game: Game,
+    settings: ActSettings,
+    dialogue: Transcript,
+    user: User = None,
+    tracker: Participant | None = None,
 ) -> Timeline:
     """A saved dialogue as a timeline. `system` gives the scores, and plays on in any branch."""
     if isinstance(profile := dialogue.get("user"), str) and profile in game.protocol.profiles:
         settings, user = settings.model_copy(update={"user": profile}), None
     episode = dialogue["id"] if isinstance(dialogue.get("id"), int) and 0 <= dialogue["id"] < 2**62 else 0
-    line = Timeline.start(title, system, game, settings, dialogue["goal"], episode, user)
-    if not _replay(line, dialogue):
+    line = Timeline.start(title, system, game, settings, dialogue["goal"], episode, user, tracker)
+    if not _plays_again(line, dialogue):
         line = Timeline.start(
             title, system, game, settings.model_copy(update={"noise": 0.0}), dialogue["goal"], episode
         )

@@ -11,7 +11,7 @@ from dialogbench.envs.acts.engine.compiling import rule
 from dialogbench.envs.acts.engine.lexicaliser import in_domain
 from dialogbench.envs.acts.engine.lookup import WANTED, cell, load_query, next_match, row_meets, same, satisfies, scan
 from dialogbench.envs.acts.engine.records import BOOK, FIELD, REQUEST, Packed, Record, add
-from dialogbench.envs.acts.engine.statements import audit_reply, fits_pinned
+from dialogbench.envs.acts.engine.statements import FROM_USER, audit_reply, fits_pinned, mentioned
 
 # %% ../../../../nbs/envs/acts/engine/07_judge.ipynb #d949f050
 @rule
@@ -135,7 +135,9 @@ def _is_named(w: Packed, d: Record, k: int) -> bool:
         return bool(state.booked_by_name and not _was_turned_down(w, d, k, cell(w, entity, state.row)))
     if state.taken:
         return _name_serves(w, d, k, state.taken) and not _was_turned_down(w, d, k, state.taken)
-    return _name_serves(w, d, k, d.slots[entity].said) or _name_serves(w, d, k, d.slots[entity].belief)
+    believed = int(d.slots[entity].belief)  # a tracker outside could have made it up
+    heard = mentioned(w, d, FROM_USER, entity, believed) and _name_serves(w, d, k, believed)
+    return heard or _name_serves(w, d, k, d.slots[entity].said)
 
 
 @rule

@@ -147,6 +147,7 @@ GOAL_STATE = record(  # what a learned user has in place of an agenda
 )  # fmt: skip
 DIALOGUE = record(
     topic="i4", venue="i4", ready="?",  # the tracker's
+    unheard="?",  # the user has spoken, and the tracker has yet to take it in
     outcome=OUTCOME, streams=("i8", 3), draws=("i8", 3), profile="i4",
     opened="?", focus="i4", pushes="i4", refusals="i4", repeats="i4", follow_ups="i4", last_said="i8",  # the user's
     current="i4", unasked="i4", paid_fp="i4", progress="i4",  # the scorer's

@@ -51,7 +51,7 @@ TAKEN = -1
 
 # %% ../../../../nbs/envs/acts/engine/16_statements.ipynb #5a453d9e
 @rule
-def _mentioned(w: Packed, d: Record, by: int, s: int, value: int) -> bool:
+def mentioned(w: Packed, d: Record, by: int, s: int, value: int) -> bool:
     for i in range(d.mentions.n):
         item = d.mentions.at[i]
         if item.slot == s and item.intent == by and same(w, item.value, value):
@@ -61,7 +61,7 @@ def _mentioned(w: Packed, d: Record, by: int, s: int, value: int) -> bool:
 
 @rule
 def _mention(w: Packed, d: Record, by: int, s: int, value: int) -> None:
-    if not _mentioned(w, d, by, s, value):
+    if not mentioned(w, d, by, s, value):
         add(d.mentions, by, s, value)
 
 
@@ -203,7 +203,7 @@ def _false_facts(w: Packed, d: Record, k: int) -> int:
         elif w.slots[s].book and d.domains[k].row >= 0:
             false += not same(w, value, d.slots[s].booked_with)
         elif w.slots[s].cells < 0:
-            false += not (same(w, value, d.slots[s].issued) or _mentioned(w, d, FROM_USER, s, value))
+            false += not (same(w, value, d.slots[s].issued) or mentioned(w, d, FROM_USER, s, value))
     for subject in range(TAKEN, names):
         w.work.claims.n = 0
         for i in range(d.reply.n):
@@ -236,7 +236,7 @@ def _no_offer_is_true(w: Packed, d: Record, k: int) -> bool:
             act, s = d.reply.at[i], int(w.work.about[i])
             if act.intent != NOOFFER or s < 0 or w.slots[s].domain != k or w.slots[s].kind != FIELD:
                 continue
-            if w.terms[act.value].fact and not _mentioned(w, d, FROM_USER, s, act.value):
+            if w.terms[act.value].fact and not mentioned(w, d, FROM_USER, s, act.value):
                 return False
             if w.terms[act.value].fact and w.terms[act.value].constrains:
                 discard(w.work.query, 0, s)
@@ -256,7 +256,7 @@ def _reference_is_true(w: Packed, d: Record, i: int) -> bool:
     state, entity = d.domains[k], int(w.domains[k].entity)
     if i < w.rules.acts_heard and not state.believes_booked:
         state.believes_booked, name = True, cell(w, entity, state.row) if entity >= 0 else 0
-        state.booked_by_name = _mentioned(w, d, FROM_SYSTEM, entity, name) or _mentioned(w, d, FROM_USER, entity, name)
+        state.booked_by_name = mentioned(w, d, FROM_SYSTEM, entity, name) or mentioned(w, d, FROM_USER, entity, name)
     return True
 
 

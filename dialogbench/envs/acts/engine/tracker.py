@@ -120,9 +120,23 @@ def _clears(w: Packed, no: int, value: int) -> bool:
 
 
 @rule
-def track(w: Packed, d: Record) -> None:
-    """Take in the user's turn."""
-    stale = 0
+def _adopt(w: Packed, d: Record, belief: Array) -> int:
+    """Take over the values of a tracker outside. Returns a bit for each domain in which one has changed."""
+    changed = 0
+    for s in range(len(belief)):
+        value, k = int(belief[s, 0]), int(w.slots[s].domain)
+        if value != d.slots[s].belief:
+            _believe(w, d, s, value, 0)
+            d.domains[k].spoken = True
+            changed |= 1 << k
+        d.slots[s].sure = belief[s, 1]
+    return changed
+
+
+@rule
+def track(w: Packed, d: Record, belief: Array) -> None:
+    """Take in the user's turn. The values come from its acts, unless `belief` gives them."""
+    stale = _adopt(w, d, belief)
     for i in range(d.understood.n):
         act = d.understood.at[i]
         slot, k = w.slots[act.slot], int(w.slots[act.slot].domain)
@@ -135,6 +149,8 @@ def track(w: Packed, d: Record) -> None:
             d.slots[act.slot].open = True
         elif act.intent == ALTERNATIVE:
             d.domains[k].skip += 1
+        elif len(belief):
+            pass
         elif act.intent == DENY and not _clears(w, d.confidence[i], d.slots[act.slot].sure):
             d.slots[act.slot].sure = int(d.slots[act.slot].sure) * (SURE - int(d.confidence[i])) // SURE
         elif slot.search or slot.book:

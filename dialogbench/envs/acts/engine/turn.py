@@ -55,6 +55,7 @@ ORDERS = record(
     begin="?",  # start new dialogues instead of replying
     advise="?",  # only put the system's reply into `bits`
     opening="?",  # the user moves only where it has yet to speak
+    hold="?",  # stop after the user's move and the noise; the next call does the rest
     restart="?",  # replace a dialogue that ends
     seed="i8", shuffle="?", next_episode="i8", ended="i8",
 )  # fmt: skip
@@ -69,6 +70,8 @@ class Batch(NamedTuple):
     masks: Array
     bits: Array
     indices: Array
+    beliefs: Array
+    """A term and a confidence for each slot, from a tracker outside. With no slots, the built-in tracker decides."""
     obs: Array
     mask_rows: Array
     rewards: Array
@@ -83,11 +86,13 @@ def _clear(w: Packed, d: Record) -> None:
     outcome.turn = outcome.acts = outcome.tp = outcome.fp = outcome.fn = outcome.extra = 0
     outcome.ended = outcome.timed_out = outcome.success = outcome.complete = False
     outcome.gave_up = outcome.lenient_success = False
-    outcome.false = outcome.pointless = outcome.empty = d.faults = d.surplus = d.mentions.n = d.bookings.n = 0
+    outcome.false = outcome.pointless = outcome.empty = d.faults = d.surplus = 0
+    if w.rules.audits_replies:  # these lie far from the rest, and the other protocols need not fetch them
+        d.mentions.n = d.bookings.n = 0
     d.focus = d.topic = d.venue = d.current = -1
     d.refusals = d.repeats = d.follow_ups = d.last_said = d.unasked = d.paid_fp = d.pushes = d.progress = 0
     d.reply.n = d.said.n = d.understood.n = d.goal.n = d.goal_domains = 0
-    d.ready, d.opened, d.own.turn = False, False, -1
+    d.ready, d.opened, d.unheard, d.own.turn = False, False, False, -1
     for k in range(w.rules.domains):
         state, domain = d.domains[k], w.domains[k]
         for s in range(domain.first, domain.end if state.in_goal or state.spoken or state.told else 0):
@@ -215,19 +220,20 @@ def _user_speaks(w: Packed, d: Record, user: int) -> None:
 
 
 @rule
-def _system_listens(w: Packed, d: Record) -> None:
+def _system_listens(w: Packed, d: Record, belief: Array) -> None:
     """From `d.understood` to the belief."""
     if w.rules.audits_replies:
         note_user(w, d)
-    track(w, d)
+    track(w, d, belief)
+    d.unheard = False
 
 
 @rule
 def _answer(w: Packed, d: Record, user: int) -> None:
-    """The user's half of a turn is three steps: what it says, what the channel makes of that, and the tracker."""
+    """What the user says, and what the channel makes of it. Code outside may change that before the system listens."""
     _user_speaks(w, d, user)
     transmit(w, d)
-    _system_listens(w, d)
+    d.unheard = True
 
 
 @rule
@@ -236,6 +242,8 @@ def _warm(w: Packed, d: Record) -> None:
     for items in (d.said, d.reply, d.agenda, d.goal, d.understood):
         prefetch(items)
     prefetch(d.outcome)
+    if w.rules.audits_replies:
+        prefetch(d.mentions)
     prefetch(d.agenda.at[8])
     prefetch(d.goal.at[8])
     prefetch(d.goal.at[16])
@@ -262,7 +270,9 @@ def play(w: Packed, batch: Batch, orders: Record) -> None:
                 _deliver(w, d)
             if orders.user != NOBODY and not (orders.opening and d.opened):
                 _answer(w, d, orders.user)
-                batch.rewards[i] = reward(w, d)
+        if not starting and d.unheard and not orders.hold:
+            _system_listens(w, d, batch.beliefs[i])
+            batch.rewards[i] = reward(w, d)
         batch.outcomes[i] = d.outcome
         if not starting and d.outcome.ended and orders.restart:
             observe(w, d, batch.final_obs[orders.ended])
@@ -273,6 +283,7 @@ def play(w: Packed, batch: Batch, orders: Record) -> None:
             begin(w, d, batch.goal_items, batch.goal_starts, orders)
             if orders.user == AGENDA:
                 _answer(w, d, orders.user)
+                _system_listens(w, d, batch.beliefs[i])
         observe(w, d, batch.obs[i])
         batch.mask_rows[i] = mask_row(d)
 

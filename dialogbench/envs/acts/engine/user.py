@@ -437,4 +437,5 @@ def user_move(w: Packed, d: Record) -> None:
         d.said.n = 0
         give_up(w, d)
         pop_turn(w, d)
-    _remember_turn(w, d)
+    if w.rules.user_asks_first:
+        _remember_turn(w, d)

@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../../../../nbs/envs/acts/scoring/00_facts.ipynb #5ece23e5
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -85,8 +85,15 @@ class Hearing:
         else:
             self._sure[key] = before * (SURE - sure) // SURE
 
+    def _adopt(self, belief: Mapping[str, Mapping[str, str]]) -> None:
+        values = {(name, slot): value for name, slots in belief.items() for slot, value in slots.items()}
+        for key in self.belief.keys() | values.keys():
+            self._believe(key, values.get(key, ""), SURE)
+
     def hear(self, turn: Transcript) -> None:
-        """Take in the user's half of a turn."""
+        """Take in the user's half of a turn. The values are those that it records as `tracked`, if it does."""
+        if own_tracker := "tracked" in turn:
+            self._adopt(turn["tracked"])
         confidences = turn.get("confidence", ()) if self.game.protocol.sure_denials_clear else ()
         for place, (intent, label, slot, value) in enumerate(as_heard(turn)):
             if label not in self.game.world.by_label:
@@ -96,7 +103,9 @@ class Hearing:
                 continue
             key = self.topic.name, self.topic.by_label[slot].name
             sure = round(SURE * confidences[place]) if place < len(confidences) else SURE
-            if intent in ("Inform", "Affirm"):
+            if own_tracker:
+                self.affirmed -= {key} if intent == "Deny" else set()
+            elif intent in ("Inform", "Affirm"):
                 self._believe(key, value, sure)
             elif intent == "Deny":
                 self._doubt(key, sure, "understood" in turn)

@@ -48,6 +48,7 @@ def _entity_faults(audit: Audit, subject: Subject, parts: dict[str, Any], facts:
     }
     given = subject.said.get(domain.entity, ""), audit.believed(domain).get(domain.entity, "")
     own_names = [name for name in given if is_fact(audit.game.tables, domain.name, domain.entity, name)]
+    own_names = [name for name in own_names if (domain.entity, fold(name)) in subject.given]
     if subject.booking:
         names, turn = [subject.booked_name()], subject.booking.turn
         if subject.reference_told and not subject.booked_by_name:

@@ -57,8 +57,7 @@ def _row_with(table: Table, content: Mapping[str, str]) -> int | None:
     cells = [(slot, value or "?") for slot, value in content.items() if slot in table.domain.by_name]
     if not (cells := [(slot, value) for slot, value in cells if slot in table.domain.columns]):
         raise DialogbenchError(f"`row` must give the booked row's values by slot, such as {table.content(0)}.")
-    fewest = min((table.column(slot).equal_to(value) for slot, value in cells), key=len).tolist()
-    rows = [row for row in fewest if all(fold(table.cell(row, slot)) == fold(value) for slot, value in cells)]
+    rows = table.rows_holding(dict(cells))
     if len({tuple(map(fold, table.content(row).values())) for row in rows}) > 1:
         raise DialogbenchError(f"`row` is {dict(content)}, which {len(rows)} rows hold. Give all of its values.")
     return min(rows, default=None)

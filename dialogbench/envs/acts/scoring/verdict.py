@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from dialogbench.core.intervals import wilson
+from dialogbench.core.registry import OWN
 from dialogbench.data.acts.world import BOOKING, Transcript
 from dialogbench.envs.acts.game import Game
 from dialogbench.envs.acts.scoring.convlab2 import score_as_convlab2
@@ -20,6 +21,7 @@ from dialogbench.envs.acts.scoring.facts import Reason, read_facts
 from dialogbench.envs.acts.scoring.grounded import UNNAMED, score_grounded
 from dialogbench.envs.acts.scoring.statements import FALSE, POINTLESS
 from dialogbench.envs.acts.scoring.strict import BOOKING_FAULT, UNANSWERED, UNSOLVABLE, WRONG_VALUE, score_strictly
+from dialogbench.envs.acts.scoring.user_faults import USER_FAULT, against_goal, never_asked
 
 FALSE_NO_OFFER, LOOP, GAVE_UP = "false no-offer", "loop", "user gave up"
 CAUSES = (UNANSWERED, WRONG_VALUE, BOOKING_FAULT, FALSE_NO_OFFER, LOOP, GAVE_UP, UNSOLVABLE)
@@ -46,10 +48,14 @@ def _asked_at(game: Game, turns: Sequence[Mapping[str, Any]], reason: Reason) ->
     return next((number + 1 for number in asking), None)
 
 
+def _missing(reasons: Sequence[Reason]) -> list[Reason]:
+    return [r for r in reasons if r.cause == UNANSWERED or r.text == "no booking was made"]
+
+
 def diagnose(game: Game, turns: Sequence[Mapping[str, Any]], reasons: Sequence[Reason]) -> Reason:
     """The cause of a failure."""
     last = len(turns) - 1
-    missing = [r for r in reasons if r.cause == UNANSWERED or r.text == "no booking was made"]
+    missing = _missing(reasons)
     unfinished = [r for r in reasons if r.cause == UNNAMED and any(r.domain == other.domain for other in missing)]
     if mistakes := [reason for reason in reasons if reason not in missing + unfinished]:
         return min(mistakes, key=lambda reason: (reason.cause != UNSOLVABLE, reason.cause != FALSE, reason.turn))
@@ -70,6 +76,21 @@ def diagnose(game: Game, turns: Sequence[Mapping[str, Any]], reasons: Sequence[R
     return Reason(GAVE_UP, topic, None, last, "the user left before it had said all that it wanted")
 
 
+def _users_share(game: Game, dialogue: Transcript, reasons: Sequence[Reason]) -> dict[str, Any]:
+    """The first fault of a user in plain Python. It is the cause of a failure, unless the system was at fault too."""
+    fault = next(against_goal(game.world, dialogue), None)
+    if reasons and not fault:
+        cause, missing = diagnose(game, dialogue["turns"], reasons).cause, _missing(reasons)
+        spoken = {act[1] for turn in dialogue["turns"] for act in turn["usr"]}
+        nameless = any(r.cause == UNNAMED and game.world.by_name[r.domain].label in spoken for r in reasons)
+        if cause == GAVE_UP or (cause == LOOP and not nameless):
+            fault = never_asked(game.world, dialogue, missing)
+    if fault is None:
+        return {"user_fault": None}
+    to_blame = reasons and not any(reason.cause in (FALSE, POINTLESS, UNSOLVABLE) for reason in reasons)
+    return {"user_fault": fault._asdict()} | ({"failure": fault._asdict()} if to_blame else {})
+
+
 def verdict(game: Game, dialogue: Transcript) -> dict[str, Any]:
     """The scores of one dialogue under the game's protocol, with `reasons` and a `failure` if it fails."""
     facts = read_facts(game, dialogue)
@@ -79,11 +100,12 @@ def verdict(game: Game, dialogue: Transcript) -> dict[str, Any]:
         scores, reasons = (score_grounded if game.protocol.audits_replies else score_strictly)(game, dialogue, facts)
     if not scores["success"] and not reasons:
         reasons = [Reason(UNSOLVABLE, next(iter(dialogue["goal"])), None, 0, "it asks for nothing and books nothing")]
-    return scores | {
+    scored = scores | {
         "concise_success": scores["success"] and not facts.extra,
         "reasons": [reason._asdict() for reason in reasons],
         "failure": diagnose(game, dialogue["turns"], reasons)._asdict() if reasons else None,
     }
+    return scored | _users_share(game, dialogue, reasons) if str(dialogue.get("user")).startswith(OWN) else scored
 
 # %% ../../../../nbs/envs/acts/scoring/03_verdict.ipynb #2634cc25
 def _mean(values: Any) -> float | None:
@@ -131,4 +153,7 @@ def summarise(game: Game, dialogues: Sequence[Transcript], goals: int) -> dict[s
     others = ("book_rate", "complete") if game.protocol.judges_form else ("book_rate", "match")
     causes = Counter(d["failure"]["cause"] for d in dialogues if d["failure"])
     means = {name: _mean([d[name] for d in dialogues]) for name in others}
+    if any("user_fault" in d for d in dialogues):
+        known, fair = (*known, USER_FAULT), [d["success"] for d in dialogues if not d.get("user_fault")]
+        means |= {"user_faults": len(dialogues) - len(fair), "success_without_user_faults": _mean(fair)}
     return figures(game, columns, goals) | means | {"failures": {cause: causes[cause] for cause in known}}
