@@ -150,7 +150,9 @@ class Dialogues:
     def _identity(self) -> str:
         """Of all that the numbers in a dialogue's state point into."""
         game, goals = self.game, [self.goal_items.tobytes(), self.goal_starts.tobytes()]
-        return digest([game.world.content_hash, repr(game.protocol), self.size, *map(digest, goals)])
+        return digest(
+            [game.world.content_hash, repr(game.protocol), self.size, type(self).__name__, *map(digest, goals)]
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """The live dialogues."""
@@ -174,6 +176,13 @@ class Dialogues:
         batch = self.play(user=user, begin=True)
         self.states["outcome"]["ended"][self.size if count is None else count :] = True
         return batch
+
+    def begin_anew(self, rows: Array, user: int = AGENDA) -> None:
+        """Start new episodes where `rows` is true, and leave the others as they are."""
+        states = self.states.copy()
+        self.play(user=user, begin=True)
+        states[rows] = self.states[rows]
+        self.states[:] = states
 
     def take_notes(self, row: int) -> dict[str, Any]:
         """What a transcript must record of a dialogue's latest turn, beyond what the engine holds."""
@@ -225,11 +234,7 @@ class ActEnv:
         return batch.obs, batch.masks[batch.mask_rows]
 
     def _begin(self, rows: Array) -> None:
-        dialogues = self._dialogues
-        states = dialogues.states.copy()
-        dialogues.begin(int(dialogues.orders.next_episode))
-        states[rows] = dialogues.states[rows]
-        dialogues.states[:] = states
+        self._dialogues.begin_anew(rows)
 
     def observe(self) -> tuple[Array, Array]:
         """The current observations and masks."""

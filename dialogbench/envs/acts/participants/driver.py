@@ -19,13 +19,14 @@ from dialogbench.core.interfaces import Array
 from dialogbench.data.acts.world import Goal
 from dialogbench.envs.acts.engine.packing import pack_act, spell_acts
 from dialogbench.envs.acts.engine.records import MAX_ACTS, SURE
-from dialogbench.envs.acts.engine.turn import AGENDA, NOBODY, OUTSIDE, Batch
+from dialogbench.envs.acts.engine.turn import AGENDA, NOBODY, OUTSIDE, Batch, engine_hash
 from dialogbench.envs.acts.env import Dialogues, LearnedUser
 from dialogbench.envs.acts.game import Game
 from dialogbench.envs.acts.participants.seats import Call, Participant, ParticipantError, Seat, blamed
 from dialogbench.envs.acts.participants.spelling import labelled_act, labelled_goal, read_belief, split_acts
 from dialogbench.envs.acts.participants.tools import Desk, Tools, described
 from dialogbench.envs.acts.protocols import PROFILES, ActSettings
+from dialogbench.envs.states import check_state, seal
 
 User = LearnedUser | Participant | None
 """None is the agenda user."""
@@ -216,6 +217,10 @@ class Driver(Stage):
         batch = self._open(np.arange(self.size), user, super().begin(episode, NOBODY, count))
         return batch._replace(outcomes=self.states["outcome"].copy())
 
+    def begin_anew(self, rows: Array, user: int = AGENDA) -> None:
+        super().begin_anew(rows, NOBODY)
+        self._open(np.arange(self.size)[rows], user, self.run())
+
     def play(self, system: int = NOBODY, user: int = NOBODY, *, restart: bool = False, **orders: bool) -> Batch:
         if system == PLAIN:
             self._ask(self.system, self._live(), self._take_reply)
@@ -238,10 +243,15 @@ class Driver(Stage):
 
     def state_dict(self) -> dict[str, Any]:
         """The states refer to values by number, so the acts that brought new values are kept too, in their order."""
-        told = {"acts": list(self._packed_acts), "scripts": [[s.replies, s.heard] for s in self.scripts]}
-        return super().state_dict() | {"beliefs": self.beliefs.copy(), "told": json.dumps(told)}
+        told = json.dumps({"acts": list(self._packed_acts), "scripts": [[s.replies, s.heard] for s in self.scripts]})
+        state = super().state_dict() | {"beliefs": self.beliefs.copy(), "told": told}
+        return state | {"told_seal": seal(state["seal"] + told, [self.beliefs.ravel()])}
 
     def load_state_dict(self, state: Mapping[str, Any], user: int = AGENDA) -> bool:
+        if state.get("engine") == engine_hash():
+            check_state({"seal", "told", "told_seal", "beliefs"} <= state.keys())
+            check_state(state["told_seal"] == seal(state["seal"] + state["told"], [state["beliefs"].ravel()]))
+            check_state(state["beliefs"].shape == self.beliefs.shape)
         if not super().load_state_dict(state, user):
             return False
         told, self.lexicon, self._packed_acts = json.loads(state["told"]), self.game.packed(self.goals)[0], {}
