@@ -126,12 +126,13 @@ def _parts(cell: str) -> Amount:
 
 
 def read_numbers(cells: Sequence[str], decimal: str = "") -> Ordered:
-    """Numbers with a decimal point and no thousands separator, in one unit. `decimal` is what the schema says."""
+    """Numbers that can each be read alone, with a decimal point, in one unit. `decimal` is the schema's."""
     amounts, doubts, spellings = {cell: _parts(cell) for cell in cells}, list[CellError](), {}
     digits, unit = _plain_digits(amounts, decimal, doubts), _unit(amounts, doubts)
     for cell, parts in amounts.items():
         if (times := ratio(parts.unit, unit)) and times != 1:
             spellings[cell] = f"{(Decimal(digits[cell]) * parts.factor * times).normalize():f} {unit}"
         else:
-            spellings[cell] = parts.before + digits[cell] + parts.after
+            clear = list(readings(parts.digits)) == ["."]  # as 1,200.50 is
+            spellings[cell] = parts.before + (parts.digits if clear else digits[cell]) + parts.after
     return Ordered(spellings, unit, tuple(doubts))
