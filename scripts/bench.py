@@ -20,7 +20,7 @@ import torch
 import dialogbench as db
 from dialogbench.data.records import write_records
 from scripts.report_own_domain import write_shop
-from scripts.reporting import MULTIWOZ, SEEDS, table, write
+from scripts.reporting import MULTIWOZ, SEEDS, STRICT_MULTIWOZ, table, write
 
 BATCH = 1024
 LEARNERS: list[dict[str, Any]] = [{"algo": "ppo"}, {"algo": "dqn"}]
@@ -71,7 +71,7 @@ def turn_rates(run: Any, device: str) -> list[str]:
 
 
 def _turns_until(start: float, end: float, env: Any = None) -> int:
-    env, turns = env or db.make(**MULTIWOZ, num_envs=BATCH), 0
+    env, turns = env or db.make(**STRICT_MULTIWOZ, num_envs=BATCH), 0
     time.sleep(max(0, start - time.monotonic()))
     while time.monotonic() < end:
         env.step("rule")
@@ -81,7 +81,7 @@ def _turns_until(start: float, end: float, env: Any = None) -> int:
 
 def scaling() -> list[list[str]]:
     """Turns in the same second, each worker with an environment of its own. The arrangements take turns."""
-    envs = [db.make(**MULTIWOZ, num_envs=BATCH) for _ in range(2)]
+    envs = [db.make(**STRICT_MULTIWOZ, num_envs=BATCH) for _ in range(2)]
     with ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as processes, ThreadPoolExecutor(2) as threads:
         ways: dict[str, Any] = {"one process": (processes, [None]), "two processes": (processes, [None] * 2)}
         ways["two threads"] = threads, envs
@@ -110,7 +110,7 @@ def to_target(folder: Path, **settings: Any) -> list[str]:
     for seed in SEEDS:
         with contextlib.suppress(_Reached):
             own = {"seed": seed, "run_dir": folder / str(seed), "callbacks": partial(watch, seed), "progress": False}
-            db.train(**MULTIWOZ, **settings, **own, device="cpu")
+            db.train(**STRICT_MULTIWOZ, **settings, **own, device="cpu")
     return [
         " ".join(f"`{name}={value}`" for name, value in settings.items()),
         *(
@@ -122,7 +122,8 @@ def to_target(folder: Path, **settings: Any) -> list[str]:
 
 def workbench(run: Any) -> list[list[str]]:
     """The kernel's share of the wait; the browser adds its own."""
-    write_records(run.path / "transcripts.jsonl", db.evaluate("random", **MULTIWOZ, dialogues=10_000).dialogues)
+    played = db.evaluate("random", **STRICT_MULTIWOZ, dialogues=10_000)
+    write_records(run.path / "transcripts.jsonl", played.dialogues)
     bench = db.explore(run)
     stepper, moves = bench.panel(0), [1] * 8 + [-1] * 8
     stepper.beside.value = "rule"

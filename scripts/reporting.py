@@ -70,16 +70,16 @@ def _train(arm: Arm, seed: int) -> None:
     folder.with_suffix(".json").write_text(json.dumps(cost))
 
 
-def train_all(arms: Iterable[Arm]) -> None:
+def train_all(arms: Iterable[Arm], seeds: Sequence[int] = SEEDS) -> None:
     """Train each arm on each seed, a run to a core. Finished runs are kept: delete `runs/reports` to redo them."""
-    jobs = [(arm, seed) for arm in arms for seed in SEEDS]
+    jobs = [(arm, seed) for arm in arms for seed in seeds]
     with ProcessPoolExecutor(JOBS, mp_context=multiprocessing.get_context("spawn")) as pool:
         list(pool.map(_train, *zip(*jobs, strict=True)))
 
 
-def runs_of(arm: Arm) -> list[Any]:
+def runs_of(arm: Arm, seeds: Sequence[int] = SEEDS) -> list[Any]:
     """An arm's runs, by seed."""
-    return [db.load(_folder(arm, seed)) for seed in SEEDS]
+    return [db.load(_folder(arm, seed)) for seed in seeds]
 
 
 def cost_of(arm: Arm, name: str) -> float:

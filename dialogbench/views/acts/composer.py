@@ -61,7 +61,8 @@ class Composer:
         known = [*slot.values, *islice(domain.columns.get(slot.name, ()), 3000)] if domain and slot else []
         options = sorted(set(filter(None, known)))[:200]
         if self.moment.next_side == "sys":
-            return talk.worded([entry.name])[0][3] if not talk.ended else "", options
+            said = [] if talk.ended else talk.worded([entry.name])  # an act that has no value yet is not said
+            return said[0][3] if said else "", options
         if entry.intent == "Request" or not (domain and slot):
             return "?" if entry.intent == "Request" else "any" if entry.slot == "Choice" else "none", []
         parts = talk.goal.get(domain.name, {})
