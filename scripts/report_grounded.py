@@ -69,10 +69,10 @@ def scripts() -> list[str]:
         "## The rule system",
         table(["user", *WORLDS], good),
         "## Bad scripts",
-        "Success on the goals that have a question, and in brackets on all goals. A goal that only books is rightly met "
-        "by naming and booking. The timed script sees only the mask: it names, books when it may, and goes round a "
-        "domain's facts. How many it says at once, and from which reply on, is the best of nine choices on dev. What it "
-        "gets is the luck of guessing the one question of a goal.",
+        "Success on the goals that have a question, and in brackets on all goals. A goal that only books is rightly "
+        "met by naming and booking. The timed script sees only the mask: it names, books when it may, and goes round "
+        "a domain's facts. How many it says at once, and from which reply on, is the best of nine choices on dev. "
+        "What it gets is the luck of guessing a goal's question.",
         table(["system", *WORLDS], [*bad, ["timed and deaf", *map(best_timed, WORLDS.values())]]),
     ]
 
@@ -146,20 +146,20 @@ if __name__ == "__main__":
         "`papermill nbs/train.ipynb out.ipynb -p algo ALGO`, with seeds 0, 1 and 2. Checkpoints are chosen on dev. CPU "
         "seconds are the worst seed's, for the whole command, with the engine compiled.",
         defaults(),
-        "The other learners have their defaults too, and seed 0. In brackets are the first and the last success on dev; "
-        "the first is that of the clone, where there is one. Those that learn both sides are scored as a pair.",
+        "The other learners have their defaults too, and seed 0. In brackets are the first and the last success on "
+        "dev; the first is that of the clone, where there is one. Those that learn both sides are scored as a pair.",
         table(["algo", *TRAINED], others),
         "## Learners that look for holes",
-        "Seed 0. Success is on the goals that have a question, and in brackets on all. The first starts from a clone of "
-        "the rule system, and is paid for each step towards the goal. The second pays nothing for acts or for unasked "
-        "facts, and so says whatever the protocol lets it.",
+        "Seed 0. Success is on the goals that have a question, and in brackets on all. The first starts from a clone "
+        "of the rule system, and is paid for each step towards the goal. The second pays nothing for acts or for "
+        "unasked facts, and so says whatever the protocol lets it.",
         attacks(),
         "## The engine and the string scorer",
         "Random play, and the rule system's replies with acts dropped, repeated, added or given other values; half of "
-        "each with noise 0.3, mixed users and no mask. Compared are success, lenient success, the counts of right, wrong "
-        "and missing answers, and whether anything false was said.",
+        "each with noise 0.3, mixed users and no mask. Compared are success, lenient success, the counts of right, "
+        "wrong and missing answers, and whether anything false was said.",
         agreement(),
         "## Task `text`",
-        "MultiWOZ's test dialogues. `dump` is given the true belief, and says every placeholder. `human` is the corpus.",
+        "MultiWOZ's test dialogues. `dump` is given the true belief, and says every placeholder.",
         text(),
     )
