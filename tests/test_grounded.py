@@ -236,7 +236,8 @@ def test_the_user_waits_for_a_name_and_asks_until_it_gets_a_plain_answer():
     plain = talk.copy()
     plain.reply(PHONE)
     assert plain.ended and plain.verdict()["success"]
-    follow_ups = -1
+    talk, follow_ups = Conversation.about(GOAL), -1
+    talk.reply(OFFER)
     while not talk.ended:  # a system that listens may add a fact to every answer
         extra = "area" if talk.turns[-1]["usr"][0][2] == "stars" else "stars"
         talk.reply(talk.copy().system_moves("rule") + inn(**{extra: WILLOW[extra]}))

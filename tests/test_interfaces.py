@@ -98,9 +98,9 @@ def test_a_policy_answers_outside_the_simulator():
     assert desk.belief == {}
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore:.*is out of date")  # Gymnasium says so of any id with a later version
 @pytest.mark.parametrize("actions", ["single", "multi"])
-@pytest.mark.parametrize("name", ["Town-v1", "MultiWOZ-v1", "MultiWOZConvLab2-v1", "Custom-v1"])
+@pytest.mark.parametrize("name", ["Town-v1", "Town-v2", "MultiWOZ-v2", "MultiWOZConvLab2-v1", "Custom-v2"])
 def test_gymnasiums_checker(request, name, actions):
     data = {"T": None, "M": "multiwoz", "C": "bike_shop"}[name[0]]
     check_env(
@@ -130,7 +130,7 @@ def test_stable_baselines3_beats_the_random_policy(bike_shop):
     torch.set_num_threads(1)
     envs = make_vec_env(lambda: gymnasium.make("dialogbench/Custom-v1", data=bike_shop), n_envs=16, seed=0)
     model = PPO("MlpPolicy", envs, n_steps=64, batch_size=256, learning_rate=3e-3, seed=0, device="cpu").learn(8192)
-    world = {"task": "custom", "data": bike_shop}
+    world = {"task": "custom", "data": bike_shop, "protocol": "strict"}
     learned = db.evaluate(lambda obs, mask: model.predict(obs, deterministic=True)[0], **world).summary
     assert learned["success_ci"][0] > db.evaluate("random", **world).summary["success_ci"][1]
 

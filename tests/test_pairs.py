@@ -29,8 +29,8 @@ MORE = "general-reqmore-none-none"
 class Table:
     """One dialogue, played by the names of acts."""
 
-    def __init__(self, goal):
-        self.env = PairEnv(town(), ActSettings(), [goal], 1, 0)
+    def __init__(self, goal, protocol="strict"):
+        self.env = PairEnv(town(protocol), ActSettings(protocol=protocol), [goal], 1, 0)
 
     def exchange(self, user, system):
         for names, spec in ((user, self.env.user_spec), (system, self.env.spec)):
@@ -90,6 +90,13 @@ def test_4_a_user_who_books_can_earn_its_final_reward():
 def test_5_a_phone_number_is_enough_for_the_systems_final_reward():
     assert Table(ASKS).exchange([KIND, PHONE, BYE], [TELL]) == [20, 20, 20]
     assert Table(ASKS).exchange([KIND, PHONE, BYE], [MORE]) == [20, -5, -5]
+
+
+def test_under_grounded_the_final_reward_needs_a_name_too():
+    name = "bike-Inform-model-1"
+    for goal, move, reply in ((ASKS, [KIND, PHONE, BYE], TELL), (BOOKS, [KIND, *DETAILS, BYE], BOOK)):
+        assert Table(goal, "grounded").exchange(move, [reply]) == [20, -5, -5]
+        assert Table(goal, "grounded").exchange(move, [name, reply]) == [20, 20, 20]
 
 
 def test_6_every_move_is_played_and_is_the_stored_successor():
@@ -245,7 +252,7 @@ def test_bad_combinations_are_refused(pair, multiwoz):
         (lambda: db.train("ppo", user_init=pair), "use `user`"),
         (lambda: db.train("madpl", user_init=alone), "learned no user"),
         (lambda: db.train("madpl", reward="evaluator"), "three rewards of its own"),
-        (lambda: db.train("madpl", "multiwoz", data=multiwoz, protocol="convlab2"), "Use protocol strict"),
+        (lambda: db.train("madpl", "multiwoz", data=multiwoz, protocol="convlab2"), "cannot be learned"),
         (lambda: db.make("multiwoz", data=multiwoz, user=pair), "another world"),
         (lambda: db.make(user=alone), "learned no user"),
         (lambda: db.make(user="runs/absent"), "not a run folder"),

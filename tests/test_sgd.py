@@ -59,7 +59,7 @@ def teashop(monkeypatch):
     dialogues = [{"dialogue_id": f"1_{i}", "services": ["Tea_1"], "turns": TURNS} for i in range(40)]
     Path("tea/train/schema.json").write_text(json.dumps([SCHEMA]))
     Path("tea/train/dialogues_001.json").write_text(json.dumps(dialogues))
-    return {"task": "sgd", "data": "tea", "services": "tea_1"}
+    return {"task": "sgd", "data": "tea", "services": "tea_1", "protocol": "strict"}
 
 
 def game_of(settings):
@@ -107,7 +107,7 @@ def test_it_is_downloaded_when_no_data_is_given(teashop, server, monkeypatch):  
 
 def test_a_transaction_needs_a_confirmation_and_a_yes(teashop):
     game = game_of(teashop)
-    talk = Conversation(game, ActSettings(), {"Tea_1": GOAL})
+    talk = Conversation(game, ActSettings(protocol="strict"), {"Tea_1": GOAL})
     talk.user_moves()
     while not any(act[2] == "cups" for act in talk.turns[-1]["usr"]):
         talk.reply("rule")
@@ -122,11 +122,12 @@ def test_a_transaction_needs_a_confirmation_and_a_yes(teashop):
 
 @pytest.mark.parametrize("algo", ["dqn", "dqfd", "mle", "pg", "ppo", "gdpl", "madpl", "crl", "iterdpl"])
 def test_every_learner_runs(teashop, algo):
-    assert db.train(algo, **teashop, **QUICK | {"steps": 2000}).result["task"] == "sgd"
+    run = db.train(algo, **teashop | {"protocol": "grounded"}, **QUICK | {"steps": 2000})
+    assert run.result["task"] == "sgd"
 
 
 def test_the_published_files():
-    sgd = {"task": "sgd", "data": shared("data/sgd")}
+    sgd = {"task": "sgd", "data": shared("data/sgd"), "protocol": "strict"}
     game = game_of(sgd)
     sizes = [len(game.goals(split)) for split in ("train", "dev", "test")]
     assert 2800 < sum(sizes) < 3100 and [round(10 * size / sum(sizes)) for size in sizes] == [7, 1, 2]

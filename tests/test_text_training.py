@@ -77,7 +77,7 @@ def test_either_side_goes_out_as_a_folder_and_comes_back(trained):
 @pytest.mark.parametrize(("model", "layout"), [("google-t5/t5-small", "mttod"), ("distilbert/distilgpt2", "galaxy")])
 def test_pretrained_models_take_real_steps_and_write_alike_in_batches(trained, tmp_path, model, layout):
     trainer = Trainer(make_plan(TINY | {"model": model, "layout": layout, "user": trained, "lr": 3e-4}), tmp_path)
-    writer, examples = trainer.learner.system, trainer.collector.examples("system", 1)
+    writer, examples = trainer.learner.system, trainer.source.own.examples("system", 1)
     losses = [float(trainer.phases[-1].update(examples, 0.3)["loss"].detach()) for _ in range(3)]
     assert losses[-1] < losses[0]
     assert writer.vocabulary.decode(writer.targets(examples)[1]).replace(" ", "") == examples[1].target.replace(" ", "")
