@@ -15,13 +15,14 @@ import dialogbench as db
 from dialogbench.core.moved import MOVED
 from scripts import report_index
 
-LAYERS = ["core", "data", "envs", "nets", "algos", "runs", "tasks", "studies", "views"]
+LAYERS = ["core", "data", "envs", "nets", "language", "algos", "runs", "tasks", "studies", "views"]
 UNKNOWN_TO = {
     "core": {"torch"},
     "data": {"torch"},
     "envs": {"torch"},
     "nets": {"envs", "data"},
-    "algos": {"envs", "data", "matplotlib", "pathlib"},
+    "language": {"torch"},
+    "algos": {"envs", "data", "language", "matplotlib", "pathlib"},
     "runs": {"ipywidgets", "matplotlib"},
     "tasks": {"ipywidgets", "matplotlib"},
     "studies": {"ipywidgets", "matplotlib"},

@@ -8,10 +8,12 @@ __all__ = []
 # %% ../../nbs/core/41_command.ipynb #1dbd98d3
 import argparse
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
-from dialogbench import __version__
+import dialogbench
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.files import read_bytes, write_atomically
 
@@ -36,15 +38,58 @@ def copy_notebooks(folder: Path) -> list[str]:
     return told
 
 
+def _responder(folder: Path, system: str | None) -> Any:
+    if (folder / "config.json").is_file():
+        return dialogbench.responder(folder)
+    if folder.is_dir() and not any((folder / name).exists() for name in ("schema.toml", "data.zip")):
+        dialogbench.draft_schema(folder)
+        print(f"Drafted {folder / 'schema.toml'} from your tables. Edit it to change what can be asked and booked.")
+    return dialogbench.responder(system or "rule", "custom", data=folder)
+
+
+def chat(folder: Path, system: str | None = None, show_acts: bool = False) -> None:
+    """Answer each line that is typed, until a goodbye or the end of the input."""
+    desk = _responder(folder, system)
+    print(desk.chat("Hello"))
+    with suppress(EOFError, KeyboardInterrupt):
+        while not desk.ended:
+            try:
+                reply = desk.chat(input("> "))
+            except DialogbenchError as error:
+                print(error)
+                continue
+            for intent, domain, slot, value, *sure in desk.understood if show_acts else ():
+                print(_printable(f"  [{intent} {domain} {slot} {value}]"), *sure)
+            print(_printable(reply))
+
+
+def _printable(text: str) -> str:
+    """A cell must not steer the terminal."""
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("dialogbench", description="Train and compare agents that talk.")
+    parser.add_argument("--version", action="version", version=dialogbench.__version__)
+    commands = parser.add_subparsers(required=True, dest="command")
+    about = "copy the five notebooks into a folder, and keep any that are there"
+    commands.add_parser("init", help=about, description=about).add_argument("folder", metavar="DIR", type=Path)
+    about = "talk to a system about the tables in a folder, or to the run in it"
+    talk = commands.add_parser("chat", help=about, description=about)
+    talk.add_argument("folder", metavar="FOLDER", type=Path, help="without a schema.toml, one is drafted there")
+    talk.add_argument("--system", help="rule (the default), a run's folder, or file.py:Name")
+    talk.add_argument("--acts", action="store_true", help="show what was understood")
+    return parser
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     """The command line."""
-    parser = argparse.ArgumentParser("dialogbench", description="Train and compare agents that talk.")
-    parser.add_argument("--version", action="version", version=__version__)
-    about = "copy the five notebooks into a folder, and keep any that are there"
-    init = parser.add_subparsers(required=True).add_parser("init", help=about, description=about)
-    init.add_argument("folder", metavar="DIR", type=Path)
+    given = (parser := _parser()).parse_args(arguments)
     try:
-        told = copy_notebooks(parser.parse_args(arguments).folder.expanduser())
+        if given.command == "chat":
+            chat(given.folder.expanduser(), given.system, given.acts)
+        else:
+            told = copy_notebooks(given.folder.expanduser())
+            print(*told, "In that folder, open index.ipynb, or run: papermill train.ipynb out.ipynb", sep="\n")
     except DialogbenchError as error:
         parser.exit(1, f"{error}\n")
-    print(*told, "In that folder, open index.ipynb, or run: papermill train.ipynb out.ipynb", sep="\n")

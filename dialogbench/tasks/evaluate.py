@@ -27,6 +27,7 @@ from dialogbench.runs.agent import find_device
 from dialogbench.runs.run import Run, on_device, runs_folder, trained_task
 from dialogbench.runs.task import Evaluation, ReadsModels, Scores, Task, env_of, responder_of
 from dialogbench.runs.user_code import check_call, instance, is_reference, load_reference
+from dialogbench.tasks.acts.channels import Channels
 from dialogbench.tasks.acts.convlab2 import convlab2_agent
 from dialogbench.tasks.acts.participants import is_system, participant
 from dialogbench.tasks.acts.task import ActTask
@@ -193,13 +194,13 @@ def responder(
     if tools is not None:
         played = dialogues_behind(tools)
         if system in ActTask.scripted and not settings:  # this is called for every dialogue, and so reads no files
-            return Relay(tools, system, played.tracker)
+            return Relay(tools, system, played.tracker, Channels(played.game.world, played.settings).in_words())
         task, settings = played.game.world.name, played.settings.model_dump() | {"user": "standard"} | settings
     chosen, player = entered(system, task, checkpoint, device, _given(settings))
     agent = player.agent(checkpoint=checkpoint) if isinstance(player, Run) else player
     if tools is None or not isinstance(chosen, ActTask):
         return responder_of(chosen, agent)
-    return Relay(tools, agent, chosen.tracker)
+    return Relay(tools, agent, chosen.tracker, chosen.channels.in_words())
 
 
 def score(transcripts: PathLike, task: str = "town", **settings: Any) -> Evaluation:

@@ -17,7 +17,7 @@ from dialogbench.core.errors import DialogbenchError, abridged, located, unknown
 from dialogbench.core.files import cache_folder, decode, digest, parse_json, read_bytes, read_json, read_member
 from dialogbench.data.acts.world import Domain, Goal, Slot, Transcript, World, checked_goal
 from dialogbench.data.download import fetch
-from dialogbench.data.values import clock
+from dialogbench.data.values import clock, minutes, tidy
 
 # %% ../../../nbs/data/acts/03_multiwoz.ipynb #bb5ef47a
 URL = "https://raw.githubusercontent.com/thu-coai/ConvLab-2/b014b81fcb1ff74f54681917eee39c14c87af3e5/data/multiwoz"
@@ -180,6 +180,38 @@ def _transcript(world: World, log: Sequence[Mapping[str, Any]]) -> Transcript:
     return {"turns": turns}
 
 
+def _detokenised(text: str) -> str:
+    return re.sub(r" (?=[.,?!;:]( |$)|n't|'[a-z]{1,2}\b|nt\b)|(?<=\w) (?=- )|(?<= -) ", "", " ".join(text.split()))
+
+
+def _with_words(world: World, log: Sequence[Mapping[str, Any]]) -> Transcript:
+    """A value that the table has, and that the text spells, is kept even if the state has another."""
+    dialogue = _transcript(world, log)
+    for number, (turn, user) in enumerate(zip(dialogue["turns"][:-1], log[::2], strict=False)):
+        words, text = user["text"].split(), _detokenised(user["text"])
+        spans = {(*group.split("-"), slot): " ".join(words[a : b + 1]) for group, slot, _, a, b in user["span_info"]}
+        turn |= {
+            "sys_text": _detokenised(log[2 * number - 1]["text"]) if number else "",
+            "usr_text": text,
+            "usr_spans": [],
+        }
+        for act, (*_, raw) in zip(turn["usr"], turn_acts(user), strict=True):
+            domain, span = world.by_label.get(act[1]), spans.get((act[1], act[0], act[2]), "")
+            slot = domain.by_label.get(act[2]) if domain else None
+            is_known = (
+                domain
+                and slot
+                and (
+                    minutes(raw) is not None or raw.lower() in (*slot.values, *domain.columns.get(slot.name, ())[:200])
+                )
+            )
+            act[3] = tidy(raw.lower() if is_known else act[3])
+            spelt = re.search(rf"\b{re.escape(raw)}\b", text, re.IGNORECASE)
+            turn["usr_spans"].append(raw if spelt and span else _detokenised(span))
+    dialogue["turns"][-1]["sys_text"] = _detokenised(log[-1]["text"])
+    return dialogue
+
+
 def read_dialogues(path: Path, unused: Sequence[str] = ()) -> dict[str, Any]:
     """A split's dialogues by id. The `unused` keys of turns are emptied while parsing, which saves most memory."""
 
@@ -228,6 +260,24 @@ def multiwoz_files(folder: Path) -> dict[str, Path]:
     return paths
 
 
+def _spoken(world: World, paths: Mapping[str, Path], split: str) -> list[Transcript]:
+    """Without the training file, dev is divided as for `corpus`, and the training parts' restaurants are added."""
+    path = paths.get({"dev": "val"}.get(split, split), paths["val"])
+    dialogues = list(read_dialogues(path).values())
+    if "train" not in paths and split != "test":
+        dialogues = [dialogue for i, dialogue in enumerate(dialogues) if bool(i % 10) == (split == "train")]
+    if (
+        split == "train"
+        and "train_goals" in paths
+        and (more := paths["train_goals"].with_name("train_restaurant.json.gz")).exists()
+    ):
+        dialogues += read_dialogues(more).values()
+    try:
+        return [_with_words(world, dialogue["log"]) for dialogue in dialogues if has_acts(dialogue)]
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise DialogbenchError(f"{path}: a dialogue is not in the published format ({error!r}).") from None
+
+
 def read_multiwoz(folder: Path) -> World:
     """The world of a folder laid out as ConvLab-2's `data/multiwoz`."""
     paths = multiwoz_files(folder)
@@ -273,5 +323,5 @@ def read_multiwoz(folder: Path) -> World:
         notes.append("There is no train.json.zip: training goals are nine tenths of dev, and dev is the other tenth.")
     splits = {"train": goals(raw_train, role), "dev": dev, "test": goals(_read_goals(paths["test"], notes), "test")}
     published = partial(goals, raw_train, role, as_published=True)
-    world = replace(world, unflagged=partial(_unflagged, world))
+    world = replace(world, unflagged=partial(_unflagged, world), spoken=partial(_spoken, world, paths))
     return replace(world, goals=splits, published_goals=published, corpus=corpus, held_out=held_out, notes=tuple(notes))

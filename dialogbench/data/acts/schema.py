@@ -20,6 +20,7 @@ from dialogbench.core.errors import DialogbenchError, choose, located, unknown
 from dialogbench.core.files import decode, digest, digest_of_lines, read_bytes
 from dialogbench.data.acts.domains import Reading, check_size_of, domain_from
 from dialogbench.data.acts.transcripts import goal_of, read_transcripts
+from dialogbench.data.acts.words import WORD_KEYS, words_of
 from dialogbench.data.acts.world import (
     BOOKING,
     COMPARISONS,
@@ -38,7 +39,7 @@ from dialogbench.data.tables import read_table
 from dialogbench.data.values import fold, squeeze, tidy
 
 _KEYS = ["table", "name", "search", "request", "book", "compare", "several", "confirm"]
-_KEYS += ["sheet", "encoding", "where", "missing", "decimal", "dates"]
+_KEYS += ["sheet", "encoding", "where", "missing", "decimal", "dates", *WORD_KEYS]
 TOWN = Path(str(files("dialogbench") / "data" / "town"))
 
 # %% ../../../nbs/data/acts/02_schema.ipynb #89b89633
@@ -149,7 +150,8 @@ def _domain(schema: Path, name: str, entry: Mapping[str, Any]) -> tuple[Domain, 
     wanted = [*(slot.name for slot in slots if not slot.book), *reading.where]
     table = read_table(entry["table"], wanted, sheet, encoding, name)
     domain = domain_from(name, slots, table, "".join(_names(entry, "name")), reading)
-    return replace(domain, confirms=confirms), table.doubts
+    with located(f"{schema}, [domains.{name}]"):
+        return replace(domain, confirms=confirms, words=words_of(domain, entry)), table.doubts
 
 # %% ../../../nbs/data/acts/02_schema.ipynb #eafd9524
 def read_schema(folder: Path) -> dict[str, dict[str, Any]]:

@@ -60,6 +60,8 @@ def checked_dialogue(world: World, record: Any, needs_goal: bool = True) -> Tran
             turn = turn | {side: checked_acts(turn[side]) for side in ("sys", "usr", "understood") if side in turn}
             if not isinstance(turn.get("confidence", []), list):
                 raise DialogbenchError("`confidence` must be a list of numbers.")
+            if not all(isinstance(turn.get(key, ""), str) for key in ("sys_text", "usr_text")):
+                raise DialogbenchError("`sys_text` and `usr_text` must be text.")
             if not _maps_values(turn.get("tracked", {})):
                 raise DialogbenchError("`tracked` must map domains to slots and their values, as text.")
             if "heard" in turn:

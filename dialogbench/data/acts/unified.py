@@ -25,6 +25,8 @@ from dialogbench.data.tables import Sheet, to_sheet
 from dialogbench.data.values import UNKNOWN, minutes
 
 _SPLITS = {"train": "train", "validation": "dev", "test": "test"}
+FEWEST_TURNS = 200
+"""A corpus with fewer labelled turns of users teaches a reader nothing."""
 _SPECIAL = {"ref": "Ref", "choice": "Choice"}
 _INTENTS = {"nooffer": "NoOffer", "nobook": "NoBook", "offerbook": "OfferBook", "offerbooked": "OfferBooked"}
 
@@ -60,6 +62,25 @@ def _transcript(dialogue: Mapping[str, Any]) -> Transcript:
         else:
             turns[-1]["usr"] += _acts(turn)
     return {"turns": turns}
+
+
+def _with_words(dialogue: Mapping[str, Any]) -> Transcript:
+    transcript, number = _transcript(dialogue), 0
+    for turn in dialogue["turns"]:
+        number += turn["speaker"] == "system"
+        own = transcript["turns"][number]
+        if turn["speaker"] == "system":
+            own["sys_text"] = turn["utterance"]
+        else:
+            spans = [act.get("value", "") for kind in turn.get("dialogue_acts", {}).values() for act in kind]
+            own["usr_text"] = f"{own.get('usr_text', '')} {turn['utterance']}".strip()
+            own["usr_spans"] = own.get("usr_spans", []) + spans
+    return transcript
+
+
+def _spoken(archive: Path, split: str) -> list[Transcript]:
+    dialogues = parse_json(read_member(archive, "dialogues.json"), archive)
+    return [_with_words(dialogue) for dialogue in dialogues if _SPLITS.get(dialogue["data_split"]) == split]
 
 
 def _goal(raw: Mapping[str, Any]) -> Goal:
@@ -193,4 +214,7 @@ def read_unified(archive: Path) -> World:
                 goals.setdefault(split, []).append(checked_goal(world, goal))
     if len(goals.get("train", ())) == len(logs):
         logs = [log | {"goal": goal} for log, goal in zip(logs, goals.get("train", ()), strict=True)]
-    return replace(world, goals=goals, corpus=(lambda: logs) if logs else None)
+    said = sum(bool(turn["usr"]) for log in logs for turn in log["turns"])
+    has_words = said >= FEWEST_TURNS and all("utterance" in turn for d in dialogues for turn in d["turns"])
+    spoken = partial(_spoken, archive) if has_words else None
+    return replace(world, goals=goals, corpus=(lambda: logs) if logs else None, spoken=spoken)

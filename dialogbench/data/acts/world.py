@@ -67,6 +67,19 @@ class Slot:
         return COMPARISONS.get(self.compare, 0)
 
 
+@dataclass(frozen=True)
+class Words:
+    """What a schema says about how people speak of a domain. All but the first are by slot."""
+
+    domain: tuple[str, ...] = ()
+    others: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    synonyms: Mapping[str, Mapping[str, tuple[str, ...]]] = field(default_factory=dict)
+    """Other words for each folded value."""
+    phrases: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """Ways to wish for a value, which stands at `{}`."""
+    questions: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+
+
 @dataclass(frozen=True, eq=False)
 class Domain:
     """One kind of thing to talk about. Without a table, the environment issues the values that are asked for."""
@@ -86,6 +99,7 @@ class Domain:
     """The user's file, and how it was read."""
     gaps: Mapping[str, Mapping[str, int]] = field(default_factory=dict, repr=False)
     """By column: what the file has in the cells that are unknown, and how often."""
+    words: Words = field(default_factory=Words, repr=False)
 
     @cached_property
     def size(self) -> int:
@@ -132,6 +146,9 @@ class World:
     """Of a user's folder: a hash of its dialogues, empty if it has none."""
     unflagged: Callable[[Goal], Goal] = dict
     """Takes out of a user's goal whatever the corpus adds to its own."""
+    spoken: Callable[[str], Sequence[Transcript]] | None = None
+    """Reads people's dialogues of a split. Their turns have `sys_text` and `usr_text` beside the labelled acts, and
+    `usr_spans`: for each of the user's acts, its value as the text spells it, or nothing."""
 
     @cached_property
     def by_name(self) -> dict[str, Domain]:

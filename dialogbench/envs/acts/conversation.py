@@ -8,21 +8,24 @@ __all__ = ['Responder']
 # %% ../../../nbs/envs/acts/09_conversation.ipynb #9f1191f9
 import copy
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
 from dialogbench.core.errors import DialogbenchError, choose
 from dialogbench.core.interfaces import Array, begin_episodes
 from dialogbench.data.acts.schema import TOWN, read_folder
-from dialogbench.data.acts.world import Act, Goal, Transcript, checked_goal
+from dialogbench.data.acts.world import BOOKING, GENERAL, Act, Goal, Transcript, checked_goal
 from dialogbench.envs.acts.engine.records import Packed, Record
 from dialogbench.envs.acts.engine.turn import AGENDA, NOBODY, OUTSIDE, Batch
 from dialogbench.envs.acts.env import LearnedUser
 from dialogbench.envs.acts.game import Game
-from dialogbench.envs.acts.participants.driver import Driver, User
+from dialogbench.envs.acts.participants.channel import Acts, Channel, Exchange, checked_text, topic_after
+from dialogbench.envs.acts.participants.driver import BYE, Driver, User
 from dialogbench.envs.acts.participants.seats import Participant
+from dialogbench.envs.acts.participants.tools import Desk
 from dialogbench.envs.acts.protocols import PROTOCOLS, ActSettings
 from dialogbench.envs.acts.recording import Recorder, System, slot_values, spelt
 from dialogbench.envs.acts.scoring.verdict import verdict
@@ -46,9 +49,10 @@ class Conversation:
         seed: int = 0,
         user: User = None,
         tracker: Participant | None = None,
+        channel: Channel | None = None,
     ) -> None:
         self.game, self.world, self.goal = game, game.world, goal
-        self._dialogues = Driver(game, settings, [goal], 1, seed, False, user, tracker)
+        self._dialogues = Driver(game, settings, [goal], 1, seed, False, user, tracker, channel)
         self._batch, self._recorder = self._dialogues.begin(episode, user=NOBODY), Recorder(self._dialogues)
 
     @classmethod
@@ -86,13 +90,35 @@ class Conversation:
         self._play(self._mover(system), NOBODY)
         return self.last_reply()
 
-    def user_moves(self, acts: Sequence[Act] | None = None) -> list[list[str]]:
-        """Answer as the simulated user, or with the given acts. Returns what was said."""
+    def user_moves(self, acts: Sequence[Act] | None = None, text: str | None = None) -> list[list[str]]:
+        """Answer as the simulated user, or with the given acts, which were read from `text` if that is given."""
         if acts is not None:
             self._dialogues.load("said", 0, acts)
+            self._dialogues.scripts[0].typed |= {} if text is None else {"said": text}
         batch = self._play(NOBODY, AGENDA if acts is None else OUTSIDE)
         self._recorder.note(self.state, batch.rewards[0] if self.turns else 0.0, self._dialogues.take_notes(0))
         return list(self.turns[-1]["usr"])
+
+    @property
+    def topic(self) -> str:
+        """The label of the domain that the system last heard of, or nothing."""
+        return self.world.domains[self.state.topic].label if self.state.topic >= 0 else ""
+
+    def ruled_out(self, acts: Sequence[Act], desk: Desk | None = None) -> list[Act]:
+        """The booking details among a person's acts that the schema does not allow."""
+        if desk is None:
+            desk = Desk()
+            desk.dialogues, desk.state = self._dialogues, self.state
+        return list(filter(desk.rules_out, acts))
+
+    def understand(self, channel: Channel, text: str, desk: Desk | None = None) -> tuple[Acts, str]:
+        """A person's words as acts, and an apology if there are none or a detail is ruled out. That one is denied."""
+        reply, turn = self.last_reply(), self.turns[-1] if self.turns else {"usr": []}
+        last = Exchange(turn.get("understood", turn["usr"]), reply, topic_after(self.topic, reply))
+        acts = channel.read_user(checked_text(text), last)
+        refused = self.ruled_out(acts, desk)
+        apology = channel.apologise(refused, last.topic) if refused or not acts else ""
+        return [["Deny", *act[1:4], 1.0] if act in refused else list(act) for act in acts], apology
 
     def listen(self) -> tuple[Array, Array]:
         """What a learned user would observe now, and its mask. Call it before each of the user's moves, or never."""
@@ -161,6 +187,10 @@ class Conversation:
         """The system's latest acts."""
         return spelt(self._dialogues, self.state.reply)
 
+    def reply_text(self) -> str:
+        """The words of a reply that has just been made in words."""
+        return self._dialogues.scripts[0].typed.get("reply", "")
+
     def observed(self) -> dict[str, float]:
         """The parts of the observation that are not zero."""
         return {self.game.spec.observation_names[i]: float(self.obs[0, i]) for i in self.obs[0].nonzero()[0]}
@@ -197,16 +227,27 @@ class Conversation:
 
 # %% ../../../nbs/envs/acts/09_conversation.ipynb #f02f74d1
 class Responder:
-    """A system in one conversation at a time: user acts in, system acts with values out."""
+    """A system in one conversation at a time: acts in and acts with values out, or words in and words out."""
 
-    def __init__(self, game: Game, settings: ActSettings, system: System, _tracker: Participant | None = None) -> None:
-        self._tracker = _tracker
+    def __init__(
+        self,
+        game: Game,
+        settings: ActSettings,
+        system: System,
+        _tracker: Participant | None = None,
+        _channel: Channel | None = None,
+    ) -> None:
+        self._tracker, self._channel = _tracker, _channel
         self._game, self._system, self._settings = game, system, settings.model_copy(update={"noise": 0.0})
+        self._chats, self._desk = isinstance(system, Participant) and system.chats, cast(Desk | None, None)
         self.reset()
 
     def reset(self) -> None:
         """Start a new conversation."""
-        self._talk = Conversation(self._game, self._settings, {}, tracker=self._tracker)
+        channel = replace(self._channel, reads=False) if self._channel and self._chats else None
+        self._talk = Conversation(self._game, self._settings, {}, tracker=self._tracker, channel=channel)
+        self.understood: Acts = []
+        """What `chat` made of its latest text: acts with their confidences."""
         begin_episodes(self._system)
 
     def respond(self, acts: Sequence[Act]) -> list[list[str]]:
@@ -215,10 +256,57 @@ class Responder:
         A bye is returned, and ends the conversation.
         """
         self._talk.user_moves(acts)
-        return [["bye", "general", "none", "none"]] if self._talk.ended else self._reply()
+        return [list(BYE)] if self._talk.ended else self._reply()
 
     def _reply(self) -> list[list[str]]:
         return self._talk.system_moves(self._system)
+
+    def _missing_details(self) -> list[list[str]]:
+        """Requests for what a booking in the topic still lacks."""
+        domain = self._game.world.by_label[self._talk.topic]
+        known = self.belief.get(domain.name, {})
+        return [["Request", BOOKING, slot.label, "?"] for slot in domain.having("book") if slot.name not in known]
+
+    def _answer(self, acts: Acts, refused: bool) -> list[list[str]]:
+        """Systems know no act for "book it", nor that a detail was ruled out, so then we ask for the details."""
+        self._talk.user_moves([act for act in acts if act[1] != GENERAL and act[2] != "Ref"] or acts)
+        if refused or all(act[2] == "Ref" for act in acts):
+            told = [act for turn in self._talk.turns for act in turn["sys"] if act[2] == "Ref"]
+            if own := self._missing_details() or (told[-1:] if not refused else []):
+                return self._talk.system_moves(own)
+        return self._reply()
+
+    def chat(self, text: str) -> str:
+        """The reply to a person's words, in words. After a goodbye, the next words begin a new conversation.
+
+        A text of more than 2,000 characters is refused.
+        """
+        if (channel := self._channel) is None:
+            raise DialogbenchError("This responder has no words. Make it with db.responder.")
+        if self._talk.ended:
+            self.reset()
+        self.understood, apology = self._talk.understand(channel, text, self._desk)
+        acts, topic, seed = self.understood, self._talk.topic, len(self._talk.turns)
+        if self._chats:
+            self._talk.user_moves([act for act in acts if act[0] != "bye"], text)
+            self._reply()
+            return self._talk.reply_text()
+        if not acts:
+            return apology
+        if any(act[0] == "bye" for act in acts):
+            self._talk.user_moves([BYE])
+            return channel.say("sys", [BYE], topic, seed)
+        if all(act[1] == GENERAL for act in acts):
+            courtesy = ["welcome" if acts[0][0] == "thank" else "greet", *["reqmore"] * bool(topic)]
+            said = channel.say("sys", [[intent, *BYE[1:]] for intent in courtesy], topic, seed)
+            return said if topic else f"{said} {channel.offer_help()}"
+        reply = self._answer(acts, bool(apology)) or [["reqmore", *BYE[1:]]]
+        return f"{apology} {channel.say('sys', reply, self._talk.topic, seed)}".strip()
+
+    @property
+    def ended(self) -> bool:
+        """Whether the user has said goodbye."""
+        return self._talk.ended
 
     @property
     def belief(self) -> dict[str, dict[str, str]]:

@@ -158,6 +158,20 @@ class ActSettings(Settings):
         1024, "Dialogues that an evaluation plays at once. No result depends on it.", gt=0, le=65_536
     )
     noise: float = setting(0.0, "The chance that a user act is misheard.", ge=0, le=1)
+    channel: Literal["acts", "words", "human"] = setting(
+        "acts",
+        "How the user is heard: in `acts`, in our own `words`, or in `human` sentences from the world's corpus. A side "
+        "that has only `chat` implies `words`.",
+    )
+    reader: str = setting(
+        "auto",
+        "What reads the user's words: `schema`, `corpus`, which also learns from the world's labelled dialogues, or "
+        "your own as a class or `file.py:Name`. `auto` is `corpus` where there is one.",
+    )
+    reader_encoder: str | None = setting(
+        None, "A sentence encoder, by name or folder, for the questions that the reader would otherwise miss."
+    )
+    wording: str | None = setting(None, "Your own wording of acts, as a class or `file.py:Name`.")
     mask: bool = setting(True, "Allow only acts that fit what the system has heard.")
     reward: Literal["success", "evaluator", "user"] = setting(
         "success", "`success` pays 1, once, less the costs below. The others are ConvLab-2's two rewards."
@@ -198,6 +212,8 @@ class ActSettings(Settings):
             raise DialogbenchError(
                 f"Protocol {protocol.name} has one user and no noise. Use protocol grounded for `user` and `noise`."
             )
+        if not protocol.allows_noise and self.channel != "acts":
+            raise DialogbenchError(f"Protocol {protocol.name} is played in acts. Use protocol grounded for `channel`.")
         if protocol.published_layout and self.tracker:
             raise DialogbenchError(
                 f"Protocol {protocol.name} has its own tracker. Use protocol grounded for `tracker`."

@@ -20,6 +20,7 @@ from dialogbench.envs.acts.engine.references import behind_code, spell_code
 from dialogbench.envs.acts.engine.turn import AGENDA
 from dialogbench.envs.acts.env import Dialogues
 from dialogbench.envs.acts.game import Game
+from dialogbench.envs.acts.participants.channel import Channel
 from dialogbench.envs.acts.participants.driver import Driver, User, dialogues_for
 from dialogbench.envs.acts.participants.seats import Participant, ParticipantError
 from dialogbench.envs.acts.protocols import PROFILES, ActSettings
@@ -82,7 +83,7 @@ class Recorder:
         if self.dialogues.settings.noise:
             digits = 3 if self.dialogues.game.protocol.sure_denials_clear else 2  # three give the tracker's own back
             turn["understood"] = spelt(self.dialogues, state["understood"])
-            turn["confidence"] = (state["confidence"][: len(turn["usr"])] / SURE).round(digits).tolist()
+            turn["confidence"] = (state["confidence"][: len(turn["understood"])] / SURE).round(digits).tolist()
         if self.dialogues.game.protocol.judges_form:
             before, self.answers = self.answers, slot_values(self.dialogues, state, "answer")
             stored = [[name, slot, value] for name, values in self.answers.items() for slot, value in values.items()]
@@ -105,6 +106,8 @@ class Recorder:
         }
         if self.dialogues.settings.noise:
             dialogue["noise"] = self.dialogues.settings.noise
+        if isinstance(self.dialogues, Driver) and self.dialogues.channel:
+            dialogue |= self.dialogues.channel.setup
         spoken_of = {*goal, *compress(game.world.by_name, state["domains"]["told"] & game.protocol.audits_replies)}
         issued = slot_values(self.dialogues, state, "issued")
         if issued := {name: values for name, values in issued.items() if name in spoken_of}:
@@ -129,10 +132,12 @@ def play_goals(
     recorded: int,
     user: User = None,
     tracker: Participant | None = None,
+    channel: Channel | None = None,
 ) -> tuple[Array, list[Transcript]]:
     """Play `count` dialogues, going round `goals`. Returns all outcomes, and the first `recorded` transcripts."""
     outcomes, transcripts = [], []
-    dialogues = dialogues_for(game, settings, goals, min(settings.parallel, count), seed, False, user, tracker, system)
+    size = min(settings.parallel, count)
+    dialogues = dialogues_for(game, settings, goals, size, seed, False, user, tracker, system, channel)
     failures: dict[int, ParticipantError] = {}
     if isinstance(dialogues, Driver):
         dialogues.failures = failures

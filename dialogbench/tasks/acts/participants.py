@@ -14,10 +14,10 @@ from typing import Any
 
 from pydantic import ValidationInfo, field_validator
 
-from dialogbench.core.errors import DialogbenchError
+from dialogbench.core.errors import DialogbenchError, choose
 from dialogbench.core.registry import OWN
 from dialogbench.envs.acts.conversation import Responder
-from dialogbench.envs.acts.participants.seats import METHODS, Participant
+from dialogbench.envs.acts.participants.seats import METHODS, Participant, only_chats
 from dialogbench.envs.acts.protocols import ActSettings
 from dialogbench.runs.user_code import is_reference, label_of, load_reference, split_reference
 
@@ -39,14 +39,24 @@ def is_system(code: Any) -> bool:
     """Whether `code` is a system in plain Python, and not a policy over arrays or a learner."""
     code = load_reference(code) if is_reference(code) else code
     if isinstance(inner := _unwrapped(code), type) or not callable(code):
-        return hasattr(inner, METHODS["system"]) and not hasattr(inner, "act")
+        return (hasattr(inner, METHODS["system"]) or only_chats(inner)) and not hasattr(inner, "act")
     return inspect.isroutine(inner) and _accepts(code, 1) and not _accepts(code, 2)
+
+
+def _unfit(role: str, code: Any) -> DialogbenchError:
+    call = {"reader": "read(text, last)", "wording": "say(side, acts, rng)"}.get(role, f"{METHODS[role]}(acts)")
+    call += " or chat(text)" * (role in ("system", "user"))
+    return DialogbenchError(f"A {role} is a class with the method {call}, or `file.py:Name`. Got {code!r}.")
 
 
 def _builder(role: str, code: Any) -> Any:
     inner, method = _unwrapped(code), METHODS[role]
-    if not (inspect.isroutine(inner) or callable(getattr(inner, method, None))):
-        raise DialogbenchError(f"A {role} is a class with the method {method}(acts), or `file.py:Name`. Got {code!r}.")
+    if not (
+        inspect.isroutine(inner)
+        or callable(getattr(inner, method, None))
+        or (method == "respond" and only_chats(inner))
+    ):
+        raise _unfit(role, code)
     if isinstance(code, Responder):
         raise DialogbenchError(
             "A responder has its own conversation. Give the script or the run that it was made from."
@@ -65,8 +75,12 @@ def _not_at_hand(role: str, _: Any) -> Any:
 def participant(role: str, code: Any) -> Participant:
     """From an object, a reference or a label. If the code is missing, only playing it is an error."""
     if isinstance(code, str) and code.startswith(OWN):
-        return Participant(role, code, _builder(role, _KNOWN[code]) if code in _KNOWN else partial(_not_at_hand, role))
-    return Participant(role, label_of(code), _builder(role, load_reference(code) if is_reference(code) else code))
+        if code not in _KNOWN:
+            return Participant(role, code, partial(_not_at_hand, role))
+        label, loaded = code, _KNOWN[code]
+    else:
+        label, loaded = label_of(code), load_reference(code) if is_reference(code) else code
+    return Participant(role, label, _builder(role, loaded), only_chats(_unwrapped(loaded)))
 
 
 def is_participant(setting: object) -> bool:
@@ -77,7 +91,7 @@ def is_participant(setting: object) -> bool:
 class ActTaskSettings(ActSettings):
     """Settings of the tasks that are played in dialogue acts."""
 
-    @field_validator("user", "tracker", mode="wrap")
+    @field_validator("user", "tracker", "reader", "wording", mode="wrap")
     @classmethod
     def _named(cls, value: Any, usual: Any, info: ValidationInfo) -> Any:
         role = str(info.field_name)
@@ -85,11 +99,11 @@ class ActTaskSettings(ActSettings):
             return "{}:{}".format(*split_reference(value))
         if is_participant(value):
             return value
-        if callable(value) or hasattr(value, METHODS[role]):
+        if callable(value) or hasattr(value, METHODS[role]) or only_chats(value):
             _KNOWN[label := participant(role, value).label] = value
             return label
-        if (checked := usual(value)) and role == "tracker":
-            raise DialogbenchError(
-                f"A tracker is a class with the method update(acts), or `file.py:Name`. Got {value!r}."
-            )
+        if role == "reader":
+            return choose("reader", value, ("auto", "schema", "corpus"))
+        if (checked := usual(value)) and role != "user":
+            raise _unfit(role, value)
         return checked

@@ -37,6 +37,14 @@ def met_by(dialogues: Sequence[Transcript], assumed_user: str, assumed_noise: fl
     user = "mixed" if len(users) > 1 and users <= PROFILES.keys() else " + ".join(sorted(users))
     return user, ActSettings.parse({"noise": levels.pop()}).noise
 
+
+def words_of(dialogues: Sequence[Transcript]) -> dict[str, str]:
+    """The channel, the wording and the reader that the transcripts record; nothing if they were played in acts."""
+    setups = {tuple((key, str(d[key])) for key in ("channel", "wording", "reader") if key in d) for d in dialogues}
+    if len(setups) > 1:
+        raise DialogbenchError("The transcripts mix channels, wordings or readers. Score each apart.")
+    return dict(setups.pop())
+
 # %% ../../../nbs/tasks/acts/03_rescoring.ipynb #384c6cfe
 def goals_to_hash(game: Game, goals: Sequence[Goal], is_saved: bool) -> Any:
     """The goals as they go into a fingerprint."""

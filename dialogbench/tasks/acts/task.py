@@ -43,9 +43,10 @@ from dialogbench.envs.acts.vocabulary import composites
 from dialogbench.runs.checkpoint import state_hash
 from dialogbench.runs.run import Run, check_user, weights_of
 from dialogbench.runs.task import Evaluation, Policy, Task, Transitions
+from dialogbench.tasks.acts.channels import Channels
 from dialogbench.tasks.acts.convlab2 import check_world, read_policy
 from dialogbench.tasks.acts.participants import ActTaskSettings, is_participant, participant
-from dialogbench.tasks.acts.rescoring import UNKNOWN_USER, goals_to_hash, met_by, rescored
+from dialogbench.tasks.acts.rescoring import UNKNOWN_USER, goals_to_hash, met_by, rescored, words_of
 from dialogbench.tasks.saved import under_saved_protocol
 
 # %% ../../../nbs/tasks/acts/00_task.ipynb #865cda71
@@ -156,6 +157,9 @@ class ActTask(Task):
             self.user = learned_user(self.game, settings.user)
         self.tracker = participant("tracker", settings.tracker) if settings.tracker else None
         self.partners = {role: who.label for role, who in (("user", self.user), ("tracker", self.tracker)) if who}
+        self.channels = Channels(self.game.world, settings)
+        if channel := self.channels.between(None, self.user, "train"):
+            self.partners = {**self.partners, "reader": channel.setup["reader"], "wording": channel.setup["wording"]}
 
     @classmethod
     def learner_defaults(cls, task: str, algo: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -170,12 +174,16 @@ class ActTask(Task):
         check_world(path, self.spec)
 
     def env(self, num_envs: int, seed: int, split: str = "train") -> ActEnv:
-        goals = self.game.goals(split)
-        return ActEnv(dialogues_for(self.game, self.settings, goals, num_envs, seed, True, self.user, self.tracker))
+        goals, channel = self.game.goals(split), self.channels.between(None, self.user, split)
+        return ActEnv(
+            dialogues_for(self.game, self.settings, goals, num_envs, seed, True, self.user, self.tracker, None, channel)
+        )
 
     def user_spec(self) -> Spec:
         if self.tracker:
             raise DialogbenchError("Two sides that learn together use the built-in tracker. Leave `tracker` out.")
+        if self.settings.channel != "acts":
+            raise DialogbenchError("Two sides that learn together talk in acts. Leave `channel` out.")
         return self.game.user_spec
 
     def pair_env(self, num_envs: int, seed: int, scripted: float = 0.0, split: str = "train") -> PairEnv:
@@ -189,16 +197,18 @@ class ActTask(Task):
         goals: Sequence[Goal],
         user: str,
         noise: float,
+        words: Mapping[str, str],
         is_saved: bool = False,
     ) -> dict[str, Any]:
         protocol = game.protocol
-        setup = {"protocol": protocol.name, "protocol_version": protocol.version, "user": user, "noise": noise}
+        setup = {"protocol": protocol.name, "protocol_version": protocol.version, "user": user, "noise": noise, **words}
         return summary | self.identify(setup, game.world.content_hash, goals_to_hash(game, goals, is_saved))
 
     def _play(
-        self, system: System, user: User, pool: Sequence[Goal], count: int, seed: int, recorded: int
+        self, system: System, user: User, pool: Sequence[Goal], count: int, seed: int, recorded: int, split: str
     ) -> tuple[Array, list[Transcript]]:
-        return play_goals(self.game, self.settings, system, pool, count, seed, recorded, user, self.tracker)
+        channel = self.channels.between(system, user, split)
+        return play_goals(self.game, self.settings, system, pool, count, seed, recorded, user, self.tracker, channel)
 
     def _pairings(self, agent: System) -> dict[str, tuple[System, User]]:
         if (partner := getattr(agent, "partner", None)) is None:
@@ -231,11 +241,13 @@ class ActTask(Task):
             if not pool:
                 raise DialogbenchError(f"None of the {len(given)} goals can be met by the tables.")
             set_aside = len(given) - len(pool)
-        count, played = dialogues or len(pool), {}
+        count, played, words = dialogues or len(pool), {}, "test" if split == "given" else split
         for name, (system, user) in self._pairings(agent).items():
-            _, transcripts = self._play(system, user, pool, count, seed, count)
+            _, transcripts = self._play(system, user, pool, count, seed, count, words)
             summary = summarise(self.game, transcripts, len(pool)) | {"split": split, "goals_set_aside": set_aside}
-            met = user.label if user else self.settings.user, self.settings.noise
+            if self.settings.channel == "human":
+                summary["acts_in_our_words"] = self.channels.share_in_our_words(words, transcripts)
+            met = user.label if user else self.settings.user, self.settings.noise, words_of(transcripts)
             played[name] = self._identified(self.game, summary, [t["goal"] for t in transcripts], *met), transcripts
         summary, transcripts = next(iter(played.values()))
         pairings = {"pairings": {name: both[0] for name, both in played.items()}} if len(played) > 1 else {}
@@ -243,7 +255,7 @@ class ActTask(Task):
         return Evaluation(summary | own | pairings, transcripts, self)
 
     def _quickly(self, system: System, user: User, pool: Sequence[Goal], dialogues: int, samples: int) -> Evaluation:
-        outcomes, transcripts = self._play(system, user, pool, dialogues, 0, samples)
+        outcomes, transcripts = self._play(system, user, pool, dialogues, 0, samples, "dev")
         columns = {name: outcomes[name] for name in ("success", "lenient_success", "tp", "fp", "fn", "acts", "empty")}
         columns |= {"turns": outcomes["turn"] + 1, "concise_success": outcomes["success"] & (outcomes["extra"] == 0)}
         return Evaluation(figures(self.game, columns, len(pool)), transcripts)
@@ -261,7 +273,7 @@ class ActTask(Task):
         """`(tries, dialogues)`: whether each goal was met, by the engine's own score, under the seeds from 0 up."""
         pool = self.game.goals(split, dialogues)
         count = dialogues or len(pool)
-        plays = [self._play(system, self.user, pool, count, seed, 0) for seed in range(tries)]
+        plays = [self._play(system, self.user, pool, count, seed, 0, split) for seed in range(tries)]
         return np.array([outcomes["success"] for outcomes, _ in plays])
 
     def score(self, path: Path) -> Evaluation:
@@ -274,7 +286,7 @@ class ActTask(Task):
             {"notes": told} if (told := doubts + notes + more) else {}
         )
         named = self.settings.user if "user" in self.settings.model_fields_set else UNKNOWN_USER
-        met = met_by(dialogues, self.user.label if self.user else named, self.settings.noise)
+        met = *met_by(dialogues, self.user.label if self.user else named, self.settings.noise), words_of(dialogues)
         return Evaluation(
             self._identified(game, summary, [d["goal"] for d in dialogues], *met, is_saved=True), dialogues, task
         )
@@ -315,4 +327,4 @@ class ActTask(Task):
         return replay_corpus(self.game, self.settings, logs or self._scripted_logs(-(-steps // 8)), "user")
 
     def responder(self, agent: System) -> Responder:
-        return Responder(self.game, self.settings, agent, self.tracker)
+        return Responder(self.game, self.settings, agent, self.tracker, self.channels.in_words())

@@ -116,6 +116,8 @@ class Source:
     """The distinct results of each (service, intent)."""
     dialogues: dict[str, list[list[Frame]]] = field(default_factory=dict)
     """The turns, the user's first, by `split/id`."""
+    words: dict[str, list[tuple[str, dict[str, str]]]] = field(default_factory=dict)
+    """For the same turns: the utterance, and how it spells each value."""
     read: int = 0
     files: int = 0
     """How many dialogues, and how many files of them, were read."""
@@ -137,6 +139,15 @@ def _frame(source: Source, frame: Mapping[str, Any]) -> Frame:
     return Frame(frame["service"], intent, acts, _texts(parameters), [known.setdefault(row, row) for row in rows])
 
 
+def _spellings(turn: Mapping[str, Any]) -> dict[str, str]:
+    acts = [act for frame in turn["frames"] for act in frame["actions"] if act["act"] == "INFORM"]
+    return {
+        str(value): str(said)
+        for a in acts
+        for value, said in zip(a["canonical_values"], a.get("values", ()), strict=False)
+    }
+
+
 def _take(source: Source, split: str, item: Mapping[str, Any], services: Sequence[str]) -> None:
     if "service_name" in item:
         source.intents[item["service_name"]] = {
@@ -150,7 +161,8 @@ def _take(source: Source, split: str, item: Mapping[str, Any], services: Sequenc
     turns = [[_frame(source, f) for f in turn["frames"] if f["service"].lower() in services] for turn in item["turns"]]
     source.read += 1
     if all(service.lower() in services for service in item["services"]):
-        source.dialogues[f"{split}/{item['dialogue_id']}"] = turns
+        source.dialogues[key := f"{split}/{item['dialogue_id']}"] = turns
+        source.words[key] = [(turn.get("utterance", ""), _spellings(turn)) for turn in item["turns"]]
 
 
 def read_source(paths: Sequence[Path], services: Sequence[str]) -> Source:

@@ -7,9 +7,10 @@ __all__ = []
 
 # %% ../../../../nbs/data/acts/sgd/03_world.ipynb #7f17dab6
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -58,7 +59,8 @@ def _mined(paths: Sequence[Path], services: Sequence[str], booked_rows: bool) ->
     )
     if source.files < PUBLISHED_FILES:
         note += f" This copy of SGD is partial: it has {source.files} of the {PUBLISHED_FILES} files of dialogues."
-    return content | {"hash": digest(content), "note": note}
+    words = {dialogue["id"]: source.words[dialogue["id"]] for dialogue in dialogues}
+    return content | {"hash": digest(content), "note": note, "words": json.dumps(words)}
 
 
 def mined_sgd(data: Path, services: Sequence[str] = SERVICES, booked_rows: bool = False) -> dict[str, Any]:
@@ -86,6 +88,17 @@ def _domain(name: str, entity: str, slots: Sequence[dict[str, Any]], columns: di
     return Domain(name, name, own, columns, entity, confirms=any(slot.book for slot in own))
 
 
+def _spoken(logs: Mapping[str, Sequence[Transcript]], packed_words: str, split: str) -> list[Transcript]:
+    words, dialogues, silence = json.loads(packed_words), [], ("", dict[str, str]())
+    for log in logs[split]:
+        said, turns = [silence, *words[log["id"]], silence], []
+        for turn, (reply, _), (text, spellings) in zip(log["turns"], said[::2], said[1::2], strict=False):
+            spans = [spellings.get(act[3], "") if act[0] == "Inform" else "" for act in turn["usr"]]
+            turns.append(turn | {"sys_text": reply, "usr_text": text, "usr_spans": spans})
+        dialogues.append({"turns": turns})
+    return dialogues
+
+
 def read_sgd(data: Path, services: Sequence[str] = SERVICES, booked_rows: bool = False) -> World:
     """The world of some of SGD's services. With `booked_rows`, its tables also hold what only bookings brought up."""
     mined = mined_sgd(data, services, booked_rows)
@@ -98,4 +111,5 @@ def read_sgd(data: Path, services: Sequence[str] = SERVICES, booked_rows: bool =
             "Add more `services`."
         )
     goals, train = {split: [log["goal"] for log in logs[split]] for split in SPLITS}, logs["train"]
-    return World("sgd", tuple(domains), {"sgd": mined["hash"]}, goals, corpus=lambda: train, notes=(mined["note"],))
+    world = World("sgd", tuple(domains), {"sgd": mined["hash"]}, goals, corpus=lambda: train, notes=(mined["note"],))
+    return replace(world, spoken=partial(_spoken, logs, mined["words"]))

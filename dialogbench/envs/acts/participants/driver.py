@@ -9,6 +9,7 @@ __all__ = []
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -22,6 +23,7 @@ from dialogbench.envs.acts.engine.records import MAX_ACTS, SURE
 from dialogbench.envs.acts.engine.turn import AGENDA, NOBODY, OUTSIDE, Batch, engine_hash
 from dialogbench.envs.acts.env import Dialogues, LearnedUser
 from dialogbench.envs.acts.game import Game
+from dialogbench.envs.acts.participants.channel import Channel, Exchange, checked_text, topic_after
 from dialogbench.envs.acts.participants.seats import Call, Participant, ParticipantError, Seat, blamed
 from dialogbench.envs.acts.participants.spelling import labelled_act, labelled_goal, read_belief, split_acts
 from dialogbench.envs.acts.participants.tools import Desk, Tools, described
@@ -43,17 +45,38 @@ class Script:
     """What the user heard before each of its turns."""
     heard: list[list[list[Any]]] = field(default_factory=list)
     """What the system heard of each."""
+    texts: list[str] = field(default_factory=list)
+    """Where there is a channel: the words of each of the user's turns."""
+    reply_texts: list[str] = field(default_factory=list)
+    """And of each reply before them. One that nobody needs is left empty."""
+    said: list[list[list[Any]]] = field(default_factory=list)
+    """And the acts that the user meant."""
+    topic: str = ""
+    """And the domain under discussion, as the system heard it."""
     stated: list[float] | None = None
     """The confidences that came with the user's next turn."""
+    typed: dict[str, str] = field(default_factory=dict)
+    """By side: the words of its next move, if it came in words."""
     notes: dict[str, Any] = field(default_factory=dict)
     """For the transcript's current turn."""
     seats: dict[Participant, Seat] = field(default_factory=dict)
     desk: Desk = field(default_factory=Desk)
 
-    def calls(self, role: str) -> list[Call]:
+    def calls(self, role: str, chats: bool = False) -> list[Call]:
         """All that a participant in this role has been given, or is about to be."""
+        if chats:
+            return [(text,) for text in (self.texts if role == "system" else self.reply_texts)]
         given = {"system": [self.heard], "user": [self.replies], "tracker": [self.heard, self.replies]}[role]
         return list(zip(*given, strict=True))
+
+    def kept(self) -> dict[str, Any]:
+        """Copies of the fields that outlast a turn."""
+        lists = "replies", "heard", "texts", "reply_texts", "said"
+        return {name: list(getattr(self, name)) for name in lists} | {"topic": self.topic}
+
+    def branch(self) -> Self:
+        """A copy that goes on by itself."""
+        return replace(self, **self.kept(), typed=dict(self.typed), notes=dict(self.notes))
 
 # %% ../../../../nbs/envs/acts/participants/03_driver.ipynb #329613cc
 class Stage(Dialogues):
@@ -62,6 +85,7 @@ class Stage(Dialogues):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.scripts = [Script() for _ in range(self.size)]
+        self.channel: Channel | None = None
         self.failures: dict[int, ParticipantError] | None = None
         """By episode."""
         self._packed_acts: dict[tuple[str, ...], tuple[int, int, int]] = {}
@@ -71,13 +95,16 @@ class Stage(Dialogues):
             packed = self._packed_acts[act] = pack_act(self.lexicon, labelled_act(self.game.layout, act))
         return packed
 
+    def _write(self, side: str, row: int, acts: Sequence[tuple[str, ...]]) -> None:
+        items = self.states[side]
+        items["at"][row, : len(acts)], items["n"][row] = list(map(self._pack, acts)), len(acts)
+
     def load(self, side: str, row: int, acts: Any) -> None:
         """Put a move into a dialogue's `reply` or `said`, for `play` to make as `OUTSIDE`."""
         plain, confidences = split_acts(acts)
         if len(plain) > MAX_ACTS:
             raise DialogbenchError(f"A turn may hold at most {MAX_ACTS} acts, got {len(plain)}.")
-        items = self.states[side]
-        items["at"][row, : len(plain)], items["n"][row] = list(map(self._pack, plain)), len(plain)
+        self._write(side, row, plain)
         if side == "said":
             self.scripts[row].stated = confidences
 
@@ -94,14 +121,17 @@ class Stage(Dialogues):
     def _call(self, who: Participant, row: int) -> Any:
         """While a system catches up, its tools work on a copy of the dialogue, so that nothing is booked twice."""
         script = self.scripts[row]
-        calls, seat, desk = script.calls(who.role), script.seats.get(who), script.desk
-        if seat and not seat.leads_up_to(calls):
+        seat, desk = script.seats.get(who), script.desk
+        if seat and not seat.leads_up_to(script.calls(who.role, seat.chats)):
             seat = None
-        missed = len(calls) - 1 - len(seat.told if seat else ())
+        missed = len(script.heard if who.role == "system" else script.replies) - 1 - len(seat.told if seat else ())
         if who.role == "system":
             desk.dialogues, desk.searches = self, []
             desk.state = self.states[row : row + 1].copy()[0] if missed else self.states[row]
         seat = script.seats[who] = seat or Seat(who, self._given(who.role, row))
+        if seat.chats and not self.channel:
+            raise DialogbenchError("it has only chat(text). Give the class itself, or set channel='words'.")
+        calls = script.calls(who.role, seat.chats)
         if missed:
             seat.catch_up(calls[:-1])
             desk.state, desk.searches = self.states[row], []
@@ -127,8 +157,74 @@ class Stage(Dialogues):
                     raise blamed(who, episode, turn, error) from error
                 self.failures[episode], outcomes["ended"][row] = blamed(who, episode, turn, error), True
 
+# %% ../../../../nbs/envs/acts/participants/03_driver.ipynb #353f8707
+class SpokenStage(Stage):
+    """A stage on which moves may be made in words."""
+
+    def last_exchange(self, row: int, reply: list[list[Any]] | None = None) -> Exchange:
+        """What the user's next words answer."""
+        script = self.scripts[row]
+        reply = self._read("reply", [row])[0] if reply is None else reply
+        return Exchange(script.heard[-1] if script.heard else [], reply, topic_after(script.topic, reply))
+
+    def load_words(self, side: str, row: int, text: Any) -> None:
+        """As `load`, for a move in words."""
+        script, text = self.scripts[row], checked_text(text)
+        assert self.channel
+        if side == "said":
+            self.load(side, row, self.channel.read_user(text, self.last_exchange(row)))
+        elif self.channel.read_system:
+            moves = zip(script.replies, script.reply_texts, script.said, script.texts, strict=True)
+            turns = [dict(zip(("sys", "sys_text", "usr", "usr_text"), move, strict=True)) for move in moves]
+            self.load(side, row, self.channel.read_system(text, turns))
+        else:
+            raise DialogbenchError("nothing here can read a system's words. Give it the method respond(acts).")
+        script.typed[side] = text
+
+    def _voice(self, side: str, row: int, acts: list[list[Any]], topic: str) -> str:
+        """The words depend on the seed, the episode and the turn, and on nothing else."""
+        assert self.channel
+        key = (self._seed << 96) + (int(self._episodes[row]) << 24) + 2 * len(self.scripts[row].replies)
+        return self.channel.say(side, acts, topic, key + (side == "usr"))
+
+    def _note_episodes(self) -> None:
+        self._seed, self._episodes = int(self.orders["seed"]), self.states["outcome"]["episode"]
+
+    def _word_reply(self, row: int) -> None:
+        """A reply in acts is put into words only when a user in plain Python, or a transcript, needs them."""
+        script = self.scripts[row]
+        if (unworded := script.notes.pop("unworded", None)) is not None:
+            script.reply_texts[-1] = script.notes["sys_text"] = self._voice("sys", row, *unworded)
+
+    def _note_reply(self, row: int, reply: list[list[Any]]) -> None:
+        script = self.scripts[row]
+        typed = script.typed.pop("reply", None)
+        script.reply_texts.append(typed or "")
+        script.notes |= {"unworded": (reply, script.topic)} if typed is None else {"sys_text": typed}
+
+    def _through_words(self, row: int, said: list[list[Any]], acts: list[list[Any]]) -> list[list[Any]]:
+        """What the system hears of `acts`, which are the user's after any noise."""
+        script, channel, typed = self.scripts[row], self.channel, self.scripts[row].typed.pop("said", None)
+        assert channel
+        last = self.last_exchange(row, script.replies[-1])
+        text = self._voice("usr", row, [act[:4] for act in acts], last.topic) if typed is None else typed
+        if typed is None and channel.reads:
+            noise = {(act[1], act[2]): act[4] for act in acts if act[4:]}
+            plain, stated = split_acts(channel.read_user(text, last))
+            self._write("understood", row, plain := plain[:MAX_ACTS])
+            doubts = zip(plain, stated or [1.0] * len(plain), strict=False)
+            sure = [max(1, round(SURE * own * noise.get((act[1], act[2]), 1.0))) for act, own in doubts]
+            self.states["confidence"][row, : len(sure)] = sure
+            read = spell_acts(self.lexicon, list(map(self._pack, plain)))
+            acts = [[*act, round(own / SURE, 3)] for act, own in zip(read, sure, strict=True)]
+            script.notes |= {"understood": read, "confidence": [act[4] for act in acts]}
+        script.texts.append(text)
+        script.said.append(said)
+        script.notes["usr_text"], script.topic = text, topic_after(last.topic, acts)
+        return acts
+
 # %% ../../../../nbs/envs/acts/participants/03_driver.ipynb #8c86dd67
-class Driver(Stage):
+class Driver(SpokenStage):
     """`Dialogues`, played step by step."""
 
     def __init__(
@@ -141,10 +237,11 @@ class Driver(Stage):
         shuffle: bool,
         user: User = None,
         tracker: Participant | None = None,
+        channel: Channel | None = None,
     ) -> None:
         super().__init__(game, settings, goals, size, seed, shuffle, user if isinstance(user, LearnedUser) else None)
         self.own_user, self.tracker = user if isinstance(user, Participant) else None, tracker
-        self.user_label = user.label if user else None
+        self.user_label, self.channel = user.label if user else None, channel
         self.beliefs = np.zeros((size, len(game.layout.pairs) if tracker else 0, 2), np.int32)
 
     def choose(self, actions: Any) -> int:
@@ -156,17 +253,25 @@ class Driver(Stage):
     def _live(self, among: Any = True) -> list[int]:
         return list(np.flatnonzero(~self.states["outcome"]["ended"] & among).tolist())
 
-    def _take_reply(self, row: int, acts: Any) -> None:
-        self.load("reply", row, acts)
+    def _take_move(self, who: Participant, row: int, move: Any) -> None:
+        load = self.load_words if self.scripts[row].seats[who].chats else self.load
+        load("reply" if who.role == "system" else "said", row, move)
+
+    def _take_reply(self, row: int, move: Any) -> None:
+        self._take_move(self.system, row, move)
         if searches := self.scripts[row].desk.searches:
             self.scripts[row].notes["searches"] = list(searches)
 
     def _user_speaks(self, user: int, rows: list[int], opening: bool) -> None:
         for row, reply in zip(rows, self._read("reply", rows), strict=True):
             self.scripts[row].replies.append(reply[: self.game.protocol.acts_heard])
+            if self.channel:
+                self._note_reply(row, reply)
+            if self.own_user:
+                self._word_reply(row)
         if user == AGENDA and self.own_user:
             capped = self.states["outcome"]["turn"] >= PROFILES["standard"].turns
-            self._ask(self.own_user, [row for row in rows if not capped[row]], lambda *move: self.load("said", *move))
+            self._ask(self.own_user, [row for row in rows if not capped[row]], partial(self._take_move, self.own_user))
             for row in (row for row in rows if capped[row]):
                 self.load("said", row, [BYE])
                 self.states["outcome"]["timed_out"][row] = self.scripts[row].notes["capped"] = True
@@ -176,7 +281,8 @@ class Driver(Stage):
 
     def _hear(self, rows: list[int]) -> None:
         """A confidence that came with an act multiplies the one that the noise gave it."""
-        for row, acts in zip(rows, self._read("understood", rows), strict=True):
+        meant = self._read("said", rows) if self.channel else [[]] * len(rows)
+        for row, said, acts in zip(rows, meant, self._read("understood", rows), strict=True):
             script = self.scripts[row]
             if script.stated or self.settings.noise:
                 sure = self.states["confidence"][row, : len(acts)]
@@ -184,7 +290,7 @@ class Driver(Stage):
                 confidences = (sure / SURE).round(3).tolist()
                 script.notes |= {"understood": acts, "confidence": confidences} if script.stated else {}
                 acts = [[*act, confidence] for act, confidence in zip(acts, confidences, strict=True)]
-            script.heard.append(acts)
+            script.heard.append(self._through_words(row, said, acts) if self.channel else acts)
             script.stated = None
 
     def _take_belief(self, row: int, belief: Any) -> None:
@@ -197,6 +303,7 @@ class Driver(Stage):
 
     def _users_half(self, user: int, restart: bool, opening: bool = False) -> Batch:
         rows = self._live(~self.states["opened"] if opening else True)
+        self._note_episodes()
         self._user_speaks(user, rows, opening)
         unheard = self.states["unheard"]
         self._hear([row for row in rows if unheard[row]])
@@ -230,21 +337,20 @@ class Driver(Stage):
         return self._open(np.flatnonzero(batch.outcomes["ended"] & restart), user, batch)
 
     def take_notes(self, row: int) -> dict[str, Any]:
+        self._word_reply(row)
         notes, self.scripts[row].notes = self.scripts[row].notes, {}
         return notes
 
     def branch(self) -> Self:
         other = super().branch()
         other.beliefs = self.beliefs.copy()
-        other.scripts = [
-            replace(s, replies=list(s.replies), heard=list(s.heard), notes=dict(s.notes)) for s in self.scripts
-        ]
+        other.scripts = [script.branch() for script in self.scripts]
         return other
 
     def state_dict(self) -> dict[str, Any]:
         """The states refer to values by number, so the acts that brought new values are kept too, in their order."""
-        told = json.dumps({"acts": list(self._packed_acts), "scripts": [[s.replies, s.heard] for s in self.scripts]})
-        state = super().state_dict() | {"beliefs": self.beliefs.copy(), "told": told}
+        told = json.dumps({"acts": list(self._packed_acts), "scripts": [script.kept() for script in self.scripts]})
+        state: dict[str, Any] = super().state_dict() | {"beliefs": self.beliefs.copy(), "told": told}
         return state | {"told_seal": seal(state["seal"] + told, [self.beliefs.ravel()])}
 
     def load_state_dict(self, state: Mapping[str, Any], user: int = AGENDA) -> bool:
@@ -257,7 +363,7 @@ class Driver(Stage):
         told, self.lexicon, self._packed_acts = json.loads(state["told"]), self.game.packed(self.goals)[0], {}
         for act in told["acts"]:
             self._pack(tuple(act))
-        self.scripts, self.beliefs = [Script(*script) for script in told["scripts"]], np.array(state["beliefs"])
+        self.scripts, self.beliefs = [Script(**script) for script in told["scripts"]], np.array(state["beliefs"])
         return True
 
 
@@ -271,8 +377,9 @@ def dialogues_for(
     user: User = None,
     tracker: Participant | None = None,
     system: object = None,
+    channel: Channel | None = None,
 ) -> Dialogues:
-    """The driver if anyone is plain Python, or else its quick case."""
-    if isinstance(user, Participant) or tracker or isinstance(system, Participant):
-        return Driver(game, settings, goals, size, seed, shuffle, user, tracker)
+    """The driver if anyone is plain Python or there are words, or else its quick case."""
+    if isinstance(user, Participant) or tracker or isinstance(system, Participant) or channel:
+        return Driver(game, settings, goals, size, seed, shuffle, user, tracker, channel)
     return Dialogues(game, settings, goals, size, seed, shuffle, user)

@@ -12,17 +12,21 @@ import numpy as np
 
 from dialogbench.data.acts.world import Act, Domain
 from dialogbench.envs.acts.conversation import Conversation, Responder
+from dialogbench.envs.acts.participants.channel import Channel
 from dialogbench.envs.acts.participants.seats import Participant
-from dialogbench.envs.acts.participants.tools import Tools, dialogues_behind, reference_of
+from dialogbench.envs.acts.participants.tools import Tools, desk_behind, dialogues_behind, reference_of
 from dialogbench.envs.acts.recording import System
 
 # %% ../../../../nbs/envs/acts/participants/04_relay.ipynb #9e551757
 class Relay(Responder):
     """A responder that books through `tools`."""
 
-    def __init__(self, tools: Tools, system: System, tracker: Participant | None = None) -> None:
+    def __init__(
+        self, tools: Tools, system: System, tracker: Participant | None = None, channel: Channel | None = None
+    ) -> None:
         self._tools, self._references, outer = tools, dict[str, str](), dialogues_behind(tools)
-        super().__init__(outer.game, outer.settings, system, tracker)
+        super().__init__(outer.game, outer.settings, system, tracker, channel)
+        self._desk = desk_behind(tools)
 
     def _book(self, k: int) -> bool:
         """Make the booking that has just been made in domain `k` of our own conversation."""

@@ -16,9 +16,14 @@ from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.registry import OWN
 from dialogbench.data.acts.world import Transcript
 
-METHODS = {"system": "respond", "user": "respond", "tracker": "update"}
-Call = tuple[list[list[Any]], ...]
-"""What a participant is given in one turn: one list of acts, or for a tracker two."""
+METHODS = {"system": "respond", "user": "respond", "tracker": "update", "reader": "read", "wording": "say"}
+Call = tuple[list[list[Any]] | str, ...]
+"""What a participant is given in one turn: a text or one list of acts, or for a tracker two lists."""
+
+
+def only_chats(code: object) -> bool:
+    """Whether a class or an object speaks in words, and not in acts."""
+    return callable(getattr(code, "chat", None)) and not hasattr(code, "respond")
 
 # %% ../../../../nbs/envs/acts/participants/00_seats.ipynb #51c14b0e
 @dataclass(frozen=True, eq=False)
@@ -29,6 +34,8 @@ class Participant:
     label: str
     """`own:Name#hash`, by which transcripts, runs and fingerprints know it."""
     build: Callable[[Any], Any]
+    chats: bool = False
+    """Whether it is known, before it is built, to speak in words."""
 
     @property
     def name(self) -> str:
@@ -59,7 +66,9 @@ class Seat:
     """One participant's object in one dialogue."""
 
     def __init__(self, participant: Participant, given: Any) -> None:
-        built, name = participant.build(given), METHODS[participant.role]
+        built = participant.build(given)
+        self.chats = participant.role != "tracker" and only_chats(built)
+        name = "chat" if self.chats else METHODS[participant.role]
         if not callable(method := getattr(built, name, None)):
             raise DialogbenchError(f"a {participant.role} needs the method {name}(acts), and {built!r} has none.")
         self._method, self.told = method, list[Call]()
@@ -72,7 +81,7 @@ class Seat:
     def ask(self, call: Call) -> Any:
         """Its answer, which may have to be awaited. It gets copies, so it cannot spoil our record."""
         self.told.append(call)
-        return self._method(*([list(act) for act in acts] for acts in call[: self._takes]))
+        return self._method(*(s if isinstance(s, str) else [list(act) for act in s] for s in call[: self._takes]))
 
     def catch_up(self, calls: Sequence[Call]) -> None:
         """Make those of `calls` that it has missed."""

@@ -78,6 +78,14 @@ class Desk:
         wished = [self.dialogues.lexicon.spellings[state[field]] for field in ("wanted", "first")]
         return {fold(value) for value in (*slot.values, *wished) if value}
 
+    def rules_out(self, act: Sequence[Any]) -> bool:
+        """Whether an act gives a booking detail a value that it cannot have."""
+        domain = self.dialogues.game.world.by_label.get(act[1])
+        slot = domain.by_label.get(act[2]) if domain and act[0] in ("Inform", "Affirm") else None
+        if not (domain and slot and slot.book and slot.values):
+            return False
+        return fold(act[3]) not in {*self.may_be_wanted(domain, slot), "dontcare"}
+
     def unaffirmed(self, domain: Domain) -> list[str]:
         """The details that still need a yes, where bookings must be confirmed."""
         affirmed, places = self.state["slots"]["affirmed"], self.dialogues.game.layout.by_name
@@ -190,3 +198,8 @@ class Tools:
 def dialogues_behind(tools: Tools) -> Any:
     """The driver of their dialogue, for code of our own that must play in the same world, under the same settings."""
     return tools._desk.dialogues
+
+
+def desk_behind(tools: Tools) -> Desk:
+    """The dialogue that they work on."""
+    return tools._desk

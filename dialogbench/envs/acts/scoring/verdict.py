@@ -14,11 +14,13 @@ import numpy as np
 
 from dialogbench.core.intervals import wilson
 from dialogbench.core.registry import OWN
+from dialogbench.data.acts.words import reworded
 from dialogbench.data.acts.world import BOOKING, Transcript
 from dialogbench.envs.acts.game import Game
 from dialogbench.envs.acts.scoring.convlab2 import score_as_convlab2
 from dialogbench.envs.acts.scoring.facts import Reason, read_facts
 from dialogbench.envs.acts.scoring.grounded import UNNAMED, score_grounded
+from dialogbench.envs.acts.scoring.misreadings import misreading
 from dialogbench.envs.acts.scoring.statements import FALSE, POINTLESS
 from dialogbench.envs.acts.scoring.strict import BOOKING_FAULT, UNANSWERED, UNSOLVABLE, WRONG_VALUE, score_strictly
 from dialogbench.envs.acts.scoring.user_faults import USER_FAULT, against_goal, never_asked
@@ -91,6 +93,20 @@ def _users_share(game: Game, dialogue: Transcript, reasons: Sequence[Reason]) ->
     return {"user_fault": fault._asdict()} | ({"failure": fault._asdict()} if to_blame else {})
 
 
+def _in_plain_words(game: Game, scored: dict[str, Any]) -> None:
+    """The verdicts of the frozen protocols stay as they were released."""
+    for reason in filter(None, [*scored["reasons"], scored["failure"], scored.get("user_fault")]):
+        reason["text"] = reworded(game.world.by_name[reason["domain"]], reason["text"])
+
+
+def _note_misreading(game: Game, dialogue: Transcript, failure: dict[str, Any]) -> None:
+    """A reply that is wrong is judged when it is made, and anything that is missing at the end."""
+    until = failure["turn"] if failure["cause"] in (FALSE, POINTLESS) else len(dialogue["turns"])
+    if found := misreading(game.world, dialogue, failure["domain"], until):
+        failure["misreading"] = found
+        failure["text"] += f". It began with a misreading in turn {found['turn']}: {found['text']}"
+
+
 def verdict(game: Game, dialogue: Transcript) -> dict[str, Any]:
     """The scores of one dialogue under the game's protocol, with `reasons` and a `failure` if it fails."""
     facts = read_facts(game, dialogue)
@@ -100,12 +116,18 @@ def verdict(game: Game, dialogue: Transcript) -> dict[str, Any]:
         scores, reasons = (score_grounded if game.protocol.audits_replies else score_strictly)(game, dialogue, facts)
     if not scores["success"] and not reasons:
         reasons = [Reason(UNSOLVABLE, next(iter(dialogue["goal"])), None, 0, "it asks for nothing and books nothing")]
-    scored = scores | {
+    scored: dict[str, Any] = scores | {
         "concise_success": scores["success"] and not facts.extra,
         "reasons": [reason._asdict() for reason in reasons],
         "failure": diagnose(game, dialogue["turns"], reasons)._asdict() if reasons else None,
     }
-    return scored | _users_share(game, dialogue, reasons) if str(dialogue.get("user")).startswith(OWN) else scored
+    if str(dialogue.get("user")).startswith(OWN):
+        scored |= _users_share(game, dialogue, reasons)
+    if reasons and game.protocol.audits_replies:
+        _in_plain_words(game, scored)
+    if reasons and "channel" in dialogue:
+        _note_misreading(game, dialogue, scored["failure"])
+    return scored
 
 # %% ../../../../nbs/envs/acts/scoring/03_verdict.ipynb #2634cc25
 def _mean(values: Any) -> float | None:
@@ -156,4 +178,6 @@ def summarise(game: Game, dialogues: Sequence[Transcript], goals: int) -> dict[s
     if any("user_fault" in d for d in dialogues):
         known, fair = (*known, USER_FAULT), [d["success"] for d in dialogues if not d.get("user_fault")]
         means |= {"user_faults": len(dialogues) - len(fair), "success_without_user_faults": _mean(fair)}
+    if any("channel" in d for d in dialogues):
+        means |= {"failures_from_misreading": sum("misreading" in (d["failure"] or ()) for d in dialogues)}
     return figures(game, columns, goals) | means | {"failures": {cause: causes[cause] for cause in known}}
