@@ -7,8 +7,11 @@ __all__ = []
 
 # %% ../../nbs/algos/03_choices.ipynb #28c1ea74
 import numpy as np
+from torch import Tensor
 
 from dialogbench.core.interfaces import Array, Spec
+
+FORBIDDEN = -1e9
 
 # %% ../../nbs/algos/03_choices.ipynb #885bf3bd
 class Choices:
@@ -42,3 +45,20 @@ class Choices:
     def action(self, choice: Array) -> Array:
         """Choices as the environment takes them."""
         return self.table.take(choice, axis=0) if self.spec.multi_binary else choice
+
+    def best(self, values: Array, allowed: Array) -> Array:
+        """The greedy choices."""
+        return np.asarray(np.where(allowed, values, np.float32(-np.inf)).argmax(1))
+
+    def stray(self, choice: Array, allowed: Array, rng: np.random.Generator) -> Array:
+        """Random choices in place of these."""
+        return np.asarray((rng.random(allowed.shape, np.float32) + allowed).argmax(1))
+
+    def taken(self, values: Tensor, action: Tensor, mask: Tensor) -> Tensor:
+        """`(n,)` values of the choices that were made."""
+        return values.gather(1, action[:, None]).squeeze(1)
+
+    def gaps(self, values: Tensor, action: Tensor, candidates: Tensor, mask: Tensor, margin: float) -> Tensor:
+        """`(n,)`: by how much the choice made falls short of leading all but the `candidates` by a `margin`."""
+        rivals = (values + margin * ~candidates).masked_fill(~(mask | candidates), FORBIDDEN)
+        return rivals.amax(1) - self.taken(values, action, mask)

@@ -13,9 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dialogbench.algos.dqn import DQN, FORBIDDEN, Batch, DQNSettings
+from dialogbench.algos.choices import FORBIDDEN
+from dialogbench.algos.dqn import DQN, Batch, DQNSettings
 from dialogbench.algos.learner import Demonstrations, Metrics, Phase
 from dialogbench.algos.replay import Replay
+from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.interfaces import Array
 from dialogbench.core.settings import setting
 
@@ -23,7 +25,9 @@ from dialogbench.core.settings import setting
 class DQfDSettings(DQNSettings):
     """Settings of `dqfd`."""
 
-    steps: int = setting(250_000, "The budget: transitions summed over the batch.", gt=0)
+    steps: int = setting(
+        250_000, "The budget: transitions summed over the batch. 0 learns from the demonstrations alone.", ge=0
+    )
     lr: float = setting(1e-3, "The learning rate.", gt=0)
     layers: int = setting(2, "The number of hidden layers.", gt=0, le=100)
     double: bool = setting(True, "Let the online network pick the next action.")
@@ -33,7 +37,7 @@ class DQfDSettings(DQNSettings):
     learning_starts: int = setting(0, "Transitions to gather before the first gradient step.", ge=0)
     epsilon_start: float = setting(0.1, "The chance of a random choice at first.", ge=0, le=1)
     epsilon_end: float = setting(0.02, "The chance of a random choice later.", ge=0, le=1)
-    demonstrations: str = setting("terse", "A scripted system, `corpus`, or a run folder.")
+    demonstrations: str = setting("terse", "A scripted system, `corpus`, a file of transcripts, or a run folder.")
     demonstration_steps: int = setting(20_000, "Transitions to record, if they are played.", gt=0)
     demonstration_share: float = setting(0.25, "The share of each batch that comes from them.", ge=0, lt=1)
     pretrain_steps: int = setting(128_000, "Examples to train on before playing. With `init` the default is 0.", ge=0)
@@ -53,6 +57,10 @@ class DQfD(DQN):
     training_only = (*DQN.training_only, "expert", "rewarded")
 
     def setup(self) -> None:
+        if not (self.settings.steps or self.settings.pretrain_steps):
+            raise DialogbenchError("steps and pretrain_steps are both 0, so nothing would be learned. Raise one.")
+        if self._compact and self.settings.candidates > 1:
+            raise DialogbenchError("Several candidates are rivals for one choice, and need network mlp.")
         super().setup()
         self.expert = Replay(self.settings, 1, self.spec.byte_valued)
         self.rewarded = True
@@ -63,6 +71,8 @@ class DQfD(DQN):
     def imitate(self, action: Array, scores: Array | None, mask: Array) -> tuple[Array, Array]:
         """The expert plays our nearest choice, so that what follows in the demonstration really follows from it."""
         choice = self.choices.nearest(action)
+        if self._compact:
+            return choice, choice
         candidates = choice[:, None] == np.arange(len(self.choices.names))
         if scores is not None and self.settings.candidates > 1:
             by_choice = np.nan_to_num(scores) @ self.choices.table.T / self.choices.sizes
@@ -88,7 +98,7 @@ class DQfD(DQN):
 
     def _pretrain(self, _: Any, progress: float) -> Metrics:
         """One gradient step, on demonstrations alone since nothing has been played."""
-        return self._rehearse(1, 0.0)
+        return self._rehearse(1, 0.0 if self.settings.steps else progress)
 
     def _sources(self) -> Sequence[tuple[Replay, int]]:
         size = self.settings.batch_size
@@ -102,9 +112,12 @@ class DQfD(DQN):
         """An empty reply is no choice of ours, so it teaches nothing; a corpus teaches only through the margin."""
         fields = super()._fields(replay, places)
         fields |= {name: replay.take(name, places) for name in ("reward", "terminated", "next_obs", "next_mask")}
-        shown, valid = replay is self.expert, fields["action"] >= 0
+        shown, valid = (
+            replay is self.expert,
+            np.asarray(fields["action"].any(1) if self._compact else fields["action"] >= 0),
+        )
         return fields | {
-            "action": fields["action"].clip(0),
+            "action": fields["action"] if self._compact else fields["action"].clip(0),
             "candidates": replay.take("candidates", places) if shown else fields["mask"],
             "shown": valid & shown,
             "rewarded": valid & (self.rewarded or not shown),
@@ -112,18 +125,14 @@ class DQfD(DQN):
 
     def loss(self, batch: Batch) -> Tensor | Mapping[str, Tensor]:
         s, values = self.settings, self.q(batch["obs"])
-        chosen = values.gather(1, batch["action"][:, None]).squeeze(1)
+        chosen = self.choices.taken(values, batch["action"], batch["mask"])
         near = {"total": batch["reward"], "discount": s.gamma * ~batch["terminated"]}
         near |= {"far_obs": batch["next_obs"], "far_mask": batch["next_mask"]}
         weights, errors = batch["weight"] * batch["rewarded"], chosen - self.targets(batch)
-        n_step, one_step = (
-            self._regression(errors, weights),
-            self._regression(chosen - self.targets({**batch, **near}), weights),
-        )
-        rivals = (values + s.margin * ~batch["candidates"]).masked_fill(
-            ~(batch["mask"] | batch["candidates"]), FORBIDDEN
-        )
-        gaps = (rivals.amax(1) - chosen) * batch["shown"]
+        n_step = one_step = self._regression(errors, weights)
+        if s.n_step > 1:
+            one_step = self._regression(chosen - self.targets({**batch, **near}), weights)
+        gaps = self.choices.gaps(values, batch["action"], batch["candidates"], batch["mask"], s.margin) * batch["shown"]
         margin = gaps.sum() / batch["shown"].sum().clamp(min=1)
         return {
             "loss": s.one_step_weight * one_step + s.n_step_weight * n_step + s.margin_weight * margin,

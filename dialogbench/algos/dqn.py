@@ -14,20 +14,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dialogbench.algos.choices import Choices
+from dialogbench.algos.choices import FORBIDDEN, Choices
 from dialogbench.algos.learner import AnnotatedRollout, Learner, LearnerSettings, Metrics, Rollout, averaged, named
+from dialogbench.algos.networks import NetworkSettings, compact_scores, in_either_form, reads_slots
 from dialogbench.algos.q_shapes import QShapeSettings, q_network
 from dialogbench.algos.replay import LAP, Replay, ReplaySettings, SharedVectors
+from dialogbench.algos.sets import Sets
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.interfaces import Array
 from dialogbench.core.settings import setting
 from dialogbench.nets.tree.q_networks import QNetwork
 
-FORBIDDEN = -1e9
 Batch = Mapping[str, Tensor]
 
 # %% ../../nbs/algos/04_dqn.ipynb #68127245
-class DQNSettings(QShapeSettings, ReplaySettings):
+class DQNSettings(QShapeSettings, NetworkSettings, ReplaySettings):
     """Settings of `dqn`."""
 
     steps: int = setting(400_000, "The budget: transitions summed over the batch.", gt=0)
@@ -35,7 +36,9 @@ class DQNSettings(QShapeSettings, ReplaySettings):
     lr: float = setting(2e-3, "The learning rate.", gt=0)
     hidden: int = setting(128, "The width of the hidden layers.", gt=0)
     layers: int = setting(1, "The number of hidden layers.", gt=0, le=100)
-    actions: Literal["single", "composite"] = setting("single", "Choose one act, or also common sets of acts.")
+    actions: Literal["single", "composite"] = setting(
+        "single", "Choose one act, or also sets of acts: common ones, or with a slot network any."
+    )
     double: bool = setting(False, "Let the online network pick the next action.")
     duelling: bool = setting(False, "Learn a state's value apart from its actions' advantages.")
     updates: int = setting(1, "Gradient steps after each rollout.", gt=0)
@@ -45,7 +48,9 @@ class DQNSettings(QShapeSettings, ReplaySettings):
     epsilon_end: float = setting(0.05, "The chance of a random choice later.", ge=0, le=1)
     epsilon_share: float = setting(0.15, "The share of the budget over which that chance falls.", gt=0, le=1)
     munchausen: float = setting(0.9, "The weight of the Munchausen bonus; 0 gives plain Q-learning.", ge=0, le=1)
-    temperature: float = setting(0.003, "The temperature of Munchausen's soft policy.", gt=0)
+    temperature: float = setting(
+        0.003, "The temperature of Munchausen's soft policy, or of a slot network's exploration.", gt=0
+    )
     explorations: int = setting(1, "How many times the schedules of ε and β are gone through.", gt=0)
     q_max: float | None = setting(None, "A cap on the values that are bootstrapped from.")
 
@@ -64,15 +69,20 @@ class DQN(Learner):
 
     @classmethod
     def uses_composites(cls, settings: Any) -> bool:
-        return bool(settings.actions == "composite")
+        return settings.actions == "composite" and not reads_slots(settings)
 
     def setup(self) -> None:
         if self.settings.learning_starts > max(self.settings.steps, 1000):
             raise DialogbenchError("learning_starts is above steps, so nothing would be learned. Lower it.")
         if (self.settings.replay == "hindsight" or self.settings.intent_weight) and not self.spec.annotated:
             raise DialogbenchError("Hindsight replay and the intent head need task tree.")
-        self.choices = Choices(self.spec)
-        self.q = self.network(self.spec.observations, len(self.choices.names)).to(self.device)
+        self.choices: Any
+        if self._compact:
+            self.choices = Sets(several=self.settings.actions == "composite")
+            self.q = self.network(self._compact.spec.observations, 1 + self._compact.spec.actions).to(self.device)
+        else:
+            self.choices = Choices(self.spec)
+            self.q = self.network(self.spec.observations, len(self.choices.names)).to(self.device)
         if self.settings.intent_weight and not hasattr(self.q, "heads"):
             raise DialogbenchError("Your network has no `heads` that give values and intents. Set intent_weight to 0.")
         self.target = copy.deepcopy(self.q).requires_grad_(False).eval()
@@ -89,6 +99,11 @@ class DQN(Learner):
     def network(self, inputs: int, outputs: int) -> nn.Module:
         """From `(n, inputs)` observations to `(n, outputs)` values."""
         return q_network(self.spec, self.settings, inputs, outputs)
+
+    def start_from(self, weights: Mapping[str, Any]) -> None:
+        if self._compact and "policy" in weights:
+            weights = dict.fromkeys(("q", "target"), weights["policy"])
+        super().start_from(weights)
 
     def _undropped(self, obs: Tensor) -> Tensor:
         """The online network's values, without dropout."""
@@ -109,16 +124,20 @@ class DQN(Learner):
         logits = self._heads(self.tensor(obs))[1] if self.settings.intent_weight else None
         return None if logits is None else logits.detach().sigmoid().cpu().numpy()
 
-    def _greedy(self, obs: Array, allowed: Array) -> Array:
-        return np.asarray(np.where(allowed, self._values(obs), np.float32(-np.inf)).argmax(1))
-
+    @in_either_form
     def act(self, obs: Array, mask: Array) -> Array:
-        return self.choices.action(self._greedy(obs, self.choices.within(mask)))
+        return np.asarray(self.choices.action(self.choices.best(self._values(obs), self.choices.within(mask))))
+
+    def _values_alone(self, obs: Array, mask: Array) -> Array:
+        """From a slot network: the state's value plus each act's advantage."""
+        values = self._values(obs)
+        return np.asarray(values[:, :1] + values[:, 1:])
 
     def scores(self, obs: Array, mask: Array) -> dict[str, Array]:
-        return dict(
-            zip(self.choices.names, np.where(self.choices.within(mask), self._values(obs), np.nan).T, strict=True)
-        )
+        if self._compact:
+            return compact_scores(self._compact, self._values_alone, obs, mask)
+        values = np.where(self.choices.within(mask), self._values(obs), np.nan)
+        return dict(zip(self.choices.names, values.T, strict=True))
 
     def _exploration(self, progress: float) -> tuple[int, float]:
         """Which exploration phase this is, from 0, and the share of it that is done."""
@@ -130,18 +149,26 @@ class DQN(Learner):
         s = self.settings
         return float(np.interp(self._exploration(progress)[1], [0, s.epsilon_share], [s.epsilon_start, s.epsilon_end]))
 
+    @in_either_form
     def explore(self, obs: Array, mask: Array, progress: float) -> Array:
         allowed = self.choices.within(mask)
-        choice, random = self._greedy(obs, allowed), self.rng.random(len(obs)) < self._epsilon(progress)
-        choice[random] = (self.rng.random(allowed[random].shape, np.float32) + allowed[random]).argmax(1)
-        return self.choices.action(choice)
+        values = self._values(obs)
+        if self._compact:  # an act whose advantage is near 0 is tried often, and so is soon settled
+            chances = self.rng.random(values.shape, np.float32).clip(1e-7)
+            values += self.settings.temperature * np.log(chances / (1 - chances))
+        choice = self.choices.best(values, allowed)
+        random = self.rng.random(len(obs)) < self._epsilon(progress)
+        choice[random] = self.choices.stray(choice[random], allowed[random], self.rng)
+        return np.asarray(self.choices.action(choice))
 
     @torch.no_grad()
     def _state_value(self, obs: Tensor, mask: Tensor) -> Tensor:
         """What the target network thinks of the states that are bootstrapped from."""
-        judged: Tensor = self.target(obs).masked_fill(~mask, FORBIDDEN)
+        judged: Tensor = self.target(obs)[:, 0] if self._compact else self.target(obs).masked_fill(~mask, FORBIDDEN)
         if self.settings.q_max is not None:
             judged = judged.clamp(max=self.settings.q_max)
+        if self._compact:
+            return judged
         chooser = self._undropped(obs).masked_fill(~mask, FORBIDDEN) if self.settings.double else judged
         if not self.settings.munchausen:
             return judged.gather(1, chooser.max(1, keepdim=True).indices).squeeze(1)
@@ -156,7 +183,10 @@ class DQN(Learner):
     def targets(self, batch: Batch) -> Tensor:
         """`(n,)` values for the chosen actions. Munchausen (Vieillard et al. 2020) adds their scaled log-policy."""
         targets = batch["total"] + batch["discount"] * self._state_value(batch["far_obs"], batch["far_mask"])
-        if self.settings.munchausen:
+        if self.settings.munchausen and self._compact:
+            shortfall = self.choices.shortfall(self.target(batch["obs"]), batch["action"], batch["mask"])
+            targets += self.settings.munchausen * shortfall.clamp(-1, 0)
+        elif self.settings.munchausen:
             judged = self.target(batch["obs"]).masked_fill(~batch["mask"], FORBIDDEN) / self.settings.temperature
             log_policy = judged.log_softmax(1).gather(1, batch["action"][:, None]).squeeze(1)
             targets += self.settings.munchausen * (self.settings.temperature * log_policy).clamp(min=-1)
@@ -172,7 +202,7 @@ class DQN(Learner):
     def loss(self, batch: Batch) -> Tensor | Mapping[str, Tensor]:
         """The loss of one batch, alone or with scalars to log. `errors`, if given, set the priorities."""
         values, intent = self._heads(batch["obs"])
-        chosen = values.gather(1, batch["action"][:, None]).squeeze(1)
+        chosen = self.choices.taken(values, batch["action"], batch["mask"])
         errors = chosen - self.targets(batch)
         out = {"loss": self._regression(errors, batch["weight"]), "q_mean": chosen.mean(), "errors": errors}
         if intent is None:
@@ -207,9 +237,10 @@ class DQN(Learner):
     def _fit(self, drawn: Sequence[tuple[Replay, Array, Array]], progress: float) -> dict[str, Tensor]:
         """One gradient step on the transitions drawn: (memory, places, weights)."""
         parts = [self._fields(replay, places) | {"weight": weights} for replay, places, weights in drawn]
-        batch = {name: self.tensor(np.concatenate([part[name] for part in parts])) for name in parts[0]}
+        joined = parts[0] if len(parts) == 1 else {name: np.concatenate([p[name] for p in parts]) for name in parts[0]}
+        batch = {name: self.tensor(array) for name, array in joined.items()}
         for name in batch:
-            if name.endswith("obs") and self.spec.byte_valued:
+            if name.endswith("obs") and self.spec.byte_valued and not self._compact:
                 batch[name] = batch[name].float().mul_(1 / 255)
         out = named(self.loss(batch))
         if "errors" not in out and self.settings.replay != "uniform":

@@ -17,6 +17,7 @@ from dialogbench.algos.ppo import PPO, PPOSettings
 from dialogbench.core.interfaces import Array
 from dialogbench.core.settings import setting
 from dialogbench.nets.acts.mlp import RewardEstimator, log_prob
+from dialogbench.nets.acts.slots import SlotEstimator
 
 # %% ../../nbs/algos/09_gdpl.ipynb #e7dc4761
 class GDPLSettings(PPOSettings):
@@ -39,7 +40,9 @@ class GDPL(PPO):
     def setup(self) -> None:
         super().setup()
         s, spec = self.settings, self.spec
-        self.estimator = RewardEstimator(spec.observations, spec.actions, s.estimator_hidden, s.gamma).to(self.device)
+        shape = s.estimator_hidden, s.gamma
+        estimator = SlotEstimator(*shape) if self._compact else RewardEstimator(spec.observations, spec.actions, *shape)
+        self.estimator = estimator.to(self.device)
         self.estimator_optimizer = self.optimizer_for(self.estimator.parameters(), s.estimator_lr)
 
     def wanted_demonstrations(self) -> tuple[str, int]:
@@ -49,9 +52,9 @@ class GDPL(PPO):
         self.shown = demonstrations.rollout.flat()
 
     def _estimate(self, flat: Rollout, places: Array | slice) -> Tensor:
-        score: Tensor = self.estimator(
-            *(self.tensor(part[places], torch.float32) for part in (flat.obs, flat.action, flat.next_obs))
-        )
+        kind = None if self._compact else torch.float32
+        obs, next_obs = self.tensor(flat.obs[places], kind), self.tensor(flat.next_obs[places], kind)
+        score: Tensor = self.estimator(obs, self.tensor(flat.action[places], torch.float32), next_obs)
         return score
 
     def _estimator_loss(self, played: Tensor, shown: Tensor) -> Tensor:
@@ -72,18 +75,17 @@ class GDPL(PPO):
         return averaged(steps)
 
     @torch.no_grad()
-    def _learned_reward(self, flat: Rollout) -> Tensor:
+    def _learned_reward(self, rollout: Rollout) -> Tensor:
         """For each transition."""
-        score = self._estimate(flat, slice(None))
+        score = self._estimate(rollout.flat(), slice(None))
         if self.settings.estimator == "logistic":
             return score
-        return score - log_prob(
-            self.policy(self.tensor(flat.obs)), self.tensor(flat.action, torch.float32), self.tensor(flat.mask)
-        )
+        played = self._tensors(rollout)
+        return score - log_prob(self._heads(played)[0], played["action"], played["mask"])
 
     def update(self, rollout: Rollout, progress: float) -> Metrics:
         metrics = self._fit_estimator(rollout.flat())
-        learned = self._learned_reward(rollout.flat()).cpu().numpy().reshape(rollout.reward.shape)
+        learned = self._learned_reward(rollout).cpu().numpy().reshape(rollout.reward.shape)
         reward = self.settings.task_weight * rollout.reward + self.settings.learned_weight * learned
         return {
             **metrics,

@@ -7,16 +7,18 @@ __all__ = ['MLE']
 
 # %% ../../nbs/algos/06_mle.ipynb #0c87dac2
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from dialogbench.algos.learner import Learner, LearnerSettings, Metrics, Phase, Rollout
-from dialogbench.core.interfaces import Array
+from dialogbench.algos.networks import NetworkSettings, compact_scores, in_either_form, likeliest
+from dialogbench.core.interfaces import Array, Spec
 from dialogbench.core.settings import setting
 from dialogbench.nets.acts.mlp import mlp
+from dialogbench.nets.acts.slots import SlotNetwork
 
 Batch = Mapping[str, Tensor]
 
@@ -25,13 +27,14 @@ class CloningSettings(LearnerSettings):
     """Settings of learners that clone."""
 
     demonstrations: str = setting(
-        "auto", "`corpus`, a scripted system or a run folder; `auto` is the corpus if there is one."
+        "auto",
+        "`corpus`, a scripted system, a file of transcripts or a run folder; `auto` is the corpus if there is one.",
     )
     demonstration_steps: int = setting(20_000, "Transitions to record, if they are played.", gt=0)
     positive_weight: float = setting(5.0, "The weight of acts that were said.", gt=0)
 
 
-class MLESettings(CloningSettings):
+class MLESettings(NetworkSettings, CloningSettings):
     """Settings of `mle`."""
 
     steps: int = setting(300_000, "The budget, in examples.", gt=0)
@@ -45,28 +48,47 @@ class MLE(Learner):
 
     Settings: ClassVar[type[LearnerSettings]] = MLESettings
 
+    @property
+    def _trained_spec(self) -> Spec:
+        """Of the arrays that the networks read."""
+        return self._compact.spec if self._compact else self.spec
+
     def setup(self) -> None:
-        self.policy = self.network(self.spec.observations, self.spec.actions).to(self.device)
+        self.policy = self.network(self._trained_spec.observations, self._trained_spec.actions).to(self.device)
         self.optimizer = self.optimizer_for(self.policy.parameters())
 
     def network(self, inputs: int, outputs: int) -> nn.Module:
-        """From `(n, inputs)` observations to `(n, outputs)` logits. A new policy says each act 3% of the time."""
+        """From `(n, inputs)` observations to `(n, outputs)` logits. A new policy says few of its acts."""
+        if self._compact:
+            return SlotNetwork(self.settings.hidden, self.settings.layers, bias=-2.5)
         return mlp(inputs, self.settings.hidden, self.settings.layers, outputs, bias=-3.5)
 
-    def _logits(self, obs: Array) -> Tensor:
+    def start_from(self, weights: Mapping[str, Any]) -> None:
+        super().start_from({"policy": weights["q"]} if self._compact and "q" in weights else weights)
+
+    def _logits(self, obs: Array, purpose: str = "") -> Tensor:
+        """`purpose` is `act` or `explore` if the turn is really played, which matters to a policy with a memory."""
         with torch.no_grad():
             logits: Tensor = self.policy(self.tensor(obs))
         return logits
 
+    @in_either_form
     def act(self, obs: Array, mask: Array) -> Array:
-        return np.asarray((self._logits(obs) > 0).cpu().numpy() & mask)
+        logits = self._logits(obs, "act").cpu().numpy()
+        return likeliest(logits, mask) if self._compact else np.asarray((logits > 0) & mask)
 
+    @in_either_form
     def explore(self, obs: Array, mask: Array, progress: float) -> Array:
-        return np.asarray((self.rng.random(mask.shape, np.float32) < self._logits(obs).sigmoid().cpu().numpy()) & mask)
+        chances = self._logits(obs, "explore").sigmoid().cpu().numpy()
+        return np.asarray((self.rng.random(mask.shape, np.float32) < chances) & mask)
+
+    def _chances(self, obs: Array, mask: Array) -> Array:
+        return np.asarray(self._logits(obs).sigmoid().cpu().numpy())
 
     def scores(self, obs: Array, mask: Array) -> dict[str, Array]:
-        probabilities = np.where(mask, self._logits(obs).sigmoid().cpu().numpy(), np.nan)
-        return dict(zip(self.spec.action_names, probabilities.T, strict=True))
+        if self._compact:
+            return compact_scores(self._compact, self._chances, obs, mask)
+        return dict(zip(self.spec.action_names, np.where(mask, self._chances(obs, mask), np.nan).T, strict=True))
 
     def wanted_demonstrations(self) -> tuple[str, int] | None:
         return self.settings.demonstrations, self.settings.demonstration_steps

@@ -6,22 +6,24 @@
 __all__ = ['PG']
 
 # %% ../../nbs/algos/07_pg.ipynb #512960fe
-from collections.abc import Mapping
-from typing import ClassVar, Literal
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, Literal, cast
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dialogbench.algos.learner import LearnerSettings, Metrics, Phase, Rollout, averaged, named
 from dialogbench.algos.mle import MLE, Batch, CloningSettings
+from dialogbench.algos.networks import NetworkSettings
 from dialogbench.algos.returns import discounted_sums
+from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.interfaces import Array
 from dialogbench.core.settings import setting
 from dialogbench.nets.acts.mlp import entropy, log_prob, mlp
 
 # %% ../../nbs/algos/07_pg.ipynb #6862c2c6
-class GradientSettings(CloningSettings):
+class GradientSettings(NetworkSettings, CloningSettings):
     """Settings of the policy-gradient learners."""
 
     steps: int = setting(400_000, "The budget: transitions summed over the batch.", gt=0)
@@ -52,11 +54,22 @@ class PG(MLE):
     """REINFORCE. Override `network` or `loss` to change just that."""
 
     Settings: ClassVar[type[LearnerSettings]] = PGSettings
+    training_only: ClassVar[tuple[str, ...]] = ("_played",)
+    _played: tuple[tuple[Array, Tensor, Tensor], ...] = ()
+    """Of a slot network: the observations, logits and values of the rollout so far."""
+
+    def _build(self) -> list[nn.Module]:
+        """Build the networks that the optimiser trains."""
+        self.policy = self.network(self._trained_spec.observations, self._trained_spec.actions).to(self.device)
+        if self._compact and not hasattr(self.policy, "heads"):
+            raise DialogbenchError("Your network has no `heads` that give logits and values. Use network mlp.")
+        if self._compact:
+            return [self.policy]
+        self.critic = mlp(self.spec.observations, self.settings.critic_hidden, 2, 1).to(self.device)
+        return [self.policy, self.critic]
 
     def setup(self) -> None:
-        self.policy = self.network(self.spec.observations, self.spec.actions).to(self.device)
-        self.critic = mlp(self.spec.observations, self.settings.critic_hidden, 2, 1).to(self.device)
-        self.optimizer = self.optimizer_for([*self.policy.parameters(), *self.critic.parameters()])
+        self.optimizer = self.optimizer_for([parameter for part in self._build() for parameter in part.parameters()])
         self.clone_optimizer = self.optimizer_for(self.policy.parameters(), self.settings.clone_lr)
 
     def wanted_demonstrations(self) -> tuple[str, int] | None:
@@ -72,12 +85,34 @@ class PG(MLE):
             Phase("train", s.steps, self.update, size=s.horizon),
         ]
 
-    def _values(self, obs: Array) -> Array:
-        """The critic's values, on the host."""
-        with torch.no_grad():
-            return np.asarray(self.critic(self.tensor(obs)).squeeze(-1).cpu().numpy())
+    def _heads(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The policy's logits, and the values."""
+        if self._compact:
+            return cast(tuple[Tensor, Tensor], cast(Any, self.policy).heads(batch["obs"]))
+        return self.policy(batch["obs"]), self.critic(batch["obs"]).squeeze(1)
 
-    def _credit(self, rollout: Rollout) -> tuple[Array, Array, Array]:
+    def _turn(self, obs: Array, purpose: str) -> tuple[Tensor, Tensor]:
+        """`_heads`, for one turn of some dialogues."""
+        return self._heads({"obs": self.tensor(obs)})
+
+    def _logits(self, obs: Array, purpose: str = "") -> Tensor:
+        if not (self._compact or self._recurrent):
+            return super()._logits(obs)
+        with torch.no_grad():
+            logits, values = self._turn(obs, purpose)
+        if purpose == "explore":
+            self._played = (*self._played, (obs, logits, values))[-self.settings.horizon :]
+        return logits
+
+    @torch.no_grad()
+    def _as_played(self, rollout: Rollout, data: Batch) -> tuple[Tensor, Tensor]:
+        """The logits and values of a rollout. Those that were kept while it was played need no second pass."""
+        played, self._played = self._played, ()
+        if len(played) == len(rollout.obs) and all(map(np.array_equal, [turn[0] for turn in played], rollout.obs)):
+            return torch.cat([turn[1] for turn in played]), torch.cat([turn[2] for turn in played])
+        return self._heads(data)
+
+    def _credit(self, rollout: Rollout, values: Array) -> tuple[Array, Array, Array]:
         """For each step: its advantage, the critic's target, and whether to learn from it."""
         ended = rollout.terminated | rollout.truncated
         returns, finished = (
@@ -85,7 +120,7 @@ class PG(MLE):
             discounted_sums(ended, ended, 1) > 0,
         )
         if self.settings.baseline == "critic":
-            return returns - self._values(rollout.obs), returns, finished
+            return returns - values, returns, finished
         mean = returns[finished].mean() if self.settings.baseline == "mean" and finished.any() else np.float32(0)
         return returns - mean, returns, finished
 
@@ -95,10 +130,10 @@ class PG(MLE):
 
     def loss(self, batch: Batch) -> Tensor | Mapping[str, Tensor]:
         """The loss of one batch, alone or with scalars to log."""
-        logits = self.policy(batch["obs"])
+        logits, values = self._heads(batch)
         log_probs, spread = log_prob(logits, batch["action"], batch["mask"]), entropy(logits, batch["mask"]).mean()
         policy_loss = -self._objective(log_probs, batch).mean()
-        value_loss = (self.critic(batch["obs"]).squeeze(1) - batch["target"]).square().mean()
+        value_loss = (values - batch["target"]).square().mean()
         change = (log_probs.detach() - batch["log_prob"]).clamp(max=20)
         return {
             "loss": policy_loss + self.settings.value_weight * value_loss - self.settings.entropy_weight * spread,
@@ -108,27 +143,27 @@ class PG(MLE):
             "kl": (change.exp() - 1 - change).mean(),
         }
 
-    def _fit(
-        self, rollout: Rollout, advantage: Array, target: Array, usable: Array, progress: float
-    ) -> dict[str, Tensor]:
-        """Shuffled passes over the usable steps. `log_prob` in a batch is that of the policy that played."""
+    def _tensors(self, rollout: Rollout) -> dict[str, Tensor]:
+        """A rollout as one batch."""
         flat = rollout.flat()
-        arrays = {
-            "obs": flat.obs,
-            "action": flat.action,
-            "mask": flat.mask,
-            "advantage": advantage.ravel(),
-            "target": target.ravel(),
-        }
-        data = {name: self.tensor(array, torch.float32) for name, array in arrays.items()}
-        with torch.no_grad():
-            data["log_prob"] = log_prob(self.policy(data["obs"]), data["action"], data["mask"])
-        places, steps = np.flatnonzero(usable), []
-        for _ in range(self.settings.epochs if len(places) else 0):
-            for chosen in self.tensor(self.rng.permutation(places)).chunk(-(-len(places) // self.settings.batch_size)):
-                out = named(self.loss({name: tensor.index_select(0, chosen) for name, tensor in data.items()}))
-                steps.append(out | {"grad_norm": self.descend(self.optimizer, out["loss"], progress)})
-        return averaged(steps)
+        bits = {"action": self.tensor(flat.action, torch.float32), "mask": self.tensor(flat.mask, torch.float32)}
+        return {"obs": self.tensor(flat.obs, None if self._compact else torch.float32), **bits}
+
+    def _batches(self, data: Batch, usable: Array) -> Iterator[Batch]:
+        """One shuffled pass over the usable steps."""
+        places = self.rng.permutation(np.flatnonzero(usable))
+        for chosen in self.tensor(places).chunk(-(-len(places) // self.settings.batch_size)):
+            yield {name: tensor.index_select(0, chosen) for name, tensor in data.items()}
 
     def update(self, rollout: Rollout, progress: float) -> Metrics:
-        return self._fit(rollout, *self._credit(rollout), progress)
+        """`log_prob` in a batch is that of the policy that played."""
+        data, steps = self._tensors(rollout), []
+        logits, values = self._as_played(rollout, data)
+        data["log_prob"] = log_prob(logits, data["action"], data["mask"])
+        advantage, target, usable = self._credit(rollout, values.cpu().numpy().reshape(rollout.reward.shape))
+        data["advantage"], data["target"] = (self.tensor(part.ravel(), torch.float32) for part in (advantage, target))
+        for _ in range(self.settings.epochs if usable.any() else 0):
+            for batch in self._batches(data, usable):
+                out = named(self.loss(batch))
+                steps.append(out | {"grad_norm": self.descend(self.optimizer, out["loss"], progress)})
+        return averaged(steps)

@@ -6,18 +6,21 @@
 __all__ = ['PPO']
 
 # %% ../../nbs/algos/08_ppo.ipynb #38c77678
-from typing import ClassVar
+from collections.abc import Iterator
+from typing import Any, ClassVar, Literal, cast
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from dialogbench.algos.learner import LearnerSettings, Rollout
+from dialogbench.algos.learner import LearnerSettings, Metrics, Rollout
 from dialogbench.algos.mle import Batch
 from dialogbench.algos.pg import PG, GradientSettings
 from dialogbench.algos.returns import gae
+from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.interfaces import Array
 from dialogbench.core.settings import setting
+from dialogbench.nets.acts.memory import Memory
 
 # %% ../../nbs/algos/08_ppo.ipynb #f922233e
 class PPOSettings(GradientSettings):
@@ -26,6 +29,7 @@ class PPOSettings(GradientSettings):
     epochs: int = setting(3, "Passes over each rollout.", gt=0)
     clip: float = setting(0.2, "How far the probability ratio may move from 1 and still earn anything.", gt=0)
     gae_lambda: float = setting(0.9, "0 trusts the critic after one step, and 1 never.", ge=0, le=1)
+    memory: Literal["none", "gru"] = setting("none", "`gru` lets the policy remember the earlier turns of a dialogue.")
 
 
 # For a user who is misheard. Confirming takes acts and turns, so both are made cheap, and the returns are noisy.
@@ -38,12 +42,102 @@ class PPO(PG):
 
     Settings: ClassVar[type[LearnerSettings]] = PPOSettings
     presets = {"noisy": _NOISY}
+    training_only: ClassVar[tuple[str, ...]] = (*PG.training_only, "_states")
 
-    def _credit(self, rollout: Rollout) -> tuple[Array, Array, Array]:
-        value, next_value = self._values(rollout.obs), self._values(rollout.next_obs)
+    @property
+    def _recurrent(self) -> bool:  # type: ignore[override]
+        return getattr(self.settings, "memory", None) == "gru"
+
+    def _build(self) -> list[nn.Module]:
+        networks = super()._build()
+        if not self._recurrent:
+            return networks
+        if not (self._compact or isinstance(self.policy, nn.Sequential)):
+            raise DialogbenchError(
+                "A memory goes before the last layer of your network, which must be an nn.Sequential."
+            )
+        width = 2 * self.settings.hidden if self._compact else cast(Any, self.policy)[-1].in_features
+        self.gru = Memory(width).to(self.device)
+        self._states: dict[str, Tensor] = {}
+        """Of the dialogues that it `explore`s, of the same when the `rollout` began, and of those it `act`s in."""
+        return [*networks, self.gru]
+
+    def _state(self, name: str, count: int) -> Tensor:
+        state = self._states.get(name)
+        return (
+            state if state is not None and len(state) == count else torch.zeros(count, Memory.size, device=self.device)
+        )
+
+    def _clear(self, ended: Array | None) -> None:
+        if ended is None:
+            self._states.pop("act", None)
+        for name, state in self._states.items():
+            if ended is not None and name != "rollout" and len(state) == len(ended):
+                self._states[name] = state * self.tensor(~ended[:, None])
+
+    def _recalled(self, obs: Tensor, state: Tensor, ended: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Logits, values and the next state, for `(time * n, numbers)` observations. A flat critic has no memory."""
+        policy: Any = self.policy
+        context, codes = policy.encode(obs) if self._compact else (policy[:-1](obs), None)
+        context, state = self.gru(context.unflatten(0, ended.shape), state, ended)
+        if self._compact:
+            return *policy.decode(context.flatten(0, 1), codes), state
+        return policy[-1](context.flatten(0, 1)), self.critic(obs).squeeze(1), state
+
+    def _turn(self, obs: Array, purpose: str) -> tuple[Tensor, Tensor]:
+        """Only a turn that is really played moves the state on."""
+        if not self._recurrent:
+            return super()._turn(obs, purpose)
+        name = "explore" if purpose in ("explore", "value") else "act"
+        going_on = torch.zeros(1, len(obs), dtype=torch.bool, device=self.device)
+        logits, values, state = self._recalled(self.tensor(obs), self._state(name, len(obs)), going_on)
+        self._states |= {name: state} if name == purpose else {}
+        return logits, values
+
+    def _heads(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        return (
+            self._recalled(batch["obs"], batch["state"], batch["ended"])[:2]
+            if "state" in batch
+            else super()._heads(batch)
+        )
+
+    def _tensors(self, rollout: Rollout) -> dict[str, Tensor]:
+        if not self._recurrent:
+            return super()._tensors(rollout)
+        ended = self.tensor(rollout.terminated | rollout.truncated)
+        return super()._tensors(rollout) | {"state": self._state("rollout", ended.shape[1]), "ended": ended}
+
+    def _batches(self, data: Batch, usable: Array) -> Iterator[Batch]:
+        if not self._recurrent:
+            yield from super()._batches(data, usable)
+            return
+        steps = {name: part.unflatten(0, usable.shape) for name, part in data.items() if name not in ("state", "ended")}
+        for columns in self.tensor(self.rng.permutation(usable.shape[1])).chunk(
+            -(-usable.size // self.settings.batch_size)
+        ):
+            batch = {name: part.index_select(1, columns).flatten(0, 1) for name, part in steps.items()}
+            yield batch | {"state": data["state"][columns], "ended": data["ended"][:, columns]}
+
+    def update(self, rollout: Rollout, progress: float) -> Metrics:
+        metrics = super().update(rollout, progress)
+        if self._recurrent:
+            self._states["rollout"] = self._state("explore", rollout.reward.shape[1]).clone()
+        return metrics
+
+    @torch.no_grad()
+    def _values(self, obs: Array) -> Array:
+        """Of the observations that end a rollout or a truncated episode. The compact form has only the former."""
+        values = self._turn(obs, "value")[1] if self._compact else self.critic(self.tensor(obs)).squeeze(1)
+        return np.asarray(values.cpu().numpy())
+
+    def _credit(self, rollout: Rollout, values: Array) -> tuple[Array, Array, Array]:
+        """A step's next value is the next step's value, so only the few that have no next step are worked out anew."""
+        next_value, last = np.roll(values, -1, 0), rollout.truncated.copy()
+        last[-1] = True
+        next_value[last] = self._values(rollout.next_obs[last])
         ended, s = rollout.terminated | rollout.truncated, self.settings
-        advantage = gae(rollout.reward, value, next_value, rollout.terminated, ended, s.gamma, s.gae_lambda)
-        return (advantage - advantage.mean()) / (advantage.std() + 1e-8), advantage + value, np.ones_like(ended)
+        advantage = gae(rollout.reward, values, next_value, rollout.terminated, ended, s.gamma, s.gae_lambda)
+        return (advantage - advantage.mean()) / (advantage.std() + 1e-8), advantage + values, np.ones_like(ended)
 
     def _objective(self, log_probs: Tensor, batch: Batch) -> Tensor:
         ratio, clip = (log_probs - batch["log_prob"]).clamp(max=20).exp(), self.settings.clip

@@ -11,10 +11,12 @@ from typing import Any, Literal
 
 from torch import nn
 
+from dialogbench.algos.networks import reads_slots
 from dialogbench.core.errors import DialogbenchError, choose
 from dialogbench.core.interfaces import Spec
 from dialogbench.core.settings import Settings, setting
 from dialogbench.nets.acts.mlp import Duelling, mlp
+from dialogbench.nets.acts.slots import SlotValues
 from dialogbench.nets.tree.q_networks import Layers, QNetwork
 from dialogbench.nets.tree.texts import POOLINGS, QUERIES, USUAL_MERGE, Attention, Pooling, TextReader
 
@@ -92,6 +94,10 @@ def q_network(spec: Spec, s: Any, inputs: int, outputs: int) -> nn.Module:
     by_row = bool(spec.action_width) and s.actions_in == "state_space"
     if s.two_trunks and not (by_row and s.duelling):
         raise DialogbenchError("two_trunks needs task tree, with duelling on and the actions in the state space.")
+    if reads_slots(s):
+        if layers != Layers() or s.widths:
+            raise DialogbenchError("widths, activation, dropout and weight_norm belong to network mlp.")
+        return SlotValues(s.hidden, s.layers, bias=-0.5)
     if not spec.action_width and layers == Layers() and not s.widths:
         return (Duelling if s.duelling else mlp)(inputs, s.hidden, s.layers, outputs)
     shape = "two_trunk" if s.two_trunks else "duelling" if s.duelling else "vanilla"

@@ -36,7 +36,7 @@ def _check_memory(size: int) -> None:
     if hasattr(os, "sysconf") and size > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"):
         raise MemoryError(f"the replay needs {size / 2**30:.0f} GiB")
 
-
+# %% ../../nbs/algos/02_replay.ipynb #b2a9803d
 class SharedVectors:
     """Observations may end with `count` text vectors, of which few are distinct. Each is kept once, and numbered."""
 
@@ -68,7 +68,31 @@ class SharedVectors:
         self.table, keys = table, (table.view(np.uint32) @ self._salt).tolist()
         self.numbers = {key: number for number, key in enumerate(keys)}
 
+# %% ../../nbs/algos/02_replay.ipynb #f570fdb6
+class SumTree:
+    """Draws places in proportion to their weights."""
 
+    def __init__(self, weights: Array) -> None:
+        self.levels = [np.pad(weights, (0, -len(weights) % 16)).reshape(-1, 16)]
+        while len(below := self.levels[-1]) > 1:
+            self.levels.append(np.pad(below.sum(1), (0, -len(below) % 16)).reshape(-1, 16))
+
+    def put(self, places: Array, weights: Any) -> None:
+        """Change some weights."""
+        for level in self.levels:
+            level.ravel()[places] = weights
+            weights = level[places := places // 16].sum(1)
+
+    def find(self, shares: Array) -> Array:
+        """The places at which the running sum of the weights passes these shares of their total."""
+        places, left, rows = np.zeros(len(shares), int), shares * self.levels[-1].sum(), np.arange(len(shares))
+        for level in reversed(self.levels):
+            bounds = (children := level[places.clip(max=len(level) - 1)]).cumsum(1)
+            child = (bounds[:, :-1] < left[:, None]).sum(1)
+            places, left = 16 * places + child, left - bounds[rows, child] + children[rows, child]
+        return places
+
+# %% ../../nbs/algos/02_replay.ipynb #05d605b1
 class Replay:
     """Holds about `capacity` transitions. Observations that are `byte_valued` take a byte a number."""
 
@@ -78,6 +102,9 @@ class Replay:
         self.settings, self.capacity, self.byte_valued, self.shared = settings, capacity, byte_valued, shared
         self.ring: dict[str, Array] = {}
         self.written, self.top_priority = 0, 1.0
+        self.endings, self.ended, self._needed = np.zeros(0), 0, 0
+        """A ring for the last observations of episodes; how many there have been, and how many still count."""
+        self.latest, self._tree = np.zeros(0), SumTree(np.zeros(1))
 
     def __len__(self) -> int:
         return min(self.written, len(self.ring["reward"])) * self.ring["reward"].shape[1] if self.ring else 0
@@ -89,21 +116,47 @@ class Replay:
         self.ring = {name: np.zeros((depth, *array.shape[1:]), array.dtype) for name, array in fields.items()}
         kinds = {"total": np.float32, "discount": np.float32, "far": np.int64, "priority": np.float64}
         self.ring |= {name: np.zeros((depth, width), kind) for name, kind in kinds.items()}
+        self.ring["ending"], self._tree = np.full((depth, width), -1), SumTree(self.ring["priority"].ravel())
+        self.endings = np.zeros((0, *fields["obs"].shape[2:]), fields["obs"].dtype)
+
+    def _keep_endings(self, times: Array, next_obs: Array, ended: Array) -> None:
+        """`ring["ending"]` numbers them. Their ring grows if it would overwrite one that is still needed."""
+        numbers, count = self.ring["ending"], int(ended.sum())
+        self._needed += count - int((numbers[times] >= 0).sum())
+        if self._needed > len(old := self.endings):
+            kept = np.arange(self.ended - len(old), self.ended)
+            self.endings = np.zeros((2 * self._needed, *old.shape[1:]), old.dtype)
+            self.endings[kept % len(self.endings)] = old[kept % max(1, len(old))]
+        numbers[times] = np.where(ended, self.ended + ended.cumsum().reshape(ended.shape) - 1, -1)
+        self.endings[numbers[times][ended] % max(1, len(self.endings))] = next_obs[ended]
+        self.ended += count
+
+    def _next_obs(self, places: Array) -> Array:
+        (depth, width), obs = self.ring["reward"].shape, self.ring["obs"]
+        taken = obs.reshape(-1, *obs.shape[2:]).take((places + width) % (depth * width), axis=0)
+        newest, numbers = places // width == (self.written - 1) % depth, self.ring["ending"].ravel()[places]
+        taken[newest] = self.latest[places[newest] % width]
+        taken[numbers >= 0] = self.endings[numbers[numbers >= 0] % max(1, len(self.endings))]
+        return np.asarray(taken)
 
     def add(self, rollout: Rollout, **notes: Array) -> None:
         """Store a rollout that follows on from the last, with any `notes` of the same leading shape."""
         fields = rollout._asdict() | notes
-        for name in ("obs", "next_obs") if self.byte_valued else ():
+        for name in ("obs", "next_obs") if self.byte_valued and rollout.obs.dtype != np.uint8 else ():
             fields[name] = (fields[name] * 255 + 0.5).astype(np.uint8)
         if self.shared:
             fields |= {name: self.shared.pack(fields[name]) for name in ("obs", "next_obs")}
+        next_obs = fields.pop("next_obs")
         if not self.ring:
             self._allocate(fields)
         (depth, width), steps = self.ring["reward"].shape, len(rollout.reward)
         times = np.arange(max(0, self.written - self.settings.n_step + 1), self.written + steps) % depth
         for name, array in (fields | {"priority": self.top_priority}).items():
             self.ring[name][times[-steps:]] = array
-        self.written += steps
+        self._keep_endings(times[-steps:], next_obs, rollout.terminated | rollout.truncated)
+        self.written, self.latest = self.written + steps, next_obs[-1].copy()
+        if self.settings.replay != "uniform":
+            self._tree.put((times[-steps:, None] * width + np.arange(width)).ravel(), self.top_priority)
         reward, terminated, truncated = (self.ring[name][times] for name in ("reward", "terminated", "truncated"))
         total, discount, ahead = n_step(
             reward, terminated, terminated | truncated, self.settings.gamma, self.settings.n_step
@@ -116,9 +169,7 @@ class Replay:
         weights = np.ones(count, np.float32)
         if self.settings.replay == "uniform":
             return rng.integers(len(self), size=count), weights
-        priorities = self.ring["priority"].ravel()[: len(self)]
-        bounds = priorities.cumsum()
-        places = bounds.searchsorted(rng.random(count) * bounds[-1]).clip(max=len(self) - 1)
+        priorities, places = self.ring["priority"].ravel(), self._tree.find(rng.random(count)).clip(max=len(self) - 1)
         if self.settings.replay == "prioritised":
             weights[:] = (priorities[places].min() / priorities[places]) ** self.beta(progress)
         return places, weights
@@ -129,8 +180,10 @@ class Replay:
 
     def take(self, name: str, places: Array) -> Array:
         """One field of the transitions at `places`."""
-        array = self.ring[name]
-        taken = np.asarray(array.reshape(-1, *array.shape[2:]).take(places, axis=0))
+        if name == "next_obs":
+            taken = self._next_obs(places)
+        else:
+            taken = self.ring[name].reshape(-1, *self.ring[name].shape[2:]).take(places, axis=0)
         return self.shared.unpack(taken) if self.shared and name.endswith("obs") else taken
 
     def reprioritise(self, places: Array, errors: Array) -> None:
@@ -140,11 +193,13 @@ class Replay:
             np.maximum(errors, self.settings.lap_threshold) if lap else errors + 1e-3
         ) ** self.settings.priority_alpha
         self.ring["priority"].ravel()[places] = priorities
+        self._tree.put(places, self.ring["priority"].ravel()[places])
         self.top_priority = max(self.top_priority, float(priorities.max(initial=0)))
 
     def state_dict(self) -> dict[str, Any]:
         """The ring and its counters."""
         state = {"ring": self.ring, "written": self.written, "top_priority": self.top_priority}
+        state |= {"endings": self.endings, "ended": self.ended, "latest": self.latest}
         return state | ({"vectors": self.shared.table} if self.shared else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -152,3 +207,18 @@ class Replay:
         self.ring, self.written, self.top_priority = dict(state["ring"]), state["written"], state["top_priority"]
         if self.shared:
             self.shared.restore(state["vectors"])
+        if not self.ring:
+            return
+        self._tree = SumTree(self.ring["priority"].ravel())
+        if "next_obs" not in self.ring:
+            self.endings, self.ended, self.latest = state["endings"], state["ended"], state["latest"]
+            self._needed = int((self.ring["ending"] >= 0).sum())
+            return
+        next_obs, ended = (
+            self.ring.pop("next_obs"),
+            self.ring["terminated"] | self.ring["truncated"],
+        )  # as 0.1.0 saved it
+        times = np.arange(self.written, self.written + len(ended)) % len(ended)
+        self.ring["ending"], self.endings, self.ended, self._needed = np.full(ended.shape, -1), next_obs[0, :0], 0, 0
+        self._keep_endings(times, next_obs[times], ended[times])
+        self.latest = next_obs[times[-1]].copy()

@@ -15,6 +15,8 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
+from dialogbench.core.layout import DomainLayout
+
 Array = NDArray[Any]
 
 # %% ../../nbs/core/04_interfaces.ipynb #ec63794f
@@ -43,6 +45,8 @@ class Spec:
     """For a team: the name and shape of each part of an agent's observation. The agents follow each other."""
     any_size: bool = False
     """Whether a policy may move to a team of another size."""
+    layout: tuple[DomainLayout, ...] = field(default=(), repr=False, compare=False)
+    """For dialogue acts: each domain and slot, with its places in an observation and in an action."""
 
     @property
     def observations(self) -> int:
@@ -125,6 +129,17 @@ class Remembers(Protocol):
 
     def reset(self) -> None:
         """Forget the current episodes."""
+
+
+@runtime_checkable
+class ReadsCompact(Protocol):
+    """A policy that may take compact observations and masks too, and then gives compact actions."""
+
+    reads_compact: bool
+    remembers: bool
+
+    def __call__(self, obs: Array, mask: Array) -> Array:
+        """Actions."""
 
 
 def begin_episodes(policy: object) -> None:

@@ -18,15 +18,16 @@ from dialogbench.core.errors import DialogbenchError
 from dialogbench.runs.pair_source import PairCollector
 from dialogbench.runs.plan import Plan
 from dialogbench.runs.run import Run
-from dialogbench.runs.sources import Collector, demonstrate, means_corpus
-from dialogbench.runs.task import HasSource, Source, env_of, has_corpus, user_side
+from dialogbench.runs.sources import collector_for, demonstrate, means_corpus
+from dialogbench.runs.stopwatch import Stopwatch
+from dialogbench.runs.task import HasSource, Source, has_corpus, user_side
 
 # %% ../../nbs/runs/12_batches.ipynb #f02aff27
 class Rollouts:
     """Fresh transitions, played by the learner as it explores."""
 
-    def __init__(self, plan: Plan, learner: Learner) -> None:
-        size, seed, self.learner = plan.learning.num_envs, plan.run.seed, learner
+    def __init__(self, plan: Plan, learner: Learner, watch: Stopwatch) -> None:
+        size, seed, self.learner, self.watch = plan.learning.num_envs, plan.run.seed, learner, watch
         self.sides = ["system", "user"] if learner.two_sided else ["system"]
         players = list({id(side): side for side in map(learner.side, self.sides)}.values())
         self.collector: Any
@@ -34,13 +35,14 @@ class Rollouts:
             scripted = getattr(plan.learning, "scripted_share", 0.0)
             self.collector = PairCollector(user_side(plan.task).pair_env(size, seed, scripted), players)
         else:
-            self.collector = Collector(env_of(plan.task, size, seed), plan.reward, players)
+            self.collector = collector_for(plan.task, learner, size, seed, plan.reward, players)
 
     def batch(self, phase: Phase, progress: float) -> tuple[Any, int]:
         if lesson := self.learner.lesson(progress):
             self.collector.env.follow(**lesson)
         policies = [partial(self.learner.side(side).explore, progress=progress) for side in self.sides]
-        return self.collector.collect(*policies, phase.size), phase.size * self.collector.env.num_envs
+        timed = [self.watch.timed("acting", policy) for policy in policies]
+        return self.collector.collect(*timed, phase.size), phase.size * self.collector.env.num_envs
 
     def report(self) -> dict[str, float]:
         return dict(self.collector.report())
@@ -94,14 +96,16 @@ class Batches:
 
     def __init__(self, plan: Plan, learner: Learner, rng: np.random.Generator) -> None:
         """A task's own source is built at once, since it may complete the learner, or refuse it."""
-        self.plan, self.learner, self.rng = plan, learner, rng
+        self.plan, self.learner, self.rng, self.watch = plan, learner, rng, Stopwatch()
         self.own = plan.task.source(learner, plan.run.seed) if isinstance(plan.task, HasSource) else None
         self.wanted = learner.wanted_demonstrations()
 
     def prepare(self) -> None:
         """Build the other sources, which a finished run does not need, and hand the learner its demonstrations."""
         plan, examples = self.plan, None
-        self.main: Source = self.own or Rollouts(plan, self.learner)
+        self.main: Source = self.own or (
+            Rollouts(plan, self.learner, self.watch) if plan.learning.steps else NoBatches()
+        )
         if self.wanted:
             shown = demonstrate(plan.task, self.learner, *self.wanted, plan.run.seed, plan.reward)
             self.learner.teach(shown)
@@ -113,7 +117,11 @@ class Batches:
         """Whether the corpus gives this run its batches, demonstrations or composite acts, or shaped its teachers."""
         plan = self.plan
         teachers = [plan.run.init, plan.run.user_init, getattr(plan.learning, "demonstrations", None)]
-        runs = [Run(path, "cpu") for path in map(Path, filter(None, teachers)) if path.is_absolute() and path.is_dir()]
+        runs = [
+            Run(path, "cpu")
+            for path in map(Path, filter(None, teachers))
+            if path.is_absolute() and (path / "config.json").is_file()
+        ]
         return bool(
             self.own
             or (self.wanted and means_corpus(plan.task, self.wanted[0]))

@@ -55,7 +55,8 @@ def folder_for(plan: Plan) -> Path:
     if plan.run.run_dir:
         return Path(plan.run.run_dir).expanduser().resolve()
     algo = re.sub(r"\W", "", plan.run.algo.rsplit(":", 1)[-1]).lower()
-    name = f"{plan.run.task}-{algo}-seed{plan.run.seed}-{digest([_identity(_config(plan)), package_hash()])[:8]}"
+    identity = [_identity(_config(plan)), package_hash(), plan.learning.steps == 0]
+    name = f"{plan.run.task}-{algo}-seed{plan.run.seed}-{digest(identity)[:8]}"
     folder = runs_folder() / name
     longer = (folder / "config.json").exists() and Run(folder, "cpu").settings["steps"] > plan.learning.steps
     return folder.with_name(f"{name}-{plan.learning.steps}steps") if longer else folder
@@ -70,6 +71,8 @@ def _check_same(folder: Path, config: Mapping[str, Any]) -> dict[str, Any]:
     if changed:
         told = "; ".join(f"{name} was {before.get(name)!r} and is now {now.get(name)!r}" for name in changed[:5])
         raise DialogbenchError(f"{folder} holds a run with different settings: {told}. Choose another run_dir.")
+    if old["settings"]["steps"] == 0 < config["settings"]["steps"]:
+        raise DialogbenchError(f"{folder} holds a run that played no steps. Give it as `init`, with another run_dir.")
     if config["settings"]["steps"] < old["settings"]["steps"]:
         told = f"steps was {old['settings']['steps']}, and can only rise"
         raise DialogbenchError(f"{folder} holds a run with different settings: {told}. Choose another run_dir.")

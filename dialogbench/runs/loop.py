@@ -45,6 +45,8 @@ class Position:
     """The best checkpoints so far, best first: the figures that rank them, then the step."""
     periodic: list[int] = field(default_factory=list)
     log_sizes: dict[str, int] = field(default_factory=dict)
+    spent: dict[str, float] = field(default_factory=dict)
+    """Seconds by activity."""
 
 
 def _crossed(before: int, after: int, every: int | None) -> bool:
@@ -68,7 +70,7 @@ class Trainer:
         plan.task.saw_corpus = self.source.uses_corpus()
         self.phases, self.position = [phase for phase in self.learner.phases() if phase.steps], Position()
         self.pending: dict[str, list[Any]] = defaultdict(list)
-        self.clock = 0.0
+        self.clock, self.watch = 0.0, self.source.watch
 
     def _resume(self) -> None:
         """Go back to the last checkpoint, and forget what was logged after it."""
@@ -76,6 +78,7 @@ class Trainer:
         if last.exists() or (self.folder / "result.json").exists() or any(Run(self.folder, "cpu").checkpoints):
             state = load_checkpoint(last, self.world)
             self.position = Position(**state["position"])
+            self.watch.spent |= self.position.spent
             self.learner.load_state_dict(state["learner"] | state["weights"])
             self.source.load_state_dict(state)
             torch.set_rng_state(state["torch_rng"])
@@ -95,6 +98,7 @@ class Trainer:
         """Older weights go only once the checkpoint that no longer lists them is safe."""
         weights, device = self._healthy_weights(), self.plan.device
         self._tick()
+        self.position.spent = dict(self.watch.spent)
         self.position.log_sizes = {name: (self.folder / name).stat().st_size for name in LOGS}
         state = {
             "weights": weights,
@@ -136,8 +140,11 @@ class Trainer:
             "phase_step": self.position.done[phase.name],
         }
         row |= {"seconds": self._tick(), **{name: value for name, value in figures.items() if name not in row}}
+        self.watch.timed("logging", self._publish)(row | self.watch.report())
+
+    def _publish(self, row: dict[str, Any]) -> None:
         self._append(LOGS[0], [row])
-        networks = self.learner.weights() if kind == "dev" and self.plan.run.histograms else {}
+        networks = self.learner.weights() if row["kind"] == "dev" and self.plan.run.histograms else {}
         self.trackers.log(row, {name: tensor.cpu().numpy() for name, tensor in tensors_in(networks)})
         for callback in self.plan.callbacks:
             callback(row, self.learner)
@@ -155,21 +162,23 @@ class Trainer:
     def _evaluate(self, phase: Phase) -> float:
         run, position = self.plan.run, self.position
         self._healthy_weights()
-        check = self.plan.task.check(agent_apart(self.learner), run.eval_dialogues, run.eval_transcripts)
+        check = self.watch.timed("evaluating", self.plan.task.check)(
+            agent_apart(self.learner), run.eval_dialogues, run.eval_transcripts
+        )
         entry = [*(check.summary[name] if phase.ranked else 0 for name in self.plan.task.ranking), position.step]
         position.best = sorted([entry, *(old for old in position.best if old[-1] != position.step)], reverse=True)[
             : run.keep_best
         ]
         if entry in position.best:
-            self._save_weights()
+            self.watch.timed("saving", self._save_weights)()
         self._append(LOGS[1], [{"step": position.step} | dialogue for dialogue in check.dialogues])
         self._log("dev", phase, check.summary)
         return float(check.summary[self.plan.task.ranking[0]])
 
     def _update(self, phase: Phase, progress: float) -> int:
         """One batch; returns its size in steps."""
-        batch, steps = self.source.batch(phase, progress)
-        metrics: Metrics = phase.update(batch, progress) or {}
+        batch, steps = self.watch.timed("simulating", self.source.batch)(phase, progress)
+        metrics: Metrics = self.watch.timed("learning", phase.update)(batch, progress) or {}
         for name, value in metrics.items():
             if (
                 value.numel() != 1
@@ -198,11 +207,11 @@ class Trainer:
                 self._log_training(phase, done - logged, time.perf_counter() - since)
                 if periodic:
                     position.periodic.append(done)
-                    self._save_weights()
+                    self.watch.timed("saving", self._save_weights)()
                 if due:
                     bar.set_postfix_str(f"dev {self.plan.task.ranking[0]} {self._evaluate(phase):.3f}")
                 if due or periodic or stop or ended:
-                    self._save_last()
+                    self.watch.timed("saving", self._save_last)()
                 logged, since = done, time.perf_counter()
             if stop:
                 raise KeyboardInterrupt(f"Saved in {self.folder}. Repeat the command to go on.")
@@ -220,7 +229,7 @@ class Trainer:
                     if self.plan.start and len(self.phases) == 1:  # the start competes with what is made of it
                         self.position.done[self.phases[0].name] = 0
                         self._evaluate(self.phases[0])
-                    self._save_last()
+                    self.watch.timed("saving", self._save_last)()
                 for phase in self.phases:
                     start = min(phase.steps, self.position.done.get(phase.name, 0))
                     hidden = not self.plan.run.progress or start == phase.steps

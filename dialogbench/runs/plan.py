@@ -15,18 +15,19 @@ from typing import Any
 import torch
 
 from dialogbench.algos.learner import Learner, LearnerSettings
-from dialogbench.algos.q_shapes import QShapeSettings
+from dialogbench.algos.networks import NetworkSettings, reads_slots
 from dialogbench.core.errors import DialogbenchError, choose, located, unknown
-from dialogbench.core.files import digest
+from dialogbench.core.files import digest, digest_of_lines, read_bytes
 from dialogbench.core.interfaces import Spec
 from dialogbench.core.registry import ALGORITHMS, TASKS
 from dialogbench.core.settings import Settings, as_typed, given_values, setting
 from dialogbench.nets.encoders import encoding_on
-from dialogbench.nets.teams.network import TeamShape
 from dialogbench.runs.agent import find_device
 from dialogbench.runs.checkpoint import state_hash
-from dialogbench.runs.run import OWN_LEARNERS, Run, check_user, weights_of
-from dialogbench.runs.task import HasLogs, ReadsWeights, Task, has_corpus, user_side
+from dialogbench.runs.run import OWN_LEARNERS, Run, check_user, differences, plays, weights_of
+from dialogbench.runs.sources import log_file
+from dialogbench.runs.starts import Start, instead_of_weights, settled_network, starting_point
+from dialogbench.runs.task import HasCompactForm, HasLogs, ReadsLogs, Task, has_corpus, user_side
 from dialogbench.runs.trackers import chosen_trackers
 from dialogbench.runs.user_code import (
     check_call,
@@ -51,7 +52,7 @@ class RunSettings(Settings):
         1, "Threads for torch. With one, results do not depend on the number of cores.", gt=0, le=1024
     )
     run_dir: str | None = setting(None, "The run folder. By default, one in `runs/` named after settings and code.")
-    init: str | None = setting(None, "A run folder or a ConvLab-2 checkpoint whose weights to start from.")
+    init: str | None = setting(None, "The weights to start from: a run folder, `pretrained` or a ConvLab-2 checkpoint.")
     user_init: str | None = setting(None, "For a two-sided learner: a run whose user to start from, if not `init`'s.")
     preset: str | None = setting(None, "A named group of settings. `smoke` makes any run tiny.")
     eval_every: int | None = setting(None, "Steps between dev evaluations. By default, a tenth of the budget.", gt=0)
@@ -82,8 +83,6 @@ FREE = (
 """Settings that may differ when a run is resumed. Data and `init` are compared by their hashes instead."""
 SMOKE = {"steps": 4000, "eval_every": 2000, "eval_dialogues": 50, "test_dialogues": 50}
 SMOKE |= {"clone_steps": 2000, "pretrain_steps": 2000, "demonstration_steps": 2000}
-_SHAPE = ("hidden", "layers", "critic_hidden", "estimator_hidden", "duelling", "actions", *QShapeSettings.model_fields)
-_SHAPE += ("layout", "context", *TeamShape.model_fields)
 
 
 @dataclass(frozen=True)
@@ -129,16 +128,6 @@ def _learner_class(algo: Any, task: str) -> tuple[str, type[Learner], dict[str, 
         return kind.__name__, kind, hashes
     path, name = split_reference(algo)
     return f"{path}:{name}", kind, hashes | {"algo_file": sources_hash(path)}
-
-
-def _starting_point(init: Path, kind: type[Task]) -> tuple[dict[str, Any], dict[str, Any], Spec | None]:
-    """The weights, the settings that go with them, and their spec if they come from a run."""
-    if not init.is_dir():
-        if not issubclass(kind, ReadsWeights):
-            raise DialogbenchError(f"{init} is not a run folder.")
-        return *kind.read_weights(init), None
-    run = Run(init, "cpu")
-    return weights_of(run)[1], {name: run.settings[name] for name in _SHAPE if name in run.settings}, run.spec
 
 
 def _user_side(task: Task, algo: str, other_reward: bool) -> Spec:
@@ -197,12 +186,26 @@ def _composites(task: Task) -> tuple[tuple[int, ...], ...]:
     return task.composites()
 
 
+def _foreign(what: str, trained: Spec, spec: Spec) -> DialogbenchError:
+    return DialogbenchError(f"{what} belongs to another world or protocol than this run's.{differences(trained, spec)}")
+
+
+def _mixture_hashes(task: Task, learning: LearnerSettings) -> dict[str, str]:
+    others = task.other_worlds() if isinstance(task, HasCompactForm) else []
+    if others and not reads_slots(learning):
+        raise DialogbenchError("A flat network belongs to one world. For `train_worlds`, use network slots.")
+    return {"train_worlds": digest(others)} if others else {}
+
+
 def _expert_hashes(learning: LearnerSettings, task: Task) -> dict[str, str]:
     source = getattr(learning, "demonstrations", "auto")
+    if Path(source).is_absolute() and not Path(source, "config.json").exists() and isinstance(task, ReadsLogs):
+        with located("demonstrations"):
+            return {"demonstrations": digest_of_lines(read_bytes(log_file(source)))}
     if Path(source).is_absolute():
         expert = Run(source, "cpu")
-        if not expert.spec.fits(task.spec):
-            raise DialogbenchError(f"demonstrations: {source} belongs to another world or protocol than this run's.")
+        if not plays(expert, task.spec):
+            raise _foreign(f"demonstrations: {source}", expert.spec, task.spec)
         return {"demonstrations": state_hash(weights_of(expert)[1])}
     if choose("demonstrations", source, ["auto", "corpus", *task.scripted]) == "corpus" and not has_corpus(task):
         raise DialogbenchError(
@@ -211,45 +214,71 @@ def _expert_hashes(learning: LearnerSettings, task: Task) -> dict[str, str]:
     return {}
 
 
+def _stored(*folders: str | None) -> dict[str, Any]:
+    """The settings of the first of these that holds a run."""
+    paths = [Path(folder).expanduser() for folder in folders if folder]
+    return next((Run(path, "cpu").settings for path in paths if (path / "config.json").is_file()), {})
+
+
 def _stored_protocol(run: RunSettings, kind: type[Task]) -> dict[str, Any]:
     """A run that is resumed keeps its protocol, whatever the default has become. A new one takes that of its `init`."""
-    folders = [Path(folder).expanduser() for folder in (run.run_dir, run.init) if folder]
-    stored = next((Run(folder, "cpu").settings for folder in folders if (folder / "config.json").is_file()), {})
+    stored = _stored(run.run_dir, run.init)
     same_family = "protocol" in stored and stored["task"] in TASKS and TASKS[stored["task"]] is kind
     return {"protocol": stored["protocol"]} if same_family else {}
+
+
+def _with_full_paths(given: dict[str, Any], kind: type[Task]) -> dict[str, Any]:
+    """`init` and `demonstrations` may be names instead, unless a run of that name is at hand."""
+    paths = [name for name in given if name in ("data", "init", "user_init")]
+    full = {name: _path_text(as_typed(name, given[name])) for name in paths}
+    init, expert = given.get("init"), given.get("demonstrations")
+    if isinstance(init, str) and init.lower() in kind._shipped and not Path(init, "config.json").exists():
+        full["init"] = init.lower()
+    if isinstance(expert, str | os.PathLike):
+        is_name = isinstance(expert, str) and expert.isalpha() and not Path(expert, "config.json").exists()
+        is_name &= str(expert).lower() in ("auto", "corpus", *kind.scripted) or not Path(expert).exists()
+        full["demonstrations"] = str(expert).lower() if is_name or expert in kind.scripted else _path_text(expert)
+    return given | full
+
+
+def _resolved(
+    run: RunSettings, kind: type[Task], learner: type[Learner], given: dict[str, Any]
+) -> tuple[dict[str, Any], Start]:
+    """Every value that is not a settings class's own default, and what the run starts from."""
+    with located("init"):
+        start = starting_point(run.init, kind)
+    given, resumed = _stored_protocol(run, kind) | given, _stored(run.run_dir)
+    network = settled_network(learner, given, resumed, start)
+    if run.init and start.network == "slots" and network != "slots":
+        given, start = instead_of_weights(run.init, learner, given) | given, Start(None, {})
+    elif start.weights and start.network != "slots" and network == "slots":
+        raise DialogbenchError(
+            f"init: {run.init} is a flat network. Leave `network` out, or learn from its `demonstrations`."
+        )
+    family = next((algo for parent in learner.__mro__ for algo, known in ALGORITHMS.items() if parent is known), "")
+    settled = {"network": network} if network and issubclass(learner.Settings, NetworkSettings) else {}
+    advice = kind.learner_defaults(run.task, family, given | ({"network": network} if network else {}))
+    own = kind._learner_presets(family, network or advice.get("network", "mlp"))
+    presets = {"smoke": SMOKE, **learner.presets, **own, **kind.presets}
+    preset = presets[choose("preset", run.preset, presets)] if run.preset else {}
+    if start.weights and not learner.two_sided:  # which clones whichever side is not given
+        preset = {**preset, "clone_steps": 0, "pretrain_steps": 0}
+    return {**advice, **start.shape, **preset, **given, **settled}, start
 
 
 def make_plan(settings: Mapping[str, Any]) -> Plan:
     """Resolve and check flat settings. None stands for the default, unless the setting can be `none`."""
     given = {name: value for name, value in settings.items() if value is not None}
-    given |= {name: _path_text(as_typed(name, given[name])) for name in ("data", "init", "user_init") if name in given}
-    expert = given.get("demonstrations")
-    if isinstance(expert, os.PathLike) or (isinstance(expert, str) and Path(expert, "config.json").exists()):
-        given["demonstrations"] = _path_text(expert)
-    elif isinstance(expert, str) and not Path(expert).is_absolute():
-        given["demonstrations"] = expert.lower()
     reward, callbacks, code = _own_hooks(given)
     name = given["task"] = choose("task", given.get("task", RunSettings().task), TASKS)
     given["algo"], learner, hashes = _learner_class(given.get("algo", RunSettings().algo), name)
     kind = TASKS[name]
+    given = _with_full_paths(given, kind)
     given |= given_values({key: None for key in settings if settings[key] is None}, [kind.Settings, learner.Settings])
     code |= {"task": code_hash(kind)} if is_own(kind) else {}
     _checked_names(given, [RunSettings, kind.Settings, learner.Settings], given["algo"])
-    run, inherited = RunSettings.among(given), dict[str, Any]()
-    given = _stored_protocol(run, kind) | given
-    presets = {"smoke": SMOKE, **learner.presets, **kind.presets}
-    preset = presets[choose("preset", run.preset, presets)] if run.preset else {}
-    start, start_spec = None, None
-    if run.init:
-        with located("init"):
-            start, inherited, start_spec = _starting_point(Path(run.init), kind)
-        hashes["init"] = state_hash(start)
-        if not learner.two_sided:  # which clones whichever side is not given
-            preset = {**preset, "clone_steps": 0, "pretrain_steps": 0}
-    family = next(
-        (algo for parent in learner.__mro__ for algo, built_in in ALGORITHMS.items() if parent is built_in), ""
-    )
-    values = {**kind.learner_defaults(name, family, given), **inherited, **preset, **given}
+    values, (start, _, start_spec) = _resolved(RunSettings.among(given), kind, learner, given)
+    hashes |= {"init": state_hash(start)} if start else {}
     run, learning, task_settings = (
         RunSettings.among(values),
         learner.Settings.among(values),
@@ -260,10 +289,10 @@ def make_plan(settings: Mapping[str, Any]) -> Plan:
     with encoding_on(device):
         task = kind(name, task_settings)
     spec = replace(task.spec, composites=_composites(task)) if learner.uses_composites(learning) else task.spec
-    if run.init and start_spec is None:
+    if run.init and start and start_spec is None:
         task.check_weights(Path(run.init))
-    elif start_spec and not start_spec.fits(spec):
-        raise DialogbenchError(f"init: {run.init} belongs to another world or protocol than this run's.")
+    elif start_spec and not start_spec.fits(spec) and not reads_slots(learning):
+        raise _foreign(f"init: {run.init}", start_spec, spec)
     elif start_spec and start_spec.composites and spec.composites:
         spec = start_spec
     if learner.two_sided:
@@ -279,7 +308,7 @@ def make_plan(settings: Mapping[str, Any]) -> Plan:
         learning,
         spec,
         device,
-        code | hashes | dict(task.partners) | _expert_hashes(learning, task),
+        code | hashes | dict(task.partners) | _expert_hashes(learning, task) | _mixture_hashes(task, learning),
         start,
         reward,
         callbacks,

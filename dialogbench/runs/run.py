@@ -15,6 +15,7 @@ from dialogbench.algos.learner import Learner
 from dialogbench.core.errors import DialogbenchError, abridged, choose
 from dialogbench.core.files import PathLike, digest, read_bytes, read_json
 from dialogbench.core.interfaces import Spec
+from dialogbench.core.layout import read_layout
 from dialogbench.core.registry import ALGORITHMS, OWN, TASKS
 from dialogbench.data.records import read_records
 from dialogbench.nets.encoders import encoding_on
@@ -44,7 +45,8 @@ def _frozen(value: Any) -> Any:
 
 
 def _spec(fields: dict[str, Any]) -> Spec:
-    return Spec(**{name: _frozen(part) for name, part in fields.items()})
+    read = {name: _frozen(part) for name, part in fields.items() if name != "layout"}
+    return Spec(**read, layout=read_layout(fields.get("layout", ())))
 
 
 def runs_folder(place: PathLike = "runs") -> Path:
@@ -105,7 +107,7 @@ class Run:
     def result(self) -> dict[str, Any] | None:
         """The test figures of the chosen checkpoint; None until the run has used up its budget."""
         result = latest_result(self)
-        return result if result["steps"] >= self.settings["steps"] else None
+        return result if result["steps"] >= max(1, self.settings["steps"]) else None
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
@@ -194,11 +196,31 @@ def weights_of(run: Run, checkpoint: str | int = "best") -> tuple[int, dict[str,
     return step, load_checkpoint(checkpoint_path(run.path, step), world, "weights")
 
 
-def _differences(trained: Spec, given: Spec) -> str:
-    """Names some of the observations and actions that only one of two worlds has."""
-    before, now = (dict.fromkeys([*spec.action_names, *spec.observation_names]) for spec in (trained, given))
-    only = {"the run": [name for name in before if name not in now], "this world": [n for n in now if n not in before]}
-    return "".join(f" Only {side} has {abridged(names, 4)}." for side, names in only.items() if names)
+def differences(trained: Spec, given: Spec) -> str:
+    """Names some of the slots that only one of two worlds has or, if they have the same, some of the acts."""
+
+    def slots(spec: Spec) -> list[str]:
+        if spec.layout:
+            return [
+                f"{d.name}.{slot.name}"
+                for d in spec.layout
+                for slot in d.slots
+                if {"search", "request", "book"} & {*slot.roles}
+            ]
+        shown = [name.partition(":") for name in spec.observation_names]  # a run of 0.1.0 has no layout
+        return [slot for kind, _, slot in shown if kind in ("filled", "requested")]
+
+    for named, what in ((slots, "the slots "), (lambda spec: [*spec.action_names, *spec.observation_names], "")):
+        before, now = dict.fromkeys(named(trained)), dict.fromkeys(named(given))
+        only = {"the run": [n for n in before if n not in now], "this world": [n for n in now if n not in before]}
+        if told := "".join(f" Only {side} has {what}{abridged(names, 6)}." for side, names in only.items() if names):
+            return told + " A run with network slots plays any world." * bool(given.layout)
+    return ""
+
+
+def plays(run: Run, spec: Spec) -> bool:
+    """Whether the run's policy can play a task of this spec."""
+    return run.spec.fits(spec) or (run.settings.get("network") == "slots" and bool(run.spec.layout and spec.layout))
 
 
 def _is_familiar(run: Run, reference: str) -> bool:
@@ -223,11 +245,11 @@ def trained_task(run: Run, **changes: Any) -> Task:
     own = {key: _vetted(run, key) for key in run.settings.keys() & kept}
     with encoding_on(run._device):
         task: Task = kind(name, kind.Settings.parse(own | changes))
-    if not run.spec.fits(task.spec):
+    if not plays(run, task.spec):
         raise DialogbenchError(
             f"{run.path} belongs to another world or protocol: it was trained on "
             f"{world_id(run.settings['task'], run.spec)}, not {world_id(name, task.spec)}."
-            + _differences(run.spec, task.spec)
+            + differences(run.spec, task.spec)
         )
     return task
 

@@ -68,6 +68,8 @@ class Task(ABC):
     """The settings that say which world is meant. A run does not take them along to another task."""
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     """Named groups of settings, beside the learner's."""
+    _shipped: ClassVar[Sequence[str]] = ()
+    """The names of weights that come with the package, for `init`."""
     spec: Spec
     hashes: Mapping[str, str] = {}
     """A hash of each data file."""
@@ -82,6 +84,11 @@ class Task(ABC):
     @classmethod
     def learner_defaults(cls, task: str, algo: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
         """Settings in which a built-in learner should differ from its own defaults here."""
+        return {}
+
+    @classmethod
+    def _learner_presets(cls, algo: str, network: str) -> Mapping[str, Mapping[str, Any]]:
+        """Presets that take the place of a built-in learner's own, with this network."""
         return {}
 
     @abstractmethod
@@ -162,6 +169,25 @@ class HasLogs(Protocol):
 
     def composites(self) -> tuple[tuple[int, ...], ...]:
         """Their common sets of actions."""
+
+
+@runtime_checkable
+class ReadsLogs(Protocol):
+    """A task that can learn from any file of its transcripts."""
+
+    def logged(self, path: Path | None, compact: bool) -> tuple[Transitions, Array | None]:
+        """The system's transitions in a file, or with None in the corpus, and their rewards if they were recorded."""
+
+
+@runtime_checkable
+class HasCompactForm(Protocol):
+    """A task that a slot network can learn, and so in several worlds at once."""
+
+    def compact_env(self, num_envs: int, seed: int, reward: Callable[..., Array] | None = None) -> Env:
+        """A batch of training episodes in the compact form. A user's own `reward` is given the flat arrays."""
+
+    def other_worlds(self) -> list[str]:
+        """A hash of each world that is trained in beside its own."""
 
 
 @runtime_checkable

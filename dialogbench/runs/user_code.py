@@ -16,11 +16,11 @@ import sysconfig
 import types
 from collections.abc import Iterator
 from importlib.resources import files
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from dialogbench.core.errors import DialogbenchError, unknown
 from dialogbench.core.files import digest, read_bytes
@@ -125,6 +125,11 @@ def _code_parts(code: types.CodeType, namespace: dict[str, Any]) -> Iterator[Any
         yield from _code_parts(constant, namespace) if isinstance(constant, types.CodeType) else [constant]
 
 
+def _is_torch(thing: Any, kind: str) -> bool:
+    """Nothing can be of one of torch's classes before torch is imported."""
+    return "torch" in sys.modules and isinstance(thing, attrgetter(kind)(sys.modules["torch"]))
+
+
 def _parts(thing: Any) -> Iterator[Any]:
     """What the behaviour of `thing` depends on."""
     if isinstance(thing, list | tuple | dict):
@@ -138,7 +143,7 @@ def _parts(thing: Any) -> Iterator[Any]:
         yield read_bytes(Path(thing.__file__)) if is_own(thing) and thing.__file__ else thing.__name__
     elif not isinstance(thing, type | types.FunctionType):
         yield type(thing)
-        if is_own(type(thing)) or isinstance(thing, torch.nn.Module):
+        if is_own(type(thing)) or _is_torch(thing, "nn.Module"):
             yield getattr(thing, "__dict__", None)
     elif not is_own(thing):
         yield thing.__qualname__
@@ -167,9 +172,10 @@ def code_hash(code: Any, with_data: bool = True) -> str:
     def describe(thing: Any) -> Any:
         if thing is None or isinstance(thing, str | bytes | int | float | complex | np.number | Path):
             return repr(thing)
-        if not with_data and isinstance(thing, list | dict | set | np.ndarray | torch.Tensor):
+        array = isinstance(thing, np.ndarray) or _is_torch(thing, "Tensor")
+        if not with_data and (array or isinstance(thing, list | dict | set)):
             return "data"
-        if isinstance(thing, np.ndarray | torch.Tensor):
+        if array:
             return digest(repr(thing.tolist()).encode())
         if isinstance(thing, set | frozenset):
             return sorted(map(repr, thing))

@@ -8,7 +8,7 @@ __all__ = ['evaluate', 'responder', 'score', 'make']
 # %% ../../nbs/tasks/02_evaluate.ipynb #06baf174
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from dialogbench.envs.acts.participants.relay import Relay
 from dialogbench.envs.acts.participants.seats import ParticipantError
 from dialogbench.envs.acts.participants.tools import Tools, dialogues_behind
 from dialogbench.nets.encoders import encoding_on
-from dialogbench.runs.agent import find_device
+from dialogbench.runs.agent import Agent, find_device
 from dialogbench.runs.run import Run, on_device, runs_folder, trained_task
 from dialogbench.runs.task import Evaluation, ReadsModels, Scores, Task, env_of, responder_of
 from dialogbench.runs.user_code import check_call, instance, is_reference, load_reference
@@ -70,6 +70,8 @@ class _OwnPolicy:
     def __init__(self, built: Any) -> None:
         self._built, self._act = built, getattr(built, "act", built)
         check_call(self._act, ("obs", "mask"))
+        self.reads_compact = isinstance(built, Agent) and built.reads_compact
+        self.remembers = self.reads_compact and built.remembers
 
     def __call__(self, obs: Array, mask: Array) -> Any:
         return self._act(obs, mask)
@@ -109,13 +111,14 @@ def entered(
     agent: Any, task: str | None, checkpoint: str | int, device: str, settings: Mapping[str, Any]
 ) -> tuple[Task, Any]:
     """The task to play, and either a run or an agent in a form that the task takes."""
-    name, chosen_device = choose("task", task or "town", TASKS), find_device(device)
+    name = choose("task", task or "town", TASKS)
     kind, is_path = TASKS[name], isinstance(agent, str | os.PathLike) and not is_reference(agent)
     if checkpoint != "best" and not (is_path and Path(agent).expanduser().is_dir()):
         raise DialogbenchError("Only a run has checkpoints. Leave `checkpoint` out.")
 
     def built(**defaults: Any) -> Task:
-        with encoding_on(chosen_device):
+        needless = issubclass(kind, ActTask) and device in ("auto", "cpu")  # and looking for one would import torch
+        with nullcontext() if needless else encoding_on(find_device(device)):
             return build_task(name, {**defaults, **settings})
 
     if isinstance(agent, str) and agent.lower() in kind.scripted:
@@ -127,7 +130,7 @@ def entered(
         return built(), path
     if not path.is_dir():
         chosen = built(mask=False)
-        return chosen, convlab2_agent(path, chosen.spec, chosen_device)
+        return chosen, convlab2_agent(path, chosen.spec, find_device(device))
     run = Run(path, device) if not isinstance(agent, Run) else agent if device == "auto" else on_device(agent, device)
     return trained_task(run, task=task, **settings), run
 

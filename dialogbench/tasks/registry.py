@@ -30,7 +30,7 @@ _ALGORITHMS = {
     "text_rl": "text_rl:TextRL",
     "tom2c": "tom2c:ToM2C",
 }
-_TASKS = dict.fromkeys(("town", "multiwoz", "sgd", "custom"), "acts.task:ActTask") | {
+_TASKS = dict.fromkeys(("town", "multiwoz", "sgd", "custom", "generated"), "acts.task:ActTask") | {
     "tree": "tree.task:TreeTask",
     "text": "text.task:TextTask",
     "msmtc": "teams.task:CoverageTask",

@@ -11,6 +11,7 @@ from typing import Any
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.files import PathLike
 from dialogbench.runs.run import Run, trained_task
+from dialogbench.runs.stopwatch import time_spent
 from dialogbench.runs.task import Evaluation
 from dialogbench.views.families import view_of
 from dialogbench.views.style import note, page, section, table
@@ -65,6 +66,15 @@ def summary_html(summary: dict[str, Any]) -> str:
     )
 
 
+def _time_html(spent: dict[str, float]) -> str:
+    total = sum(spent.values())
+    rows = [
+        [f"{seconds:.1f} s" for seconds in spent.values()],
+        [f"{part / (total or 1):.0%}" for part in spent.values()],
+    ]
+    return section("Where the time went", table(rows, list(spent))) if total else ""
+
+
 class Page:
     """HTML for a notebook, and a line of text for anywhere else."""
 
@@ -85,13 +95,14 @@ def show(result: Run | Evaluation | PathLike, dialogues: int = 3, *, data: PathL
     """
     if data is not None and isinstance(result, Evaluation):
         raise DialogbenchError("An evaluation holds its own world. Leave `data` out.")
+    spent: dict[str, float] = {}
     if not isinstance(result, Evaluation):
         run = result if isinstance(result, Run) else Run(result, "cpu")
         if run.result is None:
             raise DialogbenchError(f"{run.path} has not finished. Repeat its command, or show db.evaluate(run).")
-        moved = {} if data is None else {"data": data}
+        moved, spent = {} if data is None else {"data": data}, time_spent(run.metrics)
         result = Evaluation(run.result, run.dialogues, trained_task(run, **moved) if dialogues else None)
-    body, chosen = summary_html(result.summary), list(enumerate(result.dialogues))
+    body, chosen = summary_html(result.summary) + _time_html(spent), list(enumerate(result.dialogues))
     failures = [pair for pair in chosen if not pair[1].get("success", True)]
     chosen = chosen[:dialogues]
     if failures and len(chosen) > 1 and all(dialogue["success"] for _, dialogue in chosen):

@@ -75,7 +75,7 @@ class Conversation:
         if isinstance(system, str | Participant):
             return self._dialogues.choose(system)
         if callable(system):
-            return self._dialogues.choose(system(self.obs, self.mask))
+            return self._dialogues.choose(self._dialogues.consult(system, self._batch))
         self._dialogues.load("reply", 0, system)
         return OUTSIDE
 
@@ -123,6 +123,18 @@ class Conversation:
     def listen(self) -> tuple[Array, Array]:
         """What a learned user would observe now, and its mask. Call it before each of the user's moves, or never."""
         return self._dialogues.listen()
+
+    def look(self) -> tuple[Array, Array]:
+        """The compact observation and mask, as a batch of one."""
+        return self._dialogues.look()
+
+    def scores(self, agent: Any) -> dict[str, Array]:
+        """What a run's agent makes of each act now. One with a slot network is shown all that it would act on."""
+        if not getattr(agent, "reads_compact", False):
+            return dict(agent.scores(self.obs, self.mask))
+        scores = np.stack(list(agent.scores(*self.look()).values()), 1)
+        spread = self.game.compact.spread(scores, self._dialogues.topics)
+        return dict(zip(self.game.spec.action_names, spread.T, strict=True))
 
     def reply(self, system: System | Sequence[Act]) -> list[list[str]]:
         """A whole turn. Returns the simulated user's answer."""

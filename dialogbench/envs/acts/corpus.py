@@ -6,19 +6,22 @@
 __all__ = []
 
 # %% ../../../nbs/envs/acts/10_corpus.ipynb #3a909c15
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.interfaces import Array
-from dialogbench.data.acts.world import GENERAL, Act, Transcript
+from dialogbench.data.acts.world import BOOKING, GENERAL, Transcript
+from dialogbench.envs.acts.compact_env import shown_bits
 from dialogbench.envs.acts.engine.records import MAX_ACTS
 from dialogbench.envs.acts.engine.turn import BITS, NOBODY, OUTSIDE
 from dialogbench.envs.acts.env import Dialogues
 from dialogbench.envs.acts.game import Game
 from dialogbench.envs.acts.goals import playable
-from dialogbench.envs.acts.participants.driver import dialogues_for
+from dialogbench.envs.acts.participants.driver import Driver, dialogues_for
 from dialogbench.envs.acts.participants.seats import Participant
 from dialogbench.envs.acts.protocols import ActSettings
 from dialogbench.envs.acts.vocabulary import Entry, delexicalise
@@ -26,35 +29,65 @@ from dialogbench.envs.acts.vocabulary import Entry, delexicalise
 BATCH = 1024
 
 # %% ../../../nbs/envs/acts/10_corpus.ipynb #7ebca7b1
-def _user_acts(game: Game, turn: Transcript) -> list[Act]:
-    """People say things that no schema has, and talk on after saying bye."""
-    acts = turn["understood" if "understood" in turn else "usr"]
+def _is_number(value: object, low: float = -math.inf, high: float = math.inf) -> bool:
+    return (
+        isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value) and low <= value <= high
+    )
+
+
+def _user_acts(game: Game, turn: Transcript) -> list[list[Any]]:
+    """With any confidences. People say things that no schema has, and talk on after saying bye."""
+    acts, confidences = turn["understood" if "understood" in turn else "usr"], turn.get("confidence")
+    if confidences:
+        if len(confidences) != len(acts) or not all(_is_number(confidence, 0, 1) for confidence in confidences):
+            raise DialogbenchError(
+                f"`confidence` must give a number from 0 to 1 for each of {acts}, got {confidences}."
+            )
+        acts = [[*act, confidence] for act, confidence in zip(acts, confidences, strict=True)]
     return [act for act in acts if game.layout.knows(act) and act[0] != "bye"][:MAX_ACTS]
 
 
-def _replay(dialogues: Dialogues, logs: Sequence[Transcript], side: str) -> list[tuple[Array, ...]]:
-    """For each log: one side's observations, its masks, and the actions between them."""
-    game, seen = dialogues.game, []
+def _as_chosen(game: Game, logs: Sequence[Transcript], bits: Array) -> None:
+    """Where the environment refused a booking, the log shows a NoBook, but what the system chose was to book."""
     index = {entry: i for i, entry in enumerate(game.layout.system)}
-    lengths = np.array([len(log["turns"]) for log in logs])
+    refusal, booking = index.get(Entry(BOOKING, "NoBook")), index.get(Entry(BOOKING, "Book", "Ref"))
+    for i, log in enumerate(logs if refusal is not None and booking is not None else ()):
+        if log.get("refusals"):
+            bits[i, :, booking] |= bits[i, :, refusal]
+            bits[i, :, refusal] = False
+
+
+def _replay(dialogues: Dialogues, logs: Sequence[Transcript], side: str, compact: bool) -> list[tuple[Array, ...]]:
+    """For each log: one side's observations, its masks, and the actions between them."""
+    game, seen, topics = dialogues.game, [], []
+    index = {entry: i for i, entry in enumerate(game.layout.system)}
+    lengths, shown = np.array([len(log["turns"]) for log in logs]), shown_bits(game.compact, len(logs))
     dialogues.begin(user=NOBODY)
     for t in range(lengths.max()):
         turns: list[Transcript] = [log["turns"][t] if t < len(log["turns"]) else {"sys": [], "usr": []} for log in logs]
         dialogues.bits[:] = False
         dialogues.states["outcome"]["ended"] |= lengths <= t
-        for i, turn in enumerate(turns):
-            dialogues.bits[i, list(delexicalise(turn["sys"], index))] = True
+        for i in np.flatnonzero(lengths > t).tolist():
+            dialogues.bits[i, list(delexicalise(turns[i]["sys"], index))] = True
+        topics.append(dialogues.topics)
         dialogues.play(BITS if t else NOBODY)
         view = dialogues.listen() if side == "user" else ()
-        for i, turn in enumerate(turns):
-            dialogues.write(dialogues.states[i].said, _user_acts(game, turn))
+        for i in np.flatnonzero(lengths > t).tolist():
+            if isinstance(dialogues, Driver):
+                dialogues.load("said", i, _user_acts(game, turns[i]))
+            else:
+                dialogues.write(dialogues.states[i].said, _user_acts(game, turns[i]))
         batch = dialogues.play(user=OUTSIDE)
         if side == "user":  # the system's observation begins with the user's acts
             seen.append((*view, batch.obs[:, : len(game.layout.user)] > 0))
         else:
-            seen.append((batch.obs, batch.masks[batch.mask_rows], dialogues.bits.copy()))
+            obs, mask = dialogues.look() if compact else (batch.obs, batch.masks[batch.mask_rows])
+            seen.append((obs & shown if compact else obs, mask, dialogues.bits.copy()))
     obs, masks, bits = (np.stack(arrays, 1) for arrays in zip(*seen, strict=True))
     if side == "system":
+        _as_chosen(game, logs, bits)
+        if compact:
+            bits = np.stack([game.compact.contracted(bits[:, t], before) for t, before in enumerate(topics)], 1)
         return [(obs[i, :n].copy(), masks[i, :n].copy(), bits[i, 1:n].copy()) for i, n in enumerate(lengths)]
     lengths -= [not log["turns"][-1]["usr"] and len(log["turns"]) > 1 for log in logs]  # the system had the last word
     bits[np.arange(len(logs)), lengths - 1, game.layout.user.index(Entry(GENERAL, "bye"))] = True
@@ -63,12 +96,31 @@ def _replay(dialogues: Dialogues, logs: Sequence[Transcript], side: str) -> list
     ]
 
 
+def logged_rewards(logs: Sequence[Transcript]) -> Array | None:
+    """The reward of each reply, end to end; None if the logs record none."""
+    rewards = [
+        (number, t, turn.get("reward"))
+        for number, log in enumerate(logs, 1)
+        for t, turn in enumerate(log["turns"])
+        if t
+    ]
+    if all(reward is None for *_, reward in rewards):
+        return None
+    for number, t, reward in rewards:
+        if not _is_number(reward):
+            raise DialogbenchError(
+                f"dialogue {number}, turn {t}: `reward` is {reward!r}. Give a number in every turn, or in none."
+            )
+    return np.array([reward for *_, reward in rewards], np.float32)
+
+
 def replay_corpus(
     game: Game,
     settings: ActSettings,
     logs: Sequence[Transcript],
     side: str = "system",
     tracker: Participant | None = None,
+    compact: bool = False,
 ) -> tuple[Array, Array, Array, Array, Array, Array]:
     """One side's transitions, end to end: observations, masks, actions, ends, next observations and next masks.
 
@@ -78,7 +130,9 @@ def replay_corpus(
     for start in range(0, len(logs), BATCH):
         some = logs[start : start + BATCH]
         goals = [playable(game.tables, log["goal"]) for log in some] if side == "user" else [{}]
-        played += _replay(dialogues_for(game, clear, goals, len(some), 0, False, tracker=tracker), some, side)
+        unsure = any(turn.get("confidence") for log in some for turn in log["turns"])  # only the driver takes these in
+        dialogues = (Driver if unsure else dialogues_for)(game, clear, goals, len(some), 0, False, tracker=tracker)
+        played += _replay(dialogues, some, side, compact)
     if not any(bits.any() for _, _, bits in played):
         raise DialogbenchError("No logged dialogue has a system act in this world's vocabulary. Check their spelling.")
     parts = [(o[:-1], m[:-1], bits, np.arange(len(bits)) == len(bits) - 1, o[1:], m[1:]) for o, m, bits in played]

@@ -15,7 +15,7 @@ import numpy as np
 
 from dialogbench.core.errors import DialogbenchError, choose
 from dialogbench.core.files import digest
-from dialogbench.core.interfaces import Array, Step
+from dialogbench.core.interfaces import Array, ReadsCompact, Step
 from dialogbench.data.acts.world import Act, Goal
 from dialogbench.envs.acts.engine.cheats import SYSTEMS
 from dialogbench.envs.acts.engine.packing import pack_act
@@ -34,8 +34,11 @@ from dialogbench.envs.acts.engine.turn import (
 )
 from dialogbench.envs.acts.engine.user_turn import UserBatch, play_user
 from dialogbench.envs.acts.game import Game
+from dialogbench.envs.acts.pretrained import PRETRAINED, pretrained_reply
 from dialogbench.envs.acts.protocols import ActSettings
 from dialogbench.envs.states import check_state, seal
+
+NAMED_SYSTEMS = (*SYSTEMS, PRETRAINED)
 
 # %% ../../../nbs/envs/acts/07_env.ipynb #4067068c
 class LearnedUser(NamedTuple):
@@ -66,6 +69,28 @@ class Dialogues:
         self.bits, self.indices = np.zeros((size, game.spec.actions), bool), np.zeros(size, np.int64)
         self.beliefs, self.user_label = np.zeros((size, 0, 2), np.int32), user.label if user else None
         self._work, self._final_obs = np.zeros(1, WORK)[0], np.empty((size, game.spec.observations), np.float32)
+        self.views = self.final_views = np.empty((0, game.compact.spec.observations), np.uint8)
+
+    def write_compactly(self, flat_too: bool) -> None:
+        """From now on, have each move write compact observations over those in `views` and `final_views`."""
+        self.views, self.final_views = np.empty((2, self.size, self.views.shape[1]), np.uint8)
+        self._final_obs = self._final_obs if flat_too else self._final_obs[:1]
+
+    @cached_property
+    def compact_masks(self) -> Array:
+        """`masks`, in the compact form."""
+        return self.game.compact.allowed(self.masks, np.arange(1, len(self.masks) + 1) // 2)
+
+    @property
+    def topics(self) -> Array:
+        """The topic of each dialogue, as `Compact` numbers them."""
+        return np.asarray(self.states["topic"] + 1)
+
+    def look(self) -> tuple[Array, Array]:
+        """The current compact observations and masks."""
+        kept, self.views = self.views, np.empty((self.size, self.views.shape[1]), np.uint8)
+        rows, views, self.views = self.run(hold=True).mask_rows, self.views, kept
+        return views, self.compact_masks[rows]
 
     @property
     def packed(self) -> Packed:
@@ -91,7 +116,7 @@ class Dialogues:
         hold: bool = False,
     ) -> Batch:
         """Run the engine once. But for `final_obs`, the arrays that it writes are new, so callers may keep them."""
-        orders, size, width = self.orders, self.size, self.game.spec.observations
+        orders, size, compact = self.orders, self.size, self.game.compact
         orders["system"], orders["user"], orders["ended"] = system, user, 0  # ten times quicker than by attribute
         orders["begin"], orders["advise"], orders["restart"], orders["opening"] = begin, advise, restart, opening
         orders["hold"] = hold
@@ -103,12 +128,16 @@ class Dialogues:
             self.bits,
             self.indices,
             self.beliefs,
-            obs=np.empty((size, width), np.float32),
+            obs=np.empty_like(self._final_obs),
             mask_rows=np.empty(size, np.int64),
             rewards=np.empty(size, np.float64),
             outcomes=np.empty(size, OUTCOME),
             final_obs=self._final_obs,
             final_mask_rows=np.empty(size, np.int64),
+            sources=compact.sources,
+            roles=compact.roles,
+            views=self.views,
+            final_views=self.final_views,
         )
         compiled(play)(self.packed, batch, orders)
         return batch
@@ -194,10 +223,34 @@ class Dialogues:
         other.states = self.states.view(np.uint8).copy().view(self.states.dtype)  # not field by field
         return other
 
+    def _compactly(self, policy: Callable[[Array, Array], Array], remembers: bool = False) -> Array:
+        """The flat action of a compact policy. Only one that remembers is asked about dialogues that have ended."""
+        (obs, mask), asked = self.look(), remembers | ~self.states["outcome"]["ended"]
+        if asked.any():
+            mask[asked] = policy(obs[asked], mask[asked])
+        return self.game.compact.expanded(mask & asked[:, None], self.topics)
+
+    def consult(self, system: Any, batch: Batch) -> Any:
+        """What `choose` needs of a system: a policy's actions, given the latest batch, or else the system itself."""
+        if isinstance(system, ReadsCompact) and system.reads_compact:
+            return self._compactly(system, system.remembers)
+        return system(batch.obs, batch.masks[batch.mask_rows]) if callable(system) else system
+
+    def advice(self, system: Any) -> Array:
+        """The acts that a scripted system or a policy would choose now, one bit per act."""
+        mover = self.choose(self.consult(system, self.run(hold=True)) if callable(system) else system)
+        if mover != BITS:
+            self.bits[:], replies = False, self.states["reply"].copy()
+            self.play(mover, advise=True)
+            self.states["reply"] = replies
+        return self.bits.copy()
+
     def choose(self, actions: Any) -> int:
         """Load the system's next move, and return who makes it."""
         if isinstance(actions, str):
-            return SYSTEMS.index(choose("scripted system", actions, SYSTEMS))
+            if (name := choose("scripted system", actions, NAMED_SYSTEMS)) in SYSTEMS:
+                return SYSTEMS.index(name)
+            actions = self._compactly(pretrained_reply)
         actions = np.asarray(actions)
         if actions.shape == self.bits.shape and (actions.dtype == bool or np.isin(actions, (0, 1)).all()):
             self.bits[:] = actions
@@ -219,6 +272,23 @@ class Dialogues:
         items.n = len(acts)
 
 # %% ../../../nbs/envs/acts/07_env.ipynb #45655c7b
+def step_of(batch: Batch) -> Step:
+    """What a turn returns to a learner."""
+    outcomes, over = batch.outcomes, batch.outcomes["ended"].copy()
+    success, ended = over & outcomes["success"], np.count_nonzero(over)
+    truncated = outcomes["timed_out"] & ~success
+    return Step(
+        obs=batch.obs,
+        mask=batch.masks.take(batch.mask_rows, axis=0),
+        reward=batch.rewards.astype(np.float32),
+        terminated=over & ~truncated,
+        truncated=truncated,
+        success=success.astype(np.float32),
+        final_obs=batch.final_obs[:ended].copy(),
+        final_mask=batch.masks.take(batch.final_mask_rows[:ended], axis=0),
+    )
+
+# %% ../../../nbs/envs/acts/07_env.ipynb #a586823b
 class ActEnv:
     """A batch of dialogues with the simulated user. One that ends is replaced at once."""
 
@@ -243,28 +313,11 @@ class ActEnv:
 
     def step(self, actions: Array | str) -> Step:
         """Reply in every dialogue: with one bit per act, with the index of one act, or as a scripted system."""
-        batch = self._dialogues.play(self._dialogues.choose(actions), AGENDA, restart=True)
-        outcomes, over = batch.outcomes, batch.outcomes["ended"].copy()
-        success, ended = over & outcomes["success"], np.count_nonzero(over)
-        truncated = outcomes["timed_out"] & ~success
-        return Step(
-            obs=batch.obs,
-            mask=batch.masks.take(batch.mask_rows, axis=0),
-            reward=batch.rewards.astype(np.float32),
-            terminated=over & ~truncated,
-            truncated=truncated,
-            success=success.astype(np.float32),
-            final_obs=batch.final_obs[:ended].copy(),
-            final_mask=batch.masks.take(batch.final_mask_rows[:ended], axis=0),
-        )
+        return step_of(self._dialogues.play(self._dialogues.choose(actions), AGENDA, restart=True))
 
-    def advice(self, system: str = "rule") -> Array:
-        """The acts that a scripted system would choose now, one bit per act."""
-        self._dialogues.bits[:] = False
-        replies = self._dialogues.states["reply"].copy()
-        self._dialogues.play(self._dialogues.choose(system), advise=True)
-        self._dialogues.states["reply"] = replies
-        return self._dialogues.bits.copy()
+    def advice(self, system: Any = "rule") -> Array:
+        """The acts that a scripted system or a policy would choose now, one bit per act."""
+        return self._dialogues.advice(system)
 
     @property
     def episodes(self) -> Array:

@@ -13,6 +13,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
+from dialogbench.core.compact import Compact
 from dialogbench.core.errors import DialogbenchError, choose
 from dialogbench.core.files import uncollected
 from dialogbench.core.interfaces import Array, Spec
@@ -22,6 +23,7 @@ from dialogbench.envs.acts.engine.packing import Layout, Lexicon, pack_goals
 from dialogbench.envs.acts.engine.records import RANKS, RULES, Record
 from dialogbench.envs.acts.engine.user_turn import user_layout
 from dialogbench.envs.acts.goals import sample_goal, solvable
+from dialogbench.envs.acts.places import laid_out
 from dialogbench.envs.acts.protocols import PROFILES, REWARDS, SWITCHES, ActSettings, Protocol
 
 # %% ../../../nbs/envs/acts/06_game.ipynb #b1443850
@@ -81,8 +83,10 @@ class Game:
             raise DialogbenchError("Protocol convlab2 is for task multiwoz only. Leave `protocol` out.")
         self.world, self.protocol, self.layout = world, protocol, Layout(world, protocol)
         actions = tuple(entry.name for entry in self.layout.system)
-        self.spec = Spec(_lay_out_observation(self.layout), actions, byte_valued=True)
-        self.masks, self.lexicon = _masks(self.layout), Lexicon(self.layout)
+        names, self.masks, self.lexicon = _lay_out_observation(self.layout), _masks(self.layout), Lexicon(self.layout)
+        turn = -1 if protocol.published_layout else len(names) - 1
+        self.spec = Spec(names, actions, byte_valued=True, layout=laid_out(self.layout, self.masks, turn))
+        self.compact = Compact(self.spec)
         self.tables = self.lexicon.tables
         self._goals: dict[str, list[Goal]] = {}
         self._packed: dict[tuple[int, ...], tuple[list[Goal], Lexicon, Array, Array]] = {}

@@ -71,6 +71,9 @@ def _bound(table: Table, slot: Slot, row: int, rng: random.Random) -> str:
 
 
 def _constraints(table: Table, rng: random.Random) -> dict[str, str]:
+    if not table.domain.size:
+        slots = table.domain.having("search")
+        return {slot.name: rng.choice(slot.values) for slot in rng.sample(slots, rng.randint(1, min(3, len(slots))))}
     domain, row = table.domain, rng.randrange(table.domain.size)
     known = [slot for slot in domain.having("search") if fold(table.cell(row, slot.name)) not in (UNKNOWN, *BLANKS)]
     by_name = [slot for slot in known if slot.name == domain.entity]
@@ -84,7 +87,7 @@ def _constraints(table: Table, rng: random.Random) -> dict[str, str]:
 
 
 def _false_start(table: Table, info: dict[str, str], rng: random.Random) -> dict[str, str]:
-    for _ in range(10 if info else 0):
+    for _ in range(10 if info and table.domain.size else 0):
         slot = table.domain.by_name[rng.choice(list(info))]
         row = rng.randrange(table.domain.size)
         tried = info | {slot.name: _bound(table, slot, row, rng)}

@@ -148,6 +148,7 @@ class ActSettings(Settings):
         "grounded", "The rules. A stored run keeps its own, and `convlab2` is for MultiWOZ only."
     )
     services: str | None = setting(None, "For `sgd`: the services to use, with commas between. By default, eight.")
+    world_seed: int = setting(0, "For `generated`: which world.", ge=0)
     user: str = setting(
         "standard",
         "A profile (`standard`, `terse`, `talkative`, `impatient`, `fickle` or `reticent`), `mixed` to draw one for "
@@ -172,6 +173,13 @@ class ActSettings(Settings):
         None, "A sentence encoder, by name or folder, for the questions that the reader would otherwise miss."
     )
     wording: str | None = setting(None, "Your own wording of acts, as a class or `file.py:Name`.")
+    train_worlds: str | None = setting(
+        None,
+        "More worlds to train in, with commas between: `town`, a folder of your own, `multiwoz:FOLDER`, `sgd:FOLDER`, "
+        "`generated:3` or `generated:1-8`. Dev and test stay the task's.",
+    )
+    train_users: str | None = setting(None, "The profiles to train with, with commas between, in place of `user`.")
+    train_noise: str | None = setting(None, "The noise levels to train at, such as `0,0.15,0.3`, in place of `noise`.")
     mask: bool = setting(True, "Allow only acts that fit what the system has heard.")
     reward: Literal["success", "evaluator", "user"] = setting(
         "success", "`success` pays 1, once, less the costs below. The others are ConvLab-2's two rewards."
@@ -188,7 +196,7 @@ class ActSettings(Settings):
     )
     confirm_below: float = setting(0.5, "The rule system confirms values heard with less confidence.", ge=0, le=1)
 
-    @field_validator("services", mode="before")
+    @field_validator("services", "train_worlds", "train_users", "train_noise", mode="before")
     @classmethod
     def _listed(cls, value: Any) -> Any:
         return ",".join(map(str, value)) if isinstance(value, list | tuple) else value

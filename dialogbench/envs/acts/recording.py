@@ -151,8 +151,7 @@ def play_goals(
                 recorders[i].note(dialogues.states[i], batch.rewards[i], dialogues.take_notes(i))
             live = np.flatnonzero(~dialogues.states["outcome"]["ended"])
             if len(live):
-                actions = system(batch.obs, batch.masks[batch.mask_rows]) if callable(system) else system
-                batch = dialogues.play(dialogues.choose(actions), AGENDA)
+                batch = dialogues.play(dialogues.choose(dialogues.consult(system, batch)), AGENDA)
         outcomes.append(batch.outcomes[:size])
         transcripts += [r.transcript(dialogues.states[i]) for i, r in enumerate(recorders) if start + i not in failures]
         if failures:

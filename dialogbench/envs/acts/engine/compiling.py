@@ -63,6 +63,7 @@ class _RuleCompiler(Compiler):  # type: ignore[misc]
 
 class _EntryCompiler(Compiler):  # type: ignore[misc]
     def compile_extra(self, function: Callable[..., Any]) -> Any:
+        print("Compiling the simulator. This takes a minute or so, and is done only once.", file=sys.stderr, flush=True)
         self.state.library = _Whole(self.state.targetctx.codegen(), function.__name__)
         self.state.library.enable_object_caching()
         return super().compile_extra(function)

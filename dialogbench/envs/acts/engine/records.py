@@ -121,6 +121,7 @@ SLOT_STATE = record(
     said="i4", sought="i4",  # the user's latest value, and the one in the system's own last search
     pinned="i4",  # what has been stated of the entity since it was named
     asking="?", answered="?",  # a request is open, as said or heard; the slot was told since the user last asked
+    shared="?", queried="?",  # the system has told it of the row that it offers; it has asked for it or confirmed it
 )  # fmt: skip
 DOMAIN_STATE = record(
     in_goal="?", asks="?", books="?", trying="?", trying_book="?", believes_booked="?",  # the user's
@@ -132,6 +133,7 @@ DOMAIN_STATE = record(
     taken="i4", declined="i4",  # the name on offer, and the last one that the user turned down
     unasked="i4", refused="?", booked_by_name="?", sought="?",
     replies="i4", questioned="?",  # the replies while it was the topic, and whether one asked for a constraint
+    offered="i4", missed="i4",  # the row that the system last named, or -1; acts of which it heard only the domain
 )  # fmt: skip
 OUTCOME = record(
     episode="i8", goal="i8", turn="i4", acts="i4", ended="?", timed_out="?",

@@ -143,6 +143,7 @@ def track(w: Packed, d: Record, belief: Array) -> None:
         if k >= w.rules.domains:
             continue
         d.topic, d.domains[k].spoken = k, True
+        d.domains[k].missed += act.intent == INFORM and slot.kind == NONE
         if w.domains[k].venue:
             d.venue = k
         if act.intent == REQUEST:

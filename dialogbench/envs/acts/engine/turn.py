@@ -19,6 +19,7 @@ from dialogbench.envs.acts.engine.cheats import scripted_reply
 from dialogbench.envs.acts.engine.compiling import bare, cached, prefetch, rule
 from dialogbench.envs.acts.engine.judge import note_reply, reward
 from dialogbench.envs.acts.engine.lexicaliser import say_bits, say_entry
+from dialogbench.envs.acts.engine.outlook import observe_compactly, remember_reply
 from dialogbench.envs.acts.engine.records import (
     ANOTHER,
     BOOKED,
@@ -78,6 +79,11 @@ class Batch(NamedTuple):
     outcomes: Array
     final_obs: Array
     final_mask_rows: Array
+    sources: Array
+    roles: Array
+    views: Array
+    """Compact observations, if it has any rows. `obs` and `final_obs` may then have just one, as room to work in."""
+    final_views: Array
 
 # %% ../../../../nbs/envs/acts/engine/09_turn.ipynb #7b091c1f
 @rule
@@ -102,7 +108,7 @@ def _clear(w: Packed, d: Record) -> None:
         state.questions, state.whim, state.alternatives, state.skip, state.row = 0, 0, 0, 0, -1
         state.refused = state.booked_by_name = state.sought = state.questioned = False
         state.taken = state.declined = state.unasked = state.replies = state.follow_up = 0
-        state.wants_name = True
+        state.wants_name, state.offered, state.missed = True, -1, 0
         state.count = min(RANKS, max(1, domain.rows))
         for rank in range(RANKS):
             state.found[rank] = rank
@@ -205,6 +211,7 @@ def _deliver(w: Packed, d: Record) -> None:
     d.outcome.turn += 1
     make_bookings(w, d)
     note_reply(w, d)
+    remember_reply(w, d)
 
 
 @rule
@@ -253,6 +260,14 @@ def _warm(w: Packed, d: Record) -> None:
         prefetch(d.slots[s])
 
 
+@rule
+def _show(w: Packed, d: Record, batch: Batch, obs: Array, views: Array, row: int) -> None:
+    flat = obs[min(row, len(obs) - 1)]
+    observe(w, d, flat)
+    if len(views):
+        observe_compactly(w, d, flat, batch.sources, batch.roles, views[row])
+
+
 def play(w: Packed, batch: Batch, orders: Record) -> None:
     """Carry out `orders` for every dialogue. One that has ended and is not restarted stays as it is."""
     w = Packed(w.rules, w.work, bare(w.domains), bare(w.slots), bare(w.entries), bare(w.terms), bare(w.pool))
@@ -275,7 +290,7 @@ def play(w: Packed, batch: Batch, orders: Record) -> None:
             batch.rewards[i] = reward(w, d)
         batch.outcomes[i] = d.outcome
         if not starting and d.outcome.ended and orders.restart:
-            observe(w, d, batch.final_obs[orders.ended])
+            _show(w, d, batch, batch.final_obs, batch.final_views, orders.ended)
             batch.final_mask_rows[orders.ended] = mask_row(d)
             orders.ended += 1
             starting = True
@@ -284,7 +299,7 @@ def play(w: Packed, batch: Batch, orders: Record) -> None:
             if orders.user == AGENDA:
                 _answer(w, d, orders.user)
                 _system_listens(w, d, batch.beliefs[i])
-        observe(w, d, batch.obs[i])
+        _show(w, d, batch, batch.obs, batch.views, i)
         batch.mask_rows[i] = mask_row(d)
 
 # %% ../../../../nbs/envs/acts/engine/09_turn.ipynb #06fe6531
@@ -296,6 +311,7 @@ def engine_hash() -> str:
         *(package / "envs/acts/engine").iterdir(),
         package / "envs/acts/protocols.py",
         package / "data/acts/world.py",
+        package / "core/layout.py",
     ]
     return digest(b"".join(m.read_bytes() for m in sorted(modules, key=lambda m: m.name) if m.name.endswith(".py")))
 
