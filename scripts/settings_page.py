@@ -8,6 +8,7 @@ from dialogbench.envs.acts.protocols import ActSettings
 from dialogbench.envs.text.settings import TextSettings
 from dialogbench.envs.tree.settings import TreeSettings
 from dialogbench.runs.plan import RunSettings
+from dialogbench.tasks.acts.defaults import SLOTS, SLOTS_WHEN_HARD
 from dialogbench.tasks.acts.task import ActTask
 from dialogbench.tasks.teams.task import CoverageTask, NavigationTask
 from dialogbench.tasks.tree.task import TreeTask
@@ -66,14 +67,19 @@ if __name__ == "__main__":
         "`db.score` and `db.make` take the task's. `make docs` writes this page from the code.",
         "## The run",
         plain(RunSettings),
-        "## The tasks `town`, `multiwoz`, `sgd` and `custom`",
+        "## The tasks `town`, `multiwoz`, `sgd`, `custom` and `generated`",
         plain(ActSettings),
-        "### Under `grounded`",
-        "The learners' defaults below are those of `strict` and `convlab2`. Under `grounded` these replace them.",
+        "### The learners' defaults here",
+        "The tables of the learners, below, give their defaults with the flat network under `strict` and `convlab2`. "
+        "[The slot network](slots.md) is the default, and these replace them:",
+        *(f"`{algo}` has {listed(own)}" for algo, own in SLOTS.items()),
+        "`noise`, `train_noise`, `train_users`, a `reticent` or `mixed` user, and the preset `noisy` each add these:",
+        *(f"`{algo}` has {listed(own)}" for algo, own in SLOTS_WHEN_HARD.items()),
+        "With the flat network under `grounded`:",
         *(
             f"`{algo}` has {listed(own)}"
             for algo in ActTask.algorithms
-            if (own := ActTask.learner_defaults("town", algo, {}))
+            if (own := ActTask.learner_defaults("town", algo, {"network": "mlp"}))
         ),
         "## The task `tree`",
         plain(TreeSettings),
@@ -86,10 +92,10 @@ if __name__ == "__main__":
         *presets("text_sl", "text_rl"),
         *(part for name, task in (("msmtc", CoverageTask), ("cn", NavigationTask)) for part in team_task(name, task)),
         "## Q-learning",
-        f"For `dqn`, `steps` defaults to {ActTask.learner_defaults('custom', 'dqn', {'protocol': 'strict'})['steps']} "
-        "in `custom`. "
+        f"For `dqn`, `steps` defaults to {ActTask.learner_defaults('custom', 'dqn', {'network': 'mlp'})['steps']} "
+        "in `custom` with the flat network. "
         "For double DQN without the Munchausen bonus, set `munchausen=0` and `double=True`. "
-        "The preset `noisy` suits a user who is misheard, with `init` from a run without noise.",
+        "With the flat network, the preset `noisy` suits a user who is misheard, with `init` from a run without noise.",
         side_by_side("dqn", "dqfd"),
         "## Cloning and policy gradients",
         "For `mle`, `steps` counts examples. `ppo` and `gdpl` have the preset `noisy`, and `gdpl` also `published`: "

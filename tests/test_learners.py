@@ -31,7 +31,15 @@ def over(variants):
     return pytest.mark.parametrize(("algo", "changes"), variants, ids=lambda v: "-".join(v) if type(v) is dict else v)
 
 
-every_learner = over(VARIANTS)
+FLAT = [(algo, changes if ALGORITHMS[algo].two_sided else changes | {"network": "mlp"}) for algo, changes in VARIANTS]
+MIXED = {"train_worlds": "generated:1", "train_noise": "0,0.3", "horizon": 4}
+SLOTS = [(name, {"network": "slots"}) for name in ("mle", "pg", "gdpl")] + [
+    ("dqn", {"network": "slots", "replay": "prioritised"}),
+    ("dqfd", {"network": "slots", "n_step": 3, "actions": "single"}),
+    ("ppo", {"network": "slots", "memory": "gru", **MIXED}),
+    ("ppo", {"network": "mlp", "memory": "gru", "train_users": "terse,fickle"}),
+]
+every_learner = over(FLAT + SLOTS)
 QUICK = {"preset": "smoke", "progress": False, "device": "cpu"}
 
 
@@ -87,6 +95,8 @@ def test_same_seed_same_run_even_if_it_crashes(monkeypatch, algo, changes):
     small = {"hidden": 24, "critic_hidden": 16, "estimator_hidden": 16, "replay_size": 3000, "demonstration_steps": 640}
     settings = QUICK | changes | {"steps": 9000, "eval_every": 4000, "eval_dialogues": 20, "test_dialogues": 20}
     settings |= {name: value for name, value in small.items() if name in ALGORITHMS[algo].Settings.model_fields}
+    if changes.get("network") == "slots":
+        settings |= {"num_envs": 256, "batch_size": 256}
     whole = db.train(algo, run_dir="whole", **settings)
     log, rows = Trainer._log, []
 
@@ -141,6 +151,7 @@ def train_on_meta(monkeypatch, algo, changes):
         batches["rollouts"] = PairCollector(plan.task.pair_env(64, 0)).collect(*[lambda obs, mask: mask] * 2, 4)
     with OneDevice() as mode:
         learner.explore(shown.rollout.obs[0], shown.rollout.mask[0], 0.5)
+        learner.reset(shown.rollout.terminated[0])
         for phase in learner.phases():
             mode.seen.clear()
             assert phase.update(batches[phase.source], 0.5)["grad_norm"].device.type == "meta"
@@ -173,7 +184,7 @@ def test_trains_on_cuda_and_goes_on_on_the_cpu(algo, changes):
 
 
 def test_truncation_bootstraps_from_the_final_observation():
-    plan = make_plan(QUICK)
+    plan = make_plan(QUICK | {"network": "mlp"})
     learner = plan.learner(plan.spec, plan.learning, torch.device("cpu"), np.random.default_rng(0))
     reqmore = plan.spec.action_names.index("general-reqmore-none-none")
     rollout = Collector(plan.task.env(1, 0)).collect(lambda obs, mask: learner.choices.action(np.array([reqmore])), 21)

@@ -26,35 +26,27 @@ _WHEN_AUDITED: Defaults = {
 _SMALL = {"network": "slots", "hidden": 32, "layers": 2}
 _Q = _SMALL | {"actions": "composite", "n_step": 1, "gamma": 0.7, "lr": 1e-2, "target_every": 4, "temperature": 0.02}
 _Q |= {"munchausen": 0.5, "act_cost": 0.04, "progress_reward": 0.5}
-_GRADIENT = _SMALL | {"progress_reward": 0.2, "clone_steps": 0, "lr": 1e-2, "entropy_weight": 0.003}
-_PPO = _GRADIENT | {
-    "num_envs": 512,
-    "horizon": 4,
-    "batch_size": 512,
-    "epochs": 1,
-    "lr": 2e-2,
-    "gamma": 0.9,
-    "steps": 90_000,
-}
+_CLONING = {"demonstration_steps": 8000, "clone_batch_size": 256, "clone_lr": 2e-2, "positive_weight": 2.0}
+_GRADIENT = _SMALL | _CLONING | {"progress_reward": 0.2, "entropy_weight": 0.003, "gamma": 0.9, "batch_size": 512}
+_PPO = _GRADIENT | {"clone_steps": 0, "num_envs": 512, "horizon": 4, "epochs": 1, "lr": 2e-2, "steps": 90_000}
 SLOTS: Defaults = {
     "dqn": _Q | {"steps": 50_000, "learning_starts": 256, "epsilon_share": 0.2, "epsilon_end": 0.2},
     "dqfd": _Q | {"steps": 20_000, "pretrain_steps": 40_000, "demonstration_steps": 8000, "munchausen": 0.0},
     "mle": _SMALL | {"lr": 1e-2, "batch_size": 256, "steps": 100_000},
-    "pg": _GRADIENT | {"num_envs": 128, "horizon": 32, "gamma": 0.8, "steps": 200_000},
+    "pg": _GRADIENT | {"clone_steps": 40_000, "num_envs": 128, "horizon": 24, "lr": 3e-3, "steps": 90_000},
     "ppo": _PPO,
     "gdpl": _PPO | {"estimator_hidden": 16},
 }
 
 # %% ../../../nbs/tasks/acts/10_defaults.ipynb #609c8835
 _PATIENT = {"act_cost": 0.002, "progress_reward": 0.0, "gamma": 0.995}
-_CLONED = {"demonstrations": "rule", "confirm_below": 0.7, "demonstration_steps": 8000, "positive_weight": 2.0}
-_CLONED |= {"clone_steps": 25_000, "clone_batch_size": 256, "clone_lr": 2e-2, "entropy_weight": 0.02}
+_CLONED = {"demonstrations": "rule", "confirm_below": 0.7, "clone_steps": 25_000, "entropy_weight": 0.02}
 _PATIENT_PPO = _PATIENT | _CLONED | {"num_envs": 256, "horizon": 16, "batch_size": 1024, "epochs": 2}
 _PATIENT_PPO |= {"gae_lambda": 0.95, "lr": 1e-2, "steps": 600_000}
 SLOTS_WHEN_HARD: Defaults = {
-    "dqn": _PATIENT | {"steps": 400_000},
-    "dqfd": _PATIENT | {"steps": 400_000},
-    "pg": _PATIENT | {"steps": 600_000},
+    "dqn": {"steps": 200_000},
+    "dqfd": {"steps": 200_000},
+    "pg": _PATIENT | _CLONED | {"steps": 600_000},
     "ppo": _PATIENT_PPO,
     "gdpl": _PATIENT_PPO,
 }
