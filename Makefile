@@ -17,7 +17,7 @@ train: .venv/.core
 	$(BIN)/papermill nbs/train.ipynb out.ipynb $(ARGS)
 
 lab: .venv/.all
-	$(BIN)/jupyter lab --ip 127.0.0.1 nbs/index.ipynb
+	$(BIN)/jupyter lab --ip 127.0.0.1 --notebook-dir . nbs/index.ipynb
 
 export: .venv/.all
 	$(BIN)/nbdev_clean && $(BIN)/nbdev_export

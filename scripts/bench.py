@@ -126,7 +126,7 @@ def workbench(run: Any) -> list[list[str]]:
     write_records(run.path / "transcripts.jsonl", played.dialogues)
     bench = db.explore(run)
     stepper, moves = bench.panel(0), [1] * 8 + [-1] * 8
-    stepper.beside.value = "rule"
+    stepper.beside.value, stepper.cursor.value = "rule", 1
     steps = [seconds(partial(stepper.step, by)) for by in moves * 5]
     opening = statistics.median(seconds(lambda: db.explore(run)) for _ in range(3))
     failures = statistics.median(seconds(partial(db.explore(run).panel, 1)) for _ in range(3))

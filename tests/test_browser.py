@@ -1,5 +1,6 @@
 """Real JupyterLab, in headless Chromium, on loopback.
 
+All tests share one server, one page and one kernel, in a copy of the checkout's layout. Each gets a new workbench.
 Set DIALOGBENCH_SCREENSHOTS to a folder to keep pictures of what is shown.
 """
 
@@ -11,11 +12,16 @@ import shutil
 import subprocess
 import sys
 import time
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
 from conftest import ROOT
 from playwright.sync_api import expect, sync_playwright
+from test_papermill import parametrised
+
+import dialogbench as db
+from dialogbench.data.records import write_records
 
 pytestmark = pytest.mark.browser
 expect.set_options(timeout=60_000)
@@ -24,25 +30,49 @@ SETTINGS = {
     "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
     "notebook-extension/tracker": {"windowingMode": "none"},
 }
+TINY = {"preset": "smoke", "steps": 2000, "device": "cpu"}
+KERNEL = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
+EXECUTE = f"""async code => {{
+    const future = {KERNEL}.requestExecute({{code}}), printed = [];
+    future.onIOPub = message => message.content.name === "stdout" && printed.push(message.content.text);
+    return [(await future.done).content, printed.join("")];
+}}"""
 
 
-@pytest.fixture
-def lab(tmp_path):
-    """The address of a JupyterLab that serves the test's folder, and its token."""
+@pytest.fixture(scope="module")
+def checkout(tmp_path_factory):
+    """Two seeds that were trained from its root, a run of another task, and a folder that is no run."""
+    root = tmp_path_factory.mktemp("checkout")
+    (root / "nbs/runs").mkdir(parents=True)
+    for name in ("explore", "runs/00_task"):
+        shutil.copy(ROOT / f"nbs/{name}.ipynb", root / f"nbs/{name}.ipynb")
+    shutil.copytree(ROOT / "tests/fixtures/0.1.0/tree", root / "runs/tree")
+    (root / "runs/model").mkdir()
+    (root / "runs/model/config.json").write_text('{"model_type": "t5"}')
+    with chdir(root):
+        for seed in (1, 0):
+            db.train("dqn", seed=seed, progress=False, **TINY)
+    return root
+
+
+@pytest.fixture(scope="module")
+def lab(checkout):
+    """The address of a JupyterLab that serves the checkout, and its token."""
     for name, settings in SETTINGS.items():
-        path = tmp_path / f".jupyter/settings/@jupyterlab/{name}.jupyterlab-settings"
+        path = checkout / f".jupyter/settings/@jupyterlab/{name}.jupyterlab-settings"
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(settings))
     homes = {"JUPYTER_CONFIG_DIR": "config", "JUPYTER_RUNTIME_DIR": "runtime", "JUPYTERLAB_SETTINGS_DIR": "settings"}
-    homes = {name: str(tmp_path / ".jupyter" / home) for name, home in homes.items()}
+    homes |= {"JUPYTERLAB_WORKSPACES_DIR": "workspaces"}
+    env = os.environ | {name: str(checkout / ".jupyter" / home) for name, home in homes.items()}
     flags = ["--no-browser", "--ip=127.0.0.1", "--allow-root", "--expose-app-in-browser", "--LabApp.news_url=None"]
     flags += [f"--IdentityProvider.token={secrets.token_hex()}", "--LabApp.extension_manager=readonly"]
     flags += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
-    with (tmp_path / "lab.log").open("w") as log:
-        server = subprocess.Popen([sys.executable, "-m", "jupyterlab", *flags], env=os.environ | homes, stderr=log)
+    with (log := checkout / "lab.log").open("w") as file:
+        server = subprocess.Popen([sys.executable, "-m", "jupyterlab", *flags], env=env, stderr=file, cwd=checkout)
     try:
-        while not (found := re.search(r"(http://127.0.0.1:\d+)/lab\?token=.*\n", (tmp_path / "lab.log").read_text())):
-            assert server.poll() is None, (tmp_path / "lab.log").read_text()
+        while not (found := re.search(r"(http://127.0.0.1:\d+)/lab\?token=.*\n", log.read_text())):
+            assert server.poll() is None, log.read_text()
             time.sleep(0.2)
         yield found[1], flags[5].split("=")[1]
     finally:
@@ -50,126 +80,260 @@ def lab(tmp_path):
         server.wait()
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def page(lab):
+    """explore.ipynb, after Run All."""
     if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
         pytest.skip("chromium is not on PATH")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
-        page = browser.new_page(viewport={"width": 1280, "height": 1100})
+        page = browser.new_page(viewport={"width": 1280, "height": 1200}, reduced_motion="reduce")
         page.route(lambda url: not url.startswith(lab[0]), lambda route: route.abort())
-        page.set_default_timeout(60_000)
+        page.set_default_timeout(120_000)
+        page.goto(f"{lab[0]}/lab/tree/nbs/explore.ipynb?token={lab[1]}")
+        page.wait_for_function(f"{KERNEL}?.status === 'idle'")
+        command(page, "notebook:run-all-cells")
         yield page
         browser.close()
 
 
 def command(page, name, arguments=None):
-    page.evaluate("([name, args]) => { jupyterapp.commands.execute(name, args) }", [name, arguments or {}])
+    page.evaluate("async ([name, args]) => { await jupyterapp.commands.execute(name, args) }", [name, arguments or {}])
 
 
-def screenshot(locator, name):
-    if folder := os.environ.get("DIALOGBENCH_SCREENSHOTS"):
-        locator.screenshot(path=Path(folder, f"{name}.png"))
+class Bench:
+    """The workbench, as a person reaches it."""
+
+    def __init__(self, page):
+        self.page, self.all = page, page.locator(".jp-OutputArea-output", has=page.locator(".widget-tab"))
+        self.left, self.right = (self.all.locator(".db-chat").nth(n).locator(".db-usr, .db-sys") for n in (0, 1))
+        self.verdicts = self.all.locator(".db-stage .db-note > b")
+
+    def execute(self, code):
+        reply, printed = self.page.evaluate(EXECUTE, code)
+        assert reply["status"] == "ok", "\n".join(reply["traceback"])
+        return printed.strip()
+
+    def renew(self):
+        """Run the cell that makes it once more."""
+        self.page.evaluate("jupyterapp.shell.currentWidget.content.activeCellIndex = 2")
+        command(self.page, "notebook:run-cell")
+        self.shows("this run · user: standard")
+
+    def click(self, *labels):
+        for label in labels:
+            self.all.get_by_role("button", name=label, exact=True).click()
+
+    def field(self, label):
+        return self.all.get_by_label(label, exact=True).locator("visible=true")
+
+    def choose(self, label, option):
+        self.field(label).select_option(option)
+
+    def enter(self, field, words):
+        field.fill(words)
+        field.press("Enter")
+
+    def type(self, words):
+        self.enter(self.all.get_by_placeholder("Type"), words)
+
+    def tab(self, name):
+        self.all.locator(".lm-TabBar-tab", has_text=name).click()
+
+    def shows(self, words):
+        expect(self.all.get_by_text(words).locator("visible=true").first).to_be_visible()
+
+    def screenshot(self, name):
+        if folder := os.environ.get("DIALOGBENCH_SCREENSHOTS"):
+            self.all.screenshot(path=Path(folder, f"{name}.png"))
 
 
-def test_the_workbench_in_jupyterlab(lab, page):
-    shutil.copy(ROOT / "nbs/explore.ipynb", ".")
-    page.goto(f"{lab[0]}/lab/tree/explore.ipynb?reset&token={lab[1]}")
-    page.wait_for_function("window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'")
-    for _ in range(2):  # there is no run, so the first time trains one; the second must not double any callback
-        command(page, "notebook:clear-all-cell-outputs")
-        expect(page.locator(".jp-OutputArea-output")).to_have_count(0)
-        command(page, "notebook:run-all-cells")
-        expect(page.locator(".jp-RenderedHTML").get_by_text("Dialogue 0")).to_be_attached(timeout=300_000)
-    bench = page.locator(".jp-OutputArea-output", has=page.get_by_role("button", name="Rescan"))
-    left, right = (bench.locator(".db-chat").nth(side).locator(".db-usr, .db-sys") for side in (0, 1))
+@pytest.fixture
+def bench(page):
+    bench = Bench(page)
+    bench.renew()
+    yield bench
+    expect(page.get_by_text(re.compile(r"^Error: |Traceback|model not found"))).to_have_count(0)
+    assert bench.all.evaluate("node => node.scrollWidth <= node.clientWidth + 1"), "it is too wide for 1,280 pixels"
 
-    def click(label):
-        bench.get_by_role("button", name=label, exact=True).click()
 
-    def choose(label, option):
-        bench.get_by_label(label, exact=True).select_option(option)
+def test_runs_from_the_root_are_listed_and_the_folder_can_be_changed(bench, checkout):
+    expect(bench.field("Run").locator("option", has_text="town-dqn")).to_have_count(2)
+    expect(bench.field("Runs in")).to_have_value(str(checkout / "runs"))
+    bench.screenshot("opening")
+    bench.enter(bench.field("Runs in"), str(checkout / "nowhere"))
+    bench.shows("Error: There is no folder")  # so the check for errors after each test can fail
+    bench.enter(bench.field("Runs in"), str(checkout / "runs/tree"))
+    expect(bench.field("Run").locator("option")).to_have_count(2)
+    bench.shows("user, who wants")
 
-    def tab(name):
-        bench.locator(".lm-TabBar-tab", has_text=name).click()
 
-    def healthy():
-        expect(page.get_by_text(re.compile(r"^Error: |Traceback"))).to_have_count(0)
-
-    # Step.
-    expect(left).to_have_text([re.compile("0 User: I am looking for")])
-    expect(bench.locator(".db-bar")).to_have_count(6)
-    for button, bubbles in [("Forward", 2), ("Forward", 3), ("Back", 2)]:
-        click(button)
-        expect(left).to_have_count(bubbles)
-    for _ in range(5):
-        click("Forward")
-    expect(left).to_have_count(7)
-    screenshot(bench, "stepper")
-
-    # Play to the end, beside another system.
-    choose("System", "rule")
-    expect(left).to_have_count(1)
-    choose("Beside", "silent")
-    expect(right).to_have_count(1)
-    bench.locator(".widget-play:visible button").first.click()
-    expect(right.nth(1)).to_contain_text("(silence)")
-    bench.locator(".widget-play:visible button").first.click()
-    click("End")
-    expect(bench.get_by_text("✓ Success")).to_be_visible()
-    expect(bench.get_by_text("✗ Failed: loop")).to_be_visible()
-    choose("Beside", "nobody")
-    choose("System", "this run")
-
-    # Take over, and say something that looks like markup.
-    expect(left).to_have_count(1)
-    choose("I play", "the system")
-    expect(bench.get_by_text("Your move, as the system")).to_be_visible()
-    bench.get_by_label("Value").fill("<b>x</b> & $y$")
-    click("Say it")
-    expect(left).to_have_count(3)
-    expect(left.nth(1)).to_contain_text("is <b>x</b> & $y$.")
-    choose("I play", "nobody")
-
-    # Branch.
-    expect(bench.get_by_text("Change the system's next move")).to_be_visible()
-    choose("Domain", "general")
-    expect(bench.get_by_label("Intent", exact=True)).to_have_value("reqmore")
-    click("Branch here")
-    expect(right.nth(3)).to_contain_text("Anything else?")
-    expect(left.nth(3)).not_to_contain_text("Anything else?")
-    healthy()
-    command(page, "apputils:change-theme", {"theme": "JupyterLab Dark"})
-    expect(page.locator("body")).to_have_attribute("data-jp-theme-light", "false")
-    expect(page.locator("#jupyterlab-splash")).to_have_count(0)
-    screenshot(bench, "branch-dark")
-    assert bench.evaluate("node => node.scrollWidth <= node.clientWidth + 1"), "it is too wide for 1,280 pixels"
-
-    # Filter failures, and go to one.
-    tab("Failures")
-    choose("Dialogues", "random, on dev")
-    expect(bench.get_by_text(re.compile(r"(\d{3}) of \1 failures match; the first 500"))).to_be_visible()
-    choose("Cause", "false no-offer")
-    bench.locator(".widget-dropdown:visible", has_text="Domain").locator("select").select_option("ferry")
-    listed = bench.locator(".widget-select:visible option")
-    expect(listed.filter(has_not_text=re.compile(r"false\sno-offer\s\(ferry"))).to_have_count(0)
+def test_a_failure_opens_on_its_move_and_the_same_act_fails_again(bench):
+    bench.execute("from dialogbench.envs.acts import game; game.SAMPLED['dev'] = 100")  # ten times quicker
+    bench.choose("Goals", "dev")
+    bench.choose("System", "random")
+    bench.tab("Failures")
+    bench.shows("random · user: standard, no noise")
+    bench.choose("Cause", "false statement")
+    listed = bench.all.locator(".widget-select:visible option")
+    expect(listed.filter(has_not_text=re.compile(r"false\sstatement"))).to_have_count(0)
     turn = int(re.search(r"turn\s(\d+)", listed.first.inner_text())[1])
-    screenshot(bench, "failures-dark")
-    click("Show in stepper")
-    expect(left).to_have_count(2 * turn + 1)
-    expect(bench.get_by_text(f"✗ Failed: false no-offer (ferry, turn {turn})")).to_be_visible()
+    bench.screenshot("failures")
+    bench.click("Show in stepper")
+    expect(bench.left).to_have_count(2 * turn)
+    expect(bench.left.last).to_have_class("db-sys db-fault")
+    expect(bench.left.last).to_contain_text(re.compile(f"^{turn} System: .*✗ false statement: .+"))
+    for words in (f"✗ Failed in turn {turn}: false statement", f"turn {turn}, system", f"move in turn {turn}."):
+        bench.shows(words)
+    bench.screenshot("fault")
+    bench.click("Back")
+    expect(bench.left).to_have_count(2 * turn - 1)
+    bench.click("Branch here")
+    bench.shows("random plays on")
+    bench.click("End")
+    expect(bench.left.last).to_contain_text("bye(general)")
+    expect(bench.right).to_have_text(bench.left.all_text_contents())
+    expect(bench.verdicts).to_have_text([re.compile(f"Failed in turn {turn}")] * 2)
 
-    # The curves follow a log that this process writes.
-    tab("Curves")
-    expect(bench.locator("option", has_text="dev success").first).to_be_attached()
-    screenshot(bench, "curves-dark")
-    with Path("runs/first-run/metrics.jsonl").open("a") as log:
+
+def test_all_tabs_share_the_noise(bench):
+    bench.execute("from dialogbench.envs.acts import game; game.SAMPLED['dev'] = 100")
+    failed = sum(db.evaluate("rule", split="dev", noise=0.3, dialogues=100).summary["failures"].values())
+    bench.choose("Goals", "dev")
+    bench.choose("System", "rule")
+    bench.enter(bench.field("Noise"), "0.3")
+    bench.shows("MISHEARD")
+    bench.tab("Failures")
+    bench.shows("rule · user: standard, noise 0.3")
+    bench.shows(f"{failed} of {failed} failures match")
+    assert failed > 20
+
+
+def test_a_policy_has_scores_at_the_end_and_a_lost_run_is_called_so(bench, checkout):
+    bench.click("Details")
+    expect(bench.left.last).to_contain_text("bye(general)")
+    expect(bench.all.locator(".db-bar")).to_have_count(6)
+    bench.screenshot("details")
+    run = checkout / "runs" / bench.field("Run").input_value()
+    moved = run.rename(checkout / "moved")
+    try:
+        bench.tab("Curves")
+        bench.shows("has gone")
+    finally:
+        moved.rename(run)
+
+
+def test_what_a_person_did_is_kept(bench):
+    bench.choose("System", "rule")
+    bench.shows("rule · user")
+    bench.click("Restart", "Change a move")
+    bench.choose("I play", "the user")
+    bench.shows("Your move, as the user, in turn 0")
+    bench.click("Clear")
+    bench.choose("Domain", "ferry")
+    bench.choose("Slot", "destination")
+    expect(bench.all.locator(".db-acts:visible")).to_contain_text(["ferry.destination"])
+    bench.enter(bench.field("Value"), "<b>x</b> & $y$")
+    bench.shows("destination=<b>x</b> & $y$")
+    bench.click("Add act")
+    bench.choose("Intent", "Request")
+    bench.choose("Slot", "fare")
+    bench.click("Say it", "Rescan")
+    bench.shows("Your move, as the user, in turn 1")
+    expect(bench.left).to_have_text([re.compile(r"<b>x</b> & \$y\$.*Request\(ferry.fare\)"), re.compile("System")])
+    bench.screenshot("playing")
+
+    bench.choose("Run", "tree")
+    bench.shows("user, who wants")
+    bench.screenshot("tree")
+    bench.choose("System", "rule")
+    bench.shows("rule · no noise")
+    box = bench.all.get_by_placeholder("Type")
+    box.fill("What is the weekly")
+    bench.click("Restart")  # the box loses the focus, and that sends nothing
+    expect(bench.left).to_have_count(2)
+    bench.type("What is the weekly rate for a bike?")
+    expect(bench.left).to_have_text([re.compile("System"), re.compile("rate for a bike"), re.compile("For how long")])
+    bench.type("three weeks")
+    expect(bench.left.last).to_contain_text("90 crowns a week")
+    bench.screenshot("tree-typed")
+    bench.click("Back", "Rescan")
+    expect(bench.left).to_have_text([re.compile("System"), re.compile("rate for a bike"), re.compile("For how long")])
+
+
+def test_typing_to_a_policy_shows_what_was_understood(bench):
+    bench.type("I need a red cargo bike <script>")
+    expect(bench.left.first).to_contain_text(re.compile(r"<script>understood: .*Inform\(bike.kind=cargo\) \d+%"))
+    expect(bench.left).to_have_count(2)
+    bench.shows("You and this run")
+    bench.type("blorp")
+    expect(bench.left.last).to_contain_text("I did not understand that")
+    expect(bench.all.get_by_placeholder("Type")).to_have_value("")
+    bench.screenshot("typed")
+
+
+def test_a_language_model_s_tool_calls_can_be_read(bench, checkout):
+    (dialogue,) = db.evaluate("rule", dialogues=1).dialogues
+    calls = [{"tool": "search_inn", "arguments": '{"area": "<i>harbour"', "result": '{"error": "not <b>JSON</b>"}'}]
+    calls += [{"tool": "search_inn", "arguments": '{"area": "harbour"}', "result": '[{"name": "Otter Lodge"}]'}]
+    dialogue["turns"][1] |= {"calls": calls, "sys_text": "Let me *see*, <b>friend</b>."}
+    write_records(checkout / "model.jsonl", [dialogue])
+    bench.enter(bench.field("Transcripts"), str(checkout / "model.jsonl"))
+    bench.shows("Saved in model.jsonl")
+    expect(bench.left.nth(1).locator("summary")).to_have_text([f"{c['tool']} {c['arguments']}" for c in calls])
+    expect(bench.left.nth(1)).to_contain_text("Let me *see*, <b>friend</b>.")
+    result = bench.all.get_by_text(calls[0]["result"])
+    expect(result).to_be_hidden()
+    bench.left.nth(1).locator("summary").first.click()
+    expect(result).to_be_visible()
+    bench.screenshot("calls")
+
+
+def test_compare_reuses_runs_and_trains_the_rest_in_a_worker(bench, checkout):
+    before = {path: path.stat().st_mtime_ns for path in checkout.glob("runs/town-*/result.json")}
+    book = parametrised("compare", arms="dqn", seeds="0,1,2", jobs=1, tries=0, **TINY)
+    code = "\n".join(cell.source for cell in book.cells if cell.cell_type == "code")
+    bench.execute(f"exec({code!r}, {{}})")
+    after = {path: path.stat().st_mtime_ns for path in checkout.glob("runs/town-*/result.json")}
+    assert before.items() < after.items() and len(after) == 3
+    (log,) = checkout.glob("runs/logs/*")
+    assert re.search(r"Process (\d+)", log.read_text())[1] != bench.execute("import os; print(os.getpid())")
+
+    bench.tab("Curves")
+    bench.shows("Training, as it was logged: dqn town (2 seeds)")
+    for number, figure in enumerate(["reward", "loss", "dev success"], 1):
+        expect(bench.field(f"Figure {number}")).to_have_value(figure)
+    bench.choose("Figure 1", "epsilon")
+    bench.click("Rescan")
+    bench.shows("Training, as it was logged: dqn town (3 seeds)")
+    expect(bench.field("Figure 1")).to_have_value("epsilon")
+    bench.screenshot("curves")
+    with (next(iter(before)).with_name("metrics.jsonl")).open("a") as log:  # the curves follow a log that grows
         log.write('{"kind": "train", "step": 200000, "seconds": 99, "newcomer": 1}\n')
-    expect(bench.locator("option", has_text="newcomer")).to_be_attached()
-    healthy()
+    expect(bench.all.locator("option", has_text="newcomer").first).to_be_attached()
 
-    # An error in a callback is shown, so `healthy` can fail.
-    tab("Dialogue")
-    bench.get_by_label("Transcripts").fill("nowhere.jsonl")
-    click("Open")
-    expect(page.get_by_text(re.compile(r"^Error: nowhere.jsonl does not exist"))).to_be_visible()
+
+def test_run_all_passes_a_stray_folder_and_no_widgets_pile_up(bench, page):
+    bench.shows("is not the configuration of a run")
+    expect(page.locator(".jp-RenderedHTML").get_by_text("Dialogue 0")).to_be_attached()  # the last cell's
+    count = "import ipywidgets; print(len(ipywidgets.widgets.widget._instances))"
+    before = bench.execute(count)
+    bench.tab("Failures")
+    bench.shows("failures match")
+    bench.renew()
+    assert bench.execute(count) == before and int(before) < 200
+    command(page, "docmanager:save")
+    page.reload()
+    bench.shows("this run · user: standard")
+    bench.click("Restart", "Forward")
+    expect(bench.left).to_have_count(1)
+
+
+def test_the_dark_theme(bench, page):
+    command(page, "apputils:change-theme", {"theme": "JupyterLab Dark"})
+    expect(page.locator("#jupyterlab-splash")).to_have_count(0)
+    bench.choose("System", "rule")
+    bench.choose("Beside", "dump")
+    expect(bench.verdicts).to_have_text(["✓ Success", re.compile("not to the point")])
+    expect(bench.left.first).to_have_css("color", re.compile(r"rgba?\(255, 255, 255"))
+    bench.screenshot("beside-dark")

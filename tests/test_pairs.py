@@ -271,17 +271,18 @@ def test_pettingzoo():
 def test_the_stepper_shows_both_sides(pair):
     bench = db.explore(pair.path)
     stepper = bench.panel(0)
-    assert list(stepper.line.moments[-1].turns) == db.evaluate(pair, split="dev", dialogues=1).dialogues[0]["turns"]
-    stepper.cursor.value = 2
-    moment = stepper.line.moments[2]
+    stored = stepper.lines[0][1]
+    assert stored.restored and stored.own_replies and stored.dialogue() == pair.dialogues[0]
+    bench.choices.split.value = "dev"
+    line = stepper.lines[0][1]
+    assert line.dialogue()["turns"] == db.evaluate(pair, split="dev", dialogues=1).dialogues[0]["turns"]
+    stepper.cursor.value, stepper.details.value, moment = 2, True, line.moments[2]
     assert len(moment.rewards) == len(moment.values) == 3
     shown = [moment.scores[0][0], moment.user_scores[0][0], *(f"{value[0]:+.1f}" for value in moment.values.values())]
-    assert all(part in stepper.left.value for part in shown)
-    assert set(stepper.line.moments[-1].rewards) <= {20, -5}
-    stepper.open(pair.dialogues, 3)
-    assert stepper.line.simulated
-    for stepper.user.value in ("standard", "user of this run"):
-        stepper.split.value = "dev"
-        for stepper.side.value in ("usr", "sys"):
-            stepper.say_button.click()
-    assert not stepper.errors
+    assert all(part in stepper.internals.value for part in shown)
+    assert set(line.moments[-1].rewards) <= {20, -5}
+    for bench.choices.user.value in ("standard", "user of this run"):
+        stepper.page.wanted.value = True
+        for stepper.page.side.value in ("usr", "sys"):
+            stepper.page.button.click()
+    assert not stepper.errors + bench.errors

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -30,15 +31,20 @@ def saved_outputs():
     return sum("image/png" in data for data in shown), "".join("".join(data.get("text/html", "")) for data in shown)
 
 
-def without_a_kernel(notebook, **parameters):
-    """As `saved_outputs`, with papermill's own reading of `-p`, but in this process: a kernel takes ten seconds."""
+def parametrised(notebook, **parameters):
+    """A notebook with its parameters, as papermill reads them from `-p`."""
     book = nbformat.read(ROOT / "nbs" / f"{notebook}.ipynb", 4)
     book.metadata.papermill = {}
     for cell in book.cells:
         cell.metadata.setdefault("tags", [])
     typed = {name: _resolve_type(str(value)) for name, value in parameters.items()}
+    return parameterize_notebook(book, typed, kernel_name="python3", language="python")
+
+
+def without_a_kernel(notebook, **parameters):
+    """As `saved_outputs`, but in this process: a kernel takes ten seconds."""
     namespace, shown = {"__name__": "__main__"}, []
-    for cell in parameterize_notebook(book, typed, kernel_name="python3", language="python").cells:
+    for cell in parametrised(notebook, **parameters).cells:
         body = ast.parse(cell.source).body if cell.cell_type == "code" else []
         last = body.pop().value if body and isinstance(body[-1], ast.Expr) else ast.parse("None").body[0].value
         exec(compile(ast.Module(body, []), notebook, "exec"), namespace)
@@ -68,6 +74,18 @@ def test_train_own_code_then_evaluate_then_explore(multiwoz):
 
     images, html = without_a_kernel("explore")
     assert images == 2 and "db-chat" in html and len(list(Path("runs").iterdir())) == 1
+
+
+def test_the_tour_runs_and_its_links_lead_somewhere():
+    images, html = without_a_kernel("index", steps=2000)
+    assert images == 1 and html.count("95% interval") == 2
+    links = re.findall(r"\]\((.+?)\)", parametrised("index").cells[-1].source)
+    assert len(links) > 5 and all((ROOT / "nbs" / link).is_file() for link in links)
+
+
+def test_compare_ends_with_cross_play():
+    without_a_kernel("compare", arms="mle", seeds=0, preset="smoke", jobs=0, tries=1, out_dir="report")
+    assert {"report.md", "crossplay.md"} <= {path.name for path in Path("report").iterdir()}
 
 
 def test_a_misspelt_parameter_fails_the_command():

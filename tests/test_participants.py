@@ -349,15 +349,15 @@ def test_compare_and_crossplay_take_classes_and_files():
 def test_the_stepper_plays_branches_and_replays_them():
     bench = db.explore(task="town", system=MySystem, user=MyUser, tracker=MyTracker)
     stepper, played = bench.panel(0), db.evaluate(MySystem, user=MyUser, tracker=MyTracker, split="dev", dialogues=3)
-    assert (stepper.system.value, stepper.user.value) == ("MySystem", "MyUser")
-    whole = stepper.line.dialogue(-1)
-    assert whole == played.dialogues[0]
-    for index in range(len(stepper.line.moments)):  # a branch from any point goes the same way, and books only once
-        assert stepper.line.cut(index).finish().dialogue(-1) == whole
+    assert (bench.choices.system.value, bench.choices.user.value) == ("MySystem", "MyUser")
+    line = stepper.lines[0][1]
+    assert line.dialogue() == played.dialogues[0]
+    for index in range(len(line.moments)):  # a branch from any point goes the same way, and books only once
+        assert line.played_on(index).dialogue() == played.dialogues[0]
     refused = BIKE["bike"] | {"fail_book": {"day": "saturday"}}
-    for saved in (played, db.evaluate(MySystem, goals=[{"bike": refused}])):
-        stepper.open(saved.dialogues, 0)
-        assert stepper.line.dialogue(-1)["success"]
+    for saved in (played, db.evaluate(MySystem, tracker=MyTracker, goals=[{"bike": refused}])):
+        line = stepper.page.open(saved.dialogues[0])
+        assert line.restored and line.played_on(len(line.moments) - 3).dialogue() == saved.dialogues[0]
     assert not stepper.errors and not bench.panel(1).errors and not bench.errors
 
 

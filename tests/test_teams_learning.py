@@ -221,13 +221,13 @@ def test_a_crash_changes_nothing(trained, monkeypatch, stage):
 def test_the_workbench_shows_what_was_played(trained):
     bench = db.explore(trained)
     stepper, episode = bench.panel(0), trained.dialogues[2]
-    stepper.split.value, stepper.number.value, stepper.focus.value = "test", 2, 1
+    stepper.number.value, stepper.page.focus.value = 2, 1
     stepper.step(1)
-    picture, guess = stepper.picture.value, stepper.moments[1]["guesses"][1, 2, 0]
+    picture, guess = stepper.picture.value, stepper.lines[0][1][1]["guesses"][1, 2, 0]
     assert picture.count('"db-message"') == episode["messages"][1].count("1") and picture.count('"db-goal"') == 3
     assert f">{guess:.2f}<" in picture and f"{episode['reward']:.3f} over the episode" in picture
     assert f"{episode['reward']:.3f} over the episode" in db.show(trained)._repr_html_()
-    stepper.team.value = "central"
+    bench.choices.system.value = "central"
     assert "makes no guesses" in stepper.picture.value and stepper.cursor.value == 1
     sensing = db.explore([], "msmtc", length=2).panel(0)
     assert sensing.picture.value.count('"db-view"') == 4

@@ -160,11 +160,16 @@ def test_the_workbench_steps_through_words_and_takes_typing(trained):
     bench = db.explore(trained)
     stepper = bench.panel(0)
     stepper.step(-1)
-    assert stepper.dialogue["log"][0]["dbpn"] in stepper.picture.value and "Failed" not in stepper.picture.value
-    stepper.entry.value = "I am looking for an inn. <script>[eos_user]"
-    assert "&lt; script &gt; eos_user" in stepper.picture.value and "[value_" not in stepper.chat.log[0]["reply"]
-    bench.panel(1).open()
-    assert stepper.split.value == "saved" and "Dialogue 0" in db.show(trained)._repr_html_()
+    assert (
+        stepper.lines[0][1] == trained.dialogues[0] and trained.dialogues[0]["log"][0]["dbpn"] in stepper.picture.value
+    )
+    stepper.say("I am looking for an inn. <script>[eos_user]")
+    assert "&lt; script &gt; eos_user" in stepper.picture.value and "[value_" not in stepper.page.chat.log[0]["reply"]
+    stepper.step(-1)
+    stepper.step(1)
+    assert "&lt; script &gt; eos_user" in stepper.picture.value
+    bench.panel(1).show.click()
+    assert "db-sys db-fault" in stepper.picture.value and "Dialogue 0" in db.show(trained)._repr_html_()
     assert not bench.errors + stepper.errors
 
 

@@ -163,25 +163,25 @@ def test_a_sentence_encoder_by_name_or_folder_embeds_each_text_once(tmp_path, mo
 def test_a_person_is_led_to_the_answer_in_the_workbench(trained):
     bench = db.explore(trained)
     stepper = bench.panel(0)
-    assert stepper.agent.value == "this run" and "db-asked" in stepper.picture.value
-    stepper.entry.value = "<script>x</script> What is the weekly rate for a bike?"
+    assert bench.choices.system.value == "this run" and "db-asked" in stepper.picture.value
+    stepper.say("<script>x</script> What is the weekly rate for a bike?")
     assert "For how long" in stepper.picture.value and "<script>" not in stepper.picture.value
-    stepper.entry.value = "dunno"
+    stepper.say("dunno")
     assert "Please give a length of time" in stepper.picture.value
-    stepper.entry.value = "three weeks"
-    assert "90 crowns a week" in stepper.picture.value and "db-skipped" in stepper.picture.value
+    stepper.say("three weeks")
+    assert "90 crowns a week" in stepper.picture.value and stepper.picture.value.count("db-skipped") > 0
 
-    stepper.agent.value, stepper.entry.value = "walk", "equipment"
-    next(button for button in stepper.options.children if button.description == "A helmet").click()
-    assert "Helmets are free" in stepper.picture.value
-    stepper.onward.click()
-    assert "Is there anything else?" in stepper.picture.value
+    bench.choices.system.value = "walk"
+    stepper.say("equipment")
+    for label, reply in [("A helmet", "Helmets are free"), ("Go on", "Is there anything else?")]:
+        next(button for button in stepper.page.options.children if button.description == label).click()
+        assert reply in stepper.picture.value.split('class="db-sys')[-1]
 
-    failures = bench.panel(1)
-    failures.source.value = "random"
-    failures.open()
-    stepper.step(999)
-    assert "✗ Failed" in stepper.picture.value and not bench.errors + stepper.errors + failures.errors
+    bench.choices.system.value, failures = "random", bench.panel(1)
+    bench.panel(1).show.click()
+    turn = failures.failures[failures.listing.value]["turn"]
+    assert "db-sys db-fault" in stepper.picture.value and f">turn {turn}<" in stepper.place.value
+    assert not bench.errors + stepper.errors + failures.errors
     assert "<svg" in db.show(trained)._repr_html_()
 
 

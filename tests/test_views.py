@@ -3,17 +3,29 @@
 import html
 import json
 import shutil
+import warnings
 from pathlib import Path
 
+import ipywidgets
 import pytest
+from conftest import ROOT, manual
+from matplotlib import font_manager
 from matplotlib.text import Text
 from test_learners import QUICK
 
 import dialogbench as db
-from dialogbench.views.acts.timeline import replayed
+from dialogbench.data.records import write_records
+from dialogbench.envs.acts import game
+from dialogbench.envs.tree.conversation import OFF_SUBJECT
+from dialogbench.tasks.evaluate import own_agent
+from dialogbench.tasks.registry import build_task
+from dialogbench.views import style
+from dialogbench.views.acts.replay import replayed
 from dialogbench.views.curves import draw_curves
 
 NASTY = "<b>x</b> & $y$"
+OWN = {"__name__": "mine"}
+exec("\n".join(manual("participants.md")[:2]), OWN)
 
 
 @pytest.fixture(scope="module")
@@ -24,22 +36,16 @@ def runs(tmp_path_factory):
     return folder
 
 
+def errors(bench):
+    return [error for panel in (bench, *bench.panels.values()) for error in panel.errors]
+
+
 @pytest.fixture
 def bench(runs):
     bench = db.explore(runs)
     yield bench
-    assert not [error for panel in (bench, *bench.panels.values()) for error in panel.errors]
-
-
-def said(stepper):
-    return [turn[side] for turn in stepper.line.moments[-1].turns for side in ("sys", "usr")]
-
-
-def test_the_stepper_shows_the_dialogue_that_evaluation_scored(bench, runs):
-    stepper, scored = bench.panel(0), db.evaluate(runs / "dqn0", split="dev", dialogues=8, noise=0.2, user="mixed")
-    stepper.noise.value, stepper.user.value, stepper.goal.value = 0.2, "mixed", 7
-    assert list(stepper.line.moments[-1].turns) == scored.dialogues[7]["turns"]
-    assert len(stepper.line.moments[1].scores) == 6 and stepper.line.moments[1].scores[0][0] in stepper.left.value
+    assert not errors(bench)
+    bench.close()
 
 
 def each_option(dropdown):
@@ -48,58 +54,183 @@ def each_option(dropdown):
         yield option
 
 
-def test_every_setting_of_every_control_works_at_every_move(bench):
+def line_of(stepper, which=0):
+    return stepper.lines[which][1]
+
+
+def test_both_tabs_show_the_dialogues_that_evaluation_scored(bench, runs, monkeypatch):
+    stepper, scored = bench.panel(0), db.evaluate(runs / "dqn0", split="dev", noise=0.2, user="mixed", dialogues=40)
+    monkeypatch.setitem(game.SAMPLED, "dev", 40)
+    bench.choices.noise.value, bench.choices.user.value, bench.choices.split.value = 0.2, "mixed", "dev"
+    stepper.number.value, stepper.details.value = 7, True
+    assert line_of(stepper).dialogue() == scored.dialogues[7]
+    scores = line_of(stepper).moments[-1].scores  # at the very end, too
+    assert len(scores) == 6 and scores[0][0] in stepper.internals.value
+    failures = bench.panel(1)
+    assert len(failures.failures) == sum(scored.summary["failures"].values())
+    assert all("this run · user: mixed, noise 0.2" in shown.value for shown in (failures.title, stepper.picture))
+
+
+class Forgetful:
+    """A policy whose choice depends on how many turns it has seen."""
+
+    def reset(self):
+        self.turns = 0
+
+    def act(self, obs, mask):
+        self.turns += 1
+        return mask & (mask.cumsum(1) % 7 == self.turns % 7)
+
+
+@pytest.mark.parametrize("protocol", ["grounded", "strict"])
+def test_a_branch_with_the_recorded_act_gives_the_recorded_dialogue(runs, protocol):
+    """The task that replays has the standard user and no noise, so all that differs must come from the transcript."""
+    task, policy = build_task("town", {"protocol": protocol}), db.load(runs / "mle0", "cpu").agent()
+    users, refused = [*task.game.protocol.profiles, "mixed"], 0
+    systems = [*task.scripted, policy, own_agent(Forgetful, task), own_agent(OWN["MySystem"], task)]
+    for s, system in enumerate(systems):
+        for u, user in list(enumerate(users))[s % 3 :: 3]:
+            words, split = {"channel": "words"} if (s + u // 3) % 3 == 0 else {}, ("dev", "test")[s % 2]
+            played = build_task("town", {"protocol": protocol, "user": user, "noise": (0, 0.3)[(s + u) % 2]} | words)
+            saved = json.loads(json.dumps(played.evaluate(system, split, 1 + (s + u) % 3, None, s).dialogues[-1]))
+            line, other = replayed(task, system, saved), replayed(task, "silent", saved)
+            assert line.restored and line.own_replies and other.restored, (system, user)
+            assert other.own_replies == (not any(turn["sys"] for turn in saved["turns"]))
+            index = (5 * s + u) % (len(line.moments) - 2)
+            assert line.played_on(index, line.acts_of(index + 1)).dialogue() == saved, (system, user, index)
+            refused += any(act[0] == "NoBook" for turn in saved["turns"] for act in turn["sys"])
+    assert refused
+
+
+def test_the_composer_starts_from_the_recorded_move_and_every_option_can_be_said(bench):
     stepper = bench.panel(0)
-    stepper.system.value = "rule"
-    for beside in stepper.beside.options:
-        stepper.beside.value = beside
-    for move in range(len(stepper.line.moments)):
-        for side in ("sys", "usr", ""):
-            stepper.restart()
-            stepper.cursor.value, stepper.side.value = move, side
-            if side:
-                assert stepper.line.moments[stepper.cursor.value].next_side == side and not stepper.line.ended
-                stepper.say_button.click()
-    for move in (0, 1):
-        stepper.cursor.value, composer = move, stepper.composer
+    bench.choices.system.value = "random"
+    page, composer = stepper.page, stepper.page.composer
+    page.wanted.value, whole = True, line_of(stepper).dialogue()
+    for stepper.cursor.value in range(1, 8):
+        assert composer.acts() == line_of(stepper).acts_of(stepper.cursor.value)
+        page.button.click()
+        assert line_of(stepper, 1).dialogue() == whole
+    for stepper.cursor.value in (1, 2):
+        composer.clear()
         for _ in each_option(composer.domain):
             for _ in each_option(composer.intent):
                 for _ in each_option(composer.slot):
-                    stepper.line.cut(move).move(composer.acts())
+                    line_of(stepper).played_on(
+                        stepper.cursor.value - 1, composer.acts(), ("sys", "usr")[1 - stepper.cursor.value % 2]
+                    )
 
 
-def test_talking_to_the_policy(bench):
-    stepper, composer = bench.panel(0), bench.panel(0).composer
-    stepper.system.value, stepper.side.value = "rule", "usr"
+def test_either_side_can_be_taken_over_at_any_move_and_restarted(bench):
+    stepper = bench.panel(0)
+    bench.choices.system.value = "rule"
+    page, moves = stepper.page, stepper.cursor.max
+    for page.wanted.value, stepper.beside.value in [(True, "run dqn1"), (True, "nobody")]:
+        assert len(stepper.lines) == 1 + (stepper.beside.value != "nobody")
+    for move in (0, 1, 2, moves - 1, moves):
+        for side in ("sys", "usr"):
+            stepper.load()
+            stepper.cursor.value, page.side.value = move, side
+            assert line_of(stepper).moments[stepper.cursor.value].next_side == side and not line_of(stepper).ended
+            page.button.click()
+            stepper.restart()
+            assert len(line_of(stepper).moments) == 1 + (side == "sys") and page.side.value == side
+            page.side.value = ""
+            assert line_of(stepper).dialogue()["success"]
+
+
+def test_the_act_on_show_is_said_with_those_that_were_added(bench):
+    stepper = bench.panel(0)
+    bench.choices.system.value = "rule"
+    page, composer = stepper.page, stepper.page.composer
+    stepper.restart()
+    page.wanted.value, page.side.value = True, "usr"
+    composer.clear()
     composer.domain.value, composer.slot.value, composer.value.value = "ferry", "destination", "Seal Rock"
     composer.add()
     composer.intent.value, composer.slot.value = "Request", "fare"
-    composer.add()
-    stepper.say_button.click()
-    assert (
-        said(stepper)[2] == [["Inform", "ferry", "fare", "8 crowns"]] and "The fare is 8 crowns." in stepper.left.value
-    )
+    page.button.click()
+    assert [act[2] for act in line_of(stepper).acts_of(1)] == ["destination", "fare"]
+    assert ["Inform", "ferry", "fare", "8 crowns"] in line_of(stepper).acts_of(
+        2
+    ) and "8 crowns" in stepper.picture.value
+    composer.domain.value, composer.intent.value, composer.slot.value = "inn", "Inform", "people"
+    composer.value.value = "900"
+    page.button.click()
+    assert "can't book with 900" in str(stepper.errors.pop()) and len(line_of(stepper).moments) == 3
+    stepper.say("blorp")
+    assert "did not understand" in stepper.message.value and len(line_of(stepper).moments) == 3
+    stepper.say("Which pier does it leave from?")
+    assert ["Request", "ferry", "pier", "?"] in line_of(stepper).acts_of(3) and not stepper.typed
 
 
-def test_a_branch_leaves_the_original_alone(bench):
-    stepper = bench.panel(0)
-    stepper.system.value = "rule"
-    before = said(stepper)
-    stepper.cursor.value, stepper.composer.domain.value = 3, "general"
-    stepper.branch_button.click()
-    assert said(stepper) == before and stepper.other.ended and "Anything else?" in stepper.right.value
-    assert stepper.other.moments[3] is stepper.line.moments[3]
-
-
-def test_failures_lead_to_their_turn(bench):
-    failures, run = bench.panel(1), bench.runs[bench.choice.value]
-    cause, count = max(run.result["failures"].items(), key=lambda pair: pair[1])
+@pytest.mark.parametrize(
+    ("system", "cause", "chip"),
+    [
+        ("silent", "wrong or unnamed entity", "✗ no name given"),
+        ("random", "false statement", "✗ false statement"),
+        ("dump", "not to the point", "✗ not to the point"),
+    ],
+)
+def test_a_failure_opens_on_its_faulty_move(system, cause, chip):
+    played = db.evaluate(system, dialogues=30, seed=3)
+    played.save("saved")
+    bench = db.explore([], transcripts="saved")
+    failures, stepper = bench.panel(1), bench.panel(0)
     failures.cause.value = cause
-    assert len(failures.listing.options) == count > 0
-    failures.open()
-    dialogue, stepper = run.dialogues[failures.listing.value], bench.panel(0)
-    shown = stepper.line.moments[stepper.cursor.value].turns
-    assert list(shown) == dialogue["turns"][: dialogue["failure"]["turn"] + 1] and stepper.line.simulated
+    assert len(failures.listing.options) == played.summary["failures"][cause] > 0
+    failures.show.click()
+    failure, last = (
+        played.dialogues[failures.listing.value]["failure"],
+        stepper.picture.value.split('<div class="db-sys')[-1],
+    )
+    assert last.startswith(" db-fault") and f"{failure['turn']} System" in last and html.escape(failure["text"]) in last
+    assert '"db-usr' not in last and f"turn {failure['turn']}, system" in stepper.place.value
+    assert stepper.page.tools.layout.display is None and stepper.page.button.description == "Branch here"
+    stepper.step(99)
+    assert chip in stepper.picture.value and not errors(bench)
+
+
+@pytest.mark.filterwarnings("ignore:1 of .* acts mean nothing")
+def test_a_misreading_is_marked_and_acts_of_another_world_are_shown():
+    class Deaf:
+        def read(self, text, last):
+            return []
+
+    played = db.evaluate("rule", dialogues=1, channel="words", reader=Deaf)
+    assert "✗ misread: " in db.show(played)._repr_html_() and "MISHEARD as nothing" in db.show(played)._repr_html_()
+    (saved,) = db.evaluate("rule", dialogues=1).dialogues
+    saved["turns"][1]["sys"].append(["Sing", "opera", "aria", "<la>"])
+    write_records(Path("odd.jsonl"), [saved])
+    bench = db.explore([], transcripts="odd.jsonl")
+    assert "Sing(opera.aria=&lt;la&gt;)" in bench.panel(0).picture.value and not errors(bench)
+
+
+def test_a_cause_names_a_domain_of_its_reasons():
+    failed = [d for d in db.evaluate("rule", split="dev", noise=0.3, dialogues=200).dialogues if d["failure"]]
+    assert all(d["failure"]["domain"] in {reason["domain"] for reason in d["reasons"]} for d in failed)
+    assert any("while the talk was still about" in d["failure"]["text"] for d in failed)
+
+
+def test_a_user_that_cannot_be_restored_is_said_to_be_and_has_no_branch():
+    saved = db.evaluate("rule", dialogues=1, seed=5, noise=0.3).dialogues[0]
+    write_records(Path("old.jsonl"), [{key: part for key, part in saved.items() if key != "seed"}, saved])
+    bench = db.explore([], transcripts="old.jsonl")
+    stepper = bench.panel(0)
+    stepper.page.wanted.value = True
+    assert "cannot be restored" in stepper.picture.value and stepper.page.tools.layout.display == "none"
+    assert line_of(stepper).dialogue()["turns"] == saved["turns"] and "noise 0.3" in stepper.picture.value
+    stepper.number.value = 1
+    assert "cannot be restored" not in stepper.picture.value and stepper.page.tools.layout.display is None
+    assert not errors(bench)
+
+
+@pytest.mark.parametrize("family", ["acts", "pairs", "tree", "teams"])
+def test_the_first_release_s_runs_open_in_every_tab(family):
+    bench = db.explore(shutil.copytree(ROOT / "tests/fixtures/0.1.0" / family, "run"))
+    for tab in (2, 1, 0):
+        panel = bench.panel(tab)
+    assert "db-row" in panel.picture.value and "cannot be restored" not in panel.picture.value and not errors(bench)
 
 
 @pytest.mark.oracle
@@ -107,32 +238,69 @@ def test_transcripts_from_another_simulator_open(multiwoz):
     from conftest import shared
 
     scored = db.score(shared("oracles/multiwoz/dialogues.jsonl.gz"), "multiwoz", data=multiwoz, protocol="convlab2")
-    for dialogue in scored.dialogues[:60]:
-        line = replayed("saved", "rule", scored._task.game, scored._task.settings, dialogue)
-        assert line.dialogue(-1)["success"] == dialogue["success"] and list(line.moments[-1].turns) == dialogue["turns"]
+    for dialogue in scored.dialogues[:40]:
+        line = replayed(scored._task, "rule", dialogue)
+        assert line.dialogue()["success"] == dialogue["success"] and line.turns(line.shared) == dialogue["turns"]
         assert line.moments[-1].talk.obs[0].nonzero()[0].tolist() == dialogue["turns"][-1]["state"]
 
 
-def test_an_error_is_shown_and_the_dialogue_stays(runs):
-    stepper = db.explore(runs).panel(0)
-    before, stepper.path.value = stepper.left.value, "<nowhere>.jsonl"
-    stepper.box.children[-1].children[1].click()
-    assert "&lt;nowhere&gt;.jsonl does not exist" in stepper.message.value and stepper.left.value == before
+def test_an_error_is_shown_and_the_dialogue_stays(bench):
+    before, bench.path.value = bench.panel(0).picture.value, "<nowhere>.jsonl"
+    bench.box.children[-1].children[-1].click()
+    assert "&lt;nowhere&gt;.jsonl does not exist" in bench.message.value and bench.errors.pop()
+    assert bench.panel(0).picture.value == before
 
 
-def test_seeds_share_a_line_and_a_band(runs):
-    figure = db.plot_curves(sorted(runs.iterdir()), ["dev success"], x="seconds")
-    assert [label.get_text() for label in figure.legends[0].get_texts()] == ["dqn town (2 seeds)", "mle town"]
-    assert (len(figure.axes[0].lines), len(figure.axes[0].collections)) == (2, 1)
+def test_no_widget_outlives_its_use(runs):
+    before = len(ipywidgets.widgets.widget._instances)
+    bench, counts = db.explore(runs), []
+    for _ in range(2):
+        for _, run in bench.choices.run.options[-2:]:
+            bench.choices.run.value = run
+        bench.panel(2)
+        bench.rescan()
+        counts.append(len(ipywidgets.widgets.widget._instances) - before)
+    bench.close()
+    assert counts[0] == counts[1] > 0 and len(ipywidgets.widgets.widget._instances) == before
+
+
+def test_curves_count_a_seed_once_and_keep_tasks_apart(runs):
+    shutil.copytree(runs, "all")
+    shutil.copytree(runs / "dqn0", "all/twin")
+    shutil.copytree(ROOT / "tests/fixtures/0.1.0/teams", "all/teams")
+    Path("all/model").mkdir()
+    Path("all/model/config.json").write_text('{"model_type": "t5"}')
+    with pytest.warns(UserWarning, match="not the configuration of a run"):
+        figure = db.plot_curves("all", ["loss"], x="seconds")
+    labels = sorted(label.get_text() for label in figure.legends[0].get_texts())
+    assert labels[:2] == ["dqn town (2 seeds)", "mle town"] and labels[2].startswith("tom2c")
+    drawn = {axes.get_title("left"): (len(axes.lines), len(axes.collections)) for axes in figure.axes}
+    assert len(drawn) == 2 and drawn["town: loss"] == (1, 1)
+
+
+def test_a_legend_leaves_out_what_was_not_set(runs):
+    config = json.loads((runs / "dqn0/config.json").read_text())
+    config["settings"]["eval_every"] = None
+    (shutil.copytree(runs / "dqn0", Path("other")) / "config.json").write_text(json.dumps(config))
+    labels = [label.get_text() for label in db.plot_curves([runs / "dqn0", "other"]).legends[0].get_texts()]
+    assert labels == ["dqn town eval_every=2000", "dqn town"]
+
+
+def test_train_and_compare_share_their_runs_unless_a_budget_was_raised():
+    tiny = QUICK | {"steps": 256, "eval_dialogues": 2, "test_dialogues": 2}
+    first, swept = db.train(seed=0, **tiny), db.compare("dqn", [0, 1], jobs=0, **tiny).runs["dqn"]
+    assert [run.path for run in swept] == [first.path, db.train(seed=1, **tiny).path]
+    raised = db.train(seed=0, **tiny | {"steps": 512})
+    assert raised.path == first.path != db.compare("dqn", [0], jobs=0, **tiny | {"steps": 512}).runs["dqn"][0].path
 
 
 def test_users_text_stays_text():
     Path("t.csv").write_text(f"name,{NASTY}\n{NASTY},{NASTY}\n")
     Path("schema.toml").write_text(f'[domains."{NASTY}"]\ntable = "t.csv"\nsearch = ["name"]\nrequest = ["{NASTY}"]')
     stepper = db.explore([], "custom", data=".").panel(0)
-    stepper.step(99)
+    stepper.details.value = True
     failed = db.evaluate("silent", "custom", data=".", dialogues=2)
-    for shown in (stepper.left.value, db.show(failed)._repr_html_()):
+    for shown in (stepper.picture.value, stepper.internals.value, db.show(failed)._repr_html_()):
         assert html.escape(NASTY) in shown and "<b>x" not in shown and "mathjax_ignore" in shown
     curves = draw_curves({NASTY: [[{"kind": "train", "step": 1, "seconds": 1, NASTY: 1.0}]]})
     for figure in (db.plot_failures(failed), curves):
@@ -140,9 +308,47 @@ def test_users_text_stays_text():
         assert drawn and set(drawn) == {(NASTY, False)} and figure._repr_png_()
 
 
-def test_no_runs_an_empty_run_and_a_half_written_line(runs):
+def test_chinese_and_japanese_names_are_drawn_in_a_font_that_has_them(monkeypatch):
+    from fontTools.fontBuilder import FontBuilder
+    from fontTools.pens.ttGlyphPen import TTGlyphPen
+
+    font, pen, names = FontBuilder(1000, isTTF=True), TTGlyphPen(None), [".notdef", "sign"]
+    for draw, point in [(pen.moveTo, (0, 0)), (pen.lineTo, (400, 800)), (pen.lineTo, (800, 0))]:
+        draw(point)
+    pen.closePath()
+    font.setupGlyphOrder(names)
+    font.setupCharacterMap(dict.fromkeys(map(ord, "旅館すし"), "sign"))
+    font.setupGlyf(dict.fromkeys(names, pen.glyph()))
+    font.setupHorizontalMetrics(dict.fromkeys(names, (1000, 0)))
+    font.setupHorizontalHeader(ascent=800, descent=-200)
+    font.setupNameTable({"familyName": "Triangles", "styleName": "Regular"})
+    font.setupOS2()
+    font.setupPost()
+    font.save("triangles.ttf")
+    monkeypatch.setattr(font_manager.fontManager, "ttflist", list(font_manager.fontManager.ttflist))
+    monkeypatch.setattr(style, "_system_fonts", lambda: [str(Path("triangles.ttf").resolve())])
+    monkeypatch.setattr(style, "_font_with", style._font_with.__wrapped__)
+    with warnings.catch_warnings(action="error"):  # matplotlib warns of each glyph that it lacks
+        db.plot_failures([{"success": False, "failure": {"cause": "すし", "domain": "旅館"}}])._repr_png_()
+    with pytest.warns(UserWarning, match="missing from font"):
+        db.plot_failures([{"success": False, "failure": {"cause": "駅", "domain": "inn"}}])._repr_png_()
+
+
+def test_a_graph_of_one_s_own_is_explored_with_the_default_sentence_encoder():
+    from dialogbench.data.tree.folder import EXAMPLE
+
+    bench = db.explore([], "tree", data=shutil.copytree(EXAMPLE, "graph"))
+    stepper = bench.panel(0)
+    assert stepper.subject.task.encoder.identity == "all-MiniLM-L6-v2+ngrams" and "db-label" in stepper.picture.value
+    stepper.say("Who composed the Moonlight Sonata?")
+    assert OFF_SUBJECT in stepper.picture.value
+    stepper.say("Somebody has pinched my bicycle")  # which shares hardly a word with the graph
+    assert "Report the theft" in stepper.picture.value and "Moonlight" in stepper.picture.value and not errors(bench)
+
+
+def test_no_runs_an_empty_run_a_half_written_line_and_a_run_that_has_gone(runs):
     nothing = db.explore("nowhere")
-    assert "No runs were found" in nothing.status.value and "I am looking for" in nothing.panel(0).left.value
+    assert "No runs were found" in nothing.status.value and "0 User" in nothing.panel(0).picture.value
     Path("empty").mkdir()
     shutil.copy(runs / "dqn0/config.json", "empty")
     Path("broken").mkdir()
@@ -151,9 +357,13 @@ def test_no_runs_an_empty_run_and_a_half_written_line(runs):
     assert "no checkpoint yet" in empty.status.value and "not valid JSON" in empty.status.value
     assert db.plot_curves("empty").texts[0].get_text() == "Nothing has been logged yet."
     monitor, row = empty.panel(2), json.dumps({"kind": "dev", "step": 5, "seconds": 1, "success": 0.5})
-    for written, figures in [(row[:20], ()), (row + "\n" + row[:20], ("dev success",))]:
+    for written, figure in [(row[:20], "nothing"), (row + "\n" + row[:20], "dev success")]:
         Path("empty/metrics.jsonl").write_text(written)
         monitor.tick()
-        assert monitor.figures.value == figures
-    for bench in (nothing, empty):
-        assert not [error for panel in (bench, *map(bench.panel, range(3))) for error in panel.errors]
+        assert monitor.figures[2].value == figure
+    assert not errors(nothing) + errors(empty)
+    run = db.load("empty")
+    shutil.rmtree("empty")
+    assert "has gone" in db.explore(run).status.value
+    with pytest.raises(db.DialogbenchError, match="has gone"):
+        db.show(run)

@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/core/41_command.ipynb #1dbd98d3
 import argparse
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib.resources import files
@@ -28,6 +29,9 @@ def copy_notebooks(folder: Path) -> list[str]:
         folder.mkdir(parents=True, exist_ok=True)
         for path in (folder / f"{name}.ipynb" for name in NOTEBOOKS):
             content = read_bytes(source / path.name).replace(b"papermill nbs/", b"papermill ")
+            content = re.sub(
+                rb"\[(docs/[\w.-]+)\]\(\.\./\1\)", rb"`\1` in the source", content
+            )  # no link could reach it
             if not path.exists():
                 write_atomically(path, content)
                 told.append(f"wrote {path}")

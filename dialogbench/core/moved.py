@@ -29,6 +29,7 @@ _MOVES = [
     ("runs", "tasks.text", "text_casting>casting text_corpora>corpora text_models>models text_sources>sources"),
     ("runs", "tasks.text", "text_task>task"),
     ("runs", "tasks.tree", "tree_task>task"),
+    ("views", "views", "player>frame"),
     ("views", "views.acts", "chat composer inspector stepper timeline"),
     ("views", "views.teams", "team_scene>scene team_stepper>stepper"),
     ("views", "views.text", "text_page>page text_stepper>stepper"),

@@ -50,16 +50,33 @@ def _identity(config: Mapping[str, Any], by_content: bool = True) -> dict[str, A
     return settings | hashes
 
 
+def _default_folders(plan: Plan, parent: Path) -> tuple[Path, Path]:
+    """The experiment's folder, whose budget can rise, and the one for this budget alone."""
+    algo = re.sub(r"\W", "", plan.run.algo.rsplit(":", 1)[-1]).lower()
+    identity = [_identity(_config(plan)), package_hash(), plan.learning.steps == 0]
+    name = f"{plan.run.task}-{algo}-seed{plan.run.seed}-{digest(identity)[:8]}"
+    return parent / name, parent / f"{name}-{plan.learning.steps}steps"
+
+
+def _stored(folder: Path) -> dict[str, Any]:
+    return Run(folder, "cpu").config if (folder / "config.json").exists() else {"settings": {"steps": 0}}
+
+
 def folder_for(plan: Plan) -> Path:
     """The folder that was asked for, or the default. A smaller budget than the default folder's gets its own."""
     if plan.run.run_dir:
         return Path(plan.run.run_dir).expanduser().resolve()
-    algo = re.sub(r"\W", "", plan.run.algo.rsplit(":", 1)[-1]).lower()
-    identity = [_identity(_config(plan)), package_hash(), plan.learning.steps == 0]
-    name = f"{plan.run.task}-{algo}-seed{plan.run.seed}-{digest(identity)[:8]}"
-    folder = runs_folder() / name
-    longer = (folder / "config.json").exists() and Run(folder, "cpu").settings["steps"] > plan.learning.steps
-    return folder.with_name(f"{name}-{plan.learning.steps}steps") if longer else folder
+    usual, own = _default_folders(plan, runs_folder())
+    steps, wanted = _stored(usual)["settings"]["steps"], plan.learning.steps
+    return own if steps > wanted or (steps < wanted and own.exists()) else usual
+
+
+def folder_in_sweep(plan: Plan, parent: Path) -> Path:
+    """A sweep shares `db.train`'s run if that has had this budget from the start, and so the same schedules."""
+    usual, own = _default_folders(plan, parent)
+    stored = _stored(usual)
+    same = stored["settings"]["steps"] == plan.learning.steps and not stored.get("extended")
+    return usual if same and not own.exists() else own
 
 
 def _check_same(folder: Path, config: Mapping[str, Any]) -> dict[str, Any]:
@@ -71,11 +88,11 @@ def _check_same(folder: Path, config: Mapping[str, Any]) -> dict[str, Any]:
     if changed:
         told = "; ".join(f"{name} was {before.get(name)!r} and is now {now.get(name)!r}" for name in changed[:5])
         raise DialogbenchError(f"{folder} holds a run with different settings: {told}. Choose another run_dir.")
-    if old["settings"]["steps"] == 0 < config["settings"]["steps"]:
-        raise DialogbenchError(f"{folder} holds a run that played no steps. Give it as `init`, with another run_dir.")
     if config["settings"]["steps"] < old["settings"]["steps"]:
         told = f"steps was {old['settings']['steps']}, and can only rise"
         raise DialogbenchError(f"{folder} holds a run with different settings: {told}. Choose another run_dir.")
+    if old["settings"]["steps"] == 0 < config["settings"]["steps"]:
+        raise DialogbenchError(f"{folder} holds a run that played no steps. Give it as `init`, with another run_dir.")
     return old
 
 
@@ -105,7 +122,8 @@ def claimed(folder: Path, plan: Plan) -> Iterator[None]:
                     f"{folder} was begun by other dialogbench code. For a fresh result, choose another run_dir.",
                     stacklevel=4,
                 )
-            config = old | {part: config[part] for part in ("settings", "data", "content")}
+            extended = {"extended": True} if config["settings"]["steps"] > old["settings"]["steps"] else {}
+            config = old | {part: config[part] for part in ("settings", "data", "content")} | extended
         write_json(folder / "config.json", config)
         (folder / "checkpoints").mkdir(exist_ok=True)
         yield

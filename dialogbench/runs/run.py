@@ -169,11 +169,25 @@ def load(path: PathLike, device: str = "auto", algo: type[Learner] | str | None 
 # %% ../../nbs/runs/04_run.ipynb #a99634cb
 def latest_result(run: Run) -> dict[str, Any]:
     """The stored result. It may be of a smaller budget, if the run has been continued since."""
+    if not run.path.is_dir():
+        raise DialogbenchError(f"The run folder {run.path} has gone. Was it moved or deleted?")
     path = run.path / "result.json"
     result = read_json(path) if path.exists() else {"steps": 0, "checkpoint": None}
     if not isinstance(result, dict) or not {"steps", "checkpoint"} <= result.keys():
         raise DialogbenchError(f"{path} is not the result of a run.")
     return result
+
+
+def runs_in(place: PathLike, device: str = "auto") -> tuple[list[Run], list[str]]:
+    """The runs at or under `place`, newest first, and a complaint about each folder that only looks like one."""
+    runs, complaints = [], []
+    for folder in runs_under(place):
+        try:
+            latest_result(run := Run(folder, device))
+            runs.append(run)
+        except DialogbenchError as error:
+            complaints.append(str(error))
+    return runs, complaints
 
 
 def weights_of(run: Run, checkpoint: str | int = "best") -> tuple[int, dict[str, Any]]:

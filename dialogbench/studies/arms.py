@@ -11,6 +11,7 @@ import json
 import math
 import os
 import re
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,7 +23,7 @@ from dialogbench.core.files import parse_json, read_json
 from dialogbench.core.registry import ALGORITHMS
 from dialogbench.data.records import read_records
 from dialogbench.runs.plan import FREE, RunSettings
-from dialogbench.runs.run import Run, runs_under
+from dialogbench.runs.run import Run, runs_folder, runs_in
 from dialogbench.runs.task import Evaluation
 from dialogbench.runs.user_code import is_reference, object_name
 from dialogbench.tasks.acts.participants import is_system
@@ -38,6 +39,8 @@ class Untrained(NamedTuple):
 
 Arm = dict[str, Any] | list[Run] | Evaluation | Untrained
 MAX_POINTS = 10_000
+RECORDING = ("eval_every", "eval_dialogues", "eval_transcripts", "test_dialogues", "keep_best", "checkpoint_every")
+"""Settings that say little about a run, and so come last in its name."""
 
 # %% ../../nbs/studies/02_arms.ipynb #35f8e855
 def decoded(name: str, value: Any) -> Any:
@@ -112,7 +115,8 @@ def by_settings(runs: Sequence[Run]) -> dict[str, list[Run]]:
     for group in groups:
         own = recipe(group[0])
         apart = differing([recipe(other[0]) for other in groups if other[0].settings["algo"] == own["algo"]])
-        name = " ".join([own["algo"].rsplit(":", 1)[-1], *(f"{name}={own.get(name)}"[:40] for name in apart[:3])])
+        apart = sorted((name for name in apart if own.get(name) is not None), key=RECORDING.__contains__)
+        name = " ".join([own["algo"].rsplit(":", 1)[-1], *(f"{name}={own[name]}"[:40] for name in apart[:3])])
         arms[f"{name} [{len(arms) + 1}]" if name in arms else name] = group
     return arms
 
@@ -138,9 +142,14 @@ def open_runs(places: Any) -> list[Run]:
     for place in places if isinstance(places, list | tuple) else [places]:
         if not isinstance(place, str | os.PathLike):
             raise DialogbenchError(f"Expected a run or a folder of runs, got {type(place).__name__}.")
-        if not (found := [place] if isinstance(place, Run) else list(map(Run, sorted(runs_under(place))))):
-            raise DialogbenchError(f"There is no run folder at or under {Path(place).expanduser().resolve()}.")
-        runs |= {run.path: run for run in found}
+        found, complaints = ([place], []) if isinstance(place, Run) else runs_in(place)
+        if not found:
+            raise DialogbenchError(
+                " ".join(complaints[:3]) or f"There is no run folder at or under {runs_folder(place)}."
+            )
+        for complaint in complaints:
+            warnings.warn(f"{complaint} It was left out.", stacklevel=2)
+        runs |= {run.path: run for run in sorted(found, key=lambda run: run.path)}
     if not runs:
         raise DialogbenchError("The list of runs is empty.")
     return sorted(runs.values(), key=lambda run: run.settings.get("seed", 0))

@@ -22,7 +22,7 @@ from tqdm.auto import tqdm
 from dialogbench.core.errors import DialogbenchError, located
 from dialogbench.core.settings import Settings, setting
 from dialogbench.runs.agent import find_device
-from dialogbench.runs.folder import folder_for
+from dialogbench.runs.folder import folder_in_sweep
 from dialogbench.runs.plan import Plan, make_plan
 from dialogbench.runs.run import Run, runs_folder
 from dialogbench.runs.stopping import explained
@@ -60,12 +60,10 @@ class Trial(NamedTuple):
 
 
 def _trial(arm: str, point: dict[str, Any], given: Mapping[str, Any], seed: int, sweep: SweepSettings) -> Trial:
-    """A run with a higher budget is no continuation here, since its schedules differ from the start."""
     settings = {n: v.replace("{seed}", str(seed)) if isinstance(v, str) else v for n, v in {**given, **point}.items()}
     settings |= {"seed": seed, "progress": False}
     plan = make_plan(settings | ({"device": "cpu"} if sweep.scheduler else {}))
-    budget = f"-{plan.learning.steps}steps"
-    folder = sweep.folder / (folder_for(plan).name.removesuffix(budget) + budget)
+    folder = folder_in_sweep(plan, sweep.folder)
     settings |= {"run_dir": str(folder), "threads": plan.run.threads}
     settings |= {"device": str(settings.get("device") or "auto").strip().lower()}
     settings |= {} if "algo" in plan.code else {"algo": plan.run.algo}

@@ -7,9 +7,10 @@ __all__ = ['plot_curves', 'LiveCurves']
 
 # %% ../../nbs/views/01_curves.ipynb #1799cb05
 import math
+import textwrap
 import time
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,8 +20,8 @@ from matplotlib.ticker import EngFormatter
 from dialogbench.core.errors import DialogbenchError, choose, unknown
 from dialogbench.core.files import PathLike
 from dialogbench.core.interfaces import Array
-from dialogbench.runs.plan import FREE
-from dialogbench.runs.run import Run, runs_under
+from dialogbench.runs.run import Run, runs_in
+from dialogbench.studies.arms import by_settings
 from dialogbench.views.style import PALETTE, Plot, empty_plot, plain, tidy_axes
 
 Rows = Sequence[Mapping[str, Any]]
@@ -56,28 +57,24 @@ def series(rows: Rows, name: str, x: str, smoothing: float) -> tuple[Array, Arra
     return xs, ys
 
 # %% ../../nbs/views/01_curves.ipynb #d87cca0d
-def grouped(runs: Sequence[Run]) -> dict[str, list[Rows]]:
-    """The runs' logs, under labels that give the settings in which groups differ."""
-    groups: dict[str, list[Run]] = {}
-    ignored = {"seed", *FREE} - {"steps", "data", "init"}
-    for run in runs:
-        settings = {name: value for name, value in run.settings.items() if name not in ignored}
-        groups.setdefault(repr((settings, run.config.get("code"))), []).append(run)
-    logs: dict[str, list[Rows]] = {}
-    for members in groups.values():
-        own = members[0].settings
-        peers = [run.settings for run in runs if run.settings["algo"] == own["algo"]]
-        differing = [
-            name
-            for name in own
-            if name not in (*ignored, "task", "data") and any(p.get(name) != own[name] for p in peers)
-        ]
-        label = " ".join(
-            [own["algo"].rsplit(":", 1)[-1], own["task"], *(f"{name}={own[name]}"[:40] for name in differing[:3])]
-        )
-        label += f" ({len(members)} seeds)" * (len(members) > 1)
-        logs[f"{label} [{members[0].path.name}]" if label in logs else label] = [run.metrics for run in members]
-    return logs
+def _by_seed(runs: Sequence[Run]) -> list[Run]:
+    return list({run.settings.get("seed"): run for run in runs}.values())
+
+
+def grouped(runs: Sequence[Run]) -> dict[str, list[Run]]:
+    """The seeds of each setting, under a label that gives the settings in which it differs from the others."""
+    groups = {}
+    for task in dict.fromkeys(run.settings["task"] for run in runs):
+        for name, members in by_settings([run for run in runs if run.settings["task"] == task]).items():
+            algo, space, rest = name.partition(" ")
+            seeds = len(_by_seed(members))
+            groups[f"{algo} {task}{space}{rest}" + f" ({seeds} seeds)" * (seeds > 1)] = members
+    return groups
+
+
+def figures_in(groups: Iterable[list[Rows]]) -> list[str]:
+    """The figures that any of some groups of logs holds."""
+    return sorted({name for group in groups for rows in group for name in figure_names(rows)})
 
 
 def _draw_group(axes: Any, curves: list[tuple[Array, Array]], style: dict[str, Any]) -> None:
@@ -92,36 +89,62 @@ def _draw_group(axes: Any, curves: list[tuple[Array, Array]], style: dict[str, A
         )
 
 
+def _panels(
+    logs: Mapping[str, list[Rows]], names: Sequence[str] | None, tasks: Mapping[str, str]
+) -> list[list[tuple[str, str]]]:
+    """Rows of up to three panels, each a task and a figure."""
+    rows = []
+    for task in dict.fromkeys(tasks.get(label, "") for label in logs):
+        known = figures_in(group for label, group in logs.items() if tasks.get(label, "") == task)
+        shown = [name for name in names or USUAL if name in known]
+        shown = shown if names else (shown or known)[: 3 if len(set(tasks.values())) > 1 else 6]
+        rows += [[(task, name) for name in shown[start : start + 3]] for start in range(0, len(shown), 3)]
+    return rows
+
+
 def draw_curves(
-    logs: Mapping[str, list[Rows]], names: Sequence[str] | None = None, x: str = "steps", smoothing: float = 0.6
+    logs: Mapping[str, list[Rows]],
+    names: Sequence[str] | None = None,
+    x: str = "steps",
+    smoothing: float = 0.6,
+    tasks: Mapping[str, str] | None = None,
 ) -> Plot:
-    """A panel for each figure, with a line for each group of logs."""
-    known = sorted({name for group in logs.values() for rows in group for name in figure_names(rows)})
-    if not known:
+    """A panel for each task and figure, with a line for each group of logs. `tasks` gives each group's."""
+    if not (known := figures_in(logs.values())):
         return empty_plot("Nothing has been logged yet." if logs else "There are no runs to draw.")
     for name in names or ():
         if name not in known:
             raise unknown("figure", name, known)
-    names = names or [name for name in USUAL if name in known][:6] or known[:6]
-    width = min(3, len(names))
-    height, legend_rows = -(-len(names) // width), -(-len(logs) // 2)
-    figure = Plot(figsize=(max(5.0, 3.1 * width), 2.2 * height + 0.22 * legend_rows + 0.1), layout="constrained")
-    styles = [
+    tasks = tasks if tasks and len(set(tasks.values())) > 1 else {}
+    panels, labels = _panels(logs, names, tasks), [textwrap.fill(label, 55) for label in logs]
+    width = max(map(len, panels))
+    columns = 1 + (width > 2)
+    lines = sum(label.count("\n") + 1 for label in labels) / columns + 0.5
+    figure = Plot(figsize=(max(5.0, 3.1 * width), 2.4 * len(panels) + 0.22 * lines), layout="constrained")
+    styles: list[dict[str, Any]] = [
         {"color": PALETTE[i % 8], "linestyle": ("-", "--", ":", "-.")[(i + i // 8) % 4]} for i in range(len(logs))
     ]
-    for place, name in enumerate(names, 1):
-        axes = figure.add_subplot(height, width, place)
-        for group, style in zip(logs.values(), styles, strict=True):
-            _draw_group(axes, [series(rows, name, x, smoothing) for rows in group], style)
-        axes.set_title(plain(name.replace("_", " ")), fontsize=10, loc="left")
-        axes.set_xlabel(x, fontsize=8)
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        if name.endswith(("success", "precision", "recall")):
-            axes.set_ylim(-0.03, 1.03)
-        tidy_axes(axes)
-    handles = [Line2D([], [], **dict[str, Any](style)) for style in styles]
-    figure.legend(handles, list(map(plain, logs)), loc="outside upper left", ncols=2, frameon=False, fontsize=9)
+    for row, shown in enumerate(panels):
+        for place, (task, name) in enumerate(shown, row * width + 1):
+            axes = figure.add_subplot(len(panels), width, place)
+            for (label, group), style in zip(logs.items(), styles, strict=True):
+                if tasks.get(label, "") == task:
+                    _draw_group(axes, [series(rows, name, x, smoothing) for rows in group], style)
+            axes.set_title(plain(f"{task}: " * bool(task) + name.replace("_", " ")), fontsize=10, loc="left")
+            axes.set_xlabel(x, fontsize=8)
+            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+            if name.endswith(("success", "precision", "recall")):
+                axes.set_ylim(-0.03, 1.03)
+            tidy_axes(axes)
+    handles = [Line2D([], [], **style) for style in styles]
+    figure.legend(handles, list(map(plain, labels)), loc="outside upper left", ncols=columns, frameon=False, fontsize=9)
     return figure
+
+
+def logs_of(groups: Mapping[str, Sequence[Run]]) -> tuple[dict[str, list[Rows]], dict[str, str]]:
+    """The logs of each group of runs, and its task."""
+    logs: dict[str, list[Rows]] = {label: [run.metrics for run in _by_seed(runs)] for label, runs in groups.items()}
+    return logs, {label: runs[0].settings["task"] for label, runs in groups.items()}
 
 # %% ../../nbs/views/01_curves.ipynb #2985357e
 def plot_curves(
@@ -135,9 +158,14 @@ def plot_curves(
     if not 0 <= smoothing < 1:
         raise DialogbenchError(f"smoothing must be at least 0 and below 1, got {smoothing}.")
     listed = runs if isinstance(runs, Iterable) and not isinstance(runs, str) else [runs]
-    opened = [Run(folder, "cpu") for place in listed for folder in runs_under(place) or [Path(place)]]
-    names = [figures] if isinstance(figures, str) else figures
-    return draw_curves(grouped(opened), names, choose("x", x, ["steps", "seconds"]), smoothing)
+    opened = []
+    for place in listed:
+        found, complaints = runs_in(place, "cpu")
+        opened += found or [Run(place, "cpu")]  # which says what is wrong
+        for complaint in complaints:
+            warnings.warn(f"{complaint} It was left out.", stacklevel=2)
+    names, (logs, tasks) = [figures] if isinstance(figures, str) else figures, logs_of(grouped(opened))
+    return draw_curves(logs, names, choose("x", x, ["steps", "seconds"]), smoothing, tasks)
 
 
 class LiveCurves:

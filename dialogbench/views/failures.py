@@ -7,7 +7,8 @@ __all__ = ['plot_failures']
 
 # %% ../../nbs/views/05_failures.ipynb #ede99049
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import ipywidgets as widgets
@@ -17,20 +18,17 @@ from matplotlib.ticker import MaxNLocator
 from dialogbench.core.files import PathLike
 from dialogbench.runs.run import Run
 from dialogbench.runs.task import Evaluation
-from dialogbench.views.panel import Panel, Subject, row, show_if
-from dialogbench.views.style import PALETTE, Plot, empty_plot, note, page, plain, tidy_axes
+from dialogbench.views.families import page_of
+from dialogbench.views.panel import Panel, row, show_if
+from dialogbench.views.style import PALETTE, Plot, empty_plot, page, plain, small, text, tidy_axes
+from dialogbench.views.subject import Subject, failures_in
 
 Dialogues = Sequence[dict[str, Any]]
 ALL, LISTED = "all", 500
 
 # %% ../../nbs/views/05_failures.ipynb #80b39f9b
-def plot_failures(result: Run | Evaluation | PathLike | Dialogues) -> Plot:
-    """A matplotlib figure of the failures in a run's test, an evaluation or scored dialogues, by cause and domain."""
-    if not isinstance(result, Run | Evaluation | list | tuple):
-        result = Run(str(result), "cpu")
-    dialogues = result.dialogues if isinstance(result, Run | Evaluation) else result
-    unexplained = {"cause": "no cause given", "domain": ALL}
-    failures = [d.get("failure") or unexplained for d in dialogues if d.get("failure") or not d.get("success", True)]
+def _chart(dialogues: Dialogues, found: Mapping[int, dict[str, Any]]) -> Plot:
+    failures = list(found.values())
     if dialogues and "success" not in dialogues[0]:
         return empty_plot("These episodes have scores, and neither succeed nor fail.")
     if not failures:
@@ -57,66 +55,60 @@ def plot_failures(result: Run | Evaluation | PathLike | Dialogues) -> Plot:
     axes.legend(bars, list(map(plain, domains)), loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=9)
     return figure
 
+# %% ../../nbs/views/05_failures.ipynb #1602a8e6
+def plot_failures(result: Run | Evaluation | PathLike | Dialogues) -> Plot:
+    """A matplotlib figure of the failures in a run's test, an evaluation or scored dialogues, by cause and domain."""
+    if not isinstance(result, Run | Evaluation | list | tuple):
+        result = Run(str(result), "cpu")
+    dialogues = result.dialogues if isinstance(result, Run | Evaluation) else result
+    return _chart(dialogues, failures_in(dialogues))
+
 # %% ../../nbs/views/05_failures.ipynb #273ea5c6
 class Failures(Panel):
-    """`go_to(dialogues, number, turn)` is called when a failure is opened."""
+    """`go_to(number)` is called when a failure is opened."""
 
-    def __init__(self, subject: Subject, go_to: Callable[[Dialogues, int, int], None]) -> None:
+    def __init__(self, go_to: Callable[[int], None]) -> None:
         super().__init__()
-        self.subject, self.go_to, self.dialogues = subject, go_to, list[dict[str, Any]]()
-        run = subject.run
-        sources = [("this run's test", "test")] * bool(run and run.result) + [("this run, on dev", "dev")] * bool(
-            run and run.checkpoints
-        )
-        sources = [("your system, on dev", "own")] * bool(subject.own) + sources
-        sources += [(f"{name}, on dev", name) for name in subject.task.scripted]
-        self.source = self.control(widgets.Dropdown, "Dialogues", self.load, options=sources)
-        self.cause, self.domain = (
-            self.control(widgets.Dropdown, label, self.filter, options=[ALL]) for label in ("Cause", "Domain")
-        )
-        self.chart, self.count = widgets.Image(layout={"max_width": "100%", "width": "800px"}), widgets.HTML()
-        self.listing = widgets.Select(rows=8, layout={"width": "98%"})
-        self.results = widgets.VBox([self.listing, self.button("Show in stepper", self.open)])
-        self.box.children = [
-            row(self.source, self.cause, self.domain),
-            self.message,
-            self.chart,
-            self.count,
-            self.results,
-        ]
-        self.guarded(self.load)()
+        self.subject: Subject | None = None
+        self.failures: dict[int, dict[str, Any]] = {}
+        self.cause, self.domain = (self.control(widgets.Dropdown, label, self.filter) for label in ("Cause", "Domain"))
+        self.title, self.count = widgets.HTML(), widgets.HTML()
+        self.chart = widgets.Image(layout={"max_width": "100%", "width": "800px"})
+        self.listing = widgets.Select(rows=10, layout={"width": "98%"})
+        self.show = self.button("Show in stepper", lambda: go_to(self.listing.value))
+        self.results = widgets.VBox([row(self.cause, self.domain, self.show, self.count), self.listing])
+        self.box.children = [self.title, self.message, self.chart, self.results]
 
-    def load(self) -> None:
+    def turn_to(self, subject: Subject) -> None:
         """Read or play the chosen dialogues."""
-        run, source = self.subject.run, self.source.value
-        if run and source == "test":
-            self.dialogues = run.dialogues
-        else:
-            agent = run.agent() if run and source == "dev" else self.subject.own if source == "own" else source
-            self.dialogues = self.subject.task.evaluate(agent, "dev", None, None, 0).dialogues
-        self.chart.value = plot_failures(self.dialogues)._repr_png_()
+        self.subject, self.title.value = subject, page(f"Playing {text(subject.title())}…")
+        show_if(self.chart, False)
+        show_if(self.results, False)
+        try:
+            dialogues = subject.dialogues()
+        finally:
+            self.title.value = page(f"<b>{text(subject.title())}</b>")
+        self.failures = failures_in(dialogues)
+        self.chart.value = _chart(dialogues, self.failures)._repr_png_()
         for widget, key in ((self.cause, "cause"), (self.domain, "domain")):
-            self.offer(widget, [ALL, *sorted({d["failure"][key] for d in self.dialogues if d.get("failure")})])
+            self.offer(widget, [ALL, *sorted({failure[key] for failure in self.failures.values()})])
         self.filter()
+        show_if(self.chart, True)
+        show_if(self.results, self.failures)
 
     def filter(self) -> None:
         """List the failures of the chosen cause and domain."""
-        failures = [
-            (number, dialogue["failure"]) for number, dialogue in enumerate(self.dialogues) if dialogue.get("failure")
-        ]
+        assert self.subject
+        reason = partial(page_of(self.subject.task).reason, self.subject.task)
         chosen = [
-            (n, f)
-            for n, f in failures
+            (number, f)
+            for number, f in self.failures.items()
             if self.cause.value in (ALL, f["cause"]) and self.domain.value in (ALL, f["domain"])
         ]
         self.offer(
             self.listing,
-            [(f"{n}: {f['cause']} ({f['domain']}, turn {f['turn']}): {f['text']}", n) for n, f in chosen[:LISTED]],
+            [(f"No. {n}, turn {f['turn']}: {f['cause']} ({f['domain']}): {reason(f)}", n) for n, f in chosen[:LISTED]],
         )
         cut = f"; the first {LISTED} are listed" * (len(chosen) > LISTED)
-        self.count.value = page(note(f"{len(chosen)} of {len(failures)} failures match{cut}."))
-        show_if(self.results, chosen)
-
-    def open(self) -> None:
-        """Go to the selected failure."""
-        self.go_to(self.dialogues, self.listing.value, self.dialogues[self.listing.value]["failure"]["turn"])
+        self.count.value = page(small(f"{len(chosen)} of {len(self.failures)} failures match{cut}."))
+        self.show.disabled = not chosen

@@ -6,39 +6,20 @@
 __all__ = []
 
 # %% ../../nbs/views/04_families.ipynb #520a3546
-from collections.abc import Callable
-from typing import Any, NamedTuple
-
+from dialogbench.core.registry import Registry
 from dialogbench.runs.task import Task
-from dialogbench.tasks.acts.task import ActTask
-from dialogbench.tasks.teams.task import TeamTask
-from dialogbench.tasks.text.task import TextTask
-from dialogbench.tasks.tree.task import TreeTask
-from dialogbench.views.acts.chat import dialogue_html
-from dialogbench.views.acts.stepper import Stepper
-from dialogbench.views.fields import FieldsStepper, fields_html
-from dialogbench.views.teams.scene import episode_html
-from dialogbench.views.teams.stepper import TeamStepper
-from dialogbench.views.text.page import text_html
-from dialogbench.views.text.stepper import TextStepper
-from dialogbench.views.tree.graph import tree_html
-from dialogbench.views.tree.stepper import TreeStepper
+from dialogbench.views.fields import Page
 
-# %% ../../nbs/views/04_families.ipynb #67d81e9c
-class View(NamedTuple):
-    """How one family's episodes are shown."""
-
-    page: Callable[[Any, dict[str, Any]], str]
-    """From a task and a scored episode to HTML."""
-    stepper: Callable[..., Any]
+_FAMILIES = {"acts": "Act", "tree": "Tree", "text": "Text", "teams": "Team"}
+PAGES = Registry(
+    {
+        f"dialogbench.tasks.{family}.task": f"dialogbench.views.{family}.stepper:{name}Page"
+        for family, name in _FAMILIES.items()
+    }
+)
+"""By the module that defines the family's tasks."""
 
 
-VIEWS: dict[type[Task], View] = {ActTask: View(lambda task, dialogue: dialogue_html(task.game, dialogue), Stepper)}
-VIEWS[TreeTask] = View(lambda task, dialogue: tree_html(task.game, dialogue), TreeStepper)
-VIEWS[TextTask] = View(lambda task, dialogue: text_html(task.game, dialogue), TextStepper)
-VIEWS[TeamTask] = View(episode_html, TeamStepper)
-
-
-def view_of(task: Task | None) -> View:
-    """The view of a task's family, or the plain one."""
-    return next((view for kind, view in VIEWS.items() if isinstance(task, kind)), View(fields_html, FieldsStepper))
+def page_of(task: Task | None) -> type[Page]:
+    """The page of a task's family, or the plain one."""
+    return next((PAGES[kind.__module__] for kind in type(task).__mro__ if kind.__module__ in PAGES), Page)

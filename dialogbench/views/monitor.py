@@ -7,50 +7,69 @@ __all__ = []
 
 # %% ../../nbs/views/06_monitor.ipynb #b16fedf5
 import asyncio
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Sequence
 from typing import ClassVar
 
 import ipywidgets as widgets
 
 from dialogbench.runs.run import Run
-from dialogbench.views.curves import USUAL, draw_curves, figure_names, grouped
-from dialogbench.views.panel import Panel, row
+from dialogbench.views.curves import draw_curves, figures_in, grouped, logs_of
+from dialogbench.views.panel import Panel, later, row
+from dialogbench.views.style import page, text
+
+OPENING = (
+    ("reward", "dev reward"),
+    ("loss", "value_loss", "cloning_loss"),
+    ("dev success", "dev coverage", "dev reward"),
+)
+"""Each panel opens on the first of these figures that the logs hold."""
+NOTHING = "nothing"
 
 # %% ../../nbs/views/06_monitor.ipynb #5dea6db7
 class Monitor(Panel):
-    """Curves of chosen runs."""
+    """Curves of the chosen run with its seeds, and of any others."""
 
     following: ClassVar["Monitor | None"] = None
 
-    def __init__(self, runs: Mapping[str, Run]) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.runs, self.sizes = runs, list[int]()
-        self.chosen = self.control(
-            widgets.SelectMultiple, "Runs", self.draw, "380px", options=list(runs), value=list(runs)[:8], rows=5
-        )
-        self.figures = self.control(widgets.SelectMultiple, "Figures", self.draw, "230px", rows=5)
+        self.subject: Run | None = None
+        self.groups: dict[str, list[Run]] = {}
+        self.timer: asyncio.TimerHandle | None = None
+        self.sizes, self.opening = list[int](), [NOTHING] * len(OPENING)
+        self.figures = [self.control(widgets.Dropdown, f"Figure {n + 1}", self.draw, "32%") for n in range(3)]
+        self.chosen = self.control(widgets.SelectMultiple, "Runs", self.draw, "65%", rows=5)
         self.x = self.control(widgets.Dropdown, "Against", self.draw, options=["steps", "seconds"])
         self.smoothing = self.control(
-            widgets.FloatSlider,
-            "Smoothing",
-            self.draw,
-            "260px",
-            value=0.6,
-            max=0.95,
-            step=0.05,
-            continuous_update=False,
+            widgets.FloatSlider, "Smoothing", self.draw, value=0.6, max=0.95, step=0.05, continuous_update=False
         )
         self.follow = self.control(widgets.Checkbox, "Follow", self.wind, value=True, indent=False)
-        self.timer: asyncio.TimerHandle | None = None
-        self.image = widgets.Image(layout={"max_width": "100%", "align_self": "flex-start"})
-        options = widgets.VBox([self.x, self.smoothing, self.follow])
-        self.box.children = [row(self.chosen, self.figures, options), self.message, self.image]
-        self.guarded(self.draw)()
+        self.title, self.image = widgets.HTML(), widgets.Image(layout={"max_width": "100%", "align_self": "flex-start"})
+        options = widgets.VBox([self.x, self.smoothing, self.follow], layout={"width": "32%"})
+        self.box.children = [self.title, self.message, self.image, row(*self.figures), row(self.chosen, options)]
         self.wind()
 
+    def _select(self, runs: Sequence[Run]) -> None:
+        with self.quietly():
+            self.chosen.options = list(self.groups)
+            self.chosen.value = [label for label, group in self.groups.items() if any(run in group for run in runs)]
+        self.draw()
+
+    def list_runs(self, runs: Sequence[Run]) -> None:
+        """Offer these runs, and keep what is chosen."""
+        chosen, self.groups = self._runs(), grouped(runs)
+        self._select(chosen)
+
+    def turn_to(self, run: Run | None) -> None:
+        """Show a run with its seeds."""
+        self.subject = run
+        self._select([run] if run else [])
+
+    def _runs(self) -> list[Run]:
+        return [run for label in self.chosen.value for run in self.groups[label]]
+
     def _sizes(self) -> list[int]:
-        logs = [self.runs[label].path / "metrics.jsonl" for label in self.chosen.value]
+        logs = [run.path / "metrics.jsonl" for run in self._runs()]
         return [log.stat().st_size if log.exists() else 0 for log in logs]
 
     def wind(self) -> None:
@@ -60,24 +79,26 @@ class Monitor(Panel):
         if self.follow.value:
             if Monitor.following and Monitor.following is not self:
                 Monitor.following.follow.value = False
-            Monitor.following = self
-            with suppress(RuntimeError):  # outside a kernel there is no loop
-                self.timer = asyncio.get_running_loop().call_later(2, self.tick)
+            Monitor.following, self.timer = self, later(2, self.guarded(self.tick))
 
     def tick(self) -> None:
         """Redraw if a log has changed."""
-        if self._sizes() != self.sizes:
-            self.guarded(self.draw)()
         self.wind()
+        if self._sizes() != self.sizes:
+            self.draw()
+
+    def close(self) -> None:
+        self.follow.value = False
+        super().close()
 
     def draw(self) -> None:
-        """Read the logs and draw them."""
-        self.sizes, logs = self._sizes(), grouped([self.runs[label] for label in self.chosen.value])
-        known = sorted({name for group in logs.values() for rows in group for name in figure_names(rows)})
-        usual = [name for name in USUAL if name in known][:6]
-        untouched = list(self.figures.value) == [name for name in USUAL if name in self.figures.options][:6]
-        wanted = usual if untouched else [name for name in self.figures.value if name in known] or usual
-        with self.quietly():
-            self.figures.options = usual + [name for name in known if name not in usual]
-            self.figures.value = wanted
-        self.image.value = draw_curves(logs, wanted, self.x.value, self.smoothing.value)._repr_png_()
+        """Read the logs and draw them. A panel keeps a figure that was chosen by hand, as long as the logs have it."""
+        self.sizes, (logs, tasks) = self._sizes(), logs_of({label: self.groups[label] for label in self.chosen.value})
+        known = figures_in(logs.values())
+        opening = [next((name for name in names if name in known), NOTHING) for names in OPENING]
+        for figure, before, now in zip(self.figures, self.opening, opening, strict=True):
+            kept = figure.value != before and figure.value in (NOTHING, *known)
+            self.offer(figure, [NOTHING, *known], figure.value if kept else now)
+        self.opening, names = opening, list(dict.fromkeys(f.value for f in self.figures if f.value != NOTHING))
+        self.image.value = draw_curves(logs, names, self.x.value, self.smoothing.value, tasks)._repr_png_()
+        self.title.value = page(f"<b>Training, as it was logged: {text('; '.join(logs) or 'no run is chosen')}</b>")

@@ -6,17 +6,18 @@
 __all__ = []
 
 # %% ../../nbs/views/03_panel.ipynb #978a60e8
-from collections.abc import Callable, Iterator, Mapping
+import asyncio
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import ipywidgets as widgets
 
 from dialogbench.core.errors import DialogbenchError
-from dialogbench.runs.run import Run
-from dialogbench.runs.task import Task
 from dialogbench.views.style import note, page
+
+_TURN = threading.RLock()
 
 # %% ../../nbs/views/03_panel.ipynb #49fc7d17
 class Panel:
@@ -30,15 +31,16 @@ class Panel:
         """`action` as a callback."""
 
         def callback(*_: Any) -> None:
-            if self._quiet:
-                return
-            try:
-                self.message.value = ""
-                action()
-            except Exception as error:
-                self.errors.append(error)
-                told = error if isinstance(error, DialogbenchError) else f"Unexpected {type(error).__name__}: {error}"
-                self.message.value = page(note(f"Error: {told}", "bad"))
+            with _TURN:
+                if self._quiet:
+                    return
+                try:
+                    self.message.value = ""
+                    action()
+                except Exception as error:
+                    self.errors.append(error)
+                    kind = "" if isinstance(error, DialogbenchError) else f"Unexpected {type(error).__name__}: "
+                    self.message.value = page(note(f"Error: {kind}{error}", "bad"))
 
         return callback
 
@@ -63,32 +65,68 @@ class Panel:
         widget.observe(self.guarded(action), "value")
         return widget
 
+    def entry(self, label: str, action: Callable[[], Any], **options: Any) -> Any:
+        """A text box that calls `action` on Enter, and not when it merely loses the focus.
+
+        The browser tells of Enter just before it sends the new text, and sends no text if that is unchanged.
+        """
+        waiting: list[asyncio.TimerHandle] = []
+
+        def entered() -> None:
+            if waiting:
+                waiting.pop().cancel()
+                action()
+
+        def told(_: Any, content: dict[str, Any], buffers: Any) -> None:
+            if content.get("event") == "submit" and not waiting and (timer := later(0.4, self.guarded(entered))):
+                waiting.append(timer)
+
+        box = self.control(widgets.Text, label, entered, continuous_update=False, **options)
+        box.layout.flex = "1 1 200px"
+        box.on_msg(told)
+        return box
+
     def offer(self, widget: Any, options: Any, prefer: Any = None) -> None:
         """Quietly give a dropdown new options, and select `prefer`, what it had, or the first."""
         values = [option[1] if isinstance(option, tuple) else option for option in options]
-        with self.quietly():
+        with self.quietly(), widget.hold_sync():
             wanted = [value for value in (prefer, widget.value) if value is not None and value in values] + values[:1]
             widget.options = options
             widget.value = wanted[0] if wanted else None
 
+    def close(self) -> None:
+        """Free the widgets, in the kernel and in the browser."""
+        close(self.box)
+
+
+def later(seconds: float, callback: Callable[[], Any]) -> asyncio.TimerHandle | None:
+    """A timer on the kernel's event loop. Outside a kernel there is none."""
+    try:
+        return asyncio.get_running_loop().call_later(seconds, callback)
+    except RuntimeError:
+        return None
+
+
+def close(widget: Any) -> None:
+    """Close a widget and all that it holds. One that is merely dropped lives as long as the kernel."""
+    widget.close()
+    for part in (*getattr(widget, "children", ()), *(getattr(widget, name, None) for name in ("layout", "style"))):
+        if part is not None:
+            close(part)
+
+
+def refill(box: Any, *children: Any) -> None:
+    """Put new widgets into a box, and close the old ones."""
+    old, box.children = box.children, children
+    for child in old:
+        close(child)
+
 
 def row(*children: Any) -> Any:
     """Widgets side by side, wrapping where the page is narrow."""
-    return widgets.HBox(children, layout={"flex_flow": "row wrap", "align_items": "center", "grid_gap": "0 6px"})
+    return widgets.HBox(children, layout={"flex_flow": "row wrap", "align_items": "center", "grid_gap": "0 4px"})
 
 
 def show_if(widget: Any, condition: object) -> None:
     """Show or hide a widget."""
     widget.layout.display = None if condition else "none"
-
-
-@dataclass(frozen=True)
-class Subject:
-    """What the workbench is looking at."""
-
-    task: Task
-    run: Run | None
-    others: Mapping[str, Run]
-    """Other runs, by label."""
-    own: Any = None
-    """The user's own system or policy, in the form that the task takes."""

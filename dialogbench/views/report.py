@@ -13,7 +13,7 @@ from dialogbench.core.files import PathLike
 from dialogbench.runs.run import Run, trained_task
 from dialogbench.runs.stopwatch import time_spent
 from dialogbench.runs.task import Evaluation
-from dialogbench.views.families import view_of
+from dialogbench.views.families import page_of
 from dialogbench.views.style import note, page, section, table
 
 # %% ../../nbs/views/02_report.ipynb #240b482e
@@ -110,6 +110,6 @@ def show(result: Run | Evaluation | PathLike, dialogues: int = 3, *, data: PathL
     for number, dialogue in chosen if result._task else ():
         body += section(
             f"{'Dialogue' if 'success' in dialogue else 'Episode'} {number}",
-            view_of(result._task).page(result._task, dialogue),
+            page_of(result._task).still(result._task, dialogue).html(),
         )
     return Page(body, headline(result.summary))

@@ -9,9 +9,14 @@ __all__ = []
 import html
 import io
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import cache
 from typing import Any
 
+from matplotlib import font_manager
 from matplotlib.figure import Figure
+from matplotlib.ft2font import FT2Font
+from matplotlib.text import Text
 
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
 CSS = """<style>
@@ -20,21 +25,36 @@ CSS = """<style>
 .db table { border-collapse: collapse; margin: 0 !important; font-size: 12px; color: inherit; }
 .db table { table-layout: auto !important; }
 .db th, .db td { text-align: left !important; padding: 1px 10px 1px 0 !important; vertical-align: top; }
-.db td, .db-usr, .db-sys { overflow-wrap: break-word; }
+.db td { overflow-wrap: break-word; }
 .db-part { max-height: 260px; overflow: auto; }
 .db th { white-space: nowrap; }
 .db tr { background: none !important; border-bottom: 1px solid #8883; }
 .db-row { display: flex; flex-wrap: wrap; gap: 0 18px; align-items: flex-start; }
 .db-row > div { flex: 1 1 250px; min-width: 0; }
-.db-scroll { max-height: 430px; overflow-y: auto; display: flex; flex-direction: column-reverse; }
-.db-chat { max-width: 720px; }
-.db-usr, .db-sys { margin: 4px 0; padding: 4px 8px; border-radius: 6px; width: fit-content; max-width: 85%; }
-.db-usr { background: #0072B226; border-left: 3px solid #56B4E9; }
-.db-sys { background: #E69F0026; border-right: 3px solid #E69F00; margin-left: auto; }
-.db-acts { font: 11px/1.3 var(--jp-code-font-family, monospace); opacity: .8; }
+.db-row > .db-wide { flex: 3 1 380px; }
+.db-row > .db-wide + div { flex: 2 1 260px; }
+.db-chat > .db-small { text-align: right; }
+.db-scroll { max-height: 420px; overflow-y: auto; display: flex; flex-direction: column-reverse; }
+.db-stage .db-scroll { height: 420px; }
+.db-chat { max-width: 720px; margin-bottom: auto; padding-right: 4px; }
+.db-usr, .db-sys { margin: 4px 0; padding: 4px 10px; border-radius: 12px; width: fit-content; max-width: 82%; }
+.db-usr, .db-sys, .db-chip, .db-note { overflow-wrap: anywhere; }
+.db-usr { background: #0072B230; border-bottom-left-radius: 2px; }
+.db-sys { background: #E69F0030; border-bottom-right-radius: 2px; margin-left: auto; }
+.db-who, .db-small { font-size: 11px; opacity: .75; }
+.db-fault { outline: 2px solid #D55E00; outline-offset: -2px; }
+.db-why { border-top: 1px solid #D55E00; margin-top: 3px; padding-top: 2px; font-weight: 600; }
+.db-acts, .db-call { font: 11px/1.4 var(--jp-code-font-family, monospace); opacity: .8; }
+.db-call > div { white-space: pre-wrap; max-height: 160px; overflow-y: auto; padding-left: 14px; }
+.db summary { cursor: pointer; }
+.db-brief .db-detail { display: none; }
+.db-chip { display: inline-block; margin: 2px 4px 2px 0; padding: 0 7px; border-radius: 9px; font-size: 12px; }
+.db-chip { border: 1px solid #8886; }
+.db-chip.db-good { background: #009E7326; border-color: #009E73; }
+.db-chip.db-bad { background: #D55E0026; border-color: #D55E00; }
 .db-note { padding: 4px 8px; margin: 6px 0; border-left: 4px solid #999; background: #8882; }
-.db-good { border-color: #009E73; }
-.db-bad { border-color: #D55E00; }
+.db-note.db-good { border-color: #009E73; background: #009E7318; }
+.db-note.db-bad { border-color: #D55E00; background: #D55E0018; }
 .db-bar { display: inline-block; height: 8px; background: #56B4E9; }
 </style>"""
 
@@ -59,6 +79,11 @@ def note(message: object, kind: str = "") -> str:
     return f'<div class="db-note db-{kind}">{text(message)}</div>'
 
 
+def small(message: object) -> str:
+    """A line of fine print."""
+    return f'<div class="db-small">{text(message)}</div>'
+
+
 def table(rows: Iterable[Sequence[object]], header: Sequence[object] = ()) -> str:
     """A table of text."""
     head = "<tr>" + "".join(f"<th>{text(cell)}</th>" for cell in header) + "</tr>" if header else ""
@@ -71,8 +96,35 @@ def section(title: str, body: str) -> str:
     return f"<h4>{text(title)}</h4>{body}"
 
 # %% ../../nbs/views/00_style.ipynb #6dbf32e1
+@cache
+def _font_with(character: str) -> str | None:
+    """The family of an installed font that has a character. None if the usual one has it too, or if none does."""
+    if font_manager.get_font(font_manager.findfont("DejaVu Sans")).get_char_index(ord(character)):
+        return None
+    for path in _system_fonts():
+        with suppress(OSError, RuntimeError, NotImplementedError):  # a damaged font, or one of bitmaps
+            if (font := FT2Font(path)).get_char_index(ord(character)):
+                if font.family_name not in font_manager.get_font_names():  # it is newer than matplotlib's list
+                    font_manager.fontManager.addfont(path)
+                return font.family_name
+    return None
+
+
+@cache
+def _system_fonts() -> list[str]:
+    return sorted(font_manager.findSystemFonts())
+
+
 class Plot(Figure):
     """A figure that displays as a PNG."""
+
+    def draw(self, renderer: Any) -> None:
+        ticks = [label for axes in self.axes for label in (*axes.get_xticklabels(), *axes.get_yticklabels())]
+        for label in (*ticks, *self.findobj(Text)):  # a tick has no text until it is asked for
+            if not label.get_text().isascii():
+                fallbacks = filter(None, map(_font_with, label.get_text()))
+                label.set_fontfamily(list(dict.fromkeys([*label.get_fontfamily(), *fallbacks])))
+        super().draw(renderer)
 
     def _repr_png_(self) -> bytes:
         image = io.BytesIO()

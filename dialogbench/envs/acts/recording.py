@@ -97,6 +97,7 @@ class Recorder:
         goal = self.dialogues.goals[outcome["goal"]]
         dialogue = {
             "id": int(outcome["episode"]),
+            "seed": int(self.dialogues.orders["seed"]),
             "user": self.dialogues.user_label or list(PROFILES)[state["profile"]],
             "protocol": game.protocol.name,
             "tables": {name: game.tables[name].mark for name in goal if game.tables[name].domain.size},

@@ -21,10 +21,14 @@ from dialogbench.envs.tree.game import GAP, Game
 from dialogbench.envs.tree.raw_state import state_of
 from dialogbench.envs.tree.recording import Agent, Transcript, steps_of
 from dialogbench.envs.tree.records import ASK, DEAD_END, ENDINGS, LIVE, PERSON
+from dialogbench.envs.tree.scope import is_off_subject
 from dialogbench.envs.tree.settings import TreeSettings
 
 _ROW, MAX_LENGTH = np.arange(1), 2000
 LOST = "I have nothing more on that. Please ask again, in other words."
+OFF_SUBJECT = (
+    "I do not think that I have anything on that. Ask in other words, or go on to see the nearest that I have."
+)
 
 # %% ../../../nbs/envs/tree/14_conversation.ipynb #b003f852
 class Guide:
@@ -42,6 +46,7 @@ class Guide:
         """Begin the next conversation."""
         self._talks = talks = Dialogues(self._game, self._settings, "test", 1, 0, in_order=True)
         self._state, self._typed, self._wanted = state_of(talks), dict[str, Value](), ""
+        self._doubting = False
         talks.begin(_ROW, [0], opened=False)
         talks.d["user"], talks.d["goal"], talks.talks.marks["answer"] = PERSON, -1, -1
         self._node = first = self._game.graph.nodes[self._game.first]
@@ -54,11 +59,11 @@ class Guide:
     def options(self) -> list[str]:
         """The answers on offer, if the node on show is a question."""
         waiting = self._node.kind == "question" and not self._wanted and "ending" not in self.transcript
-        return list(self._node.labels) if waiting else []
+        return list(self._node.labels) if waiting and not self._doubting else []
 
     @property
     def expects(self) -> str:
-        """`question`, `answer`, `value`, or `nothing` after information."""
+        """`question`, `answer`, `value`, or `nothing` after information or a question that seems off the subject."""
         if "opening" not in self.transcript or "ending" in self.transcript:
             return "question"
         return "value" if self._wanted else "answer" if self.options else "nothing"
@@ -77,6 +82,11 @@ class Guide:
             self.transcript["opening"], self._talks.d["opening"] = text, self._say(text)
             self._talks.open(_ROW)
             self._state.note(_ROW)
+            self._doubting = is_off_subject(self._talks.matcher, text)
+            if self._doubting:
+                return OFF_SUBJECT
+        elif self._doubting:
+            self._doubting = False
         else:
             self._finish_ask(text)
         return self._walk()

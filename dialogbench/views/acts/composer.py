@@ -6,76 +6,86 @@
 __all__ = []
 
 # %% ../../../nbs/views/acts/03_composer.ipynb #667d7cfe
+from collections.abc import Sequence
 from itertools import islice
 
 import ipywidgets as widgets
 
-from dialogbench.data.acts.world import SPECIAL_SLOTS
+from dialogbench.data.acts.world import SPECIAL_SLOTS, Act
 from dialogbench.envs.acts.vocabulary import Entry
 from dialogbench.views.acts.chat import act_text
 from dialogbench.views.acts.timeline import Moment
-from dialogbench.views.panel import Panel, row
+from dialogbench.views.panel import Panel, row, show_if
 from dialogbench.views.style import page, text
+
+NO_ACT = "(no act)"
 
 # %% ../../../nbs/views/acts/03_composer.ipynb #8ce89732
 class Composer:
-    """Builds the acts of the next move, inside `panel`."""
+    """Builds the acts of a move, inside `panel`."""
 
     def __init__(self, panel: Panel) -> None:
         self.panel, self.added = panel, list[list[str]]()
+        self.moment: Moment | None = None
         self.domain, self.intent, self.slot = (
             panel.control(widgets.Dropdown, label, self._narrow) for label in ("Domain", "Intent", "Slot")
         )
-        self.value = panel.control(widgets.Combobox, "Value", lambda: None, "240px")
-        self.listing = widgets.HTML()
-        self.box = row(self.domain, self.intent, self.slot, self.value, panel.button("Add act", self.add), self.listing)
+        self.value, self.listing = panel.control(widgets.Combobox, "Value", self._list, "220px"), widgets.HTML()
+        buttons = panel.button("Add act", self.add), panel.button("Clear", self.clear)
+        self.box = row(self.domain, self.intent, self.slot, self.value, *buttons)
 
-    def prepare(self, moment: Moment) -> None:
-        """Start on the move that follows `moment`."""
-        self.moment, layout, talk = moment, moment.talk.game.layout, moment.talk
-        self.entries = [
-            entry for entry in (layout.system if moment.next_side == "sys" else layout.user) if entry.rank == 1
-        ]
+    def prepare(self, moment: Moment, made: Sequence[Act] | None = None) -> None:
+        """Start on the move that follows `moment`, from the one that was `made` there, if any was."""
+        self.moment, self.talk, talk = moment, moment.talk, moment.talk
+        self.side, self.added = moment.next_side, [list(act) for act in made or ()]
+        vocabulary = talk.game.layout.system if self.side == "sys" else talk.game.layout.user
+        self.entries = [*vocabulary, *(Entry(domain, intent, slot) for intent, domain, slot, _ in self.added)]
         topic = talk.world.domains[talk.state.topic].name if talk.state.topic >= 0 else next(iter(talk.goal))
-        self.added, self.listing.value = [], ""
-        self.panel.offer(
-            self.domain, list(dict.fromkeys(entry.domain for entry in self.entries)), talk.world.by_name[topic].label
-        )
-        self._narrow("Inform")
+        usual = ["Inform", talk.world.by_name[topic].label if made is None else NO_ACT]
+        shown = self.added.pop() if self.added else usual
+        self.panel.offer(self.domain, [*dict.fromkeys(entry.domain for entry in self.entries), NO_ACT], shown[1])
+        self._narrow(shown[0], *shown[2:])
 
-    def _narrow(self, intent: str | None = None) -> None:
+    def _narrow(self, intent: str | None = None, slot: str | None = None, value: str | None = None) -> None:
         entries = [entry for entry in self.entries if entry.domain == self.domain.value]
         self.panel.offer(self.intent, sorted({entry.intent for entry in entries}), intent)
         slots = {entry.slot for entry in entries if entry.intent == self.intent.value}
-        self.panel.offer(self.slot, sorted(slots, key=lambda slot: (slot in SPECIAL_SLOTS, slot)))
+        self.panel.offer(self.slot, sorted(slots, key=lambda slot: (slot in SPECIAL_SLOTS, slot)), slot)
+        entry = Entry(self.domain.value, self.intent.value, self.slot.value)
+        suggested, options = self._suggestions(entry) if entries else ("", [])
         with self.panel.quietly():
-            self.value.value, self.value.options = self._suggestions(
-                Entry(self.domain.value, self.intent.value, self.slot.value)
-            )
+            self.value.value, self.value.options = suggested if value is None else value, options
             self.value.disabled = self.intent.value == "Request" or self.slot.value in ("none", "NotBook")
+        for control in (self.intent, self.slot, self.value):
+            show_if(control, entries)
+        self._list()
 
     def _suggestions(self, entry: Entry) -> tuple[str, list[str]]:
-        talk = self.moment.talk
-        domain = talk.world.by_label.get(entry.domain)
+        talk, domain = self.talk, self.talk.world.by_label.get(entry.domain)
         slot = domain.by_label.get(entry.slot) if domain else None
         known = [*slot.values, *islice(domain.columns.get(slot.name, ()), 3000)] if domain and slot else []
         options = sorted(set(filter(None, known)))[:200]
-        if self.moment.next_side == "sys":
-            said = [] if talk.ended else talk.worded([entry.name])  # an act that has no value yet is not said
-            return said[0][3] if said else "", options
+        if self.side == "sys":
+            said = talk.worded([entry.name]) if entry.name in talk.game.spec.action_names else []
+            return said[0][3] if said else "", options  # an act that has no value yet is not said
         if entry.intent == "Request" or not (domain and slot):
             return "?" if entry.intent == "Request" else "any" if entry.slot == "Choice" else "none", []
         parts = talk.goal.get(domain.name, {})
         return (parts.get("info", {}) | parts.get("book", {})).get(slot.name, "dontcare"), [*options, "dontcare"]
 
-    def _selected(self) -> list[str]:
-        return [self.intent.value, self.domain.value, self.slot.value, self.value.value]
+    def acts(self) -> list[list[str]]:
+        """The move."""
+        shown = [self.intent.value, self.domain.value, self.slot.value, self.value.value]
+        return self.added + [shown] * (self.domain.value != NO_ACT and self.added[-1:] != [shown])
+
+    def _list(self) -> None:
+        self.listing.value = page(f'<span class="db-acts">{text(act_text(self.acts()) or "(silence)")}</span>')
 
     def add(self) -> None:
-        """Keep the selected act, to say several at once."""
-        self.added.append(self._selected())
-        self.listing.value = page(f'<span class="db-acts">To say: {text(act_text(self.added))}</span>')
+        """Keep the act on show, to say several at once."""
+        self.added = self.acts()
 
-    def acts(self) -> list[list[str]]:
-        """The acts that were added, or else the one selected."""
-        return self.added or [self._selected()]
+    def clear(self) -> None:
+        """Drop all acts but the one on show."""
+        self.added = []
+        self._list()

@@ -6,28 +6,40 @@
 __all__ = []
 
 # %% ../../../nbs/views/acts/02_inspector.ipynb #26ac81b4
-from dialogbench.data.acts.sentences import slot_words
-from dialogbench.views.acts.chat import act_text, chat, goal_table, verdict_note
+from dialogbench.data.acts.words import slot_word
+from dialogbench.data.acts.world import Transcript
+from dialogbench.envs.acts.conversation import Conversation
+from dialogbench.views.acts.chat import act_text, goal_table, moves, verdict_html
 from dialogbench.views.acts.timeline import Moment, Timeline
-from dialogbench.views.style import section, table, text
+from dialogbench.views.scene import Scene, talk
+from dialogbench.views.style import note, section, table, text
+
+UNRESTORED = (
+    "This transcript's user cannot be restored: it lacks its seed, or the user was not one of those on offer here. "
+    "You can step through it, but not branch."
+)
 
 # %% ../../../nbs/views/acts/02_inspector.ipynb #a2daf4be
-def _matches(moment: Moment) -> str:
-    if not (found := moment.talk.matches()) or not (domain := moment.talk.world.by_name[found[0]]).size:
+def _matches(talk: Conversation) -> str:
+    if not (found := talk.matches()) or not (domain := talk.world.by_name[found[0]]).size:
         return section("Matching rows", "<i>no table is under discussion</i>")
-    slots = list(
-        dict.fromkeys(
-            filter(None, [domain.entity, *(slot.name for slot in domain.slots if slot.name in domain.columns)])
-        )
-    )[:4]
-    rows = [[moment.talk.game.tables[domain.name].cell(row, slot) for slot in slots] for row in found[1][:3]]
-    shown = table(rows, [slot_words(slot) for slot in slots])
+    columns = [domain.entity, *(slot.name for slot in domain.slots if slot.name in domain.columns)]
+    slots = list(dict.fromkeys(filter(None, columns)))[:4]
+    rows = [[talk.game.tables[domain.name].cell(row, slot) for slot in slots] for row in found[1][:3]]
+    shown = table(rows, [slot_word(domain, slot) for slot in slots])
     return section(f"Matching rows: {len(found[1])}", f'<div class="db-part">{shown}</div>')
+
+
+def belief_html(talk: Conversation) -> str:
+    """What the tracker believes, and the rows that fit."""
+    held = [(talk.world.by_name[name], values) for name, values in talk.belief().items()]
+    rows = [(domain.name, slot_word(domain, slot), value) for domain, values in held for slot, value in values.items()]
+    return section("Belief", table(rows)) + _matches(talk)
 
 
 def _scores(scores: list[tuple[str, float]]) -> str:
     if not scores:
-        return "<i>none here: only a learned policy has scores</i>"
+        return "<i>none yet</i>"
     low, high = min(0.0, scores[-1][1]), max(1.0, scores[0][1])
     bars = [
         f'<span class="db-bar" style="width:{50 * (score - low) / (high - low):.0f}px"></span>' for _, score in scores
@@ -39,8 +51,8 @@ def _scores(scores: list[tuple[str, float]]) -> str:
     return "<table>" + "".join(f"<tr>{row}</tr>" for row in cells) + "</table>"
 
 
-def _rewards(moment: Moment) -> str:
-    rewards = [turn["reward"] for turn in moment.turns[1:] if isinstance(turn.get("reward"), int | float)]
+def _rewards(dialogue: Transcript) -> str:
+    rewards = [turn["reward"] for turn in dialogue["turns"][1:] if isinstance(turn.get("reward"), int | float)]
     return f"last turn {rewards[-1]:+.2f}, in all {sum(rewards):+.2f}" if rewards else "<i>none yet</i>"
 
 
@@ -54,32 +66,35 @@ def _roles(moment: Moment) -> str:
 
 
 def _user_side(line: Timeline, moment: Moment) -> str:
-    talk = moment.talk
-    if not talk.user or moment.user_obs is None:
-        agenda = table([[act_text([act])] for act in talk.agenda()[:6]]) if talk.has_agenda else ""
-        return section("Agenda, top first", agenda if agenda and line.simulated else "<i>not recorded</i>")
-    return section("User's top choices", _scores(moment.user_scores))
+    if moment.talk.user and moment.user_obs is not None:
+        return section("User's top choices", _scores(moment.user_scores))
+    if not (moment.talk.has_agenda and line.restored):
+        return ""
+    return section("Agenda, top first", table([[act_text([act])] for act in moment.talk.agenda()[:6]]))
 
 
-def moment_html(line: Timeline, index: int) -> str:
-    """The moment `index` of a timeline, or its last if it is shorter."""
-    index = min(index, len(line.moments) - 1)
-    moment, dialogue = line.moments[index], line.dialogue(index)
-    talk, over = moment.talk, index == len(line.moments) - 1 and (line.ended or not line.simulated)
-    said = (
-        chat(talk.world, moment.turns, answered=moment.next_side == "sys")
-        if moment.turns
-        else "<i>Nobody has spoken yet.</i>"
-    )
-    belief = [
-        (name, slot_words(slot), value) for name, values in talk.belief().items() for slot, value in values.items()
-    ]
+def _system_side(line: Timeline, index: int) -> str:
+    if not hasattr(line.system, "scores"):
+        return ""
+    if not line.own_replies and index <= line.shared:
+        return section("Top choices", "<i>The chosen policy did not give these replies.</i>")
+    turn = (index + 1) // 2 - line.moments[index].talk.ended
+    return section(f"Top choices for turn {max(1, turn)}", _scores(line.moments[index].scores))
+
+
+def moment_scene(line: Timeline, index: int) -> Scene:
+    """The moment `index` of a timeline, under the verdict on all of it."""
+    moment, dialogue, whole = line.moments[index], line.dialogue(index), line.dialogue() if line.ended else None
+    verdict = verdict_html(moment.talk.world, whole) if whole else note("The dialogue is waiting for your move.")
+    said = talk(moves(moment.talk.world, dialogue["turns"], index, whole and whole["failure"]))
     columns = [
-        section(line.title, f'<div class="db-scroll">{said}</div>') + (verdict_note(dialogue) if over else ""),
-        section("Goal", f'<div class="db-part">{goal_table(talk.game, dialogue)}</div>') + _user_side(line, moment),
-        section("Policy's top choices", _scores(moment.scores))
-        + (_roles(moment) or section("Reward", _rewards(moment)))
-        + section("Belief", table(belief))
-        + _matches(moment),
+        _system_side(line, index) + (_roles(moment) or section("Reward", _rewards(dialogue))),
+        belief_html(moment.talk),
+        _user_side(line, moment),
     ]
-    return '<div class="db-row">' + "".join(f"<div>{column}</div>" for column in columns) + "</div>"
+    return Scene(
+        verdict + note(UNRESTORED) * (not line.restored),
+        said,
+        goal_table(moment.talk.game, dialogue, over=line.ended and index == len(line.moments) - 1),
+        '<div class="db-row">' + "".join(f"<div>{column}</div>" for column in columns) + "</div>",
+    )

@@ -6,9 +6,8 @@
 __all__ = []
 
 # %% ../../../nbs/views/acts/01_timeline.ipynb #ca59fafc
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import takewhile
 from typing import Any, Self
 
 import numpy as np
@@ -16,14 +15,15 @@ import numpy as np
 from dialogbench.core.interfaces import Array, begin_episodes
 from dialogbench.data.acts.world import Act, Goal, Transcript
 from dialogbench.envs.acts.conversation import Conversation
-from dialogbench.envs.acts.game import Game
-from dialogbench.envs.acts.participants.driver import User
-from dialogbench.envs.acts.participants.seats import Participant, ParticipantError
-from dialogbench.envs.acts.protocols import ActSettings
+from dialogbench.envs.acts.participants.channel import Channel
+from dialogbench.envs.acts.participants.seats import Participant
 from dialogbench.envs.acts.recording import System
 from dialogbench.envs.acts.scoring.verdict import verdict
+from dialogbench.tasks.acts.task import ActTask
 
 MAX_MOVES = 200
+OF_THE_REPLY = ("sys", "sys_text", "calls", "searches")
+"""The keys of a turn that are known before the user answers."""
 
 # %% ../../../nbs/views/acts/01_timeline.ipynb #67793eae
 @dataclass(frozen=True)
@@ -31,10 +31,9 @@ class Moment:
     """The state after some move."""
 
     talk: Conversation
-    turns: tuple[dict[str, Any], ...] = ()
     next_side: str = "usr"
     scores: list[tuple[str, float]] = field(default_factory=list)
-    """What the policy makes of the user's latest move, best first."""
+    """What the policy made of the user's latest move but a bye, best first."""
     user_obs: Array | None = None
     """Where a user is learned: what it observed after the latest reply."""
     user_scores: list[tuple[str, float]] = field(default_factory=list)
@@ -44,9 +43,14 @@ class Moment:
     """The critic's values of the latest exchange, by role."""
 
 
-def _top_scores(agent: Any, obs: Array, mask: Array) -> list[tuple[str, float]]:
-    scores = [(name, float(v[0])) for name, v in agent.scores(obs, mask).items()] if hasattr(agent, "scores") else []
-    return sorted((pair for pair in scores if not np.isnan(pair[1])), key=lambda pair: -pair[1])[:6]
+def _best(scores: Mapping[str, Array]) -> list[tuple[str, float]]:
+    allowed = [(name, float(score[0])) for name, score in scores.items() if not np.isnan(score[0])]
+    return sorted(allowed, key=lambda pair: -pair[1])[:6]
+
+
+def unanswered(talk: Conversation) -> dict[str, Any]:
+    """The latest reply as a turn, with any words and tool calls, which a transcript gets only when the user answers."""
+    return {"sys": talk.last_reply()} | talk.copy()._dialogues.take_notes(0)
 
 
 def _listened(moment: Moment, system: System) -> Moment:
@@ -55,140 +59,111 @@ def _listened(moment: Moment, system: System) -> Moment:
     if not (talk.user or getattr(system, "partner", None)):
         return moment
     obs, mask = talk.listen()
-    scores = _top_scores(talk.user.act, obs, mask) if talk.user and not talk.state.own.over else moment.user_scores
-    rewards = tuple(talk.state.own.rewards.tolist()) if moment.turns else ()
+    user: Any = talk.user.act if talk.user and not talk.state.own.over else None
+    scores = _best(user.scores(obs, mask)) if hasattr(user, "scores") else moment.user_scores
+    rewards = tuple(talk.state.own.rewards.tolist()) if talk.turns else ()
     return replace(moment, user_obs=obs, user_scores=scores, rewards=rewards)
 
-
+# %% ../../../nbs/views/acts/01_timeline.ipynb #f08d9807
 @dataclass
 class Timeline:
     """A dialogue of `system` with the simulated user, in which a person may make any move."""
 
-    title: str
     system: System
     moments: list[Moment]
-    simulated: bool = True
-    """Whether the agenda belongs to the user that spoke."""
-    recorded: dict[str, Any] = field(default_factory=dict)
-    """The saved dialogue that this replays. It knows what was issued and booked, where the replay cannot."""
+    recorded: Transcript = field(default_factory=dict)
+    """The saved dialogue that this replays."""
+    shared: int = 0
+    """How many moves it has in common with that."""
+    restored: bool = True
+    """False if the simulated user is not the one that spoke. Nothing can then be played on."""
+    own_replies: bool = True
+    """False if the recorded replies are not those that `system` gives."""
 
     @classmethod
     def start(
-        cls,
-        title: str,
-        system: System,
-        game: Game,
-        settings: ActSettings,
-        goal: Goal,
-        episode: int = 0,
-        user: User = None,
-        tracker: Participant | None = None,
+        cls, task: ActTask, system: System, goal: Goal, episode: int = 0, seed: int = 0, channel: Channel | None = None
     ) -> Self:
         """Before the first word."""
         begin_episodes(system)
-        talk = Conversation(game, settings, goal, episode, user=user, tracker=tracker)
-        return cls(title, system, [_listened(Moment(talk), system)])
+        talk = Conversation(task.game, task.settings, goal, episode, seed, task.user, task.tracker, channel)
+        return cls(system, [_listened(Moment(talk), system)])
 
     @property
     def ended(self) -> bool:
         """Whether there is no move left to make."""
-        return self.moments[-1].talk.ended or len(self.moments) > MAX_MOVES
+        return self.moments[-1].talk.ended or len(self.moments) > MAX_MOVES or not self.restored
 
-    def move(self, acts: Sequence[Act] | None = None) -> None:
-        """Make the next move with `acts`, or let its owner make it."""
+    def if_own(self, acts: Sequence[Act]) -> Conversation | None:
+        """The conversation after the system's own next reply, if that is `acts`."""
+        talk = self.moments[-1].talk.copy()
+        return talk if not isinstance(self.system, Participant) and talk.system_moves(self.system) == acts else None
+
+    def replied(self, talk: Conversation) -> None:
+        """Add the moment after a reply."""
+        self.moments.append(_listened(replace(self.moments[-1], talk=talk, next_side="usr"), self.system))
+
+    def _answered(self, acts: Sequence[Act] | None, words: str | None) -> Moment:
         last = self.moments[-1]
-        talk = last.talk.copy()
-        if last.next_side == "sys":
-            said = talk.system_moves(self.system if acts is None else acts)
-            moment = replace(last, talk=talk, turns=(*last.turns, {"sys": said, "usr": []}), next_side="usr")
-        else:
-            talk.user_moves(acts)
-            scores = [] if talk.ended else _top_scores(self.system, talk.obs, talk.mask)
-            moment = replace(last, talk=talk, turns=(*last.turns[:-1], talk.turns[-1]), next_side="sys", scores=scores)
-            if last.user_obs is not None and hasattr(self.system, "values"):
-                moment = replace(moment, values=self.system.values(last.user_obs, talk.obs))
-        self.moments.append(_listened(moment, self.system) if moment.next_side == "usr" or talk.ended else moment)
+        (talk := last.talk.copy()).user_moves(acts, words)
+        moment = replace(last, talk=talk, next_side="sys")
+        if last.user_obs is not None and hasattr(self.system, "values"):
+            moment = replace(moment, values=self.system.values(last.user_obs, talk.obs))
+        if talk.ended:
+            return _listened(moment, self.system)
+        return replace(moment, scores=_best(talk.scores(self.system)) if hasattr(self.system, "scores") else [])
 
-    def finish(self) -> Self:
-        """Let the dialogue play on to its end."""
-        while not self.ended:
-            self.move()
-        return self
+    def move(self, acts: Sequence[Act] | None = None, words: str | None = None) -> None:
+        """Make the next move with `acts`, which a user may have said in `words`, or let its owner make it."""
+        if self.moments[-1].next_side == "usr":
+            self.moments.append(self._answered(acts, words))
+            return
+        if acts is None or not (talk := self.if_own(acts)):
+            (talk := self.moments[-1].talk.copy()).system_moves(self.system if acts is None else acts)
+        self.replied(talk)
 
-    def cut(self, index: int, title: str | None = None) -> Self:
-        """A new timeline with the moments up to `index`."""
-        return replace(self, title=title or self.title, moments=self.moments[: index + 1])
+    def acts_of(self, index: int) -> list[list[str]] | None:
+        """Move `index`, if it has been made."""
+        return self.turns(index)[-1]["usr" if index % 2 else "sys"] if 0 < index < len(self.moments) else None
 
-    def dialogue(self, index: int) -> Transcript:
+    def played_on(
+        self, index: int = 0, acts: Sequence[Act] | None = None, until: str = "", words: str | None = None
+    ) -> Self:
+        """A new timeline: the moments up to `index`, then any `acts`, then play to the end or to a side's next move."""
+        if acts is not None and acts == self.acts_of(index + 1):  # the same move, with all that was done behind it
+            index, acts = index + 1, None
+        line = replace(self, moments=self.moments[: index + 1], shared=min(self.shared, index))
+        begin_episodes(self.system)
+        for moment in line.moments[1:-1:2] if callable(self.system) else ():
+            moment.talk.copy().system_moves(self.system)
+        if acts is not None:
+            line.move(acts, words)
+        while not line.ended and line.moments[-1].next_side != until:
+            line.move()
+        return line
+
+    def turns(self, index: int) -> list[dict[str, Any]]:
+        """The turns up to move `index`. After a reply, the last one has no acts of the user's yet."""
+        talk, count = self.moments[-1].talk, index // 2 + 1
+        turns = talk.turns[:count] if count <= len(talk.turns) else [*talk.turns, unanswered(talk)]
+        for number, turn in enumerate(self.recorded.get("turns", [])[: min(count, self.shared // 2 + 1)]):
+            whole = 2 * number < self.shared
+            turns[number] = turn if whole else turns[number] | {key: turn[key] for key in OF_THE_REPLY if key in turn}
+        if index % 2 == 0:
+            turns[-1] = {key: turns[-1][key] for key in OF_THE_REPLY if key in turns[-1]} | {"usr": []}
+        return turns
+
+    def dialogue(self, index: int = -1) -> Transcript:
         """The transcript and the verdict at a moment."""
-        moment = self.moments[index]
-        dialogue: Transcript = moment.talk.transcript() if moment.talk.turns else {"goal": moment.talk.goal}
-        dialogue |= {"turns": list(moment.turns) or [{"sys": [], "usr": []}]}
-        dialogue |= {"issued": issued} if (issued := self.recorded.get("issued")) else {}
-        if dialogue["turns"] == self.recorded.get("turns"):
-            dialogue = self.recorded
-        else:
-            pairs = zip(dialogue["turns"], self.recorded.get("turns", ()), strict=False)
-            shared = len(list(takewhile(lambda pair: pair[0]["sys"] == pair[1]["sys"], pairs)))
+        index %= len(self.moments)
+        talk, turns = self.moments[index].talk, self.turns(index)
+        if index == self.shared == 2 * len(self.recorded.get("turns", ())) - 1:
+            return self.recorded if "reasons" in self.recorded else self.recorded | verdict(talk.game, self.recorded)
+        if self.restored:
+            dialogue: Transcript = talk.transcript() if talk.turns else {"goal": talk.goal}
+        else:  # only the record knows what was issued and booked
+            dialogue = {"goal": talk.goal, "issued": self.recorded.get("issued", {})}
             for key in {"bookings", "refusals"} & self.recorded.keys():
-                kept = [entry for entry in self.recorded[key] if entry.get("turn", 0) < shared]
-                dialogue[key] = kept + [entry for entry in dialogue.get(key, ()) if entry["turn"] >= shared]
-        return dialogue | verdict(moment.talk.game, dialogue)
-
-# %% ../../../nbs/views/acts/01_timeline.ipynb #c5c9a964
-def _known(game: Game, acts: Sequence[Act]) -> list[Act]:
-    return [act for act in acts if game.layout.knows(act)]
-
-
-def _replay(line: Timeline, dialogue: Transcript) -> bool:
-    """Follow the recorded turns; false if the simulated user departs from them."""
-    game, turns = line.moments[0].talk.game, dialogue["turns"]
-    for number, turn in enumerate(turns):
-        if line.moments[-1].talk.ended and line.simulated:
-            return False
-        if number:
-            line.move(_known(game, turn["sys"]))
-            line.moments[-1] = replace(line.moments[-1], turns=(*turns[:number], {"sys": turn["sys"], "usr": []}))
-        heard = [
-            act
-            for act in _known(game, turn.get("understood", turn["usr"]))
-            if act[0] != "bye" or number == len(turns) - 1
-        ]
-        line.move(None if line.simulated else heard)
-        if line.simulated and any(
-            line.moments[-1].turns[-1].get(key) != turn.get(key) for key in ("usr", "understood")
-        ):
-            return False
-        line.moments[-1] = replace(line.moments[-1], turns=tuple(turns[: number + 1]))
-    return True
-
-
-def _plays_again(line: Timeline, dialogue: Transcript) -> bool:
-    try:
-        return _replay(line, dialogue)
-    except ParticipantError:  # the code that spoke may be missing, and what it said can still be shown
-        return False
-
-
-def replayed(
-    title: str,
-    system: System,
-    game: Game,
-    settings: ActSettings,
-    dialogue: Transcript,
-    user: User = None,
-    tracker: Participant | None = None,
-) -> Timeline:
-    """A saved dialogue as a timeline. `system` gives the scores, and plays on in any branch."""
-    if isinstance(profile := dialogue.get("user"), str) and profile in game.protocol.profiles:
-        settings, user = settings.model_copy(update={"user": profile}), None
-    episode = dialogue["id"] if isinstance(dialogue.get("id"), int) and 0 <= dialogue["id"] < 2**62 else 0
-    line = Timeline.start(title, system, game, settings, dialogue["goal"], episode, user, tracker)
-    if not _plays_again(line, dialogue):
-        line = Timeline.start(
-            title, system, game, settings.model_copy(update={"noise": 0.0}), dialogue["goal"], episode
-        )
-        line.simulated = False
-        _replay(line, dialogue)
-    line.recorded = dialogue
-    return line
+                dialogue[key] = [entry for entry in self.recorded[key] if entry.get("turn", 0) < len(turns)]
+        dialogue |= {"turns": turns}
+        return dialogue | verdict(talk.game, dialogue)

@@ -9,14 +9,13 @@ __all__ = []
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import permutations
-from typing import Any
 
 import numpy as np
 
 from dialogbench.core.interfaces import Array
 from dialogbench.envs.teams.navigation import RADIUS
 from dialogbench.envs.teams.sensors import HALF_VIEW, REACH, covers
-from dialogbench.tasks.teams.task import TeamTask
+from dialogbench.views.scene import Scene
 from dialogbench.views.style import PALETTE, note, section
 
 SIZE = 440
@@ -150,14 +149,7 @@ def progress_html(moments: Sequence[Moment], step: int) -> str:
     return section(name, f"{chart}<div>{told}</div>")
 
 
-def moment_html(moments: Sequence[Moment], step: int, focus: int | None = None) -> str:
+def team_scene(moments: Sequence[Moment], step: int, focus: int | None = None) -> Scene:
     """The picture beside the score, and the mind of any agent in `focus`."""
-    side = ("" if focus is None else mind_html(moments[step], focus)) + progress_html(moments, step)
-    picture = f'<div style="flex:0 1 {SIZE}px">{scene_svg(moments[step], focus)}</div>'
-    return f'<div class="db-row">{picture}<div>{side}</div></div>'
-
-
-def episode_html(task: TeamTask, episode: dict[str, Any]) -> str:
-    """A recorded episode, half-way through."""
-    moments = task.watch(episode, episode["split"], episode["id"], episode["seed"])
-    return moment_html(moments, len(moments) // 2)
+    aside = ("" if focus is None else mind_html(moments[step], focus)) + progress_html(moments, step)
+    return Scene("", scene_svg(moments[step], focus), aside)

@@ -6,53 +6,48 @@
 __all__ = []
 
 # %% ../../../nbs/views/teams/01_stepper.ipynb #79f80c2f
-from functools import partial
 from typing import Any
 
 import ipywidgets as widgets
 
-from dialogbench.runs.run import Run
 from dialogbench.tasks.teams.task import TeamTask
-from dialogbench.views.panel import Panel, Subject, row
-from dialogbench.views.style import page
-from dialogbench.views.teams.scene import moment_html
+from dialogbench.views.fields import Page
+from dialogbench.views.scene import Scene
+from dialogbench.views.subject import Dialogue, Subject
+from dialogbench.views.teams.scene import Moment, team_scene
 
 # %% ../../../nbs/views/teams/01_stepper.ipynb #9cd724ea
-class TeamStepper(Panel):
+def _watched(task: TeamTask, episode: Dialogue) -> list[Any]:
+    return task.watch(episode, episode["split"], episode["id"], episode["seed"])
+
+
+class TeamPage(Page):
     """The world, and one agent's mind."""
 
-    def __init__(self, subject: Subject) -> None:
-        super().__init__()
-        assert isinstance(subject.task, TeamTask)
-        self.task, self.picture = subject.task, widgets.HTML()
-        runs = {"this run": subject.run, **subject.others}.items()
-        self.teams: dict[str, Any] = {k: r for k, r in runs if r and r.checkpoints and r.spec.fits(self.task.spec)}
-        self.teams |= {name: name for name in self.task.scripted}
-        first, members = "this run" if "this run" in self.teams else "rule", range(self.task.settings.agents)
-        self.team = self.control(widgets.Dropdown, "Team", self.replay, "190px", options=[*self.teams], value=first)
-        self.split = self.control(widgets.Dropdown, "Worlds", self.replay, options=["dev", "test", "train"])
-        self.number = self.control(widgets.BoundedIntText, "No.", self.replay, "100px", max=10**7)
-        self.focus = self.control(widgets.Dropdown, "Mind of agent", self.draw, options=members)
-        self.cursor, player = self.control(widgets.IntSlider, "Step", self.draw, "300px"), widgets.Play(interval=400)
-        self.links = [widgets.link((self.cursor, name), (player, name)) for name in ("max", "value")]
-        moves = [self.button(label, partial(self.step, by)) for label, by in (("Back", -1), ("Forward", 1))]
-        choices = row(self.team, self.split, self.number, self.focus)
-        self.box.children = [choices, row(*moves, player, self.cursor), self.message, self.picture]
-        self.guarded(self.replay)()
+    opens_at = None
 
-    def replay(self) -> None:
-        """Play the chosen episode, and stay at the same step."""
-        if isinstance(team := self.teams[self.team.value], Run):
-            team = self.teams[self.team.value] = team.agent()
-        self.moments = self.task.watch(team, self.split.value, self.number.value)
-        with self.quietly():
-            self.cursor.max = len(self.moments) - 1
-        self.draw()
+    def __init__(self, frame: Any, subject: Subject) -> None:
+        super().__init__(frame, subject)
+        self.focus = frame.control(
+            widgets.Dropdown, "Mind of agent", frame.draw, options=range(self.task.settings.agents)
+        )
+        self.controls = [self.focus]
 
-    def step(self, by: int) -> None:
-        """Move the cursor."""
-        self.cursor.value += by
+    @staticmethod
+    def still(task: TeamTask, dialogue: Dialogue) -> Scene:
+        return team_scene(moments := _watched(task, dialogue), len(moments) // 2)
 
-    def draw(self) -> None:
-        """Show the moment at the cursor."""
-        self.picture.value = page(moment_html(self.moments, self.cursor.value, self.focus.value))
+    def play(self, agent: Any, number: int) -> Any:
+        return self.task.watch(agent, self.subject.split, number)
+
+    def open(self, dialogue: Dialogue) -> Any:
+        """A record lacks what the agents guessed, so the run's own team plays its episode again."""
+        if self.subject.source:
+            return _watched(self.task, dialogue)
+        return self.play(self.subject.agent(), dialogue["id"])
+
+    def stops(self, line: list[Moment]) -> list[str]:
+        return [f"step {step}" for step in range(len(line))]
+
+    def scene(self, line: list[Moment], stop: int) -> Scene:
+        return team_scene(line, stop, self.focus.value)

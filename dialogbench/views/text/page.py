@@ -11,7 +11,8 @@ from typing import Any
 
 from dialogbench.data.text.files import read_result
 from dialogbench.envs.text.game import TextGame, goal_states
-from dialogbench.views.style import note, section, table, text
+from dialogbench.views.scene import Scene, bubble, chips, detail, fault_of, talk, verdict_note
+from dialogbench.views.style import section, small, table, text
 
 Entry = Mapping[str, Any]
 _ENDINGS = {"goal_done": "the goal state was empty", "turn_cap": "it reached the turn cap"}
@@ -22,20 +23,13 @@ _ENDINGS |= {
 }
 
 
-def _bubble(side: str, number: int, words: str, details: Sequence[str]) -> str:
-    lines = "".join(f'<div class="db-acts">{text(line)}</div>' for line in details if line)
-    speaker = "User" if side == "usr" else "System"
-    return f'<div class="db-{side}"><b>{number} {speaker}:</b> {text(words or "(silence)")}{lines}</div>'
-
-
-def chat(log: Sequence[Entry]) -> str:
+def _moves(log: Sequence[Entry], failure: Entry | None = None) -> Iterator[str]:
     """An entry with a `reply` shows that, above the placeholders that it was filled from."""
-    bubbles = []
     for number, entry in enumerate(log):
-        details = [entry["sys"] * ("reply" in entry), f"{entry['dbpn']} {entry['sys_act']}"]
-        bubbles.append(_bubble("usr", number, entry["user"], [entry["user_act"]]))
-        bubbles.append(_bubble("sys", number, entry.get("reply", entry["sys"]), details))
-    return f'<div class="db-scroll"><div class="db-chat">{"".join(bubbles)}</div></div>'
+        details = detail(entry["sys"] * ("reply" in entry)) + detail(f"{entry['dbpn']} {entry['sys_act']}")
+        fault = fault_of(failure) if failure and failure["turn"] == number else ""
+        yield bubble("usr", number, entry["user"], detail(entry["user_act"]))
+        yield bubble("sys", number, entry.get("reply", entry["sys"]), details, fault=fault)
 
 
 def belief_table(log: Sequence[Entry]) -> str:
@@ -45,37 +39,35 @@ def belief_table(log: Sequence[Entry]) -> str:
     return section("Belief", table(rows)) + section("Database token", text(log[-1]["dbpn"]) if log else "<i>none</i>")
 
 
-def _goal_rows(game: TextGame, dialogue: Entry, upto: int) -> Iterator[tuple[str, str, str]]:
+def _goal(game: TextGame, dialogue: Entry, upto: int) -> Iterator[str]:
     spoken = read_result(game.formats, dialogue)
     left = goal_states(spoken.goal, spoken.log[:upto])[-1]
     for domain, parts in spoken.goal.items():
-        for part, label in (("info", ""), ("book", "book: "), ("reqt", "ask: ")):
-            for slot in parts[part]:
-                wish = label + slot + ("" if part == "reqt" else f" = {parts[part][slot]}")
-                yield domain, wish, "· open" if slot in left.get(domain, {}).get(part, ()) else "✓ settled"
+        wishes = [
+            (
+                "·" if slot in left.get(domain, {}).get(part, ()) else "✓",
+                form.format(slot, part == "reqt" or parts[part][slot]),
+            )
+            for part, form in (("info", "{} = {}"), ("book", "book {} = {}"), ("reqt", "{}?"))
+            for slot in parts[part]
+        ]
+        yield chips(domain, wishes)
 
 
-def _verdict(dialogue: Entry) -> str:
-    failure, names = (
-        dialogue["failure"],
-        [name for name in ("grounded", "strict", "legacy", "standard") if f"{name}_success" in dialogue],
-    )
-    line = f"✗ Failed: {failure['cause']} ({failure['domain']}). {failure['text']}" if failure else "✓ Success."
+def _by_protocol(dialogue: Entry) -> str:
+    names = [name for name in ("grounded", "strict", "legacy", "standard") if f"{name}_success" in dialogue]
     rows = [(name, *("✓" if dialogue[f"{name}_{score}"] else "✗" for score in ("inform", "success"))) for name in names]
-    ending = _ENDINGS.get(dialogue["terminate_reason"])
-    return note(line + f" It ended as {ending}." * bool(ending), "bad" if failure else "good") + table(
-        rows, ["", "inform", "success"]
-    )
+    return section("By protocol", table(rows, ["", "inform", "success"]))
 
 
-def text_html(game: TextGame, dialogue: Entry, upto: int | None = None) -> str:
-    """A scored dialogue, whole or after `upto` exchanges."""
-    log = dialogue["log"][:upto]
-    goal = section("Goal", table(_goal_rows(game, dialogue, len(log))))
-    aside = goal + belief_table(log) + _verdict(dialogue) * (len(log) == len(dialogue["log"]))
-    return f'<div class="db-row"><div style="flex-grow:2">{chat(log)}</div><div>{aside}</div></div>'
+def text_scene(game: TextGame, dialogue: Entry, upto: int | None = None) -> Scene:
+    """A scored dialogue, whole or after `upto` turns."""
+    log, ending = dialogue["log"][:upto], _ENDINGS.get(dialogue["terminate_reason"])
+    goal = section("Goal", "".join(_goal(game, dialogue, len(log))) + small("✓ settled, · open"))
+    verdict = verdict_note(dialogue, small(f"It ended as {ending}.") * bool(ending))
+    return Scene(verdict, talk(_moves(log, dialogue["failure"])), goal + _by_protocol(dialogue), belief_table(log))
 
 
-def conversation_html(log: Sequence[Entry]) -> str:
+def conversation_scene(log: Sequence[Entry]) -> Scene:
     """A person's conversation."""
-    return f'<div class="db-row"><div style="flex-grow:2">{chat(log)}</div><div>{belief_table(log)}</div></div>'
+    return Scene("", talk(_moves(log)), belief_table(log))

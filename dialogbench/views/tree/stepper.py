@@ -6,58 +6,61 @@
 __all__ = []
 
 # %% ../../../nbs/views/tree/01_stepper.ipynb #afe5d0bc
-from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
-from dialogbench.envs.tree.conversation import Guide
-from dialogbench.tasks.tree.task import TreeTask
-from dialogbench.views.panel import Subject, row, show_if
-from dialogbench.views.player import Dialogue, Player
-from dialogbench.views.style import page
-from dialogbench.views.tree.graph import bubble, tree_html
+from dialogbench.views.fields import Page
+from dialogbench.views.panel import refill, row, show_if
+from dialogbench.views.scene import Scene, bubble, talk
+from dialogbench.views.subject import Dialogue, Subject
+from dialogbench.views.tree.graph import graph_svg, tree_scene
 
 PROMPTS = {"question": "Type a question, and press Enter", "answer": "Type your answer, or pick one"}
 PROMPTS |= {"value": "Type your answer", "nothing": "Type a new question, or go on"}
 
 # %% ../../../nbs/views/tree/01_stepper.ipynb #17690e78
-class TreeStepper(Player):
-    """Even numbers have a free user, and odd ones a guided one."""
+class TreePage(Page):
+    """A turn is one move of the agent. Even numbers have a free user, and odd ones a guided one."""
 
-    def __init__(self, subject: Subject) -> None:
-        super().__init__(subject, "rule", "steps")
-        assert isinstance(subject.task, TreeTask)
-        self.task, self.onward, self.options = subject.task, self.button("Go on", partial(self.say, "")), row()
-        self.guide: Guide | None = None
-        self.typing.children = [self.entry, self.onward, self.typing.children[-1]]
-        self.box.children += (self.options,)
-        self.guarded(self.restart)()
+    prompt = PROMPTS["question"]
 
-    def play(self, split: str, number: int) -> Dialogue:
-        return self.task.play(self.chosen(), split, range(number, number + 1))[0]
+    def __init__(self, frame: Any, subject: Subject) -> None:
+        super().__init__(frame, subject)
+        self.options = row()
+        self.below = [self.options]
 
-    def draw(self) -> None:
-        self.guide, self.picture.value = None, page(tree_html(self.task.game, self.dialogue, self.cursor.value))
-        self._prompt("question", [])
+    @staticmethod
+    def still(task: Any, dialogue: Dialogue) -> Scene:
+        return tree_scene(task.game, dialogue)
 
-    def _prompt(self, expected: str, options: Sequence[str]) -> None:
-        self.entry.placeholder = PROMPTS[expected]
-        self.options.children = [self.button(label, partial(self.say, label)) for label in dict.fromkeys(options)]
-        show_if(self.onward, expected == "nothing")
+    def play(self, agent: Any, number: int) -> Any:
+        return self.task.play(agent, self.subject.split, range(number, number + 1))[0]
 
-    def say(self, words: str) -> None:
-        self.entry.placeholder = "Reading… The first question loads the encoder."
-        self.guide = guide = self.guide or self.task.responder(self.chosen())
-        answer, steps = guide.respond(words), guide.transcript["steps"]
-        if steps and answer == steps[-1].get("text"):
-            self._converse(guide, "")
-        else:  # a hint, or a question for a value that the node's text lacks
-            waiting = guide.expects == "value" and steps[-1]["kind"] != "variable"
-            self._converse(guide, bubble("sys", answer), len(steps) - waiting)
+    def rival(self, agent: Any, line: Dialogue) -> Any:
+        return self.task.play(agent, line["split"], range(line["episode"], line["episode"] + 1))[0]
 
-    def _converse(self, guide: Guide, after: str, upto: int | None = None) -> None:
-        self.picture.value = page(tree_html(self.task.game, guide.transcript, upto, after))
-        self._prompt(guide.expects, guide.options)
+    def stops(self, line: Dialogue) -> list[str]:
+        return ["the opening", *(f"turn {number}" for number in range(len(line["steps"])))]
 
-    def forget(self) -> None:
-        self.guide = self.task.responder(self.chosen())
-        self._converse(self.guide, "")
+    def scene(self, line: Dialogue, stop: int) -> Scene:
+        return tree_scene(self.task.game, line, stop)
+
+    def prepare(self, event: str) -> None:
+        show_if(self.options, self.frame.typed)
+
+    def greet(self) -> Scene:
+        self.guide = self.task.responder(self.subject.agent())
+        self.said = [bubble("sys", "", self.guide.greeting)]
+        return self._conversation()
+
+    def answer(self, words: str) -> Scene:
+        reply, turn = self.guide.respond(words), len(self.said) // 2
+        self.said += [bubble("usr", turn, words or "(go on)"), bubble("sys", turn, reply)]
+        return self._conversation()
+
+    def _conversation(self) -> Scene:
+        guide, frame = self.guide, self.frame
+        offered = {"Go on": ""} if guide.expects == "nothing" else {label: label for label in guide.options}
+        refill(self.options, *(frame.button(label, partial(frame.say, words)) for label, words in offered.items()))
+        frame.words.placeholder = PROMPTS[guide.expects]
+        return Scene("", talk(self.said), graph_svg(self.task.game, guide.transcript, numbered=False))

@@ -91,6 +91,10 @@ class Stage(Dialogues):
         self._packed_acts: dict[tuple[str, ...], tuple[int, int, int]] = {}
 
     def _pack(self, act: tuple[str, ...]) -> tuple[int, int, int]:
+        """A policy that repeats a value which it never heard says an empty one, and that is term 0."""
+        if not act[3] and act[0] in ("Confirm", "NoOffer", "NoBook"):
+            intent, s, value = self._pack((*act[:3], "none"))
+            return intent, s, min(value, 0)
         if (packed := self._packed_acts.get(act)) is None:
             packed = self._packed_acts[act] = pack_act(self.lexicon, labelled_act(self.game.layout, act))
         return packed

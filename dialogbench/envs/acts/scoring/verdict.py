@@ -78,6 +78,13 @@ def diagnose(game: Game, turns: Sequence[Mapping[str, Any]], reasons: Sequence[R
     return Reason(GAVE_UP, topic, None, last, "the user left before it had said all that it wanted")
 
 
+def _cause(game: Game, turns: Sequence[Mapping[str, Any]], reasons: Sequence[Reason]) -> Reason:
+    cause = diagnose(game, turns, reasons)
+    if not game.protocol.audits_replies or any(reason.domain == cause.domain for reason in reasons):
+        return cause
+    return cause._replace(domain=reasons[0].domain, text=f"{cause.text}, while the talk was still about {cause.domain}")
+
+
 def _users_share(game: Game, dialogue: Transcript, reasons: Sequence[Reason]) -> dict[str, Any]:
     """The first fault of a user in plain Python. It is the cause of a failure, unless the system was at fault too."""
     fault = next(against_goal(game.world, dialogue), None)
@@ -119,7 +126,7 @@ def verdict(game: Game, dialogue: Transcript) -> dict[str, Any]:
     scored: dict[str, Any] = scores | {
         "concise_success": scores["success"] and not facts.extra,
         "reasons": [reason._asdict() for reason in reasons],
-        "failure": diagnose(game, dialogue["turns"], reasons)._asdict() if reasons else None,
+        "failure": _cause(game, dialogue["turns"], reasons)._asdict() if reasons else None,
     }
     if str(dialogue.get("user")).startswith(OWN):
         scored |= _users_share(game, dialogue, reasons)
