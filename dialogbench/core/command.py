@@ -48,7 +48,7 @@ def _responder(folder: Path, system: str | None) -> Any:
     if folder.is_dir() and not any((folder / name).exists() for name in ("schema.toml", "data.zip")):
         dialogbench.draft_schema(folder)
         print(f"Drafted {folder / 'schema.toml'} from your tables. Edit it to change what can be asked and booked.")
-    return dialogbench.responder(system or "rule", "custom", data=folder)
+    return dialogbench.responder(system or "pretrained", "custom", data=folder)
 
 
 def chat(folder: Path, system: str | None = None, show_acts: bool = False) -> None:
@@ -81,7 +81,7 @@ def _parser() -> argparse.ArgumentParser:
     about = "talk to a system about the tables in a folder, or to the run in it"
     talk = commands.add_parser("chat", help=about, description=about)
     talk.add_argument("folder", metavar="FOLDER", type=Path, help="without a schema.toml, one is drafted there")
-    talk.add_argument("--system", help="rule (the default), a run's folder, or file.py:Name")
+    talk.add_argument("--system", help="pretrained (the default), rule, a run's folder, or file.py:Name")
     talk.add_argument("--acts", action="store_true", help="show what was understood")
     return parser
 

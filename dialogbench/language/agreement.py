@@ -27,7 +27,12 @@ class Judged(NamedTuple):
 
 
 def _key(act: Sequence[Any]) -> tuple[str, ...]:
-    return act[0], act[1], act[2], "dontcare" if fold(act[3]) in BLANKS else fold(act[3])
+    return (
+        act[0],
+        act[1],
+        act[2],
+        "?" if act[0] == "Request" else "dontcare" if fold(act[3]) in BLANKS else fold(act[3]),
+    )
 
 
 def judged(read: Callable[[str, Exchange], Acts], dialogues: Sequence[Transcript]) -> list[Judged]:

@@ -37,7 +37,7 @@ def what_i_can_do(fields: Fields, topic: str = "") -> str:
 def apology(fields: Fields, ruled_out: Sequence[Act], topic: str) -> str:
     """For the booking details that are `ruled_out`. Without any, for having understood nothing."""
     sentences = []
-    for _, label, slot, value in ruled_out:
+    for _, label, slot, value, *_ in ruled_out:
         if field := fields.find(label, slot):
             values = field.slot.values
             allowed = (

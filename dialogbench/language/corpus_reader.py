@@ -27,11 +27,12 @@ from dialogbench.language.english import COMMON_WORDS
 from dialogbench.language.fields import FLAG, Fields
 from dialogbench.language.linear import Example, Linear
 from dialogbench.language.mentions import IF_ASKED, NO_TERM, Mention, Value
-from dialogbench.language.reader import Reading, SchemaReader
+from dialogbench.language.reader import NOTHING_BEFORE, Reading, SchemaReader
 from dialogbench.language.tokens import MAX_LENGTH, key_of, stems_of
 
-BELIEVED, RARE = 0.4, 4
-"""The least probability of an act that is read, and the fewest examples from which a kind of act is learned."""
+BELIEVED, SECONDED, RARE = 0.4, 0.1, 15
+"""The least probability of an act that is read, the least if the schema's reader has found it too, and the fewest
+examples from which a kind of act is learned."""
 Label = tuple[str, ...]
 
 # %% ../../nbs/language/11_corpus_reader.ipynb #a0fc66bd
@@ -58,7 +59,7 @@ def kind_of_act(fields: Fields, act: Sequence[Any]) -> Label:
     """The act, with `*` for a value that a text would spell."""
     field, value = fields.find(act[1], act[2]), fold(act[3])
     if not field or act[0] == "Request":
-        return act[0], act[1], act[2], value
+        return act[0], act[1], act[2], act[3]
     flag = field.kind == FLAG and value in (YES, NO)
     return act[0], act[1], act[2], "dontcare" if value in BLANKS else value if flag or field.role == "purpose" else "*"
 
@@ -82,7 +83,10 @@ def _aliases(reader: SchemaReader, turns: Sequence[Labelled]) -> list[tuple[str,
         seems_right = count > 1 or key_of(value) == key_of(span) or not COMMON_WORDS.issuperset(words)
         if seems_right and 2 * count > values.total() and len(words) < 7 and not {"same", "that", "there"} & {*words}:
             mentions = reader.reading(span, Exchange()).mentions
-            if not any(o.field.slot.label == slot for m in mentions for o in reader.index.options(m, domain)):
+            is_a_term = key_of(span) in reader.index.terms
+            if not is_a_term and not any(
+                o.field.slot.label == slot for m in mentions for o in reader.index.options(m, domain)
+            ):
                 found.append((domain, slot, span, value))
     return found
 
@@ -94,6 +98,7 @@ class _Features:
         self.reader, self.reading, self.last = reader, reader.reading(text, last), last
         self.words, self.places = self._masked(self.reading)
         self.proposed = {(a[0], a[1], a[2], fold(a[3])): a[4] for a in self.reading.acts}
+        self.kinds = {kind_of_act(reader.fields, act): act[4] for act in essential(self.reading.acts)}
         self.asked = {act[2] for act in last.reply if act[0] in ("Request", "Select")}
         self.named = [domain for mention in self.reading.mentions for domain in mention.term.domains]
         self.context = ["", f"topic {last.topic}", *(f"named {domain}" for domain in self.named)]
@@ -126,9 +131,10 @@ class _Features:
         features += [f"slot {f.slot.label}" for m in reading.mentions for f in m.term.slots]
         features += [f"read {a[0]} {a[2]} {a[3] if a[3] in BLANKS else ''}" for a in reading.acts]
         features += [f"values {bool(reading.findings)}", *(f"about {domain}" for domain in reading.domains.values())]
-        kinds = [(kind_of_act(self.reader.fields, act), act[4]) for act in essential(reading.acts)]
         hints = [
-            (labels[k], f"read {k[0]} {k[2] == 'none'} {k[3] == 'dontcare'} {sure}") for k, sure in kinds if k in labels
+            (labels[k], f"read {k[0]} {k[2] == 'none'} {k[3] == 'dontcare'} {sure}")
+            for k, sure in self.kinds.items()
+            if k in labels
         ]
         for domain in {*reading.domains.values(), self.last.topic} & by_domain.keys():
             hint = self._domain_hints(domain, None)[0]
@@ -138,7 +144,10 @@ class _Features:
     def mentions(self) -> Iterator[tuple[Mention, list[Value]]]:
         """Each mention of a value, and what it could be. A value that no table has is the schema's reader's guess."""
         index, starts = self.reader.index, set()
+        read = {found.place for found in self.reading.findings}
         for mention in self.reading.mentions:
+            if self.reading.tokens.words[mention.start] == "one" and mention.start not in read:
+                continue
             options = (
                 [o for d in index.fields.of for o in index.options(mention, d)] if mention.quantity else mention.values
             )
@@ -189,8 +198,8 @@ class CorpusReader:
 
     def __init__(self, world: World, aliases: Sequence[Sequence[str]], kinds: Sequence[Sequence[str]]) -> None:
         self.aliases, self.kinds, by_field = aliases, dict.fromkeys(map(tuple, kinds)), defaultdict[Any, Any](dict)
-        for domain, slot, span, value in aliases:
-            by_field[domain, slot][span] = value
+        for _, slot, span, value in aliases:
+            by_field[slot][span] = value
         self.schema = SchemaReader(world, by_field)
         self.fields = self.schema.fields
         self._unspelt = [kind for kind in self.kinds if kind[3] != "*"]
@@ -238,64 +247,53 @@ class CorpusReader:
         self.choosers = [Linear.fit(of_turns, right_acts, act_parts), Linear.fit(of_mentions, right_slots, slot_parts)]
         return self
 
-    def _learned(self, features: _Features) -> Acts:
-        """The likeliest value of each slot, and then the other acts."""
-        best: dict[Label, list[Any]] = {}
+    def _values(self, features: _Features) -> Iterator[list[Any]]:
         denied = {finding.place for finding in features.reading.findings if finding.intent == "Deny"}
         for mention, options in features.mentions():
             chances = self.choosers[1](features.of_mention(mention, options, self._slots))
-            (field, value, _), sure = options[chances.argmax()], float(chances.max())
-            key = "Inform", field.domain.label, field.slot.label
-            if (
-                sure > max(BELIEVED, best[key][4] if key in best else 0)
-                and (*key, "*") in self.kinds
-                and mention.start not in denied
-            ):
-                best[key] = [*key, value, round(sure, 3)]
-        chances = self.choosers[0](features.of_turn(self._labels, self._groups, self._by_domain))
-        for place in np.flatnonzero(chances > BELIEVED).tolist():
-            *own, value = self._unspelt[place]
-            spellings = known.values[:50] if (known := self.fields.find(own[1], own[2])) else []
-            value = next((spelling for spelling in spellings if fold(spelling) == value), value)
-            if (key := (own[0], own[1], own[2])) not in best or chances[place] > best[key][4]:
-                best[key] = [*key, value, round(float(chances[place]), 3)]
-        return list(best.values())
+            field, value, _ = options[chances.argmax()]
+            act = "Inform", field.domain.label, field.slot.label
+            least = SECONDED if (*act, fold(value)) in features.proposed else BELIEVED
+            if chances.sum() > least and (*act, "*") in self.kinds and mention.start not in denied:
+                yield [*act, value, round(float(chances.max()), 3)]
 
-    def read(self, text: str, last: Exchange = Exchange()) -> Acts:  # noqa: B008
-        """Acts with their confidences; none if nothing was understood."""
+    def _unspelt_acts(self, features: _Features) -> Iterator[list[Any]]:
+        """People's answers to a question are often left unlabelled, so a `dontcare` for what was asked is kept."""
+        chances = self.choosers[0](features.of_turn(self._labels, self._groups, self._by_domain))
+        least = np.full(len(chances), BELIEVED)
+        for kind in (kind for kind in features.kinds if kind in self._labels and kind[2] != "none"):
+            least[self._labels[kind]] = 0 if kind[3] == "dontcare" and kind[2] in features.asked else SECONDED
+        for place in np.flatnonzero(chances > least).tolist():
+            *act, value = self._unspelt[place]
+            spellings = field.values[:50] if (field := self.fields.find(act[1], act[2])) and value != "?" else []
+            yield [*act, next((own for own in spellings if fold(own) == value), value), round(float(chances[place]), 3)]
+
+    def _is_left_to_the_schema(self, act: Sequence[Any]) -> bool:
+        """A kind that the corpus hardly labels, or a place such as "the hotel", which it labels by its name."""
+        if act[0] == "Request" and (field := self.fields.find(act[1], act[2])) and not field.slot.request:
+            return False
+        refers = act[3].startswith("the ") and act[3][4:] in self.fields.world.by_name
+        return bool(refers or kind_of_act(self.fields, act) not in self.kinds)
+
+    def read(self, text: str, last: Exchange = NOTHING_BEFORE) -> Acts:
+        """Acts with their confidences; none if nothing was understood. A slot gets one value, or one question."""
         features = _Features(self.schema, text, last)
         if not features.reading.tokens.words:
             return []
-        kept = [
-            a
-            for a in features.reading.acts
-            if kind_of_act(self.fields, a) not in self.kinds
-            or a[3] == f"the {a[3][4:]}"
-            and a[3][4:] in self.fields.world.by_name
+        kept = [list(act) for act in features.reading.acts if self._is_left_to_the_schema(act)]
+        verdicts = [act for act in kept if act[0] in ("Affirm", "Deny")]
+        answered = {(act[1], act[2], fold(act[3])) for act in verdicts}
+        learned = sorted([*self._values(features), *self._unspelt_acts(features)], key=lambda act: act[4])
+        ordered = [a for a in learned if (a[1], a[2], fold(a[3])) not in answered] + [
+            a for a in kept if a not in verdicts
         ]
-        answered = {(act[1], act[2], fold(act[3])) for act in kept}
-        learned = [act for act in self._learned(features) if (act[1], act[2], fold(act[3])) not in answered]
-        acts = essential(
-            [
-                *(a for a in kept if a[0] in ("Affirm", "Deny")),
-                *learned,
-                *(a for a in kept if a[0] not in ("Affirm", "Deny")),
-            ]
-        )
-        acts.sort(key=lambda act: act[1] != last.topic)
-        new = {
-            act[1]: act[4]
-            for act in acts
-            if act[1] not in (last.topic, GENERAL) and act[0] == "Inform" and act[2] != "none"
-        }
-        return [
-            *(
-                ["Inform", domain, "none", "none", sure]
-                for domain, sure in new.items()
-                if not last.topic or len(new) == len({a[1] for a in acts})
-            ),
-            *acts,
-        ]
+        flags = {(a[1], a[2]) for a in ordered if a[0] == "Request" and kind_of_act(self.fields, a) in features.kinds}
+        best = {tuple(a[:3]): a for a in ordered if not ((a[1], a[2]) in flags and fold(a[3]) in (YES, NO))}
+        acts = sorted(essential([*verdicts, *best.values()]), key=lambda act: act[1] != last.topic)
+        opened = {a[1]: a[4] for a in acts if a[1] not in (last.topic, GENERAL) and a[0] == "Inform" and a[2] != "none"}
+        if any(act[1] not in opened for act in acts):
+            return acts
+        return [*(["Inform", domain, "none", "none", sure] for domain, sure in opened.items()), *acts]
 
     def saved(self) -> bytes:
         """Arrays and JSON, and no pickle."""

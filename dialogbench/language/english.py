@@ -10,9 +10,9 @@ CUES = {
     "not": """not, without, except, except for, other than, anything but, instead of, rather than, never, apart from,
         avoid, hate, dislike, non, neither, nor, excluding, nothing, anywhere but, anything except, besides""",
     "no": "no, nope, nah",
-    "yes": """yes, yeah, yep, yup, yea, correct, right, exactly, sure, ok, okay, indeed, absolutely, go ahead,
-        please do, of course, definitely, certainly, confirm, confirmed, that works, sounds good, sounds great, perfect,
-        alright, that is fine, that fine, works for me, spot on, that is good, that good""",
+    "yes": """yes, uh huh, aye, yeah, yep, yup, yea, correct, right, exactly, sure, ok, okay, indeed, absolutely,
+        go ahead, please do, of course, definitely, certainly, confirm, confirmed, that works, sounds good,
+        sounds great, perfect, alright, that is fine, that fine, works for me, spot on, that is good, that good""",
     "wrong": "wrong, incorrect, not right, not correct, mistake, not what i said, not what i want",
     "needless": "not need, no need, not necessary, not require, not required, not needed, not have to, unnecessary",
     "indifferent": """not care, not mind, no preference, not fussy, not fussed, not picky, not bothered, not particular,
@@ -24,7 +24,8 @@ CUES = {
         not too picky, not too fussy, not that important, not so important, not looking for a specific,
         not looking for a particular, not need a specific, nothing in particular, nothing specific, not in particular,
         not care less, never mind""",
-    "any": "any, anything, anywhere, anytime, any time, whenever, either, wherever, anyone, anybody, whichever",
+    "any": """any, anything, anywhere, anytime, any time, whenever, either is, either one is, either will, either way,
+        either one, wherever, anyone, anybody, whichever""",
     "choose": """recommend, recommendation, suggest, suggestion, pick one, choose one, you choose, you pick, you decide,
         surprise me, favourite, favorite, your choice, up to you, pick for me, choose for me, any of them, any of those,
         any of these, any one of them, just pick, just choose, what have you got, what do you have""",
@@ -32,7 +33,8 @@ CUES = {
         any other, somewhere else, other one, next one, someone else, somebody else, anyone else, anywhere else,
         something different, more options, some other, what other, other choice, other suggestion, not that one,
         not like that, a different, not like it, who else, not this one, show me more""",
-    "book": "book, booking, booked, reserve, reservation, reserved, i will take it, i take it, sign me up",
+    "book": """book, booking, booked, reserve, reservation, reserved, i will take it, i take it, sign me up, buy it,
+        buy that, order it, order that, hire it, rent it, an appointment""",
     "reference": """reference, reference number, reference code, confirmation number, confirmation code, booking number,
         booking reference, ref, ref number, reservation number""",
     "bye": """bye, goodbye, that is all, that all, that will be all, that be all, that is it, that it for, see you,
@@ -49,8 +51,9 @@ CUES = {
         lighter than, smaller than, shorter than, on or before, at or before, not after, prior to, not exceed""",
     "or more": "or more, or later, or better, or higher, or above, or over, and up, and above, onwards, or after, plus",
     "or less": "or less, or fewer, or earlier, or under, or below, or lower, or cheaper, or before, at the latest",
+    "unsure": "not sure, not know, dunno, no idea",
     "when": "when, what time, how soon, how early, how late",
-    "other": """number of, right now, no problem, no worries, not sure, not know, not only, why not, as well,
+    "other": """number of, right now, no problem, no worries, not only, why not, as well,
         book it later, book it myself, by the way, one of, a little, a bit, at all, second thought, first of all,
         in town""",
 }
@@ -73,6 +76,7 @@ ROLE_WORDS = {
         """where is, where are, where it is, where they are, where can i find, where do i find, how do i get there,
         how to get there, directions, what street, which street, whereabouts, where exactly, where it, where that""",
     ),
+    "spot": ("", "", "where is, where are, where can i find, where do i find, where it, whereabouts, where do i go"),
     "postcode": ("postcode, postal code, zip, zip code, postal", "", ""),
     "price": (
         "price, cost, fee, fare, charge, rate, pricing, admission, entry fee, ticket price, price range",
@@ -82,7 +86,7 @@ ROLE_WORDS = {
     "level": (
         "price, price range, cost, pricing, budget, price point, price level",
         "priced, range",
-        "how much, how expensive, how pricey, how cheap",
+        "how much, how expensive, how pricey, how cheap, is it expensive",
     ),
     "area": (
         "area, part of town, side of town, part of the city, part of the town, location, district, neighbourhood, "
@@ -160,11 +164,12 @@ barbecue, bbq, barbeque | tv, television | science fiction, sci fi | children, k
 male, man, men | used, second hand, pre owned | flat, apartment | automatic, auto | petrol, gasoline | racing, racer
 monday, mon | tuesday, tue, tues | wednesday, wed, weds | thursday, thu, thur, thurs | friday, fri | saturday, sat
 sunday, sun | guest house, b and b, bed and breakfast | comedy, funny | horror, scary | romance, romantic
+hardback, hardcover | paperback, softcover | skin, dermatology, dermatologist | heart, cardiology, cardiologist
 """
 NOUN_GROUPS = """
 restaurant, diner, place to eat, somewhere to eat, something to eat, place to dine, eatery, eat, dine, dining, dinner
 hotel, inn, place to stay, somewhere to stay, accommodation, lodging, room, motel, place to sleep
-attraction, sight, place to go, place to visit, thing to do, something to do, sightseeing, thing to see
+attraction, sight, place to go, place to visit, thing to do, something to do, sightseeing, there to see
 taxi, cab, ride | ferry, boat, crossing | bike, bicycle, cycle | doctor, physician, gp, specialist | car, vehicle
 film, movie, media | flat, apartment, home, house, property | song, music, track | event, concert, show, gig
 laptop, notebook, computer | course, class, lesson | flight, plane | bus, coach | shop, store, seller | job, vacancy
@@ -174,6 +179,12 @@ memory, ram | salary, pay, wage | distance, how far | age, how old | height, how
 INCLUDED = frozenset({"included", "available", "allowed", "provided"})
 """In a column of text, a value that means yes."""
 COLOURS = "red, orange, yellow, green, blue, purple, pink, brown, black, white, grey, silver, gold, beige, violet"
+CUISINES = """african, american, argentinian, asian, australian, austrian, belgian, brazilian, british, cantonese,
+    caribbean, chinese, cuban, danish, dutch, eastern european, english, ethiopian, european, french, german, greek,
+    hungarian, indian, indonesian, irish, italian, jamaican, japanese, korean, lebanese, malaysian, mediterranean,
+    mexican, middle eastern, moroccan, north african, north american, north indian, persian, peruvian, polish,
+    portuguese, russian, scandinavian, scottish, south african, south indian, spanish, swedish, swiss, thai, turkish,
+    vietnamese, welsh, vegan, vegetarian, halal, kosher, sushi, steakhouse, seafood, pizza"""
 
 
 def phrases_in(text: str) -> list[str]:

@@ -49,6 +49,7 @@ _ROLES = [
     ("origin", "departure|origin|^from$", TEXT),
     ("area", "area|district|neighbou?rhood|region|zone|quarter", TEXT),
     ("town", "city|town|country|location|village", TEXT),
+    ("spot", "shelf|aisle|shop|store|room|pier|platform|venue|branch|building|gate", f"{TEXT} {NUMBER}"),
     ("food", "food|cuisine", TEXT),
     ("colour", "colou?rs?", TEXT),
     ("language", "languages?", TEXT),
@@ -92,13 +93,20 @@ class Field:
 
     @cached_property
     def word(self) -> str:
-        """What it is called."""
-        return slot_word(self.domain, self.slot.name)
+        """What it is called, as a noun: `next free` is the `next free date`, and `pages` the `number of pages`."""
+        word = slot_word(self.domain, self.slot.name)
+        if self.slot.name in self.domain.words.others or self.names:
+            return word
+        if self.kind in (DATE, TIME) and not re.search("date|day|time|hour|when", word):
+            return f"{word} {self.kind}"
+        return f"number of {word}" if word == self.unit else word
 
     @cached_property
     def unit(self) -> str:
         """What it counts, in the plural, if its name says so: `beds` for `number_of_beds`, and `hours` for `hours`."""
-        counted = re.fullmatch(r"(?:number of |num |no\.? of )(\w+)|(\w+[^su]s)", self.word)
+        counted = re.fullmatch(
+            r"(?:number of |num |no\.? of )(\w+)|(\w+[^su]s)", slot_word(self.domain, self.slot.name)
+        )
         plain = self.kind == NUMBER and all(value.isdecimal() for value in self.values[:200])
         own = {"stars": "stars", "nights": "nights", "people": "people"}.get(self.role, "")
         return "" if not plain else counted[1] or counted[2] if counted else own

@@ -14,7 +14,7 @@ import numpy as np
 
 from dialogbench.core.interfaces import Array
 
-RATE, MOST_UPDATES, MOST_EPOCHS, DROPOUT = 0.05, 200_000, 6, 0.2
+RATE, HINT_RATE, MOST_UPDATES, MOST_EPOCHS, DROPOUT = 0.05, 0.3, 200_000, 4, 0.2
 
 # %% ../../nbs/language/10_linear.ipynb #fbf8f6b2
 class Example(NamedTuple):
@@ -82,6 +82,6 @@ class Linear:
                 weights[own] -= RATE * slope / np.sqrt(summed)
                 of_hints = np.bincount(which, errors[places], len(hints))
                 hinted_squares += of_hints * of_hints
-                hinted -= 6 * RATE * of_hints / np.sqrt(hinted_squares)
+                hinted -= HINT_RATE * of_hints / np.sqrt(hinted_squares)
         by_label = np.ascontiguousarray(weights[:, of_label].sum(2)) if len(parts) else weights
         return cls(list(rows), by_label, dict(zip(hints, hinted.tolist(), strict=True)))

@@ -16,10 +16,10 @@ from typing import NamedTuple
 
 from dialogbench.data.acts.words import spaced
 from dialogbench.data.acts.world import World
-from dialogbench.data.values import fold
+from dialogbench.data.values import NO, fold
 from dialogbench.language import english
 from dialogbench.language.english import COMMON_WORDS, FUNCTION_WORDS, groups_in, phrases_in
-from dialogbench.language.fields import FLAG, TEXT, WEEKDAYS, Field, Fields
+from dialogbench.language.fields import FLAG, NUMBER, TEXT, WEEKDAYS, Field, Fields
 from dialogbench.language.quantities import MAX_SPELLINGS, OPENERS, Quantity, Scale, quantity_at
 from dialogbench.language.tokens import Tokens, key_of, stems_of
 
@@ -68,26 +68,29 @@ def _by_member(groups: str) -> dict[str, list[str]]:
 
 _VALUE_GROUPS, _NOUN_GROUPS = _by_member(english.VALUE_GROUPS), _by_member(english.NOUN_GROUPS)
 _TITLES = frozenset({"the", "doctor", "mr", "mrs", "ms", "prof", "and", "of"})
-_UNLISTED = {"day": WEEKDAYS, "colour": tuple(phrases_in(english.COLOURS))}
+_UNLISTED = {"day": WEEKDAYS, "colour": phrases_in(english.COLOURS), "food": phrases_in(english.CUISINES)}
 """Values that are known to be of a role, whether or not the table has them."""
 
 
-def _short_forms(names: Sequence[str], generic: Iterable[str]) -> Iterator[tuple[list[str], str]]:
+def _short_forms(names: Sequence[str], generic: Iterable[str], people: bool) -> Iterator[tuple[list[str], str]]:
     stems = {name: stems_of(name) for name in names}
     shared = Counter(stem for own in stems.values() for stem in own[-2:])
     spare = {*generic, *_TITLES, *(stem for stem, count in shared.items() if count > 2 and not stem.isdigit())}
-    forms: dict[tuple[str, ...], set[str]] = {}
+    forms, used = dict[tuple[str, ...], set[str]](), Counter(stem for own in stems.values() for stem in {*own})
     for name, own in stems.items():
         for start in range(1 + (len(own) > 1 and own[0] in _TITLES)):
             end = len(own)
             forms.setdefault(tuple(own[start:]), set()).add(name)
             while end > start + 1 and own[end - 1] in spare:
                 forms.setdefault(tuple(own[start : (end := end - 1)]), set()).add(name)
-        if own[2:] and own[0] in _TITLES - {"the"}:
+        if own[1:] and (people or own[0] in _TITLES - {"the"}):
             for surname in ([own[-1]], [own[0], own[-1]]):
                 forms.setdefault(tuple(surname), set()).add(name)
     for form, meant in forms.items():
-        if len(meant) == 1 and not set(form) <= COMMON_WORDS | spare and len("".join(form)) > 2:
+        stands_alone = (
+            used[form[0]] == 1 and form[0] not in spare and len(form[0]) > 2 if len(form) == 1 else bool(form)
+        )
+        if len(meant) == 1 and stands_alone and not COMMON_WORDS.issuperset(form):
             yield list(form), meant.pop()
 
 
@@ -97,10 +100,10 @@ def _slot_phrases(field: Field, siblings: Sequence[Field], noun: str) -> Iterato
     elsewhere = {stem for other in siblings if other is not field for stem in stems_of(other.word)}
     nouns, hints, asks = map(phrases_in, english.ROLE_WORDS.get(field.role, ("", "", "")))
     parts = [stem for stem in stems_of(f"{field.word} {spaced(name)}") if stem not in FUNCTION_WORDS and len(stem) > 2]
-    parts = [stem for stem in parts if stem not in ("number", "allowed", "service", *stems_of(noun))]
+    parts = [stem for stem in parts if stem not in ("number", "allowed", "date", "service", *stems_of(noun))]
     yield from ((phrase, HINT) for phrase in [*hints, *parts, *(stems_of(field.unit) if field.unit else ())])
     yield from ((part, HINT) for phrase in words.phrases.get(name, ()) for part in phrase.split("{}"))
-    yield from ((phrase, ASK) for phrase in asks if field.slot.request)
+    yield from ((phrase, ASK) for phrase in asks if not field.slot.book)
     own = [stem for stem in parts if stem not in elsewhere and (field.kind == FLAG or stem not in COMMON_WORDS)]
     own = [phrase for phrase in [*own, spaced(name)] if key_of(phrase) not in map(key_of, hints)]
     coded = (
@@ -108,6 +111,7 @@ def _slot_phrases(field: Field, siblings: Sequence[Field], noun: str) -> Iterato
     )
     others = [other for phrase in [field.word, *own] for other in _NOUN_GROUPS.get(key_of(phrase), ())]
     for phrase in [
+        field.unit if field.word.endswith(f" of {field.unit}") and field.role not in ("people", "nights") else "",
         *(n for n in nouns if key_of(n) not in elsewhere),
         *others,
         *own,
@@ -119,13 +123,13 @@ def _slot_phrases(field: Field, siblings: Sequence[Field], noun: str) -> Iterato
     yield from ((phrase, ASK) for phrase in words.questions.get(name, ()))
 
 # %% ../../nbs/language/06_mentions.ipynb #66774054
-_ENDINGS = ("ly", "er", "est", "ern", "ing", "ed", "ish", "al", "ural", "e", "")
+_ENDINGS = ("ly", "er", "est", "ern", "ing", "ed", "ish", "al", "ural", "e", "y", "")
 
 
 def _other_forms(word: str) -> Iterator[str]:
     for ending in _ENDINGS:
         if word.endswith(ending) and len(root := word[: len(word) - len(ending)]) > 3:
-            yield from (root + other for other in ("", "e", "ure", "ing", "ed"))
+            yield from (root + other for other in ("", "e", "ure", "ing", "ed", "er", "ier"))
 
 
 def _slips(word: str, letters: str) -> Iterator[str]:
@@ -143,17 +147,18 @@ class Index:
     """Finds the mentions in a text.
 
     It knows the values that a user can give, and the names of rows. With `every_value` it knows all the tables' values,
-    as a reader of a system's words must. `aliases` adds other spellings of values, by field.
+    as a reader of a system's words must. `aliases` adds other spellings of values, by the slot's label.
     """
 
     def __init__(
         self,
         world: World,
         every_value: bool = False,
-        aliases: Mapping[tuple[str, str], Mapping[str, str]] | None = None,
+        aliases: Mapping[str, Mapping[str, str]] | None = None,
     ) -> None:
         self.fields, self.values, self.terms = Fields(world), dict[str, list[Value]](), dict[str, Term]()
         self.scales: dict[str, list[Scale]] = {label: [] for label in self.fields.of}
+        self.scale_of: dict[Field, Scale] = {}
         self._words: set[str] = set()
         for cue, phrases in english.CUES.items():
             for phrase in phrases_in(phrases):
@@ -163,8 +168,16 @@ class Index:
         for own in self.fields:
             if own.kind != FLAG and (every_value or own.given or own.names):
                 self._add_values(own)
-            for alias, value in (aliases or {}).get((own.domain.label, own.slot.label), {}).items():
+            elif own.kind == FLAG and own.given and own.word.endswith("ed"):
+                self._add_value(stems_of(f"un{own.word}"), Value(own, NO))
+        for own in self.fields:
+            if own.kind == TEXT and (every_value or own.given or own.names) and len(own.values) <= MAX_SPELLINGS:
+                self._add_other_spellings(own)
+            for alias, value in (aliases or {}).get(own.slot.label, {}).items():
                 self._add_value(stems_of(alias), Value(own, value, LIKELY))
+        counts = {d: [f for f in own if f.slot.book and f.kind == NUMBER] for d, own in self.fields.of.items()}
+        self.only_count = {label: own[0] if len(own) == 1 else None for label, own in counts.items()}
+        """By domain: the number that a booking needs, if it needs just one."""
         self.terms.pop("", None)
         self._keys = sorted({*self.values, *self.terms, "\U0010ffff"})
         self._letters = "".join(dict.fromkeys("abcdefghijklmnopqrstuvwxyz" + "".join(sorted(self._words)[-200:])))[:60]
@@ -204,21 +217,23 @@ class Index:
     def _add_values(self, own: Field) -> None:
         few = len(own.values) <= MAX_SPELLINGS
         if own.kind != TEXT and (few or own.slot.compare):
-            self.scales[own.domain.label].append(Scale(own))
+            self.scale_of[own] = Scale(own)
+            self.scales[own.domain.label].append(self.scale_of[own])
+            for day, date in self.scale_of[own].weekdays().items() if not own.slot.compare else ():
+                self._add_value([day], Value(own, date, LIKELY))
         for value in own.values if own.kind == TEXT or not (few or own.slot.compare) else ():
             self._add_value(stems_of(spaced(value) if own.role == "purpose" else value), Value(own, value))
         spellings = {fold(value): value for value in own.values} if few or own.domain.words.synonyms else {}
         for folded, others in own.domain.words.synonyms.get(own.slot.name, {}).items():
             for other in others:
                 self._add_value(stems_of(other), Value(own, spellings.get(folded, folded)))
-        if own.kind == TEXT and few:
-            self._add_other_spellings(own)
 
     def _add_other_spellings(self, own: Field) -> None:
         if own.role in ("name", "origin", "destination", "maker"):
             generic = [stem for phrase in (*self.fields.nouns.values(), "guest house") for stem in stems_of(phrase)]
-            for stems, name in _short_forms(own.values, generic):
-                if "".join(stems) not in self.terms:
+            for stems, name in _short_forms(own.values, generic, own.role == "maker"):
+                key = "".join(stems)
+                if key not in self.terms and all(other.value == name for other in self.values.get(key, ())):
                     self._add_value(stems, Value(own, name, LIKELY - 0.1))
             for name in self.fields.world.by_name if not own.domain.size else ():  # a taxi may go from "the hotel"
                 self._add_value(stems_of(name), Value(own, f"the {name}", IF_ASKED))

@@ -11,6 +11,7 @@ import re
 from collections.abc import Sequence
 
 from dialogbench.data.acts.world import Act, Transcript, World
+from dialogbench.data.values import NO, YES
 from dialogbench.language.corpus_reader import Label, Labelled, essential, kind_of_act, labelled_turns
 from dialogbench.language.fields import FLAG
 from dialogbench.language.mentions import NOUN, WEAK, Index
@@ -21,17 +22,32 @@ Pattern = tuple[str | Label, ...]
 """Pieces of text, and between them the kinds of the acts whose values go there."""
 
 # %% ../../nbs/language/13_people.ipynb #c19ed1bc
+_LEANS = re.compile(r"\bsame\b|\d ?[ap]\.?m?$", re.IGNORECASE)
+"""A value that is given as "the same day", or a time that "pm" completes."""
+
+
+def _leaves_out_a_slot(index: Index, text: str, kinds: Sequence[Label]) -> bool:
+    """Whether a yes, a no or a `dontcare` is about a slot that only the turn before names."""
+    named = {field for mention in index.mentions(tokenise(text)) for field in mention.term.slots}
+    unspelt = [index.fields.find(*kind[1:3]) for kind in kinds if kind[3] in (YES, NO, "dontcare")]
+    return not named.issuperset(unspelt)
+
+
 def _says_more(index: Index, rest: str, kinds: Sequence[Label]) -> bool:
-    """Whether a text, without its labelled values, still has one."""
+    """Whether a text, without its labelled values, still has one. A flag or a `dontcare` counts as one."""
     tokens, slots, domains = tokenise(rest), {kind[1:3] for kind in kinds}, {kind[1] for kind in kinds}
     informed = {kind[1] for kind in kinds if kind[0] == "Inform"}
-    for mention in index.mentions(tokens):
+    mentions = index.mentions(tokens)
+    shrugs = {tokens.clauses[mention.start] for mention in mentions if mention.term.cue == "indifferent"}
+    for mention in mentions:
         counts = mention.quantity and tokens.words[mention.start] != "one"
         valued = any(
             v.strength > WEAK or (mention.term.domains and v.field.domain.label in informed) for v in mention.values
         )
         flags = [
-            (f.domain.label, f.slot.label) for f, how in mention.term.slots.items() if f.kind == FLAG and how == NOUN
+            (field.domain.label, field.slot.label)
+            for field, how in mention.term.slots.items()
+            if how == NOUN and (field.kind == FLAG or (field.given and tokens.clauses[mention.start] in shrugs))
         ]
         if counts or valued or any(flag[0] in domains and flag not in slots for flag in flags):
             return True
@@ -46,7 +62,7 @@ def pattern_of(index: Index, turn: Labelled) -> tuple[frozenset[Label], Pattern]
             found = (
                 list(re.finditer(rf"(?<![\w:]){re.escape(span)}(?!\w|:\d)", turn.text, re.IGNORECASE)) if span else []
             )
-            if len(found) != 1:
+            if len(found) != 1 or _LEANS.search(turn.text[found[0].start() : found[0].end() + 3]):
                 return None
             places.append((*found[0].span(), kind))
     pieces, edge = list[str | Label](), 0
@@ -57,7 +73,7 @@ def pattern_of(index: Index, turn: Labelled) -> tuple[frozenset[Label], Pattern]
     pieces.append(turn.text[edge:])
     if not kinds or len(set(kinds)) < len(kinds) or _says_more(index, " , ".join(map(str, pieces[::2])), kinds):
         return None
-    return frozenset(essential(kinds)), tuple(pieces)
+    return None if _leaves_out_a_slot(index, turn.text, kinds) else (frozenset(essential(kinds)), tuple(pieces))
 
 # %% ../../nbs/language/13_people.ipynb #39762c32
 class People:

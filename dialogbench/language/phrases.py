@@ -16,22 +16,22 @@ WISHES = {
     "level": "in the {v} price range|with {v} prices||that is on the {v} side|whose prices are {v}",
     "colour": "in {v}|that is {v}||that comes in {v}|that is {v} in colour",
     "size": "in size {v}|whose {s} is {v}||that comes in size {v}",
-    "kind": "of the {v} {s}|whose {s} is {v}||that falls under {v}",
+    "kind": "of the {v} {s}|whose {s} is {v}||with {v} as its {s}",
     "language": "that speaks {v}|whose {s} include {v}||where {v} is spoken",
     "maker": "by {v}|whose {s} is {v}||with {v} as its {s}",
     "destination": "to {v}|going to {v}||heading to {v}|that takes me to {v}",
     "origin": "from {v}|leaving from {v}||that starts from {v}|coming from {v}",
-    "day": "on {v}|for {v}||this {v}|this coming {v}",
-    "date": "on {v}|for {v}||with {v} as the date",
-    "time": "at {v}|for {v}||starting at {v}",
+    "day": "on {v}||this {v}|this coming {v}",
+    "date": "on {v}||with {v} as the date",
+    "time": "at {v}||starting at {v}",
     "count": "with {v} {u}|that has {v} {u}||having {v} {u}",
-    "booked count": "for {v} {u}||for a total of {v} {u}|for just {v} {u}",
-    "booked": "with {v} as the {s}|where the {s} is {v}||with the {s} set to {v}",
+    "booked count": "for {v} {u}||for {v} {u} in all",
+    "booked": "with {v} as the {s}||with the {s} set to {v}",
     "leaves at or after": "leaving at {v} or later|that leaves after {v}"
     "||departing no earlier than {v}|that sets off after {v}",
     "arrives at or before": "arriving by {v}|that arrives by {v}||that gets in by {v}|arriving no later than {v}",
-    "at or after": "whose {s} is {v} or later|where the {s} is after {v}||whose {s} is no earlier than {v}",
-    "at or before": "whose {s} is {v} or earlier|where the {s} is before {v}||whose {s} is no later than {v}",
+    "at or after": "whose {s} is {v} or later|whose {s} is not before {v}||whose {s} is no earlier than {v}",
+    "at or before": "whose {s} is {v} or earlier|whose {s} is {v} at the latest||whose {s} is no later than {v}",
     "at least": "with a {s} of at least {v}|whose {s} is {v} or more||whose {s} is no less than {v}",
     "at most": "with a {s} of at most {v}|whose {s} is {v} or less||whose {s} is no more than {v}",
     "count at least": "with at least {v} {u}|with {v} {u} or more||that has no fewer than {v} {u}",
@@ -44,7 +44,7 @@ FLAGS = {  # by whether the slot's name is a noun, an adjective or a verb, and t
     ("adjective", "yes"): "that is {s}||which is {s}",
     ("adjective", "no"): "that is not {s}||which isn't {s}",
     ("verb", "yes"): "that {s}||which {s}",
-    ("verb", "no"): "that never {s}||which never {s}",
+    ("verb", "no"): "that does not {u}||which doesn't {u}",
 }
 QUESTIONS = {
     "text": "What is the {s}?|Could you tell me the {s}?|I need the {s}, please."
@@ -61,9 +61,10 @@ QUESTIONS = {
     "duration": "How long does it take?||How long is it?",
     "stars": "How many stars does it have?||How many stars has it got?",
     "food": "What food do they serve?||What kind of food is it?",
+    "count": "How many {u} does it have?||How many {u} has it got?",
     "noun": "Does it have {s}?|Do they have {s}?||Does it come with {s}?|Can you tell me whether it has {s}?",
     "adjective": "Is it {s}?||Can you tell me whether it is {s}?",
-    "verb": "Can you tell me if it {s}?||Do you know whether it {s}?",
+    "verb": "Does it {u}?|Can you tell me if it {s}?||Do you know whether it {s}?",
 }
 USER = {
     "open": "I'm looking for a {d}{v}.|I need a {d}{v}.|Can you find me a {d}{v}?"
@@ -73,6 +74,7 @@ USER = {
     "book": "Please book {d}{v}.|I'd like to book {d}{v}.||Could you reserve {d}{v}?|Go ahead and book {d}{v}.",
     "any": "The {s} doesn't matter.|I don't mind about the {s}."
     "||I have no preference about the {s}.|I'm not fussy about the {s}.",
+    "any flag": "I don't mind whether it {v}.||It makes no difference whether it {v}.",
     "about": "About the {d}:|As for the {d}:||Back to the {d}:",
     "Choice": "Which one do you recommend?|Please pick one for me.||Just choose one for me.|What would you suggest?",
     "NotBook": "I don't need a booking.|There is no need to book it.||I don't want to reserve anything yet.",
@@ -90,8 +92,8 @@ USER = {
 
 # %% ../../nbs/language/01_phrases.ipynb #dd775933
 FACTS = {
-    "text": "the {s} is {v}|its {s} is {v}||it has {v} as its {s}|the {s} for it is {v}",
-    "several": "the {s} are {v}|its {s} are {v}||it has {v} as its {s}",
+    "text": "the {s} is {v}|its {s} is {v}||their {s} is {v}|the {s} for it is {v}",
+    "several": "the {s} are {v}|its {s} are {v}||their {s} are {v}",
     "unknown": "the {s} is unknown|I don't know the {s}||I have no record of the {s}",
     "area": "it is in the {v}||you will find it in the {v}",
     "town": "it is in {v}||you will find it in {v}",
@@ -111,7 +113,7 @@ FACTS = {
     "adjective yes": "it is {s}||it is indeed {s}",
     "adjective no": "it is not {s}||it isn't {s}",
     "verb yes": "it {s}||it indeed {s}",
-    "verb no": "it never {s}||it is not one that {s}",
+    "verb no": "it does not {u}||it doesn't {u}",
 }
 SYSTEM = {
     "name": "How about {v}?|I can offer {v}.|I suggest {v}.||I would recommend {v}.|You might like {v}.",
@@ -119,7 +121,7 @@ SYSTEM = {
     "count": "I found {v} matches.|There are {v} to choose from.||I have {v} options for you.",
     "one": "I found 1 match.|There is only 1.||I have 1 option for you.",
     "Inform": "I can help with that.||Let me help with that.",
-    "Request": "What {s} would you like?|Do you have a {s} in mind?"
+    "Request": "What {s} would you like?|Do you have a preference for the {s}?"
     "||Which {s} do you prefer?|Please tell me the {s} that you want.",
     "Request count": "For how many {u}?|How many {u} is it for?||How many {u} should I put down?",
     "Request flag": "Would you like one{v}?||Does it have to be one{v}?",

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from dialogbench.data.amounts import CURRENCIES, amount, ratio, readings
 from dialogbench.data.dates import date_readings, written
 from dialogbench.data.values import clock, magnitude, minutes, tidy
-from dialogbench.language.fields import DATE, NUMBER, TIME, Field
+from dialogbench.language.fields import DATE, NUMBER, TIME, WEEKDAYS, Field
 from dialogbench.language.tokens import NUMBER_WORDS, Tokens
 
 MAX_SPELLINGS = 5000
@@ -44,9 +44,10 @@ _TIMES = {"hundred": 100, "thousand": 1000, "k": 1000, "grand": 1000, "million":
 _HALVES = {("am",): 0, ("pm",): 12, ("a", "m"): 0, ("p", "m"): 12, ("in", "the", "morning"): 0, ("tonight",): 12}
 _HALVES |= {("in", "the", "evening"): 12, ("in", "the", "afternoon"): 12, ("at", "night"): 12}
 _ALONE = {("just", "me"): 1, ("myself",): 1, ("only", "me"): 1, ("both", "of", "us"): 2}
+_PARTNERS = frozenset({"wife", "husband", "partner", "friend", "girlfriend", "boyfriend", "son", "daughter"})
 OPENERS = frozenset(
     {*_MONTHS_BY_WORD, *_ORDINALS, *CURRENCIES, "half", "quarter", "noon", "midday", "midnight", "a", "an", "couple"}
-    | {"single", "just", "only", "myself", "both"}
+    | {"single", "just", "only", "myself", "both", "me"}
 )
 """Besides numbers, the words with which a quantity can begin."""
 
@@ -77,6 +78,8 @@ def _clock_face(tokens: Tokens, place: int) -> tuple[int, int, int, bool] | None
     towards, hour = _at(words, place + 1), _at(stems, place + 2)
     if past and (towards == "past" or (towards, past) == ("to", 15)) and hour.isdecimal() and len(hour) < 3:
         return *divmod(60 * int(hour) + (past if towards == "past" else -past), 60), place + 3, True
+    if words[place] == "half" and 0 < NUMBER_WORDS.get(towards, 0) <= 12:
+        return NUMBER_WORDS[towards], 30, place + 2, True
     if not (stems[place].isdecimal() and len(stems[place]) < 3):
         return None
     if (
@@ -139,6 +142,16 @@ def _unit(word: str) -> str:
     return unit if unit in CURRENCIES or unit in ("%", "mi") or ratio(unit, unit) else ""
 
 
+def _one_of(before: str, after: str, place: int) -> Quantity | None:
+    """ "For a night" and "under a metre" have a number, and "£50 a night" has no second one."""
+    if before not in ("for", "just", "a", "under", "over", "than", "below", "least", "most", "within"):
+        return None
+    if after in _TIMES or after == "week":
+        return Quantity(NUMBER, place + 2, _TIMES.get(after, 7), "day" * (after == "week"))
+    counted = after in ("night", "person", "ticket") or _unit(after)
+    return Quantity(NUMBER, place + 1, 1, _unit(after)) if counted else None
+
+
 def _number(tokens: Tokens, place: int) -> Quantity | None:
     words, word = tokens.words, tokens.words[place]
     for phrase, people in _ALONE.items() if word in ("just", "only", "myself", "both") else ():
@@ -148,15 +161,11 @@ def _number(tokens: Tokens, place: int) -> Quantity | None:
             return Quantity(NUMBER, place + len(phrase), people, "people")
     if word == "couple":
         return Quantity(NUMBER, place + 1 + (_at(words, place + 1) == "of"), 2)
+    if word == "me":
+        partner = words[place + 1 : place + 3] in (["and", "my"], ["and", "a"]) and _at(words, place + 3) in _PARTNERS
+        return Quantity(NUMBER, place + 4, 2, "people") if partner and _at(words, place + 4) != "and" else None
     if word in ("a", "an", "single"):
-        counts = _at(words, place - 1) in ("for", "just", "a") and _at(words, place + 1) in (
-            "night",
-            "hour",
-            "day",
-            "person",
-            "ticket",
-        )
-        return Quantity(NUMBER, place + 1, 1) if counts else None
+        return _one_of(_at(words, place - 1), _at(words, place + 1), place)
     if not (count := _count(tokens, place + (word in CURRENCIES))):
         return None
     return Quantity(NUMBER, count[1], count[0], word if word in CURRENCIES else _unit(_at(words, count[1])))
@@ -164,7 +173,7 @@ def _number(tokens: Tokens, place: int) -> Quantity | None:
 
 def quantity_at(tokens: Tokens, place: int) -> Quantity | None:
     """The date, time or number that begins at a token."""
-    if tokens.words[place] in ("a", "an", "just", "only"):
+    if tokens.words[place] in ("a", "an", "just", "only", "me"):
         return _number(tokens, place)
     if date := _date(tokens, place):
         adjoins = (
@@ -190,13 +199,20 @@ class Scale:
             [datetime.min + timedelta(place) for place in sorted(self.spellings)] if field.kind == DATE else []
         )
 
+    def weekdays(self) -> dict[str, str]:
+        """The days of the week that fit just one of the dates."""
+        days = [WEEKDAYS[date.weekday()] for date in self._dates[:20]]
+        spellings = [self.spellings[place] for place in sorted(self.spellings)]
+        return {day: spellings[n] for n, day in enumerate(days) if days.count(day) == 1 and len(self._dates) <= 20}
+
     def _number(self, quantity: Quantity) -> str | None:
         unit, role = quantity.unit, self.field.role
         times = ratio(unit, self.unit) if unit and self.unit else None
         if unit == "people" or unit in CURRENCIES:
-            if role != ("people" if unit == "people" else "price") and self.unit != unit:
-                return None
-        elif unit and self.unit and self.unit != unit and not times:
+            fits = role == ("people" if unit == "people" else "price") or self.unit == unit
+        else:
+            fits = not unit or self.unit == unit or bool(times) or not (self.unit or role in ("people", "stars"))
+        if not fits:
             return None
         size = round(quantity.size * float(times or 1), 9)
         return self.spellings.get(size) or f"{size:.9f}".rstrip("0").removesuffix(".")

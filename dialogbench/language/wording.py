@@ -39,15 +39,18 @@ def _capital(sentence: str) -> str:
     return sentence[:1].upper() + sentence[1:]
 
 
-@cache
-def _part_of_speech(field: Field) -> str:
-    """Of a flag's name: `parking` is a noun, `furnished` an adjective, and `serves alcohol` begins with a verb."""
-    if re.match(r"(serves|offers|allows|accepts|takes|needs|includes) ", field.word):
-        return "verb"
-    adjective = re.fullmatch(
-        r"\S*(ed|free|ble|ly|al|ic|proof|less)|in \w+|new|open|vegan|vegetarian|\w+ friendly", field.word
-    )
-    return "adjective" if adjective or spaced(field.slot.name).startswith("is ") else "noun"
+_VERBS = re.compile(r"(serve|offer|allow|accept|take|need|include)s (.+)")
+_ADJECTIVES = re.compile(
+    r"\S*(ed|free|ble|ly|al|ic|proof|less)|in \w+|new|open|vegan|vegetarian|\w+[ -](friendly|safe|free)"
+)
+
+
+def _flag_words(field: Field) -> tuple[str, str, str]:
+    """A flag's part of speech, its word, and a verb's plain form. `pets allowed` becomes the verb `allows pets`."""
+    word = re.sub(r"(.+) allowed$", r"allows \1", field.word)
+    if verb := _VERBS.fullmatch(word):
+        return "verb", word, f"{verb[1]} {verb[2]}"
+    return "adjective" if _ADJECTIVES.fullmatch(word) or spaced(field.slot.name).startswith("is ") else "noun", word, ""
 
 
 def _is_plural(field: Field) -> bool:
@@ -114,14 +117,17 @@ class _Turn:
 
     def wish(self, field: Field, value: str) -> str:
         if field.kind == FLAG and fold(value) in (YES, NO) and field.slot.name not in field.domain.words.phrases:
-            return self.pick(FLAGS[_part_of_speech(field), fold(value)], s=field.word)
+            part, word, plain = _flag_words(field)
+            return self.pick(FLAGS[part, fold(value)], s=word, u=plain)
         return self.fill(self.book.wishes(field), self.spelt(field, value), field.word, u=field.unit)
 
     def wishes(self, valued: Valued) -> str:
-        """With a space before them. Short phrases come first, and clauses are joined by `and`."""
+        """With a space before them. Short phrases come first. Counts are joined by `and`, and so are clauses."""
         parts = [self.wish(field, value) for field, value in valued]
         clauses = [part for part in parts if part.startswith(("that ", "wh", "with"))]
-        short = " ".join(part for part in parts if part not in clauses)
+        counts = [part.removeprefix("for ") for part in parts if part.startswith("for ")]
+        others = [part for part in parts if part not in clauses and not part.startswith("for ")]
+        short = " ".join([*others, *[f"for {listed(counts)}"] * bool(counts)])
         return "".join(f" {part}" for part in (short, listed(clauses)) if part)
 
     def noun(self, label: str) -> str:
@@ -150,11 +156,20 @@ class _UserTurn(_Turn):
     def _question(self, field: Field) -> str:
         if own := field.domain.words.questions.get(field.slot.name):
             return self.rng.choice(own)
-        plain = _part_of_speech(field) if field.kind == FLAG else "several" if _is_plural(field) else "text"
-        keys = dict.fromkeys(
-            key for key in (plain, self.book.role(field)) if key in QUESTIONS and (key == plain or key != "text")
-        )
-        return self.fill(self.book.options(*map(QUESTIONS.__getitem__, keys)), s=field.word)
+        if field.kind == FLAG:
+            part, word, plain = _flag_words(field)
+            return self.pick(QUESTIONS[part], s=word, u=plain)
+        role = self.book.role(field)
+        special = [] if role == "text" else [role] if role in QUESTIONS else ["count"] * bool(field.unit)
+        keys = ["several" if _is_plural(field) else "text", *special]
+        return self.fill(self.book.options(*(QUESTIONS[key] for key in keys)), s=field.word, u=field.unit)
+
+    def _shrugs(self, fields: Sequence[Field]) -> Iterator[str]:
+        if words := [field.word for field in fields if field.kind != FLAG]:
+            yield self.pick(USER["any"], s=listed(words, "or"))
+        flags = [_flag_words(field) for field in fields if field.kind == FLAG]
+        for part, word, _ in flags:
+            yield self.pick(USER["any flag"], {"noun": "has ", "adjective": "is ", "verb": ""}[part] + word)
 
     def _informs(self, label: str, acts: Sequence[Act]) -> Iterator[str]:
         valued, opens = self.valued(acts), label != self.topic or any(act[2] == "none" for act in acts)
@@ -164,8 +179,7 @@ class _UserTurn(_Turn):
             yield self.pick(USER["open" if opens else "wish"], self.wishes(wishes), d=self.noun(label))
         if details:
             yield self.pick(USER["book"], self.wishes(details), d=f"the {self.noun(label)}" if opens else "it")
-        if unwanted := [field.word for field, value in valued if _is_blank(value)]:
-            yield self.pick(USER["any"], s=listed(unwanted, "or"))
+        yield from self._shrugs([field for field, value in valued if _is_blank(value)])
         yield from (self.pick(USER[act[2]]) for act in acts if act[2] in ("Choice", "NotBook"))
 
     def _requests(self, label: str, acts: Sequence[Act]) -> Iterator[str]:
@@ -200,9 +214,11 @@ class _SystemTurn(_Turn):
     def _fact(self, field: Field, value: str) -> str:
         if _is_blank(value) or fold(value) == UNKNOWN:
             return self.pick(FACTS["unknown"], s=field.word)
-        flag = f"{_part_of_speech(field)} {fold(value)}" if field.kind == FLAG else ""
+        if field.kind == FLAG and fold(value) in (YES, NO):
+            part, word, plain = _flag_words(field)
+            return self.pick(FACTS[f"{part} {fold(value)}"], s=word, u=plain)
         role = "count" if field.unit and not field.slot.book else self.book.role(field)
-        keys = flag, "" if role == "text" else role, "several" if _is_plural(field) else "text"
+        keys = "" if role == "text" else role, "several" if _is_plural(field) else "text"
         return self.pick(next(FACTS[k] for k in keys if k in FACTS), self.spelt(field, value), field.word, u=field.unit)
 
     def _offers(self, valued: Valued) -> Iterator[str]:

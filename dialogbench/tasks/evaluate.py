@@ -197,7 +197,7 @@ def responder(
     if tools is not None:
         played = dialogues_behind(tools)
         if system in ActTask.scripted and not settings:  # this is called for every dialogue, and so reads no files
-            return Relay(tools, system, played.tracker, Channels(played.game.world, played.settings).in_words())
+            return Relay(tools, system, played.tracker, Channels(played.game, played.settings).in_words())
         task, settings = played.game.world.name, played.settings.model_dump() | {"user": "standard"} | settings
     chosen, player = entered(system, task, checkpoint, device, _given(settings))
     agent = player.agent(checkpoint=checkpoint) if isinstance(player, Run) else player

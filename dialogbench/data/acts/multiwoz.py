@@ -184,31 +184,36 @@ def _detokenised(text: str) -> str:
     return re.sub(r" (?=[.,?!;:]( |$)|n't|'[a-z]{1,2}\b|nt\b)|(?<=\w) (?=- )|(?<= -) ", "", " ".join(text.split()))
 
 
-def _with_words(world: World, log: Sequence[Mapping[str, Any]]) -> Transcript:
-    """A value that the table has, and that the text spells, is kept even if the state has another."""
-    dialogue = _transcript(world, log)
-    for number, (turn, user) in enumerate(zip(dialogue["turns"][:-1], log[::2], strict=False)):
-        words, text = user["text"].split(), _detokenised(user["text"])
+def _letters(value: str) -> str:
+    return re.sub(r"^the |\W", "", value.lower())
+
+
+def _spellings(world: World) -> dict[tuple[str, str, str], str]:
+    """The tables' values, by domain, slot, and their letters without spaces or a first `the`."""
+    return {
+        (domain.label, slot.label, _letters(value)): value
+        for domain in world.domains
+        for slot in domain.slots
+        for value in dict.fromkeys([*slot.values, *domain.columns.get(slot.name, ())])
+        if value and (slot.search or slot.book)
+    }
+
+
+def _with_words(world: World, spellings: Mapping[tuple[str, str, str], str], log: Sequence[Any]) -> Transcript:
+    """A value is spelt as in the tables, if they have the act's or else the state's."""
+    dialogue, texts = _transcript(world, log), ["", *(_detokenised(turn["text"]) for turn in log)]
+    for turn, reply in zip(dialogue["turns"], texts[::2], strict=False):
+        turn["sys_text"] = reply
+    for turn, user, text in zip(dialogue["turns"][:-1], log[::2], texts[1::2], strict=False):
+        words, turn["usr_text"], turn["usr_spans"] = user["text"].split(), text, []
         spans = {(*group.split("-"), slot): " ".join(words[a : b + 1]) for group, slot, _, a, b in user["span_info"]}
-        turn |= {
-            "sys_text": _detokenised(log[2 * number - 1]["text"]) if number else "",
-            "usr_text": text,
-            "usr_spans": [],
-        }
-        for act, (*_, raw) in zip(turn["usr"], turn_acts(user), strict=True):
-            domain, span = world.by_label.get(act[1]), spans.get((act[1], act[0], act[2]), "")
-            slot = domain.by_label.get(act[2]) if domain else None
-            is_known = (
-                domain
-                and slot
-                and (
-                    minutes(raw) is not None or raw.lower() in (*slot.values, *domain.columns.get(slot.name, ())[:200])
-                )
-            )
-            act[3] = tidy(raw.lower() if is_known else act[3])
-            spelt = re.search(rf"\b{re.escape(raw)}\b", text, re.IGNORECASE)
-            turn["usr_spans"].append(raw if spelt and span else _detokenised(span))
-    dialogue["turns"][-1]["sys_text"] = _detokenised(log[-1]["text"])
+        for act, (intent, label, slot, raw) in zip(turn["usr"], turn_acts(user), strict=True):
+            known = [
+                spellings.get((label, slot, _letters(tidy(value)))) for value in (raw, act[3]) if intent == "Inform"
+            ]
+            act[3] = tidy(raw if minutes(raw) is not None else next(filter(None, known), act[3]))
+            span, is_spelt = spans.get((label, intent, slot), ""), re.search(rf"\b{re.escape(raw)}\b", text, re.I)
+            turn["usr_spans"].append(raw if span and is_spelt else _detokenised(span))
     return dialogue
 
 
@@ -273,7 +278,8 @@ def _spoken(world: World, paths: Mapping[str, Path], split: str) -> list[Transcr
     ):
         dialogues += read_dialogues(more).values()
     try:
-        return [_with_words(world, dialogue["log"]) for dialogue in dialogues if has_acts(dialogue)]
+        spellings = _spellings(world)
+        return [_with_words(world, spellings, dialogue["log"]) for dialogue in dialogues if has_acts(dialogue)]
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise DialogbenchError(f"{path}: a dialogue is not in the published format ({error!r}).") from None
 

@@ -25,6 +25,7 @@ from dialogbench.envs.acts.game import Game
 from dialogbench.envs.acts.participants.channel import Acts, Channel, Exchange, checked_text, topic_after
 from dialogbench.envs.acts.participants.driver import BYE, Driver, User
 from dialogbench.envs.acts.participants.seats import Participant
+from dialogbench.envs.acts.participants.steering import Steering
 from dialogbench.envs.acts.participants.tools import Desk
 from dialogbench.envs.acts.protocols import PROTOCOLS, ActSettings
 from dialogbench.envs.acts.recording import Recorder, System, slot_values, spelt
@@ -258,6 +259,7 @@ class Responder:
         """Start a new conversation."""
         channel = replace(self._channel, reads=False) if self._channel and self._chats else None
         self._talk = Conversation(self._game, self._settings, {}, tracker=self._tracker, channel=channel)
+        self._steerings: dict[str, Steering] = {}
         self.understood: Acts = []
         """What `chat` made of its latest text: acts with their confidences."""
         begin_episodes(self._system)
@@ -279,14 +281,34 @@ class Responder:
         known = self.belief.get(domain.name, {})
         return [["Request", BOOKING, slot.label, "?"] for slot in domain.having("book") if slot.name not in known]
 
+    def _steered(self, acts: Acts) -> Acts:
+        """Inside a simulation, and with a tracker of one's own, acts reach the system as they were read."""
+        for k, domain in enumerate(self._game.world.domains if not (self._desk or self._tracker) else ()):
+            if domain.size and any(act[1] == domain.label for act in acts):
+                steering = self._steerings.setdefault(domain.name, Steering(self._game.tables[domain.name]))
+                acts = steering.steer(
+                    acts, self.belief.get(domain.name, {}), int(self._talk.state["domains"]["skip"][k])
+                )
+        return acts
+
+    def _facts_beyond_the_schema(self, acts: Acts) -> list[list[str]]:
+        """The answers about the row on offer, if a question is about a column that systems are never asked for."""
+        domain, state = self._game.world.by_label[self._talk.topic], self._talk.state["domains"][self._talk.state.topic]
+        asked = [domain.by_label[act[2]] for act in acts if act[:2] == ["Request", domain.label] and act[2] != "Ref"]
+        if all(slot.request or slot.name == domain.entity for slot in asked) or not state["count"]:
+            return []
+        row = self._game.tables[domain.name].content(int(state["row"] if state["row"] >= 0 else state["found"][0]))
+        told = [slot for slot in domain.slots if slot.name in row and (slot in asked or slot.name == domain.entity)]
+        return [["Inform", domain.label, slot.label, row[slot.name]] for slot in told]
+
     def _answer(self, acts: Acts, refused: bool) -> list[list[str]]:
         """Systems know no act for "book it", nor that a detail was ruled out, so then we ask for the details."""
-        self._talk.user_moves([act for act in acts if act[1] != GENERAL and act[2] != "Ref"] or acts)
+        self._talk.user_moves(self._steered([act for act in acts if act[1] != GENERAL and act[2] != "Ref"]) or acts)
+        own = self._facts_beyond_the_schema(acts)
         if refused or all(act[2] == "Ref" for act in acts):
             told = [act for turn in self._talk.turns for act in turn["sys"] if act[2] == "Ref"]
-            if own := self._missing_details() or (told[-1:] if not refused else []):
-                return self._talk.system_moves(own)
-        return self._reply()
+            own = self._missing_details() or (told[-1:] if not refused else [])
+        return self._talk.system_moves(own) if own else self._reply()
 
     def chat(self, text: str) -> str:
         """The reply to a person's words, in words. After a goodbye, the next words begin a new conversation.

@@ -11,11 +11,13 @@ from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
-from dialogbench.core.errors import DialogbenchError
+from dialogbench.core.errors import DialogbenchError, located
 from dialogbench.core.files import digest, uncollected
 from dialogbench.data.acts.world import Act, Transcript, Words, World
+from dialogbench.envs.acts.game import Game
 from dialogbench.envs.acts.participants.channel import Acts, Channel, Exchange, checked_text
 from dialogbench.envs.acts.participants.seats import Participant
+from dialogbench.envs.acts.participants.spelling import labelled_act, split_acts
 from dialogbench.envs.acts.participants.tools import described
 from dialogbench.envs.acts.protocols import ActSettings
 from dialogbench.language.apologies import apology, what_i_can_do
@@ -23,6 +25,7 @@ from dialogbench.language.by_meaning import ByMeaning
 from dialogbench.language.corpus_reader import CorpusReader, corpus_reader, essential
 from dialogbench.language.people import People
 from dialogbench.language.reader import SchemaReader
+from dialogbench.language.tokens import check_length
 from dialogbench.language.wording import Wording
 from dialogbench.nets.encoders import load_encoder
 from dialogbench.tasks.acts.participants import is_participant, participant
@@ -56,8 +59,8 @@ def people_of(world: World, split: str) -> People:
 class Channels:
     """Those of one world under some settings."""
 
-    def __init__(self, world: World, settings: ActSettings) -> None:
-        self.world, self.settings = world, settings
+    def __init__(self, game: Game, settings: ActSettings) -> None:
+        self.game, self.world, self.settings, world = game, game.world, settings, game.world
         self.own_reader = participant("reader", settings.reader) if is_participant(settings.reader) else None
         self.own_wording = participant("wording", settings.wording) if settings.wording else None
         for name, value, other in (("channel", "human", "words"), ("reader", "corpus", "schema")):
@@ -75,9 +78,21 @@ class Channels:
 
     @cached_property
     def _read(self) -> Callable[[str, Exchange], Acts]:
-        built = self.own_reader.build(described(self.world)) if self.own_reader else reader_of(self.world, self.kind)
+        if self.own_reader:
+            read: Any = partial(self._checked, self.own_reader.build(described(self.world)).read)
+        else:
+            read = reader_of(self.world, self.kind).read
         encoder = self.settings.reader_encoder
-        return ByMeaning(self.world, built.read, load_encoder(encoder)).read if encoder else built.read
+        return ByMeaning(self.world, read, load_encoder(encoder)).read if encoder else read
+
+    def _checked(self, read: Callable[[str, Exchange], Any], text: str, last: Exchange) -> Acts:
+        """What a user's own reader makes of a text, in the world's spelling."""
+        assert self.own_reader
+        check_length(text)
+        with located(f"The reader {self.own_reader.name}, given {text!r}"):
+            acts, confidences = split_acts(read(text, last))
+            sure = confidences or [1.0] * len(acts)
+            return [[*labelled_act(self.game.layout, act), own] for act, own in zip(acts, sure, strict=True)]
 
     @cached_property
     def _own_voice(self) -> Any:

@@ -45,6 +45,7 @@ class Channel:
     say: Callable[[str, Sequence[Act], str, int], str]
     """From the side (`usr` or `sys`), its acts, the topic before them, and a seed."""
     read_user: Callable[[str, Exchange], Acts]
+    """Its acts are spelt as the world spells them, and each has a confidence."""
     apologise: Callable[[Sequence[Act], str], str]
     """What to tell a person, from the booking details that are ruled out, or from none if nothing was understood."""
     offer_help: Callable[[], str]

@@ -23,7 +23,7 @@ from dialogbench.envs.acts.engine.records import MAX_ACTS, SURE
 from dialogbench.envs.acts.engine.turn import AGENDA, NOBODY, OUTSIDE, Batch, engine_hash
 from dialogbench.envs.acts.env import Dialogues, LearnedUser
 from dialogbench.envs.acts.game import Game
-from dialogbench.envs.acts.participants.channel import Channel, Exchange, checked_text, topic_after
+from dialogbench.envs.acts.participants.channel import Acts, Channel, Exchange, checked_text, topic_after
 from dialogbench.envs.acts.participants.seats import Call, Participant, ParticipantError, Seat, blamed
 from dialogbench.envs.acts.participants.spelling import labelled_act, labelled_goal, read_belief, split_acts
 from dialogbench.envs.acts.participants.tools import Desk, Tools, described
@@ -99,16 +99,13 @@ class Stage(Dialogues):
             packed = self._packed_acts[act] = pack_act(self.lexicon, labelled_act(self.game.layout, act))
         return packed
 
-    def _write(self, side: str, row: int, acts: Sequence[tuple[str, ...]]) -> None:
-        items = self.states[side]
-        items["at"][row, : len(acts)], items["n"][row] = list(map(self._pack, acts)), len(acts)
-
     def load(self, side: str, row: int, acts: Any) -> None:
         """Put a move into a dialogue's `reply` or `said`, for `play` to make as `OUTSIDE`."""
         plain, confidences = split_acts(acts)
         if len(plain) > MAX_ACTS:
             raise DialogbenchError(f"A turn may hold at most {MAX_ACTS} acts, got {len(plain)}.")
-        self._write(side, row, plain)
+        items = self.states[side]
+        items["at"][row, : len(plain)], items["n"][row] = list(map(self._pack, plain)), len(plain)
         if side == "said":
             self.scripts[row].stated = confidences
 
@@ -206,26 +203,44 @@ class SpokenStage(Stage):
         script.reply_texts.append(typed or "")
         script.notes |= {"unworded": (reply, script.topic)} if typed is None else {"sys_text": typed}
 
-    def _through_words(self, row: int, said: list[list[Any]], acts: list[list[Any]]) -> list[list[Any]]:
-        """What the system hears of `acts`, which are the user's after any noise."""
+    def _through_words(self, row: int, said: Acts, acts: Acts) -> Acts | None:
+        """Word `acts`, which are the user's after any noise, and return what was read if the system needs that."""
         script, channel, typed = self.scripts[row], self.channel, self.scripts[row].typed.pop("said", None)
         assert channel
-        last = self.last_exchange(row, script.replies[-1])
+        last, read = self.last_exchange(row, script.replies[-1]), None
         text = self._voice("usr", row, [act[:4] for act in acts], last.topic) if typed is None else typed
         if typed is None and channel.reads:
             noise = {(act[1], act[2]): act[4] for act in acts if act[4:]}
-            plain, stated = split_acts(channel.read_user(text, last))
-            self._write("understood", row, plain := plain[:MAX_ACTS])
-            doubts = zip(plain, stated or [1.0] * len(plain), strict=False)
-            sure = [max(1, round(SURE * own * noise.get((act[1], act[2]), 1.0))) for act, own in doubts]
-            self.states["confidence"][row, : len(sure)] = sure
-            read = spell_acts(self.lexicon, list(map(self._pack, plain)))
-            acts = [[*act, round(own / SURE, 3)] for act, own in zip(read, sure, strict=True)]
-            script.notes |= {"understood": read, "confidence": [act[4] for act in acts]}
+            read = [
+                [
+                    *self._respelt(tuple(act[:4])),
+                    round(max(1, round(SURE * act[4] * noise.get((act[1], act[2]), 1))) / SURE, 3),
+                ]
+                for act in channel.read_user(text, last)[:MAX_ACTS]
+            ]
+            script.notes |= {"understood": [act[:4] for act in read], "confidence": [act[4] for act in read]}
         script.texts.append(text)
         script.said.append(said)
-        script.notes["usr_text"], script.topic = text, topic_after(last.topic, acts)
-        return acts
+        script.notes["usr_text"], script.topic = text, topic_after(last.topic, acts if read is None else read)
+        return read
+
+    def _respelt(self, act: tuple[str, ...]) -> list[str]:
+        """As the engine will hold it."""
+        return spell_acts(self.lexicon, [self._pack(act)])[0]
+
+    def _put_read(self, read: Mapping[int, Acts]) -> None:
+        """Replace what the system understood in some dialogues, all at once."""
+        rows, places = (
+            [row for row, acts in read.items() for _ in acts],
+            [i for acts in read.values() for i in range(len(acts))],
+        )
+        every, understood = [act for acts in read.values() for act in acts], self.states["understood"]
+        understood["n"][list(read)] = list(map(len, read.values()))
+        if every:
+            understood["at"][rows, places] = np.array(
+                [self._pack(tuple(act[:4])) for act in every], understood["at"].dtype
+            )
+            self.states["confidence"][rows, places] = [round(SURE * act[4]) for act in every]
 
 # %% ../../../../nbs/envs/acts/participants/03_driver.ipynb #8c86dd67
 class Driver(SpokenStage):
@@ -285,7 +300,7 @@ class Driver(SpokenStage):
 
     def _hear(self, rows: list[int]) -> None:
         """A confidence that came with an act multiplies the one that the noise gave it."""
-        meant = self._read("said", rows) if self.channel else [[]] * len(rows)
+        meant, read = self._read("said", rows) if self.channel else [[]] * len(rows), dict[int, Acts]()
         for row, said, acts in zip(rows, meant, self._read("understood", rows), strict=True):
             script = self.scripts[row]
             if script.stated or self.settings.noise:
@@ -294,8 +309,12 @@ class Driver(SpokenStage):
                 confidences = (sure / SURE).round(3).tolist()
                 script.notes |= {"understood": acts, "confidence": confidences} if script.stated else {}
                 acts = [[*act, confidence] for act, confidence in zip(acts, confidences, strict=True)]
-            script.heard.append(self._through_words(row, said, acts) if self.channel else acts)
+            if self.channel and (own := self._through_words(row, said, acts)) is not None:
+                acts = read[row] = own
+            script.heard.append(acts)
             script.stated = None
+        if read:
+            self._put_read(read)
 
     def _take_belief(self, row: int, belief: Any) -> None:
         self.beliefs[row], noted = 0, dict[str, dict[str, str]]()
