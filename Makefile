@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Extra papermill flags for `make train`, such as ARGS="-p algo ppo".
 ARGS ?=
 REPORTS := report-simulator report-dqn report-learners report-users report-own-domain report-pairs report-sgd report-tree
-REPORTS += report-text report-teams report-crossplay report-memory report-participants report-grounded
+REPORTS += report-text report-teams report-crossplay report-memory report-participants report-words report-grounded
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 # pip is told not to compile bytecode, which takes minutes, so Python must be free to keep it for what is imported.
 unexport PYTHONDONTWRITEBYTECODE

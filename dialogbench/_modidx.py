@@ -3840,6 +3840,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                         'dialogbench/language/wording.py'),
                                               'dialogbench.language.wording.Wording.__init__': ( 'language/wording.html#wording.__init__',
                                                                                                  'dialogbench/language/wording.py'),
+                                              'dialogbench.language.wording.Wording._say': ( 'language/wording.html#wording._say',
+                                                                                             'dialogbench/language/wording.py'),
                                               'dialogbench.language.wording.Wording.say': ( 'language/wording.html#wording.say',
                                                                                             'dialogbench/language/wording.py'),
                                               'dialogbench.language.wording._SystemTurn': ( 'language/wording.html#_systemturn',

@@ -121,11 +121,12 @@ def test_thousands_of_names_are_indexed_at_once():
     assert played.summary["success"] == 1 and told == ["unknown", "10004"]
 
 
-def test_a_person_can_chat_with_it(clinic):
-    desk = db.responder("rule", **clinic)
+@pytest.mark.parametrize("system", ["pretrained", "rule"])
+def test_a_person_can_chat_with_it(clinic, system):
+    desk = db.responder(system, **clinic)
     assert "Dr Elm" in desk.chat("I need an eye doctor who speaks Polish, by 10 April, for no more than £100")
     assert "01632 960006" in desk.chat("how do I ring them?") and "Urdu, Polish" in desk.chat("What languages?")
     assert "friday or saturday" in desk.chat("Book it for Monday")
     assert "reference" not in desk.chat("friday, then") and "reference" in desk.chat("yes")
     assert "£15.50" in desk.chat("How much is the iron test?")
-    assert db.evaluate("rule", channel="words", user="mixed", dialogues=100, **clinic).summary["success"] >= 0.95
+    assert db.evaluate(system, channel="words", user="mixed", dialogues=100, **clinic).summary["success"] >= 0.95

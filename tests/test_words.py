@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
-from conftest import shared
+from conftest import manual, shared
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -293,6 +293,12 @@ def test_the_command_chats_about_a_bare_spreadsheet(monkeypatch, capsys):
     for part in ("Drafted", "2,000 characters", "district Old Docks", "960002", "Goodbye"):
         assert part in told
     assert "\x1b" not in told and next(lines) == "never read"
+
+
+def test_the_manuals_examples_run(capsys):
+    exec("\n".join(manual("words.md")), {"__name__": "manual"})
+    told = capsys.readouterr().out.splitlines()
+    assert "01632" in told[1] and told[-1] == "1.0"
 
 
 @pytest.fixture(scope="module")

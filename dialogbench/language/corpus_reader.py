@@ -315,11 +315,14 @@ class CorpusReader:
         return self
 
 # %% ../../nbs/language/11_corpus_reader.ipynb #9c234c32
+_SOURCES = "fields tokens english quantities mentions values sentence reader linear corpus_reader".split()
+
+
 def corpus_reader(world: World) -> CorpusReader:
     """The reader of a world that has a corpus."""
     assert world.spoken
     modules = sorted(files("dialogbench.language").iterdir(), key=lambda module: module.name)
-    code = [digest(module.read_bytes()) for module in modules if module.name.endswith(".py")]
+    code = [digest(module.read_bytes()) for module in modules if module.name.removesuffix(".py") in _SOURCES]
     path = cache_folder() / "readers" / f"{digest([world.content_hash, dict(world.hashes), code])}.npz"
     with uncollected():
         with suppress(OSError, ValueError, EOFError, BadZipFile):

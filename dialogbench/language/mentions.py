@@ -278,9 +278,10 @@ class Index:
             w if w in COMMON_WORDS and s not in self._words else self._respelt(s)
             for w, s in zip(tokens.words, typed, strict=True)
         ]
+        respelt = stems != typed
         while place < len(stems):
             key, end = self._longest(tokens, stems, place) if self._begins(stems[place]) else ("", place)
-            if stems != typed and (plain := self._longest(tokens, typed, place))[1] >= end:
+            if respelt and (plain := self._longest(tokens, typed, place))[1] >= end:
                 key, end = plain
             counts = typed[place][-1].isdigit() or tokens.words[place] in OPENERS
             quantity = quantity_at(tokens, place) if counts else None

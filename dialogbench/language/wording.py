@@ -9,7 +9,7 @@ __all__ = []
 import random
 import re
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from itertools import groupby
 
 from dialogbench.data.acts.words import spaced
@@ -19,6 +19,8 @@ from dialogbench.language.fields import DATE, FLAG, TIME, Field, Fields
 from dialogbench.language.phrases import FACTS, FLAGS, QUESTIONS, SYSTEM, USER, WISHES
 
 Valued = Sequence[tuple[Field, str]]
+VARIANTS = 61
+"""The most ways in which one turn is said. It is a prime, so that every part of a seed counts."""
 
 # %% ../../nbs/language/02_wording.ipynb #0356d93a
 def listed(parts: Sequence[str], last: str = "and") -> str:
@@ -282,9 +284,12 @@ class Wording:
 
     def __init__(self, world: World, held_out: bool = False) -> None:
         self._book = Phrasebook(world, held_out)
-        self.fields = self._book.fields
+        self.fields, self._remembered = self._book.fields, lru_cache(1 << 14)(self._say)
+
+    def _say(self, side: str, acts: Sequence[Act], topic: str, variant: int) -> str:
+        turn = (_UserTurn if side == "usr" else _SystemTurn)(self._book, topic, random.Random(variant))
+        return " ".join(turn.sentences(acts))
 
     def say(self, side: str, acts: Sequence[Act], topic: str = "", seed: int = 0) -> str:
         """A turn of `usr` or `sys`. `topic` is the domain that was under discussion before it. No acts give no text."""
-        turn = (_UserTurn if side == "usr" else _SystemTurn)(self._book, topic, random.Random(seed))
-        return " ".join(turn.sentences(acts))
+        return self._remembered(side, tuple(map(tuple, acts)), topic, seed % VARIANTS)

@@ -16,6 +16,7 @@ import numpy as np
 
 from dialogbench.core.awaiting import settled
 from dialogbench.core.errors import DialogbenchError
+from dialogbench.core.files import uncollected
 from dialogbench.core.interfaces import Array
 from dialogbench.data.acts.world import Goal
 from dialogbench.envs.acts.engine.packing import pack_act, spell_acts
@@ -329,7 +330,8 @@ class Driver(SpokenStage):
         self._note_episodes()
         self._user_speaks(user, rows, opening)
         unheard = self.states["unheard"]
-        self._hear([row for row in rows if unheard[row]])
+        with uncollected():
+            self._hear([row for row in rows if unheard[row]])
         if self.tracker:
             self._ask(self.tracker, self._live(unheard), self._take_belief)
         return self.run(restart=restart)
