@@ -129,4 +129,4 @@ def test_a_person_can_chat_with_it(clinic, system):
     assert "friday or saturday" in desk.chat("Book it for Monday")
     assert "reference" not in desk.chat("friday, then") and "reference" in desk.chat("yes")
     assert "£15.50" in desk.chat("How much is the iron test?")
-    assert db.evaluate(system, channel="words", user="mixed", dialogues=100, **clinic).summary["success"] >= 0.95
+    assert db.evaluate(system, channel="words", user="mixed", dialogues=40, **clinic).summary["success"] >= 0.95

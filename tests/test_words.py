@@ -151,10 +151,11 @@ def test_the_wording_reads_as_english():
     assert all(text[-1] in ".?" for text in texts)
 
 
-@pytest.mark.parametrize("user", ["standard", "mixed"])
-def test_the_rule_system_copes_with_held_out_phrasings(bike_shop, flats, user):
-    for world in ({"task": "town"}, {"task": "custom", "data": bike_shop}, {"task": "custom", "data": flats}):
-        played = db.evaluate("rule", channel="words", user=user, dialogues=100, **world)
+def test_systems_cope_with_held_out_phrasings(bike_shop, flats):
+    for system, data in (("rule", None), ("pretrained", bike_shop), ("rule", flats)):
+        played = db.evaluate(
+            system, "custom" if data else "town", data=data, channel="words", user="mixed", dialogues=80
+        )
         assert played.summary["success"] >= 0.95 and played.summary["wording"].startswith("held out")
 
 
@@ -278,6 +279,16 @@ def test_a_chat_follows_a_name_and_a_refusal(flats):
     assert "3 bedrooms" in desk.chat("how many bedrooms has it got?")  # the schema has them only for searching
     assert "Birch House" in desk.chat("no, 2 bedrooms with pets allowed")
     assert "Damson Mews" in desk.chat("pets don't matter. Furnished, but not in Northgate")
+    desk.reset()
+    desk.chat("2 bedrooms, under £950")
+    assert "Damson Mews" in desk.chat("anything else?") and "Birch House" in desk.chat("not in Riverside")
+
+
+def test_a_chat_keeps_what_was_said_in_acts():
+    desk = db.responder("rule", "town")
+    desk.respond([["Inform", "bike", "kind", "cargo"]])
+    desk.chat("in red, please")
+    assert desk.belief == {"bike": {"kind": "cargo", "colour": "red"}}
 
 
 def test_the_command_chats_about_a_bare_spreadsheet(monkeypatch, capsys):

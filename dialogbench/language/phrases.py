@@ -127,7 +127,8 @@ SYSTEM = {
     "Request flag": "Would you like one{v}?||Does it have to be one{v}?",
     "Confirm": "Did you want it{v}?|Just to check: you want it{v}?||Am I right that you want it{v}?",
     "Confirm one": "Did you want one{v}?|Just to check: you want one{v}?||Am I right that you want one{v}?",
-    "Confirm any": "Is it right that the {s} doesn't matter?||Am I right that you don't mind about the {s}?",
+    "Confirm any": "Is it right that you have no preference about the {s}?"
+    "||Am I right that you don't mind about the {s}?",
     "Select": "Would you like {v}?||Do you prefer {v}?",
     "Select none": "Which would you like?||Which do you prefer?",
     "NoOffer": "I'm sorry, I have no {d}{v}.|Sorry, there is no {d}{v}.||I'm afraid I can't find a {d}{v}.",

@@ -259,7 +259,7 @@ class Responder:
         """Start a new conversation."""
         channel = replace(self._channel, reads=False) if self._channel and self._chats else None
         self._talk = Conversation(self._game, self._settings, {}, tracker=self._tracker, channel=channel)
-        self._steerings: dict[str, Steering] = {}
+        self._steerings: dict[int, Steering] = {}
         self.understood: Acts = []
         """What `chat` made of its latest text: acts with their confidences."""
         begin_episodes(self._system)
@@ -281,30 +281,41 @@ class Responder:
         known = self.belief.get(domain.name, {})
         return [["Request", BOOKING, slot.label, "?"] for slot in domain.having("book") if slot.name not in known]
 
-    def _steered(self, acts: Acts) -> Acts:
-        """Inside a simulation, and with a tracker of one's own, acts reach the system as they were read."""
-        for k, domain in enumerate(self._game.world.domains if not (self._desk or self._tracker) else ()):
-            if domain.size and any(act[1] == domain.label for act in acts):
-                steering = self._steerings.setdefault(domain.name, Steering(self._game.tables[domain.name]))
-                acts = steering.steer(
-                    acts, self.belief.get(domain.name, {}), int(self._talk.state["domains"]["skip"][k])
-                )
-        return acts
+    def _hear(self, acts: Acts) -> None:
+        """Inside a simulation, and with a tracker of one's own, acts reach the system unsteered."""
+        domains = self._game.world.domains if not (self._desk or self._tracker) else ()
+        steered = {
+            k: domain for k, domain in enumerate(domains) if domain.size and domain.label in {a[1] for a in acts}
+        }
+        for k, domain in steered.items():
+            steering = self._steerings.setdefault(k, Steering(self._game.tables[domain.name]))
+            acts = steering.steer(acts, self.belief.get(domain.name, {}))
+        self._talk.user_moves(acts)
+        for k in steered:
+            if (row := self._steerings[k].row) is not None:
+                self._talk.state["domains"]["found"][k, 0] = row
 
-    def _facts_beyond_the_schema(self, acts: Acts) -> list[list[str]]:
-        """The answers about the row on offer, if a question is about a column that systems are never asked for."""
-        domain, state = self._game.world.by_label[self._talk.topic], self._talk.state["domains"][self._talk.state.topic]
+    def _own_answers(self, acts: Acts) -> list[list[str]]:
+        """The facts that were asked for, if they are of a row that was named, or in a column that is only searched."""
+        k = int(self._talk.state.topic)
+        domain, state = self._game.world.domains[k], self._talk.state["domains"][k]
         asked = [domain.by_label[act[2]] for act in acts if act[:2] == ["Request", domain.label] and act[2] != "Ref"]
-        if all(slot.request or slot.name == domain.entity for slot in asked) or not state["count"]:
+        named = any(
+            slot.name == domain.entity and ["Inform", domain.label, slot.label] in (a[:3] for a in acts)
+            for slot in domain.slots
+        )
+        if not (asked and state["count"] and domain.size) or (not named and all(slot.request for slot in asked)):
             return []
-        row = self._game.tables[domain.name].content(int(state["row"] if state["row"] >= 0 else state["found"][0]))
+        row = self._game.tables[domain.name].content(
+            int(state["found"][0] if named or state["row"] < 0 else state["row"])
+        )
         told = [slot for slot in domain.slots if slot.name in row and (slot in asked or slot.name == domain.entity)]
         return [["Inform", domain.label, slot.label, row[slot.name]] for slot in told]
 
     def _answer(self, acts: Acts, refused: bool) -> list[list[str]]:
         """Systems know no act for "book it", nor that a detail was ruled out, so then we ask for the details."""
-        self._talk.user_moves(self._steered([act for act in acts if act[1] != GENERAL and act[2] != "Ref"]) or acts)
-        own = self._facts_beyond_the_schema(acts)
+        self._hear([act for act in acts if act[1] != GENERAL and act[2] != "Ref"] or acts)
+        own = self._own_answers(acts) if not self._desk else []
         if refused or all(act[2] == "Ref" for act in acts):
             told = [act for turn in self._talk.turns for act in turn["sys"] if act[2] == "Ref"]
             own = self._missing_details() or (told[-1:] if not refused else [])

@@ -213,11 +213,7 @@ class SpokenStage(Stage):
         if typed is None and channel.reads:
             noise = {(act[1], act[2]): act[4] for act in acts if act[4:]}
             read = [
-                [
-                    *self._respelt(tuple(act[:4])),
-                    round(max(1, round(SURE * act[4] * noise.get((act[1], act[2]), 1))) / SURE, 3),
-                ]
-                for act in channel.read_user(text, last)[:MAX_ACTS]
+                self._as_held(act, noise.get((act[1], act[2]), 1.0)) for act in channel.read_user(text, last)[:MAX_ACTS]
             ]
             script.notes |= {"understood": [act[:4] for act in read], "confidence": [act[4] for act in read]}
         script.texts.append(text)
@@ -225,23 +221,20 @@ class SpokenStage(Stage):
         script.notes["usr_text"], script.topic = text, topic_after(last.topic, acts if read is None else read)
         return read
 
-    def _respelt(self, act: tuple[str, ...]) -> list[str]:
-        """As the engine will hold it."""
-        return spell_acts(self.lexicon, [self._pack(act)])[0]
+    def _as_held(self, act: list[Any], through_noise: float) -> list[Any]:
+        """An act that was read, with its spelling and its confidence as the engine will hold them."""
+        sure = max(1, round(SURE * act[4] * through_noise))
+        return [*spell_acts(self.lexicon, [self._pack(tuple(act[:4]))])[0], round(sure / SURE, 3)]
 
     def _put_read(self, read: Mapping[int, Acts]) -> None:
         """Replace what the system understood in some dialogues, all at once."""
-        rows, places = (
-            [row for row, acts in read.items() for _ in acts],
-            [i for acts in read.values() for i in range(len(acts))],
-        )
-        every, understood = [act for acts in read.values() for act in acts], self.states["understood"]
+        understood = self.states["understood"]
         understood["n"][list(read)] = list(map(len, read.values()))
-        if every:
-            understood["at"][rows, places] = np.array(
-                [self._pack(tuple(act[:4])) for act in every], understood["at"].dtype
-            )
-            self.states["confidence"][rows, places] = [round(SURE * act[4]) for act in every]
+        if every := [(row, place, act) for row, acts in read.items() for place, act in enumerate(acts)]:
+            rows, places, acts = zip(*every, strict=True)
+            packed = [self._pack(tuple(act[:4])) for act in acts]
+            understood["at"][rows, places] = np.array(packed, understood["at"].dtype)
+            self.states["confidence"][rows, places] = [round(SURE * act[4]) for act in acts]
 
 # %% ../../../../nbs/envs/acts/participants/03_driver.ipynb #8c86dd67
 class Driver(SpokenStage):

@@ -6,13 +6,12 @@
 __all__ = []
 
 # %% ../../../../nbs/envs/acts/participants/06_steering.ipynb #221bb38b
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from dialogbench.data.values import UNKNOWN, fold
-from dialogbench.envs.acts.engine.records import RANKS
 from dialogbench.envs.acts.participants.channel import Acts
 from dialogbench.envs.acts.search import Table
 
@@ -22,95 +21,72 @@ class Steering:
 
     def __init__(self, table: Table) -> None:
         self.table, self.domain = table, table.domain
-        self._wished: dict[str, list[Any]] = {}
-        """The person's own latest act on each search slot."""
-        self._refused: set[tuple[str, str]] = set()
-        self._name = ""
+        self.row: int | None = None
+        """The row to offer, where that may not be the search's first match."""
+        self._name, self._refused = "", set[tuple[str, str]]()
+        self._wished, self._given = dict[str, str](), dict[str, str]()
+        """The person's own search, and the one that the system was last given."""
 
-    def _note(self, act: list[Any]) -> bool:
-        """Take in one act; false if it is about no search."""
+    def _is_about_the_search(self, act: Sequence[Any]) -> bool:
         slot = self.domain.by_label.get(act[2])
-        if act[0] == "Alternative" and self._name:
-            self._name = ""
-        elif (
-            not slot
-            or act[0] == "Request"
-            or slot.name not in self.domain.columns
-            or not (slot.search or slot.name == self.domain.entity)
-        ):
-            return False
-        elif act[0] == "Deny":
-            self._refused.add((slot.name, act[3]))
-            self._name = "" if fold(act[3]) == fold(self._name) else self._name
-            self._wished = {
-                name: own for name, own in self._wished.items() if (name, fold(own[3])) != (slot.name, fold(act[3]))
-            }
-        elif slot.name == self.domain.entity:
-            self._name = act[3]
-        else:
-            self._refused = {pair for pair in self._refused if pair[0] != slot.name}
-            self._wished[slot.name] = act
-        return True
+        searched = slot and (slot.search or slot.name == self.domain.entity) and act[0] != "Request"
+        return act[1] == self.domain.label and bool(searched or (act[0] == "Alternative" and self._name))
+
+    def _note(self, acts: Acts) -> None:
+        named, self._name = self._name, ""
+        for intent, _, label, value, *_ in acts:
+            name = self.domain.by_label[label].name if intent != "Alternative" else self.domain.entity
+            if intent in ("Deny", "Alternative"):
+                self._refused.add((name, value if intent == "Deny" else named))
+                if fold(self._wished.get(name, "")) == fold(value):
+                    del self._wished[name]
+            elif name == self.domain.entity:
+                self._name = value
+            else:
+                self._refused = {pair for pair in self._refused if pair[0] != name}
+                self._wished[name] = value
 
     def _row_meant(self) -> int | None:
-        """The named row, or the first match that has no refused value, if the first match has one."""
-        matches = self.table.matching((name, act[3]) for name, act in self._wished.items())
+        """The named row, or else the first match that has no refused value, if any was refused."""
+        allowed = matches = self.table.matching(self._wished.items())
         if self._name:
             named = self.table.column(self.domain.entity).equal_to(self._name)
-            return next(iter([*np.intersect1d(named, matches).tolist(), *named.tolist()]), None)
-        allowed = matches
+            return next(iter([*named[np.isin(named, matches)].tolist(), *named.tolist()]), None)
         for name, value in self._refused:
-            allowed = np.setdiff1d(allowed, self.table.column(name).listing(value), assume_unique=True)
-        return int(allowed[0]) if len(allowed) and allowed[0] != matches[0] else None
+            allowed = allowed[~np.isin(allowed, self.table.column(name).listing(value))]
+        return int(allowed[0]) if len(allowed) and self._refused else None
 
-    def _values_for(self, row: int | None) -> dict[str, str]:
-        """The search that leads to a row: the person's own, if that can be, with what tells the row apart."""
-        wished, entity = (
-            {name: act[3] for name, act in self._wished.items()},
-            self.domain.by_name.get(self.domain.entity),
-        )
-        if self._name and entity and entity.search:
-            kept = {
-                name: value
-                for name, value in wished.items()
-                if row is not None and row in self.table.matching([(name, value)])
-            }
-            return kept | {entity.name: self._name}
-        if row is None:
-            return wished
-        cells = {slot.name: slot.items(self.table.cell(row, slot.name))[0] for slot in self.domain.having("search")}
-        own = {name: cell for name, cell in cells.items() if cell != UNKNOWN}
-        return own if self._name else wished | {name: own[name] for name, _ in self._refused if name in own}
-
-    def steer(self, acts: Acts, belief: Mapping[str, str], skipped: int) -> Acts:
-        """The acts for the system, which has this `belief` about the domain, and has `skipped` some matches."""
-        label, named_before = self.domain.label, self._name
-        rest = [act for act in acts if act[1] != label or not self._note(act)]
-        if len(rest) == len(acts):
-            return acts
-        if self._name == named_before and not any(
-            act[2] == self.domain.by_name[self.domain.entity].label for act in acts if self._name
-        ):
-            self._name = ""
-        row = self._row_meant()
-        values, steered = self._values_for(row), [["Inform", label, "none", "none", 1.0]] * (not belief)
+    def _search(self) -> dict[str, str]:
+        """The person's own. With a row, its cells stand for whatever it does not meet, and for what was refused."""
+        if self.row is None:
+            return self._wished | ({self.domain.entity: self._name} if self._name else {})
+        search, refused = {}, {name for name, _ in self._refused}
         for slot in self.domain.having("search"):
-            own, value = self._wished.get(slot.name), values.get(slot.name)
-            if own and own[3] == value and own in acts:
-                steered.append(own)
-            elif fold(value or "") != fold(belief.get(slot.name, "")):
-                steered.append(
-                    ["Inform", label, slot.label, value, 1.0]
-                    if value
-                    else ["Deny", label, slot.label, belief[slot.name], 1.0]
-                )
-        first = self.table.matching(values.items())[:RANKS].tolist()
-        changed = any(fold(value) != fold(belief.get(name, "")) for name, value in values.items()) or any(
-            a[0] == "Deny" for a in steered
-        )
-        turns = (first.index(row) - skipped * (not changed)) % len(first) if row in first else 0
-        steered += [["Alternative", label, "none", "none", 1.0]] * turns
-        return [
-            *(steered or [["Inform", label, "Choice", "any", 1.0]]),
-            *(act for act in rest if act[1:3] != [label, "none"] or act[0] != "Inform" or belief),
-        ]
+            wish, cell = self._wished.get(slot.name), slot.items(self.table.cell(self.row, slot.name))[0]
+            if wish and self.row in self.table.matching([(slot.name, wish)]):
+                search[slot.name] = wish
+            elif cell != UNKNOWN and (self._name or slot.name in refused):
+                search[slot.name] = cell
+        return search
+
+    def steer(self, acts: Acts, belief: Mapping[str, str]) -> Acts:
+        """The acts for the system, which has this `belief` about the domain."""
+        label, own = self.domain.label, list(filter(self._is_about_the_search, acts))
+        if not own:
+            self.row = None if any(act[:2] == ["Alternative", label] for act in acts) else self.row
+            return acts
+        slots = self.domain.having("search")
+        self._wished |= {
+            s.name: belief[s.name] for s in slots if belief.get(s.name) not in (None, self._given.get(s.name))
+        }
+        self._note(own)
+        self.row = self._row_meant()
+        self._given, steered = self._search(), []
+        for slot in slots:
+            value, believed = self._given.get(slot.name, ""), belief.get(slot.name, "")
+            said = [act for act in own if act[0] != "Deny" and act[2:4] == [slot.label, value]]
+            if said or fold(value) != fold(believed):
+                steered += said or [["Inform" if value else "Deny", label, slot.label, value or believed, 1.0]]
+        opening = [act for act in acts if act[:3] == ["Inform", label, "none"]]
+        rest = [act for act in acts if act not in own and act not in opening]
+        return [*opening, *(steered or [["Inform", label, "Choice", "any", 1.0]]), *rest]
