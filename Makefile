@@ -4,12 +4,13 @@ BIN := .venv/bin
 ARGS ?=
 REPORTS := report-simulator report-dqn report-learners report-users report-own-domain report-pairs report-sgd report-tree
 REPORTS += report-text report-teams report-crossplay report-memory report-participants report-words report-grounded
+REPORTS += report-slots
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 # pip is told not to compile bytecode, which takes minutes, so Python must be free to keep it for what is imported.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup train lab export docs public-names fixtures test test-oldest compile lint check-export notebooks pytest
-.PHONY: bench reports report-index report-cuda $(REPORTS)
+.PHONY: pretrained bench reports report-index report-cuda $(REPORTS)
 
 setup: .venv/.all
 
@@ -65,6 +66,9 @@ test-oldest: .venv/.all
 	old=$$(mktemp -d) && trap 'rm -rf "$$old"' EXIT && \
 	$(BIN)/pip install --quiet --no-compile --target "$$old" numba==$$(sed -n 's/.*"numba>=\([0-9.]*\).*/\1/p' pyproject.toml) && \
 	PYTHONPATH="$$old" OMP_NUM_THREADS=1 $(BIN)/pytest tests/test_engine_setups.py tests/test_clinic.py
+
+pretrained: .venv/.all
+	$(BIN)/python -m scripts.pretrain
 
 bench: .venv/.all
 	$(BIN)/python -m scripts.bench

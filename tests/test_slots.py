@@ -243,3 +243,14 @@ def test_a_run_shows_where_its_time_went(run):
 def test_scoring_a_scripted_system_does_not_import_torch():
     code = "import sys, dialogbench as db; [db.evaluate(s, dialogues=2) for s in ('rule', 'pretrained')]"
     assert subprocess.check_output([sys.executable, "-c", f"{code}; print('torch' in sys.modules)"]).strip() == b"False"
+
+
+def test_the_domain_reward_is_paid_for_each_domain_that_went_well():
+    def paid(**settings):
+        played = db.evaluate("rule", noise=0.3, dialogues=60, **settings).dialogues
+        return played, np.array([sum(turn["reward"] for turn in dialogue["turns"]) for dialogue in played])
+
+    (played, plain), (_, raised) = paid(), paid(domain_reward=1)
+    won, domains = np.array([d["success"] for d in played]), np.array([len(d["goal"]) for d in played])
+    np.testing.assert_allclose((raised - plain)[won], domains[won], atol=1e-4)
+    assert 0 < (raised - plain)[~won].mean() < domains[~won].mean() - 0.8

@@ -169,7 +169,10 @@ def plot_curves(
 
 
 class LiveCurves:
-    """A callback that keeps one plot in the notebook up to date, at most once in `every` seconds."""
+    """A callback that keeps one plot in the notebook up to date, at most once in `every` seconds.
+
+    Drawing takes a while, so a run that is over sooner is drawn only at its end, and a slow plot is drawn less often.
+    """
 
     def __init__(self, every: float = 5.0) -> None:
         self._every, self._rows, self._drawn = every, list[Mapping[str, Any]](), -math.inf
@@ -186,8 +189,10 @@ class LiveCurves:
 
     def __call__(self, row: Mapping[str, Any], learner: object = None) -> None:
         self._rows.append(row)
-        if row["kind"] == "dev" and time.monotonic() - self._drawn > self._every:
+        start = time.monotonic()
+        if row["kind"] == "dev" and row.get("seconds", 0) >= self._every and start - self._drawn > self._every:
             self._show(draw_curves({"training": [self._rows]}))
+            self._drawn += 10 * (self._drawn - start) if self._every else 0
 
     def finish(self, run: Run) -> None:
         """Show the whole run in the same place, also when it was resumed or only loaded."""

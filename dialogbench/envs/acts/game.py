@@ -116,7 +116,7 @@ class Game:
         rules.domains, rules.booking, rules.general, rules.slots = domains, domains, domains + 1, len(self.layout.pairs)
         rules.profile = -1 if settings.user == "mixed" else list(PROFILES).index(settings.profile)
         rules.noise, rules.confirm_below = settings.noise, settings.confirm_below
-        rules.progress_reward = settings.progress_reward
+        rules.progress_reward, rules.domain_reward = settings.progress_reward, settings.domain_reward
         rules.reward, rules.act_cost, rules.fact_cost = (
             REWARDS.index(settings.reward),
             settings.act_cost,

@@ -194,6 +194,9 @@ class ActSettings(Settings):
     progress_reward: float = setting(
         0.0, "Paid once for each of the goal's questions that is answered, and each of its bookings that is made.", ge=0
     )
+    domain_reward: float = setting(
+        0.0, "Paid once for each of the goal's domains that the user leaves with what it came for.", ge=0
+    )
     confirm_below: float = setting(0.5, "The rule system confirms values heard with less confidence.", ge=0, le=1)
 
     @field_validator("services", "train_worlds", "train_users", "train_noise", mode="before")

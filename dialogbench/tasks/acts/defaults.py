@@ -23,9 +23,9 @@ _WHEN_AUDITED: Defaults = {
 }
 
 # %% ../../../nbs/tasks/acts/10_defaults.ipynb #f8380792
-_SMALL = {"network": "slots", "hidden": 32, "layers": 2}
+_SMALL = {"network": "slots", "hidden": 32, "layers": 2, "eval_dialogues": 300}
 _Q = _SMALL | {"actions": "composite", "n_step": 1, "gamma": 0.7, "lr": 1e-2, "target_every": 4, "temperature": 0.02}
-_Q |= {"munchausen": 0.5, "act_cost": 0.04, "progress_reward": 0.5}
+_Q |= {"munchausen": 0.5, "act_cost": 0.04, "progress_reward": 0.5, "replay_size": 20_000}
 _CLONING = {"demonstration_steps": 8000, "clone_batch_size": 256, "clone_lr": 2e-2, "positive_weight": 2.0}
 _GRADIENT = _SMALL | _CLONING | {"progress_reward": 0.2, "entropy_weight": 0.003, "gamma": 0.9, "batch_size": 512}
 _PPO = _GRADIENT | {"clone_steps": 0, "num_envs": 512, "horizon": 4, "epochs": 1, "lr": 2e-2, "steps": 90_000}
@@ -39,18 +39,31 @@ SLOTS: Defaults = {
 }
 
 # %% ../../../nbs/tasks/acts/10_defaults.ipynb #609c8835
-_PATIENT = {"act_cost": 0.002, "progress_reward": 0.0, "gamma": 0.995}
-_CLONED = {"demonstrations": "rule", "confirm_below": 0.7, "clone_steps": 25_000, "entropy_weight": 0.02}
-_PATIENT_PPO = _PATIENT | _CLONED | {"num_envs": 256, "horizon": 16, "batch_size": 1024, "epochs": 2}
-_PATIENT_PPO |= {"gae_lambda": 0.95, "lr": 1e-2, "steps": 600_000}
+_PATIENT = {"act_cost": 0.002, "progress_reward": 0.0, "domain_reward": 0.5, "gamma": 0.995, "eval_dialogues": 1000}
+_LIKE_THE_RULE = {"demonstrations": "rule", "confirm_below": 0.7}
+_PATIENT_PG = _PATIENT | _LIKE_THE_RULE | {"clone_steps": 25_000, "entropy_weight": 0.02, "steps": 300_000}
+_PATIENT_PPO = _PATIENT_PG | {
+    "num_envs": 256,
+    "horizon": 16,
+    "batch_size": 1024,
+    "epochs": 2,
+    "gae_lambda": 0.95,
+    "lr": 1e-2,
+}
+_PATIENT_Q = _PATIENT | {"domain_reward": 1.0, "act_cost": 0.005, "gamma": 0.98, "n_step": 2, "temperature": 0.03}
+_PATIENT_Q |= {"num_envs": 512, "batch_size": 512, "epsilon_share": 0.1, "epsilon_end": 0.05, "steps": 200_000}
 SLOTS_WHEN_HARD: Defaults = {
-    "dqn": {"steps": 200_000},
-    "dqfd": {"steps": 200_000},
-    "pg": _PATIENT | _CLONED | {"steps": 600_000},
+    "dqn": _PATIENT_Q | {"progress_reward": 0.2},
+    "dqfd": _LIKE_THE_RULE,
+    "pg": _PATIENT_PG,
     "ppo": _PATIENT_PPO,
     "gdpl": _PATIENT_PPO,
 }
-_FROM_PRETRAINED = {"lr": 1e-3, "epsilon_start": 0.1}
+
+
+def _from_pretrained(usual: Mapping[str, Any]) -> dict[str, Any]:
+    """Little is left to learn, and much could be lost."""
+    return {"lr": 2e-3, "epsilon_start": 0.1, "epsilon_end": 0.05, "steps": usual["steps"] // 4}
 
 
 def learner_defaults(task: str, algo: str, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -62,4 +75,5 @@ def learner_defaults(task: str, algo: str, given: Mapping[str, Any]) -> dict[str
         return (_WHEN_AUDITED.get(algo, {}) if protocol.audits_replies else {}) | own
     holds_back = str(given.get("user")).lower() in ("reticent", "mixed") or "train_users" in given
     hard = SLOTS_WHEN_HARD.get(algo, {}) if settings.noise or holds_back or "train_noise" in given else {}
-    return SLOTS[algo] | hard | (_FROM_PRETRAINED if given.get("init") == PRETRAINED else {})
+    usual = SLOTS[algo] | hard
+    return usual | _from_pretrained(usual) if given.get("init") == PRETRAINED else usual

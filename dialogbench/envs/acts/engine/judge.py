@@ -58,6 +58,7 @@ def note_reply(w: Packed, d: Record) -> None:
         s = in_domain(w, act.slot, d.topic)
         if s >= 0 and w.terms[act.value].fact and not w.slots[s].mute:
             _note_fact(w, d, s, act.value, heard)
+    d.served = d.topic
     if d.topic >= 0:
         d.domains[d.topic].replies += 1
     d.outcome.acts += d.reply.n
@@ -240,9 +241,20 @@ FAULT_WEIGHT = 5
 
 
 @rule
+def _leaves_served(w: Packed, d: Record) -> bool:
+    """Whether the user has just left the domain of the last reply, and for the first time with what it came for."""
+    k = int(d.served)
+    if k < 0 or (k == d.topic and not d.outcome.ended) or d.domains[k].paid or not d.domains[k].in_goal:
+        return False
+    d.domains[k].paid = judge_domain(w, d, k)
+    return bool(d.domains[k].paid)
+
+
+@rule
 def reward(w: Packed, d: Record) -> float:
     """The reward for the turn just played. At the end of a dialogue this also settles `d.outcome`."""
     outcome, rules = d.outcome, w.rules
+    settled = rules.domain_reward > 0 and _leaves_served(w, d)
     domain_success = (outcome.ended or rules.reward != SUCCESS_REWARD) and judge(w, d)
     if rules.reward == EVALUATOR_REWARD:
         return 40.0 if outcome.success else 5.0 if domain_success else -1.0
@@ -254,5 +266,5 @@ def reward(w: Packed, d: Record) -> float:
         false_positives = outcome.fp if outcome.ended else d.unasked if rules.judges_form else outcome.extra
         charged, d.paid_fp = false_positives - d.paid_fp, false_positives
     cost = rules.act_cost * max(1, d.reply.n) + rules.fact_cost * charged
-    advance, d.progress = rules.progress_reward * d.progress, 0
+    advance, d.progress = rules.progress_reward * d.progress + rules.domain_reward * settled, 0
     return float((1.0 if outcome.ended and outcome.success else 0.0) + advance - cost)

@@ -47,7 +47,7 @@ RULES = record(
     **dict.fromkeys(SWITCHES, "?"),
     acts_heard="i4", profiles="i4", domains="i4", slots="i4", booking="i4", general="i4",
     profile="i4", noise="f8", confirm_below="f8", reward="i4", act_cost="f8", fact_cost="f8",
-    progress_reward="f8",
+    progress_reward="f8", domain_reward="f8",
     system_bits="i4",  # where the system's last acts start in the observation
     turn_bit="i4",
 )  # fmt: skip
@@ -129,7 +129,7 @@ DOMAIN_STATE = record(
     follow_up="i4",  # the slot of a question beyond its goal, or 0
     wants_name="?",  # it has heard no name since it last said what it wants
     spoken="?", count="i4", skip="i4", found=("i4", RANKS),  # the tracker's; count stops at RANKS
-    row="i4", rebooked="?", told="?",  # the scorer's
+    row="i4", rebooked="?", told="?", paid="?",  # the scorer's
     taken="i4", declined="i4",  # the name on offer, and the last one that the user turned down
     unasked="i4", refused="?", booked_by_name="?", sought="?",
     replies="i4", questioned="?",  # the replies while it was the topic, and whether one asked for a constraint
@@ -152,7 +152,7 @@ DIALOGUE = record(
     unheard="?",  # the user has spoken, and the tracker has yet to take it in
     outcome=OUTCOME, streams=("i8", 3), draws=("i8", 3), profile="i4",
     opened="?", focus="i4", pushes="i4", refusals="i4", repeats="i4", follow_ups="i4", last_said="i8",  # the user's
-    current="i4", unasked="i4", paid_fp="i4", progress="i4",  # the scorer's
+    current="i4", unasked="i4", paid_fp="i4", progress="i4", served="i4",  # the scorer's
     faults="i4", surplus="i4",  # of the latest reply: the rules that it broke, and its facts that nobody asked for
     goal_domains="i4", order=("i1", MAX_DOMAINS),
     said=ITEMS, reply=ITEMS, agenda=ITEMS, goal=ITEMS,

@@ -95,7 +95,7 @@ def _clear(w: Packed, d: Record) -> None:
     outcome.false = outcome.pointless = outcome.empty = d.faults = d.surplus = 0
     if w.rules.audits_replies:  # these lie far from the rest, and the other protocols need not fetch them
         d.mentions.n = d.bookings.n = 0
-    d.focus = d.topic = d.venue = d.current = -1
+    d.focus = d.topic = d.venue = d.current = d.served = -1
     d.refusals = d.repeats = d.follow_ups = d.last_said = d.unasked = d.paid_fp = d.pushes = d.progress = 0
     d.reply.n = d.said.n = d.understood.n = d.goal.n = d.goal_domains = 0
     d.ready, d.opened, d.unheard, d.own.turn = False, False, False, -1
@@ -106,7 +106,7 @@ def _clear(w: Packed, d: Record) -> None:
         state.in_goal = state.asks = state.books = state.trying = state.trying_book = False
         state.believes_booked = state.spoken = state.rebooked = state.told = False
         state.questions, state.whim, state.alternatives, state.skip, state.row = 0, 0, 0, 0, -1
-        state.refused = state.booked_by_name = state.sought = state.questioned = False
+        state.refused = state.booked_by_name = state.sought = state.questioned = state.paid = False
         state.taken = state.declined = state.unasked = state.replies = state.follow_up = 0
         state.wants_name, state.offered, state.missed = True, -1, 0
         state.count = min(RANKS, max(1, domain.rows))

@@ -1,0 +1,239 @@
+"""The slot network beside the flat one and beside release 0.1.0, under noise, and `pretrained` in unseen worlds."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+import dialogbench as db
+from dialogbench.tasks.registry import build_task
+from scripts.reporting import MULTIWOZ, ROOT, RUNS, SEEDS, SHARED, Arm, by_seed, flags, folder_of, lead, table, write
+
+RELEASE = "d56b97d"
+SGD = {"task": "sgd", "data": str(SHARED / "data" / "sgd")}
+CAMREST = {"task": "custom", "data": str(SHARED / "data" / "unified" / "camrest")}
+WORLDS: dict[str, dict[str, Any]] = {"MultiWOZ": MULTIWOZ, "CamRest": CAMREST, "SGD": SGD, "`town`": {"task": "town"}}
+NOISY = {**MULTIWOZ, "noise": 0.3}
+DEFAULT = [{"algo": algo, **WORLDS[world]} for world in ("MultiWOZ", "`town`") for algo in ("dqn", "ppo")]
+DEFAULT += [{"algo": "dqn", **SGD}]
+HARD: list[dict[str, Any]] = [
+    {"algo": "ppo", **NOISY},
+    {"algo": "dqn", **NOISY, "init": "pretrained"},
+    {"algo": "dqn", **NOISY},
+]
+HARD += [{"algo": "ppo", **NOISY, "memory": "gru"}, {"algo": "ppo", **NOISY, "noise": 0.5}]
+HARD += [{"algo": "ppo", **MULTIWOZ, "user": "reticent", "steps": 100_000}]
+# Run by either version. It prints the steps and the processor seconds between PPO's first and last row of training.
+PACE = """
+import sys, tempfile, time, dialogbench as db
+rows = []
+def note(row, learner):
+    if row["kind"] == "train" and row["phase"] == "train":
+        rows.append((row["step"], time.process_time()))
+for seed in (0, 1, 2):
+    rows.clear()
+    db.train("ppo", "multiwoz", data=sys.argv[1], seed=seed, steps=24_000, eval_every=10**6, eval_dialogues=10,
+             test_dialogues=10, clone_steps=0, progress=False, callbacks=[note], run_dir=tempfile.mkdtemp())
+    print((rows[-1][0] - rows[0][0]) / (rows[-1][1] - rows[0][1]))
+"""
+
+
+def kept(name: str, measure: Callable[[], Any]) -> Any:
+    """A measurement, taken once and kept beside the runs."""
+    if not (path := RUNS / "slots" / f"{name}.json").exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(measure()))
+    return json.loads(path.read_text())
+
+
+def runs_of(arm: Arm) -> list[Any]:
+    """An arm's runs, trained in this process."""
+    if not (folder_of(arm) / f"seed{SEEDS[-1]}" / "result.json").exists():
+        for seed in SEEDS:
+            db.train(**arm, seed=seed, run_dir=folder_of(arm) / f"seed{seed}", progress=False, eval_dialogues=300)
+    return [db.load(folder_of(arm) / f"seed{seed}") for seed in SEEDS]
+
+
+class Reached(Exception):
+    """Ends a run that has reached its mark."""
+
+
+def until(arm: Arm, mark: float, every: int, seed: int) -> tuple[float, int] | None:
+    """The processor seconds of training, and the steps, until dev success reaches `mark`. None if it never does."""
+    spent, last, reached = 0.0, 0.0, list[tuple[float, int]]()
+
+    def watch(row: dict[str, Any], learner: object) -> None:
+        nonlocal spent, last
+        if row["kind"] == "train" and last:  # a row of training follows only training, or the saving after a dev row
+            spent += time.process_time() - last
+        last = time.process_time()
+        if row["kind"] == "dev" and row["success"] >= mark:
+            reached.append((spent, row["step"]))
+            raise Reached
+
+    with tempfile.TemporaryDirectory() as folder, suppress(Reached):
+        small = {"eval_every": every, "eval_dialogues": 200, "eval_transcripts": 0, "test_dialogues": 1}
+        db.train(**arm, **small, seed=seed, run_dir=folder, progress=False, callbacks=[watch])
+    return reached[0] if reached else None
+
+
+def race(mark: float, *arms: tuple[Arm, int]) -> Iterator[list[str]]:
+    """A row for each arm, with how many times sooner than the first it gets there."""
+    first = 0.0
+    for arm, every in arms:
+        name = f"until,{mark},{folder_of(arm).name}"
+        reached = kept(name, lambda arm=arm, every=every: [until(arm, mark, every, seed) for seed in SEEDS])  # type: ignore[misc]
+        mean = float(np.mean([each[0] for each in reached])) if all(reached) else float("nan")
+        first = first or mean
+        cells = [
+            ", ".join(format(each[i], form) if each else "never" for each in reached)
+            for i, form in enumerate((".1f", "d"))
+        ]
+        yield [
+            f"`{arm['algo']}` {flags(arm)}".strip(),
+            str(mark),
+            *cells,
+            f"{first / mean:.1f}" if mean > 0 else "at once",
+        ]
+
+
+def run_in(source: Any, *arguments: Any) -> tuple[str, float, float]:
+    """What Python printed with the package in `source`, its processor seconds, and the megabytes of its largest process."""
+    with tempfile.TemporaryDirectory() as folder, open(f"{folder}/out", "w+") as out:
+        settings = os.environ | {"PYTHONPATH": str(source), "OMP_NUM_THREADS": "1"}
+        process = subprocess.Popen(
+            [sys.executable, *arguments], cwd=folder, env=settings, stdout=out, stderr=subprocess.DEVNULL
+        )
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            raise SystemExit(f"This failed in {source}: {arguments}")
+        out.seek(0)
+        return (
+            out.read(),
+            usage.ru_utime + usage.ru_stime,
+            usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10),
+        )
+
+
+def beside_the_release() -> dict[str, Any]:
+    """Each version's figures. Measuring PPO's pace first also compiles the engine."""
+    if not (old := RUNS / RELEASE).exists():
+        old.mkdir(parents=True)
+        subprocess.run(
+            ["tar", "-x", "-C", old], input=subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT), check=True
+        )
+
+    def command(source: Any, seed: int) -> tuple[float, float]:
+        return run_in(source, "-m", "papermill", source / "nbs/train.ipynb", "out.ipynb", "-p", "seed", str(seed))[1:]
+
+    figures = {}
+    for name, source in (("release", old), ("now", ROOT)):
+        pace = kept(f"pace,{name}", lambda at=source: run_in(at, "-c", PACE, MULTIWOZ["data"])[0].split())  # type: ignore[misc]
+        commands = [kept(f"command,{name},{seed}", lambda at=source, seed=seed: command(at, seed)) for seed in SEEDS]  # type: ignore[misc]
+        figures[name] = np.array([list(map(float, pace)), *zip(*commands, strict=True)])
+    return figures
+
+
+def with_empty_replies(run: Any) -> float:
+    """The share of its test dialogues in which the system once said nothing."""
+    return float(np.mean([any(not turn["sys"] for turn in dialogue["turns"][1:]) for dialogue in run.dialogues]))
+
+
+def tuned_rule(arm: Arm) -> Any:
+    """The rule system on an arm's test, with the `confirm_below` that does best on dev."""
+    world = {name: arm[name] for name in ("data", "noise", "user") if name in arm}
+    levels = (0.4, 0.5, 0.6, 0.7, 0.8) if "noise" in arm else (0.5,)
+    best = max(
+        levels,
+        key=lambda level: (
+            build_task(arm["task"], world | {"confirm_below": level}).solved("rule", "dev", None, 1).mean()
+        ),
+    )
+    return [{"success": d["success"]} for d in db.evaluate("rule", arm["task"], confirm_below=best, **world).dialogues]
+
+
+def learned(arm: Arm) -> list[str]:
+    """One arm's row."""
+    runs, world = runs_of(arm), next(name for name, world in WORLDS.items() if world["task"] == arm["task"])
+    rule = kept(f"rule,{arm['task']},{arm.get('noise')},{arm.get('user')}", lambda: tuned_rule(arm))
+    tested = [run.dialogues for run in runs]
+    return [
+        world,
+        f"`{arm['algo']}` {flags(arm)}".strip(),
+        by_seed([run.result for run in runs]),
+        f"{np.mean([d['success'] for d in rule]):.3f}",
+        lead(tested, [rule]),
+        f"{max(map(with_empty_replies, runs)):.1%}",
+        f"{runs[0].settings['steps']:,}",
+    ]
+
+
+def unseen(name: str) -> list[str]:
+    """`pretrained` in one world."""
+
+    def scored() -> list[float]:
+        cases: list[dict[str, Any]] = [{}, {"noise": 0.3}, {"noise": 0.5}, {"user": "reticent"}]
+        world = {key: value for key, value in WORLDS[name].items() if key != "task"}
+        return [
+            build_task(WORLDS[name]["task"], world | case).solved("pretrained", "test", None, 3).mean()
+            for case in cases
+        ]
+
+    return [name, *(f"{success:.3f}" for success in kept(f"pretrained,{WORLDS[name]['task']}", scored))]
+
+
+def main() -> None:
+    """Measure whatever has not been kept, and write the page."""
+    shipped, rows = [unseen(name) for name in WORLDS], [learned(arm) for arm in DEFAULT + HARD]
+    dqn, ppo, warm = {"algo": "dqn", **MULTIWOZ}, {"algo": "ppo", **MULTIWOZ}, {"init": "pretrained"}
+    races = [*race(0.95, (dqn | {"network": "mlp"}, 20_000), (dqn, 3000), (dqn | warm, 3000))]
+    races += race(0.95, (ppo | {"network": "mlp"}, 20_000), (ppo, 6000), (ppo | warm, 6000))
+    races += race(0.85, (ppo | NOISY, 20_000), (ppo | NOISY | warm, 20_000))
+    old, new = beside_the_release().values()
+    measures = [
+        "PPO's steps a processor second, on MultiWOZ",
+        "the default command: processor seconds",
+        "its megabytes",
+    ]
+    costs = [
+        [
+            name,
+            *(", ".join(f"{value:.0f}" for value in side) for side in (before, now)),
+            f"{now.mean() / before.mean():.2f}",
+        ]
+        for name, before, now in zip(measures, old, new, strict=True)
+    ]
+    write(
+        "slots",
+        "report-slots",
+        "The slot network and `pretrained`",
+        "All under `grounded`, with seeds 0, 1 and 2, on the test goals, and with default settings but for those shown. "
+        "Times are processor seconds on one thread of a busy machine, so read them as ratios.",
+        "## `pretrained`",
+        "It was trained and chosen on generated worlds alone. Each figure is the mean of three evaluation seeds.",
+        table(["world", "standard user", "noise 0.3", "noise 0.5", "`reticent` user"], shipped),
+        "## Learners",
+        "The checkpoint is chosen on 300 dev goals. `rule` has the `confirm_below` that does best on dev, and the lead "
+        "over it has its 95% interval over goals. *Empty* is the worst seed's share of dialogues with an empty reply.",
+        table(["world", "learner", "success by seed", "`rule`", "lead", "empty", "steps"], rows),
+        "## Time to a mark",
+        "On MultiWOZ: the training, with cloning and saving but without evaluating, until success on 200 dev goals first "
+        "reaches the mark. It is looked at every 20,000 steps, or for the slot network without noise every 3,000 (DQN) "
+        "or 6,000 (PPO). *Sooner* is against the first row of each group; *at once* means before any training.",
+        table(["learner", "mark", "seconds by seed", "steps by seed", "times sooner"], races),
+        f"## Beside release 0.1.0 ({RELEASE})",
+        "Each version has its own defaults and protocol. The command is `papermill nbs/train.ipynb out.ipynb`, with the "
+        "engine compiled; megabytes are those of its largest process. PPO's pace is taken over 24,000 steps.",
+        table(["", "0.1.0", "now", "ratio"], costs),
+    )
+
+
+if __name__ == "__main__":
+    main()
