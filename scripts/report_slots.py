@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,15 +22,15 @@ SGD = {"task": "sgd", "data": str(SHARED / "data" / "sgd")}
 CAMREST = {"task": "custom", "data": str(SHARED / "data" / "unified" / "camrest")}
 WORLDS: dict[str, dict[str, Any]] = {"MultiWOZ": MULTIWOZ, "CamRest": CAMREST, "SGD": SGD, "`town`": {"task": "town"}}
 NOISY = {**MULTIWOZ, "noise": 0.3}
-DEFAULT = [{"algo": algo, **WORLDS[world]} for world in ("MultiWOZ", "`town`") for algo in ("dqn", "ppo")]
-DEFAULT += [{"algo": "dqn", **SGD}]
-HARD: list[dict[str, Any]] = [
-    {"algo": "ppo", **NOISY},
-    {"algo": "dqn", **NOISY, "init": "pretrained"},
+Arms = list[dict[str, Any]]
+DEFAULT: Arms = [{"algo": "dqn", **MULTIWOZ}, {"algo": "ppo", **MULTIWOZ}, {"algo": "dqn", **SGD}]
+HARD: Arms = [{"algo": "ppo", **NOISY}, {"algo": "dqn", **NOISY, "init": "pretrained"}]
+ONE_SEED: Arms = [
     {"algo": "dqn", **NOISY},
+    {"algo": "ppo", **NOISY, "memory": "gru"},
+    {"algo": "ppo", **NOISY, "noise": 0.5},
 ]
-HARD += [{"algo": "ppo", **NOISY, "memory": "gru"}, {"algo": "ppo", **NOISY, "noise": 0.5}]
-HARD += [{"algo": "ppo", **MULTIWOZ, "user": "reticent", "steps": 100_000}]
+ONE_SEED += [{"algo": "ppo", **MULTIWOZ, "user": "reticent", "steps": 100_000}]
 # Run by either version. It prints the steps and the processor seconds between PPO's first and last row of training.
 PACE = """
 import sys, tempfile, time, dialogbench as db
@@ -55,10 +56,11 @@ def kept(name: str, measure: Callable[[], Any]) -> Any:
 
 def runs_of(arm: Arm) -> list[Any]:
     """An arm's runs, trained in this process."""
-    if not (folder_of(arm) / f"seed{SEEDS[-1]}" / "result.json").exists():
-        for seed in SEEDS:
-            db.train(**arm, seed=seed, run_dir=folder_of(arm) / f"seed{seed}", progress=False, eval_dialogues=300)
-    return [db.load(folder_of(arm) / f"seed{seed}") for seed in SEEDS]
+    folders = {seed: folder_of(arm) / f"seed{seed}" for seed in (SEEDS[:1] if arm in ONE_SEED else SEEDS)}
+    for seed, folder in folders.items():
+        if not (folder / "result.json").exists():
+            db.train(**arm, seed=seed, run_dir=folder, progress=False, eval_dialogues=300)
+    return [db.load(folder) for folder in folders.values()]
 
 
 class Reached(Exception):
@@ -89,7 +91,7 @@ def race(mark: float, *arms: tuple[Arm, int]) -> Iterator[list[str]]:
     first = 0.0
     for arm, every in arms:
         name = f"until,{mark},{folder_of(arm).name}"
-        reached = kept(name, lambda arm=arm, every=every: [until(arm, mark, every, seed) for seed in SEEDS])  # type: ignore[misc]
+        reached = [kept(f"{name},{seed}", partial(until, arm, mark, every, seed)) for seed in SEEDS]
         mean = float(np.mean([each[0] for each in reached])) if all(reached) else float("nan")
         first = first or mean
         cells = [
@@ -130,14 +132,11 @@ def beside_the_release() -> dict[str, Any]:
             ["tar", "-x", "-C", old], input=subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT), check=True
         )
 
-    def command(source: Any, seed: int) -> tuple[float, float]:
-        return run_in(source, "-m", "papermill", source / "nbs/train.ipynb", "out.ipynb", "-p", "seed", str(seed))[1:]
-
     figures = {}
     for name, source in (("release", old), ("now", ROOT)):
-        pace = kept(f"pace,{name}", lambda at=source: run_in(at, "-c", PACE, MULTIWOZ["data"])[0].split())  # type: ignore[misc]
-        commands = [kept(f"command,{name},{seed}", lambda at=source, seed=seed: command(at, seed)) for seed in SEEDS]  # type: ignore[misc]
-        figures[name] = np.array([list(map(float, pace)), *zip(*commands, strict=True)])
+        pace = kept(f"pace,{name}", partial(run_in, source, "-c", PACE, MULTIWOZ["data"]))[0]
+        command = partial(run_in, source, "-m", "papermill", source / "nbs/train.ipynb", "out.ipynb")
+        figures[name] = [np.array(pace.split(), float), *np.array(kept(f"command,{name}", command)[1:])[:, None]]
     return figures
 
 
@@ -191,7 +190,7 @@ def unseen(name: str) -> list[str]:
 
 def main() -> None:
     """Measure whatever has not been kept, and write the page."""
-    shipped, rows = [unseen(name) for name in WORLDS], [learned(arm) for arm in DEFAULT + HARD]
+    shipped, rows = [unseen(name) for name in WORLDS], [learned(arm) for arm in DEFAULT + HARD + ONE_SEED]
     dqn, ppo, warm = {"algo": "dqn", **MULTIWOZ}, {"algo": "ppo", **MULTIWOZ}, {"init": "pretrained"}
     races = [*race(0.95, (dqn | {"network": "mlp"}, 20_000), (dqn, 3000), (dqn | warm, 3000))]
     races += race(0.95, (ppo | {"network": "mlp"}, 20_000), (ppo, 6000), (ppo | warm, 6000))
@@ -214,7 +213,8 @@ def main() -> None:
         "slots",
         "report-slots",
         "The slot network and `pretrained`",
-        "All under `grounded`, with seeds 0, 1 and 2, on the test goals, and with default settings but for those shown. "
+        "All under `grounded`, on the test goals, with default settings but for those shown. Three figures are those of "
+        "seeds 0, 1 and 2, and one is of seed 0. "
         "Times are processor seconds on one thread of a busy machine, so read them as ratios.",
         "## `pretrained`",
         "It was trained and chosen on generated worlds alone. Each figure is the mean of three evaluation seeds.",
