@@ -107,7 +107,7 @@ def race(mark: float, *arms: tuple[Arm, int]) -> Iterator[list[str]]:
 
 
 def run_in(source: Any, *arguments: Any) -> tuple[str, float, float]:
-    """What Python printed with the package in `source`, its processor seconds, and the megabytes of its largest process."""
+    """What Python printed with the package in `source`, its processor seconds, and its largest process's megabytes."""
     with tempfile.TemporaryDirectory() as folder, open(f"{folder}/out", "w+") as out:
         settings = os.environ | {"PYTHONPATH": str(source), "OMP_NUM_THREADS": "1"}
         process = subprocess.Popen(
@@ -213,7 +213,7 @@ def main() -> None:
         "slots",
         "report-slots",
         "The slot network and `pretrained`",
-        "All under `grounded`, on the test goals, with default settings but for those shown. Three figures are those of "
+        "All under `grounded`, on the test goals, with default settings but for those shown. Three figures are of "
         "seeds 0, 1 and 2, and one is of seed 0. "
         "Times are processor seconds on one thread of a busy machine, so read them as ratios.",
         "## `pretrained`",
@@ -224,12 +224,12 @@ def main() -> None:
         "over it has its 95% interval over goals. *Empty* is the worst seed's share of dialogues with an empty reply.",
         table(["world", "learner", "success by seed", "`rule`", "lead", "empty", "steps"], rows),
         "## Time to a mark",
-        "On MultiWOZ: the training, with cloning and saving but without evaluating, until success on 200 dev goals first "
+        "On MultiWOZ: training, with cloning and saving but without evaluating, until success on 200 dev goals first "
         "reaches the mark. It is looked at every 20,000 steps, or for the slot network without noise every 3,000 (DQN) "
         "or 6,000 (PPO). *Sooner* is against the first row of each group; *at once* means before any training.",
         table(["learner", "mark", "seconds by seed", "steps by seed", "times sooner"], races),
         f"## Beside release 0.1.0 ({RELEASE})",
-        "Each version has its own defaults and protocol. The command is `papermill nbs/train.ipynb out.ipynb`, with the "
+        "Each has its own defaults and protocol. The command is `papermill nbs/train.ipynb out.ipynb`, with the "
         "engine compiled; megabytes are those of its largest process. PPO's pace is taken over 24,000 steps.",
         table(["", "0.1.0", "now", "ratio"], costs),
     )

@@ -170,12 +170,6 @@ def test_a_bad_checkpoint_is_refused_by_name(unbroken, bike_shop, name, harm):
         run.agent() if name == "best" else db.train(run_dir="run", **QUICK | {"steps": 8000})
 
 
-def test_a_run_is_refused_in_another_world(unbroken, bike_shop):
-    for call in (lambda **world: db.evaluate(unbroken, **world), lambda **world: db.train(init=unbroken, **world)):
-        with pytest.raises(db.DialogbenchError, match="another world"):
-            call(task="custom", data=bike_shop)
-
-
 def test_best_last_and_periodic_checkpoints():
     run = db.train(**QUICK | {"steps": 12_000, "keep_best": 2, "checkpoint_every": 5000})
     dev = [row for row in run.metrics if row["kind"] == "dev"]

@@ -236,7 +236,7 @@ def test_a_learned_user_is_the_user_of_another_run(pair):
 
 
 def test_the_sides_start_from_different_runs(pair):
-    system = db.train("mle", **QUICK)
+    system = db.train("mle", network="mlp", **QUICK)
     mixed = weights_of(db.train("madpl", init=system, user_init=pair, **TINY | {"critic_lead": 99}), "last")[1]
     for name, source in (("policy", system), ("user_policy", pair)):
         torch.testing.assert_close(mixed[name], weights_of(source)[1][name], rtol=0, atol=0)
