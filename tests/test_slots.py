@@ -215,9 +215,9 @@ def test_logs_give_back_the_observations_and_rewards_that_were_played(network):
 
 
 def test_dqfd_learns_from_a_log_alone(monkeypatch):
-    db.evaluate("rule", dialogues=200, split="train").save("logs")
+    db.evaluate("rule", dialogues=150, split="dev").save("logs")
     monkeypatch.setattr("dialogbench.runs.sources.Collector._step", None)
-    settings = TINY | {"steps": 0, "pretrain_steps": 25_000, "eval_every": None, "test_dialogues": 50}
+    settings = TINY | {"steps": 0, "pretrain_steps": 25_000, "eval_every": 25_000, "test_dialogues": 50}
     run = db.train("dqfd", demonstrations="logs", **settings)
     assert run.result["success"] > 0.9 and {row["phase"] for row in run.metrics} == {"pretrain"}
 

@@ -31,7 +31,8 @@ _GRADIENT = _SMALL | _CLONING | {"progress_reward": 0.2, "entropy_weight": 0.003
 _PPO = _GRADIENT | {"clone_steps": 0, "num_envs": 512, "horizon": 4, "epochs": 1, "lr": 2e-2, "steps": 90_000}
 SLOTS: Defaults = {
     "dqn": _Q | {"steps": 50_000, "learning_starts": 256, "epsilon_share": 0.2, "epsilon_end": 0.2},
-    "dqfd": _Q | {"steps": 20_000, "pretrain_steps": 40_000, "demonstration_steps": 8000, "munchausen": 0.0},
+    "dqfd": _Q
+    | {"steps": 20_000, "pretrain_steps": 40_000, "demonstration_steps": 8000, "munchausen": 0.0, "margin_weight": 1.0},
     "mle": _SMALL | {"lr": 1e-2, "batch_size": 256, "steps": 100_000},
     "pg": _GRADIENT | {"clone_steps": 40_000, "num_envs": 128, "horizon": 24, "lr": 3e-3, "steps": 90_000},
     "ppo": _PPO,
