@@ -5,12 +5,13 @@ ARGS ?=
 REPORTS := report-simulator report-dqn report-learners report-users report-own-domain report-pairs report-sgd report-tree
 REPORTS += report-text report-teams report-crossplay report-memory report-participants report-words report-grounded
 REPORTS += report-slots
+REPORTS += report-agents
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 # pip is told not to compile bytecode, which takes minutes, so Python must be free to keep it for what is imported.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup train lab export docs public-names fixtures test test-oldest compile lint check-export notebooks pytest
-.PHONY: pretrained bench reports report-index report-cuda $(REPORTS)
+.PHONY: pretrained bench reports report-index report-cuda report-small-model $(REPORTS)
 
 setup: .venv/.all
 
@@ -73,11 +74,11 @@ pretrained: .venv/.all
 bench: .venv/.all
 	$(BIN)/python -m scripts.bench
 
-# The index is made from the other reports. `report-cuda` needs a GPU, and is left out.
+# The index is made from the other reports. `report-cuda` needs a GPU and `report-small-model` llama.cpp, so they are left out.
 reports: $(REPORTS) bench
 	$(MAKE) report-index
 
-$(REPORTS) report-index report-cuda: .venv/.all
+$(REPORTS) report-index report-cuda report-small-model: .venv/.all
 	$(BIN)/python -m scripts.$(subst -,_,$@)
 
 $(BIN)/pip:

@@ -7,6 +7,7 @@ from dialogbench.core.registry import ALGORITHMS
 from dialogbench.envs.acts.protocols import ActSettings
 from dialogbench.envs.text.settings import TextSettings
 from dialogbench.envs.tree.settings import TreeSettings
+from dialogbench.language.models.llm import ModelSettings
 from dialogbench.runs.plan import RunSettings
 from dialogbench.tasks.acts.defaults import SLOTS, SLOTS_WHEN_HARD
 from dialogbench.tasks.acts.task import ActTask
@@ -81,6 +82,9 @@ if __name__ == "__main__":
             for algo in ActTask.algorithms
             if (own := ActTask.learner_defaults("town", algo, {"network": "mlp"}))
         ),
+        "## Language models",
+        "These are `db.LLM`'s, and not a run's. [Language-model agents](agents.md) says what they are for.",
+        plain(ModelSettings),
         "## The task `tree`",
         plain(TreeSettings),
         "Here `dqn` has other defaults: " + listed(TreeTask.learner_defaults("tree", "dqn", {})),

@@ -22,6 +22,7 @@ from dialogbench.core.errors import DialogbenchError, located, unknown
 from dialogbench.core.files import parse_json, read_json
 from dialogbench.core.registry import ALGORITHMS
 from dialogbench.data.records import read_records
+from dialogbench.language.models.llm import LLM
 from dialogbench.runs.plan import FREE, RunSettings
 from dialogbench.runs.run import Run, runs_folder, runs_in
 from dialogbench.runs.task import Evaluation
@@ -181,6 +182,8 @@ def is_agent(value: Any) -> bool:
 
 def name_of(code: Any) -> str:
     """What a class, a reference or a name is called in a table."""
+    if isinstance(code, LLM):
+        return code.model
     return code.rsplit(":", 1)[-1] if isinstance(code, str) else object_name(code)
 
 

@@ -17,7 +17,7 @@ from dialogbench.core.errors import DialogbenchError, choose, unknown
 from dialogbench.core.files import PathLike, digest
 from dialogbench.core.interfaces import Array, begin_episodes
 from dialogbench.core.registry import TASKS
-from dialogbench.core.settings import Settings, setting
+from dialogbench.core.settings import Settings, as_typed, setting
 from dialogbench.data.records import write_records
 from dialogbench.envs.acts.participants.relay import Relay
 from dialogbench.envs.acts.participants.seats import ParticipantError
@@ -36,6 +36,7 @@ from dialogbench.tasks.registry import build_task
 # %% ../../nbs/tasks/02_evaluate.ipynb #72fcf706
 class _Counts(Settings):
     dialogues: int | None = setting(None, "Dialogues to play.", gt=0, le=1_000_000)
+    tries: int = setting(1, "Times that each goal is played.", gt=0, le=100)
     num_envs: int = setting(1, "Episodes at once.", gt=0, le=65_536)
     seed: int = setting(0, "The seed.", ge=0, lt=2**32)
 
@@ -54,12 +55,13 @@ def evaluate_run(
     seed: int = 0,
     cost: Mapping[str, Any] | None = None,
     alone: bool = False,
+    **more: Any,
 ) -> Evaluation:
     """Evaluate a checkpoint, and say which it was and what its run cost. A system `alone` leaves its partner out."""
     agent = run.agent(checkpoint=checkpoint)
     if alone:
         agent.partner = None
-    evaluation = task.evaluate(agent, split, dialogues, goals, seed)
+    evaluation = task.evaluate(agent, split, dialogues, goals, seed, **more)
     cost = cost or {name: value for name, value in (run.result or {}).items() if name in ("steps", "seconds", "notes")}
     return Evaluation({**evaluation.summary, "checkpoint": agent.step, **cost}, evaluation.dialogues, task)
 
@@ -141,7 +143,7 @@ def _keeping_finished_dialogues() -> Iterator[None]:
     try:
         yield
     except ParticipantError as error:
-        if error.dialogues:
+        if error.dialogues and not error.is_saved:
             path = runs_folder() / f"unfinished-{digest(error.dialogues)[:8]}.jsonl"
             kept = f"{len(error.dialogues)} finished dialogues are in this error's `dialogues`"
             with suppress(OSError):
@@ -162,23 +164,35 @@ def evaluate(
     checkpoint: str | int = "best",
     seed: int = 0,
     device: str = "auto",
+    tries: int = 1,
+    out_dir: PathLike | None = None,
     **settings: Any,
 ) -> Evaluation:
     """Play an agent against the simulated user, and score it.
 
     `agent` is a run or its folder, a scripted system's name, a ConvLab-2 checkpoint (played without the mask unless
     you ask for it), or your own code, as an object or `file.py:Name`: a system, which is a class with `respond(acts)`,
-    or a policy, which is a function of `(obs, mask)` or a class with `act`.
+    or a policy, which is a function of `(obs, mask)` or a class with `act`. It can also be a language model, `db.LLM`.
+    With `tries`, each goal is played that often, and the summary gives pass^k. The result is saved in `out_dir`,
+    where a language model's dialogues are written as they end, so that a repeat sends no request twice.
     `goals`, a list or a file, replaces the split's. `settings` are the task's; a run brings its own as defaults.
     A run that learned both sides is scored in all three `pairings`, unless you name a `user` for its system.
     """
-    counts, settings = _Counts.parse({"dialogues": dialogues, "seed": seed}), _given(settings)
+    counts, settings = _Counts.parse({"dialogues": dialogues, "seed": seed, "tries": tries}), _given(settings)
+    folder = None if out_dir is None else Path(as_typed("out_dir", out_dir)).expanduser()
     with _keeping_finished_dialogues():
         chosen, player = entered(agent, task, checkpoint, device, settings)
+        if counts.tries > 1 and not isinstance(chosen, ActTask):
+            raise DialogbenchError(f"Task {chosen.name} plays each goal once. Leave `tries` out.")
+        more: dict[str, Any] = {"tries": counts.tries, "folder": folder} if isinstance(chosen, ActTask) else {}
+        played = split, counts.dialogues, goals, counts.seed
         if isinstance(player, Run):
-            alone = "user" in settings
-            return evaluate_run(player, chosen, checkpoint, split, counts.dialogues, goals, counts.seed, alone=alone)
-        return chosen.evaluate(player, split, counts.dialogues, goals, counts.seed)
+            evaluation = evaluate_run(player, chosen, checkpoint, *played, alone="user" in settings, **more)
+        else:
+            evaluation = chosen.evaluate(player, *played, **more)
+    if folder:
+        evaluation.save(folder)
+    return evaluation
 
 
 def responder(

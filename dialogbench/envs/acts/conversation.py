@@ -26,7 +26,7 @@ from dialogbench.envs.acts.participants.channel import Acts, Channel, Exchange, 
 from dialogbench.envs.acts.participants.driver import BYE, Driver, User
 from dialogbench.envs.acts.participants.seats import Participant
 from dialogbench.envs.acts.participants.steering import Steering
-from dialogbench.envs.acts.participants.tools import Desk
+from dialogbench.envs.acts.participants.tools import Desk, Tools
 from dialogbench.envs.acts.protocols import PROTOCOLS, ActSettings
 from dialogbench.envs.acts.recording import Recorder, System, slot_values, spelt
 from dialogbench.envs.acts.scoring.verdict import verdict
@@ -90,6 +90,15 @@ class Conversation:
         """Reply as a scripted system, as a policy, or with the given acts. Returns what was said."""
         self._play(self._mover(system), NOBODY)
         return self.last_reply()
+
+    def tools(self) -> Tools:
+        """The tools of a system that replies through `system_says`."""
+        return self._dialogues.tools(0)
+
+    def system_says(self, move: str | Sequence[Act]) -> None:
+        """Reply in words or acts, after using `tools`."""
+        self._dialogues.take_reply(0, move)
+        self._play(OUTSIDE, NOBODY)
 
     def user_moves(self, acts: Sequence[Act] | None = None, text: str | None = None) -> list[list[str]]:
         """Answer as the simulated user, or with the given acts, which were read from `text` if that is given."""
@@ -334,8 +343,8 @@ class Responder:
         acts, topic, seed = self.understood, self._talk.topic, len(self._talk.turns)
         if self._chats:
             self._talk.user_moves([act for act in acts if act[0] != "bye"], text)
-            self._reply()
-            return self._talk.reply_text()
+            reply = self._reply()
+            return self._talk.reply_text() or channel.say("sys", reply, topic, seed)
         if not acts:
             return apology
         if any(act[0] == "bye" for act in acts):

@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../../nbs/tasks/acts/05_channels.ipynb #1d9c14ec
 import random
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
@@ -20,11 +21,13 @@ from dialogbench.envs.acts.participants.seats import Participant
 from dialogbench.envs.acts.participants.spelling import labelled_act, split_acts
 from dialogbench.envs.acts.participants.tools import described
 from dialogbench.envs.acts.protocols import ActSettings
+from dialogbench.language.agents.users import reworded
 from dialogbench.language.apologies import apology, what_i_can_do
 from dialogbench.language.by_meaning import ByMeaning
 from dialogbench.language.corpus_reader import CorpusReader, corpus_reader, essential
 from dialogbench.language.people import People
 from dialogbench.language.reader import SchemaReader
+from dialogbench.language.replies.reader import ReplyReader
 from dialogbench.language.tokens import check_length
 from dialogbench.language.wording import Wording
 from dialogbench.nets.encoders import load_encoder
@@ -39,6 +42,13 @@ def reader_of(world: World, kind: str) -> SchemaReader | CorpusReader:
     """The `schema` or the `corpus` reader."""
     with uncollected():
         return SchemaReader(world) if kind == "schema" else corpus_reader(world)
+
+
+@lru_cache(maxsize=4)
+def reply_reader_of(world: World) -> ReplyReader:
+    """The reader of systems' words."""
+    with uncollected():
+        return ReplyReader(world)
 
 
 @lru_cache(maxsize=8)
@@ -63,6 +73,8 @@ class Channels:
         self.game, self.world, self.settings, world = game, game.world, settings, game.world
         self.own_reader = participant("reader", settings.reader) if is_participant(settings.reader) else None
         self.own_wording = participant("wording", settings.wording) if settings.wording else None
+        self.rewriter: Any = self.own_wording and self.own_wording.model
+        """The language model that rewords the user's turns, if there is one."""
         for name, value, other in (("channel", "human", "words"), ("reader", "corpus", "schema")):
             if getattr(settings, name) == value and not world.spoken:
                 raise DialogbenchError(
@@ -96,7 +108,7 @@ class Channels:
 
     @cached_property
     def _own_voice(self) -> Any:
-        return self.own_wording and self.own_wording.build(described(self.world))
+        return self.own_wording and not self.rewriter and self.own_wording.build(described(self.world))
 
     def _say(self, split: str, side: str, acts: Sequence[Act], topic: str, seed: int) -> str:
         if self.settings.channel == "human" and side == "usr":
@@ -104,6 +116,12 @@ class Channels:
         if self._own_voice and acts:
             return checked_text(self._own_voice.say(side, [list(act) for act in acts], random.Random(seed)))
         return wording_of(self.world, split == "test").say(side, acts, topic, seed)
+
+    def _say_anew(self, split: str, side: str, acts: Sequence[Act], topic: str, seed: int) -> str:
+        text = self._say(split, side, acts, topic, seed)
+        if side == "sys" or not text or acts[-1][0] == "bye":
+            return text
+        return reworded(self.rewriter, reply_reader_of(self.world).index, acts, text)
 
     def in_words(self, split: str = "train", reads: bool = True) -> Channel:
         """The channel of a split, even if the setting is `acts`. Nothing is built until it is used."""
@@ -114,20 +132,28 @@ class Channels:
         reader = self.own_reader.label if self.own_reader else f"{self.kind} {self._mark}"
         return Channel(
             {"channel": name, "wording": wording, "reader": reader + (f" + {encoder}" if encoder else "")},
-            partial(self._say, split),
+            partial(self._say_anew if self.rewriter else self._say, split),
             lambda text, last: self._read(text, last),
             partial(apology, wording_of(self.world).fields),
             partial(what_i_can_do, wording_of(self.world).fields),
+            read_system=lambda text, turns: reply_reader_of(self.world).read(text, turns),
             reads=reads,
         )
 
     def between(self, system: object, user: object, split: str) -> Channel | None:
         """The channel between two sides, or none if they talk in acts. A side that has only `chat` implies words."""
         system_chats, user_chats = (isinstance(side, Participant) and side.chats for side in (system, user))
-        if self.settings.channel == "acts" and not (system_chats or user_chats):
+        if self.settings.channel == "acts" and not (system_chats or user_chats or self.rewriter):
             return None
         self.settings.model_copy(update={"channel": "words"}).rules()
+        if model := getattr(system, "model", None) if system_chats else None:
+            return self.for_a_model(split, model.settings.replies)
         return self.in_words(split, reads=not system_chats)
+
+    def for_a_model(self, split: str, replies: str) -> Channel:
+        """Replies in typed acts need no reading, and so have a fingerprint of their own."""
+        channel = self.in_words(split, reads=False)
+        return replace(channel, setup={**channel.setup, "replies": replies}) if replies == "acts" else channel
 
     def share_in_our_words(self, split: str, dialogues: Sequence[Transcript]) -> float:
         """Under `human`: the share of the users' acts for which the corpus has no sentence."""

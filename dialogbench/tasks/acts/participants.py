@@ -10,15 +10,19 @@ import copy
 import inspect
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from pydantic import ValidationInfo, field_validator
 
 from dialogbench.core.errors import DialogbenchError, choose
 from dialogbench.core.registry import OWN
+from dialogbench.data.acts.world import World
 from dialogbench.envs.acts.conversation import Responder
 from dialogbench.envs.acts.participants.seats import METHODS, Participant, only_chats
 from dialogbench.envs.acts.protocols import ActSettings
+from dialogbench.language.agents.assistant import ModelSystem
+from dialogbench.language.agents.users import ModelUser
+from dialogbench.language.models.llm import LLM
 from dialogbench.runs.user_code import is_reference, label_of, load_reference, split_reference
 
 _KNOWN: dict[str, Any] = {}
@@ -38,6 +42,8 @@ def _accepts(function: Any, count: int) -> bool:
 def is_system(code: Any) -> bool:
     """Whether `code` is a system in plain Python, and not a policy over arrays or a learner."""
     code = load_reference(code) if is_reference(code) else code
+    if isinstance(code, LLM):
+        return True
     if isinstance(inner := _unwrapped(code), type) or not callable(code):
         return (hasattr(inner, METHODS["system"]) or only_chats(inner)) and not hasattr(inner, "act")
     return inspect.isroutine(inner) and _accepts(code, 1) and not _accepts(code, 2)
@@ -72,7 +78,15 @@ def _not_at_hand(role: str, _: Any) -> Any:
     raise DialogbenchError(f"its code is not at hand, or has changed. Give it again, as {role}=Name or 'file.py:Name'.")
 
 
-def participant(role: str, code: Any) -> Participant:
+def _played_by(model: LLM, role: str, world: World | None) -> Participant:
+    """A wording is never built: the channel asks its model directly."""
+    if role not in ("system", "user", "wording"):
+        raise DialogbenchError(f"A language model can be the system, the `user` or the `wording`, but not the {role}.")
+    build = partial(ModelSystem, model) if role == "system" else partial(ModelUser, model, cast(World, world))
+    return Participant(role, model.label, build, True, model)
+
+
+def participant(role: str, code: Any, world: World | None = None) -> Participant:
     """From an object, a reference or a label. If the code is missing, only playing it is an error."""
     if isinstance(code, str) and code.startswith(OWN):
         if code not in _KNOWN:
@@ -80,6 +94,8 @@ def participant(role: str, code: Any) -> Participant:
         label, loaded = code, _KNOWN[code]
     else:
         label, loaded = label_of(code), load_reference(code) if is_reference(code) else code
+    if isinstance(loaded, LLM):
+        return _played_by(loaded, role, world)
     return Participant(role, label, _builder(role, loaded), only_chats(_unwrapped(loaded)))
 
 
@@ -99,7 +115,7 @@ class ActTaskSettings(ActSettings):
             return "{}:{}".format(*split_reference(value))
         if is_participant(value):
             return value
-        if callable(value) or hasattr(value, METHODS[role]) or only_chats(value):
+        if callable(value) or isinstance(value, LLM) or hasattr(value, METHODS[role]) or only_chats(value):
             _KNOWN[label := participant(role, value).label] = value
             return label
         if role == "reader":

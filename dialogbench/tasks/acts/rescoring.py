@@ -40,7 +40,9 @@ def met_by(dialogues: Sequence[Transcript], assumed_user: str, assumed_noise: fl
 
 def words_of(dialogues: Sequence[Transcript]) -> dict[str, str]:
     """The channel, the wording and the reader that the transcripts record; nothing if they were played in acts."""
-    setups = {tuple((key, str(d[key])) for key in ("channel", "wording", "reader") if key in d) for d in dialogues}
+    setups = {
+        tuple((key, str(d[key])) for key in ("channel", "wording", "reader", "replies") if key in d) for d in dialogues
+    }
     if len(setups) > 1:
         raise DialogbenchError("The transcripts mix channels, wordings or readers. Score each apart.")
     return dict(setups.pop())

@@ -11,6 +11,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -24,12 +25,12 @@ from dialogbench.data.acts.multiwoz import download_multiwoz, multiwoz_files, re
 from dialogbench.data.acts.schema import TOWN, folder_files, read_folder
 from dialogbench.data.acts.sgd.files import download_sgd, sgd_files
 from dialogbench.data.acts.sgd.world import SERVICES, read_sgd
-from dialogbench.data.acts.transcripts import goal_of, read_transcripts
+from dialogbench.data.acts.transcripts import checked_dialogue, goal_of, read_transcripts
 from dialogbench.data.acts.unified import read_unified, unified_archive
 from dialogbench.data.acts.world import SPLITS, Goal, Transcript, World
 from dialogbench.data.records import read_records
 from dialogbench.envs.acts.compact_env import CompactEnv
-from dialogbench.envs.acts.conversation import Responder
+from dialogbench.envs.acts.conversation import Conversation, Responder
 from dialogbench.envs.acts.corpus import logged_rewards, replay_corpus
 from dialogbench.envs.acts.env import NAMED_SYSTEMS, ActEnv, Dialogues, LearnedUser
 from dialogbench.envs.acts.game import Game
@@ -40,7 +41,7 @@ from dialogbench.envs.acts.participants.seats import Participant
 from dialogbench.envs.acts.pretrained import PRETRAINED, pretrained_weights
 from dialogbench.envs.acts.protocols import USERS, ActSettings, Protocol
 from dialogbench.envs.acts.recording import System, play_goals
-from dialogbench.envs.acts.scoring.verdict import figures, summarise
+from dialogbench.envs.acts.scoring.verdict import figures, pass_k, summarise
 from dialogbench.envs.acts.vocabulary import composites
 from dialogbench.envs.joined import JoinedEnv, part_seed
 from dialogbench.nets.late import torch
@@ -51,8 +52,10 @@ from dialogbench.tasks.acts.channels import Channels
 from dialogbench.tasks.acts.convlab2 import check_world, read_policy
 from dialogbench.tasks.acts.defaults import SLOTS_WHEN_HARD, learner_defaults
 from dialogbench.tasks.acts.mixing import conditions, other_worlds, shares
+from dialogbench.tasks.acts.model_play import Attempt, system_label, usage
 from dialogbench.tasks.acts.participants import ActTaskSettings, is_participant, participant
 from dialogbench.tasks.acts.rescoring import UNKNOWN_USER, goals_to_hash, met_by, rescored, words_of
+from dialogbench.tasks.acts.word_transcripts import in_acts
 from dialogbench.tasks.saved import under_saved_protocol
 
 # %% ../../../nbs/tasks/acts/00_task.ipynb #865cda71
@@ -157,7 +160,7 @@ class ActTask(Task):
         self.spec, self.hashes = self.game.spec, self.game.world.hashes
         self.user: User = None
         if is_participant(settings.user):
-            self.user = participant("user", settings.user)
+            self.user = participant("user", settings.user, self.game.world)
             if settings.reward == "user":
                 raise DialogbenchError(
                     "The reward `user` is the agenda user's. With your own user, leave `reward` out."
@@ -264,6 +267,30 @@ class ActTask(Task):
         channel = self.channels.between(system, user, split)
         return play_goals(self.game, self.settings, system, pool, count, seed, recorded, user, self.tracker, channel)
 
+    def _models(self, system: System, user: User) -> dict[str, Any]:
+        """The language models in a dialogue, by the part that they play."""
+        parts = {"system": system, "user": user, "wording": self.channels.own_wording}
+        return {part: who.model for part, who in parts.items() if isinstance(who, Participant) and who.model}
+
+    def _transcripts(
+        self, system: System, user: User, goals: Sequence[Goal], seed: int, split: str, folder: Path | None
+    ) -> tuple[list[Transcript], dict[str, Any]]:
+        """A dialogue for each goal and, if language models take part, what they used."""
+        if not (models := self._models(system, user)):
+            return self._play(system, user, goals, len(goals), seed, len(goals), split)[1], {}
+        channel = self.channels.between(system, user, split)
+        assert channel
+        setup = self._identified(
+            self.game, {}, [], user.label if user else self.settings.user, self.settings.noise, channel.setup
+        )
+        setup = {"system": system_label(system), "seed": seed, "split": split, **self.partners, **setup}
+        parallel = self.settings.parallel if self.settings.parallel != ActSettings().parallel else None
+        attempt, cast = Attempt(models, folder, setup, parallel), (user, self.tracker, channel)
+        dialogues = attempt.play(
+            lambda n: Conversation(self.game, self.settings, goals[n], n, seed, *cast), system, goals
+        )
+        return dialogues, usage(attempt, dialogues)
+
     def _pairings(self, agent: System) -> dict[str, tuple[System, User]]:
         if (partner := getattr(agent, "partner", None)) is None:
             return {"": (agent, self.user)}
@@ -285,7 +312,17 @@ class ActTask(Task):
                 checked.append(goal_of(self.game.world, goal))
         return checked
 
-    def evaluate(self, agent: System, split: str, dialogues: int | None, goals: Any, seed: int) -> Evaluation:
+    def evaluate(
+        self,
+        agent: System,
+        split: str,
+        dialogues: int | None,
+        goals: Any,
+        seed: int,
+        tries: int = 1,
+        folder: Path | None = None,
+    ) -> Evaluation:
+        """Each goal is played `tries` times. Language models keep their journal in `folder`."""
         if goals is None:
             split = choose("split", split, SPLITS)
             pool, set_aside = self.game.goals(split, dialogues), self.game.set_aside(split)
@@ -297,8 +334,11 @@ class ActTask(Task):
             set_aside = len(given) - len(pool)
         count, played, words = dialogues or len(pool), {}, "test" if split == "given" else split
         for name, (system, user) in self._pairings(agent).items():
-            _, transcripts = self._play(system, user, pool, count, seed, count, words)
-            summary = summarise(self.game, transcripts, len(pool)) | {"split": split, "goals_set_aside": set_aside}
+            in_order = list(islice(cycle(pool), count)) * tries
+            transcripts, used = self._transcripts(system, user, in_order, seed, words, folder)
+            summary = summarise(self.game, transcripts, min(count, len(pool)))
+            summary |= pass_k(transcripts, count, tries) if tries > 1 else {}
+            summary |= used | {"split": split, "goals_set_aside": set_aside}
             if self.settings.channel == "human":
                 summary["acts_in_our_words"] = self.channels.share_in_our_words(words, transcripts)
             met = user.label if user else self.settings.user, self.settings.noise, words_of(transcripts)
@@ -327,11 +367,16 @@ class ActTask(Task):
         """`(tries, dialogues)`: whether each goal was met, by the engine's own score, under the seeds from 0 up."""
         pool = self.game.goals(split, dialogues)
         count = dialogues or len(pool)
+        if self._models(system, self.user):
+            played = self.evaluate(system, split, count, None, 0, tries)
+            if played.summary["transport_errors"]:
+                raise DialogbenchError(played.summary["notes"][-1])
+            return np.array([dialogue["success"] for dialogue in played.dialogues]).reshape(tries, count)
         plays = [self._play(system, self.user, pool, count, seed, 0, split) for seed in range(tries)]
         return np.array([outcomes["success"] for outcomes, _ in plays])
 
     def score(self, path: Path) -> Evaluation:
-        saved = read_transcripts(path, self.game.world)
+        saved = read_records(path, lambda record: checked_dialogue(self.game.world, in_acts(self.channels, record)))
         task, notes = under_saved_protocol(self, path, (dialogue.get("protocol") for dialogue in saved))
         game, dialogues, more, doubts = rescored(task.game, path, saved)
         for doubt in doubts:

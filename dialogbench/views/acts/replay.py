@@ -28,7 +28,7 @@ def _known(talk: Conversation, acts: Sequence[Act]) -> list[Act]:
 
 def _redo_tools(talk: Conversation, dialogue: Transcript, number: int) -> None:
     desk, domains = Desk(), talk.world.by_name
-    desk.dialogues, desk.state, desk.searches = talk._dialogues, talk.state, []
+    desk.dialogues, desk.state, desk.notes = talk._dialogues, talk.state, {}
     for name, constraints in recorded_searches(talk.game, dialogue["turns"][number]).items():
         desk.note_search(domains[name], constraints)
     for refusal in dialogue.get("refusals") or ():

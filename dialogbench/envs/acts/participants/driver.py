@@ -128,7 +128,7 @@ class Stage(Dialogues):
             seat = None
         missed = len(script.heard if who.role == "system" else script.replies) - 1 - len(seat.told if seat else ())
         if who.role == "system":
-            desk.dialogues, desk.searches = self, []
+            desk.dialogues, desk.notes = self, {}
             desk.state = self.states[row : row + 1].copy()[0] if missed else self.states[row]
         seat = script.seats[who] = seat or Seat(who, self._given(who.role, row))
         if seat.chats and not self.channel:
@@ -136,7 +136,7 @@ class Stage(Dialogues):
         calls = script.calls(who.role, seat.chats)
         if missed:
             seat.catch_up(calls[:-1])
-            desk.state, desk.searches = self.states[row], []
+            desk.state, desk.notes = self.states[row], {}
         return seat.ask(calls[-1])
 
     def _ask(self, who: Participant, rows: Sequence[int], take: Callable[[int, Any], None]) -> None:
@@ -266,14 +266,21 @@ class Driver(SpokenStage):
     def _live(self, among: Any = True) -> list[int]:
         return list(np.flatnonzero(~self.states["outcome"]["ended"] & among).tolist())
 
-    def _take_move(self, who: Participant, row: int, move: Any) -> None:
+    def _take_users_move(self, who: Participant, row: int, move: Any) -> None:
         load = self.load_words if self.scripts[row].seats[who].chats else self.load
-        load("reply" if who.role == "system" else "said", row, move)
+        load("said", row, move)
 
-    def _take_reply(self, row: int, move: Any) -> None:
-        self._take_move(self.system, row, move)
-        if searches := self.scripts[row].desk.searches:
-            self.scripts[row].notes["searches"] = list(searches)
+    def take_reply(self, row: int, move: Any) -> None:
+        """Load a system's reply, in acts or words, with what it has noted at its desk."""
+        script = self.scripts[row]
+        (self.load_words if self.channel and not isinstance(move, list | tuple) else self.load)("reply", row, move)
+        script.notes, script.desk.notes = script.notes | script.desk.notes, {}
+
+    def tools(self, row: int) -> Tools:
+        """For a system that is not called, but makes its moves through `take_reply`."""
+        desk = self.scripts[row].desk
+        desk.dialogues, desk.state, desk.notes = self, self.states[row], {}
+        return Tools(desk)
 
     def _user_speaks(self, user: int, rows: list[int], opening: bool) -> None:
         for row, reply in zip(rows, self._read("reply", rows), strict=True):
@@ -284,7 +291,9 @@ class Driver(SpokenStage):
                 self._word_reply(row)
         if user == AGENDA and self.own_user:
             capped = self.states["outcome"]["turn"] >= PROFILES["standard"].turns
-            self._ask(self.own_user, [row for row in rows if not capped[row]], partial(self._take_move, self.own_user))
+            self._ask(
+                self.own_user, [row for row in rows if not capped[row]], partial(self._take_users_move, self.own_user)
+            )
             for row in (row for row in rows if capped[row]):
                 self.load("said", row, [BYE])
                 self.states["outcome"]["timed_out"][row] = self.scripts[row].notes["capped"] = True
@@ -348,7 +357,7 @@ class Driver(SpokenStage):
 
     def play(self, system: int = NOBODY, user: int = NOBODY, *, restart: bool = False, **orders: bool) -> Batch:
         if system == PLAIN:
-            self._ask(self.system, self._live(), self._take_reply)
+            self._ask(self.system, self._live(), self.take_reply)
         batch = self.run(OUTSIDE if system == PLAIN else system, restart=restart and user == NOBODY, **orders)
         if user != NOBODY:
             batch = self._users_half(user, restart)

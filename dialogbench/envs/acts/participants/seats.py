@@ -36,6 +36,8 @@ class Participant:
     build: Callable[[Any], Any]
     chats: bool = False
     """Whether it is known, before it is built, to speak in words."""
+    model: Any = None
+    """The language model that plays it, if one does."""
 
     @property
     def name(self) -> str:
@@ -46,10 +48,11 @@ class Participant:
 class ParticipantError(DialogbenchError):
     """A participant raised an exception, or returned something that makes no sense."""
 
-    def __init__(self, message: str, dialogues: Sequence[Transcript] = ()) -> None:
+    def __init__(self, message: str, dialogues: Sequence[Transcript] = (), is_saved: bool = False) -> None:
         super().__init__(message)
         self.dialogues = list(dialogues)
         """In an evaluation: the dialogues that were played to their end."""
+        self.is_saved = is_saved
 
 
 def blamed(participant: Participant, episode: int, turn: int, error: BaseException) -> ParticipantError:

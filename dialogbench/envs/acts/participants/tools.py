@@ -49,8 +49,8 @@ class Desk:
 
     dialogues: Dialogues
     state: Record
-    searches: list[dict[str, Any]]
-    """Those made since the last reply, for the transcript."""
+    notes: dict[str, Any]
+    """For the transcript: the `searches` since the last reply, and whatever else the system leaves there."""
 
     def _term(self, domain: Domain, slot: str, value: str) -> tuple[int, int]:
         s = self.dialogues.game.layout.by_name[domain.name, slot]
@@ -64,7 +64,7 @@ class Desk:
             sought[s] = term
         domains = self.state["domains"]
         domains["sought"][k] = domains["told"][k] = True
-        self.searches.append({"domain": domain.name, "constraints": dict(constraints)})
+        self.notes.setdefault("searches", []).append({"domain": domain.name, "constraints": dict(constraints)})
 
     def issued(self, domain: Domain) -> dict[str, str]:
         """The values that the environment has issued in a domain without a table, by label."""
@@ -141,6 +141,18 @@ def _matching(table: Table, constraints: frozenset[tuple[str, str]]) -> Array:
     return table.matching(constraints)
 
 
+def search_rows(desk: Desk, domain: Domain, constraints: Any) -> list[int]:
+    """Make a search, and give the numbers of the rows that it finds."""
+    table, slots = (
+        desk.dialogues.game.tables[domain.name],
+        [s for s in domain.slots if s.search or s.name == domain.entity],
+    )
+    given = _by_slot(slots, constraints, f"search slot of {domain.label}")
+    wanted = {slot.name: _constraint(table, slot, value) for slot, value in given.items()}
+    desk.note_search(domain, wanted)
+    return list(_matching(table, frozenset(wanted.items())).tolist()) if domain.size else []
+
+
 def _row_number(table: Table, row: Any) -> int:
     """The row that a search gave, or that a name or some other values tell apart."""
     domain = table.domain
@@ -169,14 +181,11 @@ class Tools:
     def search(self, domain: str, constraints: Mapping[str, Any] | None = None) -> list[dict[str, str]]:
         """The rows that meet every constraint, in the table's order. Without a table, the one issued row."""
         known = domain_called(self._game.world, domain)
-        table, slots = self._game.tables[known.name], [s for s in known.slots if s.search or s.name == known.entity]
-        given = _by_slot(slots, {} if constraints is None else constraints, f"search slot of {known.label}")
-        wanted = {slot.name: _constraint(table, slot, value) for slot, value in given.items()}
-        self._desk.note_search(known, wanted)
+        numbers = search_rows(self._desk, known, {} if constraints is None else constraints)
         if not known.size:
             return [self._desk.issued(known)]
-        rows = _rows(table)
-        return [rows[row].copy() for row in _matching(table, frozenset(wanted.items())).tolist()]
+        rows = _rows(self._game.tables[known.name])
+        return [rows[row].copy() for row in numbers]
 
     def book(self, domain: str, row: Mapping[str, Any] | str, details: Mapping[str, Any]) -> str | None:
         """Book a row, or the one row of a name. Returns the reference to tell the user, or None if it is refused."""
