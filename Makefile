@@ -28,7 +28,7 @@ docs: .venv/.all
 	$(BIN)/python -m scripts.settings_page > docs/settings.md
 
 public-names: .venv/.all
-	$(BIN)/python -m scripts.public_names > tests/public_names.txt
+	$(BIN)/python -m scripts.public_names
 
 fixtures: .venv/.all
 	$(BIN)/python -m scripts.write_fixtures

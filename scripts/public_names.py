@@ -5,9 +5,9 @@ import dataclasses
 import importlib
 import inspect
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 
@@ -62,5 +62,34 @@ def public_names() -> Iterator[str]:
     yield from sorted(name for name in gymnasium.registry if name.startswith("dialogbench/"))
 
 
+def extends(line: str, earlier: str) -> bool:
+    """Whether every call that an `earlier` signature took means the same under `line`."""
+    (name, _, rest), (old_name, _, old_rest) = line.partition("("), earlier.partition("(")
+    if name != old_name or not (rest and old_rest):
+        return line == earlier
+    sources = (f"def f({each}: ...".replace("<factory>", "...") for each in (rest, old_rest))
+    new, old = (cast(ast.FunctionDef, ast.parse(source).body[0]).args for source in sources)
+
+    def defaults(given: ast.arguments) -> dict[str, str | None]:
+        values = [*[None] * (len(given.args) - len(given.defaults)), *given.defaults, *given.kw_defaults]
+        return {a.arg: v and ast.unparse(v) for a, v in zip([*given.args, *given.kwonlyargs], values, strict=True)}
+
+    in_order = [a.arg for a in new.args[: len(old.args)]] == [a.arg for a in old.args]
+    optional = all(value or key in defaults(old) for key, value in defaults(new).items())
+    open_ended = all(getattr(new, rest) or not getattr(old, rest) for rest in ("vararg", "kwarg"))
+    return in_order and optional and open_ended and defaults(old).items() <= defaults(new).items()
+
+
+def with_earlier(lines: Sequence[str], listed: Sequence[str]) -> list[str]:
+    """No line ever leaves the list. A signature that has gained an argument stands beside the one that it extends."""
+    earlier = [line for line in listed if line not in lines]
+    return [each for line in lines for each in (*(old for old in earlier if extends(line, old)), line)]
+
+
 if __name__ == "__main__":
-    print(*public_names(), sep="\n")
+    path = ROOT / "tests/public_names.txt"
+    listed = path.read_text(encoding="utf-8").splitlines()
+    lines = with_earlier(list(public_names()), listed)
+    if lost := [line for line in listed if line not in lines]:
+        raise SystemExit(f"These would no longer work as they did: {lost}")
+    path.write_text("\n".join(lines) + "\n", encoding="utf-8")
