@@ -129,7 +129,7 @@ def workbench(run: Any) -> list[list[str]]:
     stepper.beside.value, stepper.cursor.value = "rule", 1
     steps = [seconds(partial(stepper.step, by)) for by in moves * 5]
     opening = statistics.median(seconds(lambda: db.explore(run)) for _ in range(3))
-    failures = statistics.median(seconds(partial(db.explore(run).panel, 1)) for _ in range(3))
+    failures = statistics.median(seconds(lambda: db.explore(run).panel(1)) for _ in range(3))
     if bench.errors or stepper.errors:
         raise SystemExit(f"The workbench failed: {bench.errors + stepper.errors}")
     return [
@@ -138,7 +138,7 @@ def workbench(run: Any) -> list[list[str]]:
             f"{1000 * statistics.median(steps):.0f} ms, {1000 * max(steps):.0f} ms",
         ],
         ["opening a MultiWOZ run of 10,000 dialogues, with the world already read", f"{opening:.2f} s"],
-        ["loading and charting all its dialogues in the failure browser", f"{failures:.2f} s"],
+        ["the same, and then the failure browser on all its dialogues", f"{failures:.2f} s"],
     ]
 
 

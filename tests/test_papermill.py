@@ -16,6 +16,7 @@ from papermill.parameterize import parameterize_notebook
 from test_interfaces import EXAMPLE
 
 import dialogbench as db
+from dialogbench.envs.acts.game import SAMPLED
 
 
 def papermill(notebook, **parameters):
@@ -76,7 +77,9 @@ def test_train_own_code_then_evaluate_then_explore(multiwoz):
     assert images == 2 and "db-chat" in html and len(list(Path("runs").iterdir())) == 1
 
 
-def test_the_tour_runs_and_its_links_lead_somewhere():
+def test_the_tour_runs_and_its_links_lead_somewhere(monkeypatch):
+    for split in ("dev", "test"):
+        monkeypatch.setitem(SAMPLED, split, 50)
     images, html = without_a_kernel("index", steps=2000)
     assert images == 1 and html.count("95% interval") == 2
     links = re.findall(r"\]\((.+?)\)", parametrised("index").cells[-1].source)

@@ -7,7 +7,7 @@ __all__ = ['plot_failures']
 
 # %% ../../nbs/views/05_failures.ipynb #ede99049
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,24 +20,55 @@ from dialogbench.runs.run import Run
 from dialogbench.runs.task import Evaluation
 from dialogbench.views.families import page_of
 from dialogbench.views.panel import Panel, row, show_if
-from dialogbench.views.style import PALETTE, Plot, empty_plot, page, plain, small, text, tidy_axes
+from dialogbench.views.style import PALETTE, Plot, empty_plot, note, page, plain, small, text, tidy_axes
 from dialogbench.views.subject import Subject, failures_in
 
 Dialogues = Sequence[dict[str, Any]]
 ALL, LISTED = "all", 500
 
 # %% ../../nbs/views/05_failures.ipynb #80b39f9b
-def _chart(dialogues: Dialogues, found: Mapping[int, dict[str, Any]]) -> Plot:
-    failures = list(found.values())
-    if dialogues and "success" not in dialogues[0]:
-        return empty_plot("These episodes have scores, and neither succeed nor fail.")
-    if not failures:
-        return empty_plot(
-            f"None of the {len(dialogues)} dialogues failed." if dialogues else "There are no dialogues yet."
-        )
-    counts = Counter((failure["cause"], failure["domain"]) for failure in failures)
-    causes = [cause for cause, _ in Counter(failure["cause"] for failure in failures).most_common()][::-1]
-    domains = sorted({domain for _, domain in counts})
+class Tally:
+    """Failures by cause, the commonest first, and by domain."""
+
+    def __init__(self, dialogues: Dialogues) -> None:
+        self.failures = failures_in(dialogues)
+        self.counts = Counter((failure["cause"], failure["domain"]) for failure in self.failures.values())
+        self.causes = dict(Counter(failure["cause"] for failure in self.failures.values()).most_common())
+        self.domains = sorted({domain for _, domain in self.counts})
+        self.headline = f"{len(self.failures)} of {len(dialogues)} dialogues failed"
+        if dialogues and "success" not in dialogues[0]:
+            self.headline = "These episodes have scores, and neither succeed nor fail."
+        elif not self.failures:
+            self.headline = (
+                f"None of the {len(dialogues)} dialogues failed." if dialogues else "There are no dialogues yet."
+            )
+
+    def html(self) -> str:
+        """A bar for each cause. It is quicker than a plot, and takes the page's theme."""
+
+        def bar(domain: str, style: str, hint: str = "") -> str:
+            colour = PALETTE[self.domains.index(domain) % 6]
+            return f'<span class="db-bar" style="height:12px;background:{colour};{style}" title="{text(hint)}"></span>'
+
+        rows, most = [], max(self.causes.values(), default=1)
+        for cause, total in self.causes.items():
+            counts = {domain: self.counts[cause, domain] for domain in self.domains if self.counts[cause, domain]}
+            bars = "".join(
+                bar(d, f"width:{480 * n / most:.1f}px;margin-right:1px", f"{d}: {n}") for d, n in counts.items()
+            )
+            rows.append(f"<tr><td>{text(cause)}</td><td>{bars} {total}</td></tr>")
+        legend = " &nbsp; ".join(f"{bar(domain, 'width:12px')} {text(domain)}" for domain in self.domains)
+        return f"{note(self.headline)}<table>{''.join(rows)}</table><p>{legend}</p>"
+
+# %% ../../nbs/views/05_failures.ipynb #1602a8e6
+def plot_failures(result: Run | Evaluation | PathLike | Dialogues) -> Plot:
+    """A matplotlib figure of the failures in a run's test, an evaluation or scored dialogues, by cause and domain."""
+    if not isinstance(result, Run | Evaluation | list | tuple):
+        result = Run(str(result), "cpu")
+    tally = Tally(result.dialogues if isinstance(result, Run | Evaluation) else result)
+    if not tally.failures:
+        return empty_plot(tally.headline)
+    counts, causes, domains = tally.counts, list(tally.causes)[::-1], tally.domains
     figure = Plot(figsize=(8, 1 + max(0.35 * len(causes), 0.2 * len(domains))), layout="constrained")
     axes, totals, bars = figure.add_subplot(), np.zeros(len(causes), int), []
     for i, domain in enumerate(domains):
@@ -49,19 +80,11 @@ def _chart(dialogues: Dialogues, found: Mapping[int, dict[str, Any]]) -> Plot:
         axes.annotate(str(total), (total, place), (4, 0), textcoords="offset points", va="center", fontsize=9)
     axes.set_xlim(0, totals.max() * 1.1)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.set_title(f"{len(failures)} of {len(dialogues)} dialogues failed", fontsize=10, loc="left")
+    axes.set_title(tally.headline, fontsize=10, loc="left")
     tidy_axes(axes)
     axes.tick_params(axis="y", labelsize=9)
     axes.legend(bars, list(map(plain, domains)), loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=9)
     return figure
-
-# %% ../../nbs/views/05_failures.ipynb #1602a8e6
-def plot_failures(result: Run | Evaluation | PathLike | Dialogues) -> Plot:
-    """A matplotlib figure of the failures in a run's test, an evaluation or scored dialogues, by cause and domain."""
-    if not isinstance(result, Run | Evaluation | list | tuple):
-        result = Run(str(result), "cpu")
-    dialogues = result.dialogues if isinstance(result, Run | Evaluation) else result
-    return _chart(dialogues, failures_in(dialogues))
 
 # %% ../../nbs/views/05_failures.ipynb #273ea5c6
 class Failures(Panel):
@@ -72,9 +95,8 @@ class Failures(Panel):
         self.subject: Subject | None = None
         self.failures: dict[int, dict[str, Any]] = {}
         self.cause, self.domain = (self.control(widgets.Dropdown, label, self.filter) for label in ("Cause", "Domain"))
-        self.title, self.count = widgets.HTML(), widgets.HTML()
-        self.chart = widgets.Image(layout={"max_width": "100%", "width": "800px"})
-        self.listing = widgets.Select(rows=10, layout={"width": "98%"})
+        self.title, self.chart, self.count = widgets.HTML(), widgets.HTML(), widgets.HTML()
+        self.listing = widgets.Select(rows=14, layout={"width": "98%"})
         self.show = self.button("Show in stepper", lambda: go_to(self.listing.value))
         self.results = widgets.VBox([row(self.cause, self.domain, self.show, self.count), self.listing])
         self.box.children = [self.title, self.message, self.chart, self.results]
@@ -82,18 +104,16 @@ class Failures(Panel):
     def turn_to(self, subject: Subject) -> None:
         """Read or play the chosen dialogues."""
         self.subject, self.title.value = subject, page(f"Playing {text(subject.title())}…")
-        show_if(self.chart, False)
+        self.chart.value = ""
         show_if(self.results, False)
         try:
-            dialogues = subject.dialogues()
+            tally = Tally(subject.dialogues())
         finally:
             self.title.value = page(f"<b>{text(subject.title())}</b>")
-        self.failures = failures_in(dialogues)
-        self.chart.value = _chart(dialogues, self.failures)._repr_png_()
-        for widget, key in ((self.cause, "cause"), (self.domain, "domain")):
-            self.offer(widget, [ALL, *sorted({failure[key] for failure in self.failures.values()})])
+        self.failures, self.chart.value = tally.failures, page(tally.html())
+        self.offer(self.cause, [ALL, *tally.causes])
+        self.offer(self.domain, [ALL, *tally.domains])
         self.filter()
-        show_if(self.chart, True)
         show_if(self.results, self.failures)
 
     def filter(self) -> None:

@@ -7,13 +7,12 @@ __all__ = []
 
 # %% ../../nbs/views/14_subject.ipynb #feadeb20
 import copy
+import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NotRequired, TypeVar
-
-from pydantic import TypeAdapter, ValidationError
-from typing_extensions import TypedDict
+from typing import Any, TypeVar
 
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.files import decode, parse_json, read_bytes
@@ -26,16 +25,11 @@ CHATS = 20
 UNEXPLAINED = {"cause": "no cause given", "domain": "all", "turn": 0, "text": ""}
 
 # %% ../../nbs/views/14_subject.ipynb #8d7769f4
-class _Verdict(TypedDict):
-    success: NotRequired[Any]
-    failure: NotRequired[Any]
-
-
 class Stored(Sequence[Dialogue]):
     """The `transcripts.jsonl` of a run or of a saved evaluation."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._lines = path, [line for line in read_bytes(path).split(b"\n") if line.strip()]
+        self.path, self._lines = path, [line for line in read_bytes(path).split(b"\n") if line and not line.isspace()]
 
     def __len__(self) -> int:
         return len(self._lines)
@@ -44,18 +38,19 @@ class Stored(Sequence[Dialogue]):
         place = f"{self.path}, dialogue {number}"
         return parse_json(decode(self._lines[number], place, "utf-8"), place)
 
-    def verdicts(self) -> list[Any]:
-        """The `success` and the `failure` of each dialogue."""
-        read = TypeAdapter(_Verdict).validate_json
-        try:
-            return list(map(read, self._lines))
-        except ValidationError:
-            return list(self)  # which names the line, if one is at fault
+    def verdict(self, number: int) -> Any:
+        """As much of a dialogue as says how it failed, if it did."""
+        line = self._lines[number]
+        if (start := line.rfind(b'"failure": ')) > 0:
+            with suppress(ValueError):
+                if (tail := json.loads("{" + line[start:].decode()))["failure"] or b'"success": false' not in line:
+                    return tail
+        return self[number]
 
 
 def failures_in(dialogues: Sequence[Dialogue]) -> dict[int, Dialogue]:
     """Each failure, by the number of its dialogue."""
-    verdicts = enumerate(dialogues.verdicts() if isinstance(dialogues, Stored) else dialogues)
+    verdicts = enumerate(map(dialogues.verdict, range(len(dialogues))) if isinstance(dialogues, Stored) else dialogues)
     return {
         n: UNEXPLAINED | (v.get("failure") or {}) for n, v in verdicts if v.get("failure") or not v.get("success", True)
     }
