@@ -35,12 +35,12 @@ print(seconds, int(re.search("VmHWM:(.*)kB", open("/proc/self/status").read())[1
 """
 
 
-def seconds(action: Callable[[], Any], times: int = 1) -> float:
+def seconds(action: Callable[[], Any], times: int = 1, clock: Callable[[], float] = time.perf_counter) -> float:
     """The mean time of `action`."""
-    start = time.perf_counter()
+    start = clock()
     for _ in range(times):
         action()
-    return (time.perf_counter() - start) / times
+    return (clock() - start) / times
 
 
 def python(*arguments: str | Path, **environment: str) -> str:
@@ -127,9 +127,10 @@ def workbench(run: Any) -> list[list[str]]:
     bench = db.explore(run)
     stepper, moves = bench.panel(0), [1] * 8 + [-1] * 8
     stepper.beside.value, stepper.cursor.value = "rule", 1
-    steps = [seconds(partial(stepper.step, by)) for by in moves * 5]
-    opening = statistics.median(seconds(lambda: db.explore(run)) for _ in range(3))
-    failures = statistics.median(seconds(lambda: db.explore(run).panel(1)) for _ in range(3))
+    busy = partial(seconds, clock=time.process_time)
+    steps = [busy(partial(stepper.step, by)) for by in moves * 5]
+    opening = statistics.median(busy(lambda: db.explore(run)) for _ in range(3))
+    failures = statistics.median(busy(lambda: db.explore(run).panel(1)) for _ in range(3))
     if bench.errors or stepper.errors:
         raise SystemExit(f"The workbench failed: {bench.errors + stepper.errors}")
     return [
@@ -187,7 +188,7 @@ if __name__ == "__main__":
             ],
         ),
         "## The workbench",
-        "Time in the kernel. The run holds the random system's dialogues, which are long and mostly fail.",
+        "Processor time in the kernel. The run holds the random system's dialogues, which are long and mostly fail.",
         table(["action", "time"], waits),
         "## Large tables",
         "From the CSV file to a first step, with 10,000 training goals drawn. Every row has a name and a phone number "

@@ -58,12 +58,12 @@ class Choices:
     def __init__(self, panel: Panel, task: str | None, settings: dict[str, Any], changed: Callable[[], Any]) -> None:
         self.panel, self.task, self.own, self.changed = panel, task, settings.pop("system", None), changed
         self.settings, self.runs = settings, dict[str, Run]()
-        self.run = panel.control(widgets.Dropdown, "Run", self.choose_run, "190px")
+        self.run = panel.control(widgets.Dropdown, "Run", self.choose_run, "176px")
         self.system, self.user, self.channel, self.split = (
             panel.control(widgets.Dropdown, label, self.choose, width)
             for label, width in [("System", "145px"), ("User", "135px"), ("Channel", "130px"), ("Goals", "112px")]
         )
-        self.noise = panel.control(widgets.BoundedFloatText, "Noise", self.choose, "100px", step=0.05)
+        self.noise = panel.control(widgets.BoundedFloatText, "Noise", self.choose, "96px", step=0.05)
         self.box = row(self.run, self.system, self.user, self.noise, self.channel, self.split)
         self._forget()
 
@@ -86,7 +86,7 @@ class Choices:
         self.changed()
 
     def list_runs(self, runs: dict[str, Run]) -> None:
-        """Offer these runs. What is on show stays, unless its run has gone."""
+        """Offer these runs. What is on show stays, unless a run that it needs has gone."""
         before, self.runs = self.run.value, runs
         none = (f"none: scripts in {self.task or 'town'}", "")
         options = [*((label, run) for label, run in runs.items()), none]
@@ -94,7 +94,9 @@ class Choices:
         if self.run.value != before:
             self._forget()
         elif self._task:
+            players = self.system.value, self.user.value
             self._offer_players(self._task)
+            self._subject = self._subject if players == (self.system.value, self.user.value) else None
 
     def open(self, path: Path) -> None:
         """Show saved dialogues."""

@@ -46,13 +46,14 @@ class Stepper(Panel):
 
     def turn_to(self, subject: Subject) -> None:
         """Show the same number among other dialogues."""
-        self.subject, self.page = subject, page_of(subject.task)(self, subject)
+        before, self.subject, self.page = getattr(self, "page", None), subject, page_of(subject.task)(self, subject)
         refill(self.controls, *self.page.controls)
         refill(self.below, *self.page.below)
         self.offer(self.beside, [NOBODY, *subject.systems])
         for widget in self.typing:
             show_if(widget, self.page.prompt)
         with self.quietly():
+            self.cursor.value *= type(before) is type(self.page)
             self.number.max = len(subject.records or ()) - 1 if subject.source else 99_999
         self.load()
 

@@ -111,7 +111,7 @@ def graph_svg(game: Game, dialogue: Mapping[str, Any], upto: int | None = None, 
     legend = " ".join(f'<svg width="22" height="22" style="vertical-align:middle">{m}</svg>{name}' for m, name in keys)
     picture = f'<svg role="img" viewBox="0 0 {WIDTH} {ROW * len(at) + 4}" style="width:100%">{"".join(parts)}</svg>'
     key = f'<div class="db-small">{legend}<br>■ question &nbsp; ● information &nbsp; ◆ logic</div>'
-    return f'<div style="max-height:310px;max-width:420px;overflow-y:auto">{picture}</div>{key}'
+    return f'<div style="max-height:640px;max-width:420px;overflow-y:auto">{picture}</div>{key}'
 
 # %% ../../../nbs/views/tree/00_graph.ipynb #946bc8a5
 def _silent(game: Game, step: Step, guided: bool) -> str:
