@@ -8,11 +8,15 @@ import sys
 import tarfile
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import dialogbench as db
+from dialogbench.tasks.acts.task import ActTask
+from dialogbench.tasks.evaluate import entered
 from scripts.reporting import MULTIWOZ, ROOT, SEEDS, by_seed, interval, table, write
 
 RELEASE, WAIT, ROUNDS = "d56b97d", 0.05, 41
@@ -86,14 +90,19 @@ def same_as_compiled(own: dict[str, str]) -> str:
     return table(["world", "dialogues", "same success", "same reasons", "same replies"], rows)
 
 
-def turns_a_second(system: Any, user: Any) -> str:
-    """The median of five evaluations."""
-    rates = []
-    for _ in range(5):
+def turns_a_second(system: Any, user: Any) -> list[str]:
+    """Medians of five: of play that the engine scores, and of whole evaluations."""
+    task, player = entered(system, "town", "best", "auto", {"user": user} if user else {})
+    assert isinstance(task, ActTask)
+    turns = sum(len(dialogue["turns"]) for dialogue in db.evaluate(system, user=user).dialogues)
+
+    def rate(play: Callable[[], Any]) -> float:
         start = time.process_time()
-        played = db.evaluate(system, user=user).dialogues
-        rates.append(sum(len(dialogue["turns"]) for dialogue in played) / (time.process_time() - start))
-    return f"{statistics.median(rates):,.0f}"
+        play()
+        return turns / (time.process_time() - start)
+
+    ways = partial(task.solved, player, "test", None, 1), partial(db.evaluate, system, user=user)
+    return [f"{statistics.median(rate(way) for _ in range(5)):,.0f}" for way in ways]
 
 
 def waiting(own: dict[str, str]) -> str:
@@ -134,9 +143,9 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         own = from_the_manual(Path(folder))
         casts = {"trivial, trivial": (Trivial, Brief), "trivial, standard": (Trivial, None)}
-        speeds = [[name, turns_a_second(*cast)] for name, cast in casts.items()]
-        speeds += [["MySystem, MyUser", turns_a_second(own["MySystem"], own["MyUser"])]]
-        speeds += [["rule, standard (both compiled)", turns_a_second("rule", None)]]
+        speeds = [[name, *turns_a_second(*cast)] for name, cast in casts.items()]
+        speeds += [["MySystem, MyUser", *turns_a_second(own["MySystem"], own["MyUser"])]]
+        speeds += [["rule, standard (both compiled)", *turns_a_second("rule", None)]]
         write(
             "participants",
             "report-participants",
@@ -149,9 +158,10 @@ if __name__ == "__main__":
             "## The rule system behind the tools",
             same_as_compiled(own),
             "## Turns a second",
-            "A whole `db.evaluate` of 1,000 goals in `town`, with transcripts and their scoring, by processor time; "
-            "medians of 5. A turn is a move of each side.",
-            table(["system, user", "turns a second"], speeds),
+            "1,000 goals in `town`, by processor time; medians of 5. A turn is a move of each side. Play is what "
+            "training and cross-play do, with the engine's verdict. A whole `db.evaluate` also writes each transcript, "
+            "and judges it again from its strings.",
+            table(["system, user", "play", "whole evaluation"], speeds),
             "## Waiting together",
             f"200 dialogues of `MySystem` and `MyUser`, each made `async` to wait {WAIT * 1000:.0f} ms a move.",
             waiting(own),

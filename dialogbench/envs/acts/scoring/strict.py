@@ -70,6 +70,8 @@ def _agreement(table: Table, rows: Array, answers: dict[str, Told]) -> Array:
 def _wrong_answers(
     table: Table, info: dict[str, str], answers: dict[str, Told], booked: int | None
 ) -> Iterator[Reason]:
+    if not answers:
+        return
     rows = table.matching(info.items()) if booked is None else np.array([booked])
     best = int(rows[_agreement(table, rows, answers).argmax()]) if len(rows) else None
     for slot, (value, turn) in answers.items():
