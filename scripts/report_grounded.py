@@ -17,7 +17,9 @@ from scripts.reporting import MULTIWOZ, ROOT, SHARED, Arm, by_seed, cost_of, run
 
 TRAINED: dict[str, dict[str, Any]] = {"town": {"task": "town"}, "MultiWOZ": MULTIWOZ}
 WORLDS = TRAINED | {"SGD": {"task": "sgd", "data": str(SHARED / "data" / "sgd")}}
-OTHER_LEARNERS, ONE_SEED, AGREEMENT = ("dqfd", "mle", "pg", "gdpl", "madpl", "crl", "iterdpl"), (0,), 10_000
+ONE_SEED, AGREEMENT = (0,), 10_000
+OTHERS = [{"algo": algo, **world} for algo in ("dqfd", "mle", "pg", "gdpl", "madpl") for world in TRAINED.values()]
+OTHERS += [{"algo": algo, "task": "town"} for algo in ("crl", "iterdpl")]
 ATTACKS: dict[str, Arm] = {
     "PPO that sees only the mask and the turn number": {
         "algo": f"{ROOT}/scripts/attacks.py:MaskOnly",
@@ -93,10 +95,10 @@ def defaults() -> str:
     return table(["world", "algo", "success by seed", "with an empty reply", "acts with no value", "CPU seconds"], rows)
 
 
-def _start_and_end(arm: Arm) -> str:
+def _start_and_end(arm: Arm) -> list[str]:
     (run,) = runs_of(arm, ONE_SEED)
     dev = [row["success"] for row in run.metrics if row["kind"] == "dev"]
-    return f"{run.result['success']:.3f} (dev {dev[0]:.2f} to {dev[-1]:.2f})"
+    return [f"`{arm['algo']}`", arm["task"], f"{run.result['success']:.3f}", f"{dev[0]:.2f}", f"{dev[-1]:.2f}"]
 
 
 def attacks() -> str:
@@ -129,12 +131,7 @@ def text() -> str:
 
 if __name__ == "__main__":
     train_all({"algo": algo, **world} for algo in ("dqn", "ppo") for world in TRAINED.values())
-    once = [*ATTACKS.values(), *({"algo": algo} for algo in OTHER_LEARNERS)]
-    train_all(({**arm, **world} for arm in once for world in TRAINED.values()), ONE_SEED)
-    others = [
-        [f"`{algo}`", *(_start_and_end({"algo": algo, **world}) for world in TRAINED.values())]
-        for algo in OTHER_LEARNERS
-    ]
+    train_all([*OTHERS, *({**arm, **world} for arm in ATTACKS.values() for world in TRAINED.values())], ONE_SEED)
     write(
         "grounded",
         "report-grounded",
@@ -146,9 +143,9 @@ if __name__ == "__main__":
         "`papermill nbs/train.ipynb out.ipynb -p algo ALGO`, with seeds 0, 1 and 2. Checkpoints are chosen on dev. CPU "
         "seconds are the worst seed's, for the whole command, with the engine compiled.",
         defaults(),
-        "The other learners have their defaults too, and seed 0. In brackets are the first and the last success on "
-        "dev; the first is that of the clone, where there is one. Those that learn both sides are scored as a pair.",
-        table(["algo", *TRAINED], others),
+        "The other learners have their defaults too, and seed 0. The first score on dev is that of the clone, where "
+        "there is one. Those that learn both sides are scored as a pair.",
+        table(["algo", "task", "success", "first on dev", "last on dev"], map(_start_and_end, OTHERS)),
         "## Learners that look for holes",
         "Seed 0. Success is on the goals that have a question, and in brackets on all. The first starts from a clone "
         "of the rule system, and is paid for each step towards the goal. The second pays nothing for acts or for "
