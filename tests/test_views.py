@@ -22,6 +22,7 @@ from dialogbench.tasks.registry import build_task
 from dialogbench.views import style
 from dialogbench.views.acts.replay import replayed
 from dialogbench.views.curves import draw_curves
+from scripts.endpoints import RuleAgent, serving
 
 NASTY = "<b>x</b> & $y$"
 OWN = {"__name__": "mine"}
@@ -204,6 +205,20 @@ def test_a_misreading_is_marked_and_acts_of_another_world_are_shown():
     write_records(Path("odd.jsonl"), [saved])
     bench = db.explore([], transcripts="odd.jsonl")
     assert "Sing(opera.aria=&lt;la&gt;)" in bench.panel(0).picture.value and not errors(bench)
+
+
+def test_a_served_model_is_stepped_through_typed_to_and_replayed_without_being_called():
+    with serving(RuleAgent()) as server:
+        model = db.LLM("m", server.url)
+        played, bench = db.evaluate(model, dialogues=1, out_dir="saved"), db.explore([], system=model)
+        stepper = bench.panel(0)
+        assert "<summary>search_" in stepper.picture.value and "✓ Success" in stepper.picture.value
+        stepper.say("I need a cargo bike")
+        assert "<summary>search_bike" in stepper.picture.value and not errors(bench)
+    saved = db.explore([], transcripts="saved")
+    line = line_of(saved.panel(0))
+    assert line.restored and line.turns(line.shared) == played.dialogues[0]["turns"] and not errors(saved)
+    assert "<summary>search_" in saved.panel(0).picture.value
 
 
 def test_a_cause_names_a_domain_of_its_reasons():
