@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -46,9 +46,27 @@ for seed in (0, 1, 2):
 """
 
 
+SO_FAR = "--so-far" in sys.argv
+"""With this flag nothing new is measured, and the page says what is missing."""
+
+
+class Missing(Exception):
+    """Not measured so far."""
+
+
+def or_missing(label: str, rows: Callable[[], Iterable[list[str]]]) -> list[list[str]]:
+    """Some rows of a table, or one that says that they have not been measured."""
+    try:
+        return list(rows())
+    except Missing:
+        return [[label, "not measured"]]
+
+
 def kept(name: str, measure: Callable[[], Any]) -> Any:
     """A measurement, taken once and kept beside the runs."""
     if not (path := RUNS / "slots" / f"{name}.json").exists():
+        if SO_FAR:
+            raise Missing
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(measure()))
     return json.loads(path.read_text())
@@ -59,6 +77,8 @@ def runs_of(arm: Arm) -> list[Any]:
     folders = {seed: folder_of(arm) / f"seed{seed}" for seed in (SEEDS[:1] if arm in ONE_SEED else SEEDS)}
     for seed, folder in folders.items():
         if not (folder / "result.json").exists():
+            if SO_FAR:
+                raise Missing
             db.train(**arm, seed=seed, run_dir=folder, progress=False, eval_dialogues=300)
     return [db.load(folder) for folder in folders.values()]
 
@@ -124,20 +144,28 @@ def run_in(source: Any, *arguments: Any) -> tuple[str, float, float]:
         )
 
 
-def beside_the_release() -> dict[str, Any]:
-    """Each version's figures. Measuring PPO's pace first also compiles the engine."""
+def beside_the_release(whole: bool) -> Iterator[list[str]]:
+    """PPO's pace, or the cost of the `whole` command. Measure the pace first, since that compiles the engine."""
     if not (old := RUNS / RELEASE).exists():
         old.mkdir(parents=True)
         subprocess.run(
             ["tar", "-x", "-C", old], input=subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT), check=True
         )
 
-    figures = {}
+    sides = []
     for name, source in (("release", old), ("now", ROOT)):
-        pace = kept(f"pace,{name}", partial(run_in, source, "-c", PACE, MULTIWOZ["data"]))[0]
-        command = partial(run_in, source, "-m", "papermill", source / "nbs/train.ipynb", "out.ipynb")
-        figures[name] = [np.array(pace.split(), float), *np.array(kept(f"command,{name}", command)[1:])[:, None]]
-    return figures
+        if whole:
+            command = partial(run_in, source, "-m", "papermill", source / "nbs/train.ipynb", "out.ipynb")
+            sides.append(np.array(kept(f"command,{name}", command)[1:])[:, None])
+        else:
+            pace = kept(f"pace,{name}", partial(run_in, source, "-c", PACE, MULTIWOZ["data"]))
+            sides.append(np.array([pace[0].split()], float))
+    names = (
+        ["the default command's processor seconds", "its megabytes"] if whole else ["PPO's steps a second on MultiWOZ"]
+    )
+    for name, before, now in zip(names, *sides, strict=True):
+        cells = [", ".join(f"{value:.0f}" for value in side) for side in (before, now)]
+        yield [name, *cells, f"{now.mean() / before.mean():.2f}"]
 
 
 def with_empty_replies(run: Any) -> float:
@@ -158,12 +186,12 @@ def tuned_rule(arm: Arm) -> Any:
     return [{"success": d["success"]} for d in db.evaluate("rule", arm["task"], confirm_below=best, **world).dialogues]
 
 
-def learned(arm: Arm) -> list[str]:
+def learned(arm: Arm) -> Iterator[list[str]]:
     """One arm's row."""
     runs, world = runs_of(arm), next(name for name, world in WORLDS.items() if world["task"] == arm["task"])
     rule = kept(f"rule,{arm['task']},{arm.get('noise')},{arm.get('user')}", lambda: tuned_rule(arm))
     tested = [run.dialogues for run in runs]
-    return [
+    yield [
         world,
         f"`{arm['algo']}` {flags(arm)}".strip(),
         by_seed([run.result for run in runs]),
@@ -190,25 +218,15 @@ def unseen(name: str) -> list[str]:
 
 def main() -> None:
     """Measure whatever has not been kept, and write the page."""
-    shipped, rows = [unseen(name) for name in WORLDS], [learned(arm) for arm in DEFAULT + HARD + ONE_SEED]
-    dqn, ppo, warm = {"algo": "dqn", **MULTIWOZ}, {"algo": "ppo", **MULTIWOZ}, {"init": "pretrained"}
-    races = [*race(0.95, (dqn | {"network": "mlp"}, 20_000), (dqn, 3000), (dqn | warm, 3000))]
-    races += race(0.95, (ppo | {"network": "mlp"}, 20_000), (ppo, 6000), (ppo | warm, 6000))
-    races += race(0.85, (ppo | NOISY, 20_000), (ppo | NOISY | warm, 20_000))
-    old, new = beside_the_release().values()
-    measures = [
-        "PPO's steps a processor second, on MultiWOZ",
-        "the default command: processor seconds",
-        "its megabytes",
-    ]
-    costs = [
-        [
-            name,
-            *(", ".join(f"{value:.0f}" for value in side) for side in (before, now)),
-            f"{now.mean() / before.mean():.2f}",
-        ]
-        for name, before, now in zip(measures, old, new, strict=True)
-    ]
+    shipped, rows, races, costs = [unseen(name) for name in WORLDS], [], [], []
+    for arm in DEFAULT + HARD + ONE_SEED:
+        rows += or_missing(f"`{arm['algo']}` {flags(arm)}", partial(learned, arm))
+    for algo, every in (("dqn", 3000), ("ppo", 6000)):
+        arm = {"algo": algo, **MULTIWOZ}
+        arms = (arm | {"network": "mlp"}, 20_000), (arm, every), (arm | {"init": "pretrained"}, every)
+        races += or_missing(f"`{algo}`", partial(race, 0.95, *arms))
+    for label, whole in (("PPO's pace", False), ("the default command", True)):
+        costs += or_missing(label, partial(beside_the_release, whole))
     write(
         "slots",
         "report-slots",
@@ -225,7 +243,7 @@ def main() -> None:
         table(["world", "learner", "success by seed", "`rule`", "lead", "empty", "steps"], rows),
         "## Time to a mark",
         "On MultiWOZ: training, with cloning and saving but without evaluating, until success on 200 dev goals first "
-        "reaches the mark. It is looked at every 20,000 steps, or for the slot network without noise every 3,000 (DQN) "
+        "reaches the mark. It is looked at every 20,000 steps, or for the slot network every 3,000 (DQN) "
         "or 6,000 (PPO). *Sooner* is against the first row of each group; *at once* means before any training.",
         table(["learner", "mark", "seconds by seed", "steps by seed", "times sooner"], races),
         f"## Beside release 0.1.0 ({RELEASE})",
