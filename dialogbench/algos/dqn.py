@@ -19,7 +19,7 @@ from dialogbench.algos.learner import AnnotatedRollout, Learner, LearnerSettings
 from dialogbench.algos.networks import NetworkSettings, compact_scores, in_either_form, reads_slots
 from dialogbench.algos.q_shapes import QShapeSettings, q_network
 from dialogbench.algos.replay import LAP, Replay, ReplaySettings, SharedVectors
-from dialogbench.algos.sets import Sets
+from dialogbench.algos.sets import Sets, have_values
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.interfaces import Array
 from dialogbench.core.settings import setting
@@ -126,7 +126,8 @@ class DQN(Learner):
 
     @in_either_form
     def act(self, obs: Array, mask: Array) -> Array:
-        return np.asarray(self.choices.action(self.choices.best(self._values(obs), self.choices.within(mask))))
+        allowed = mask & have_values(obs) if self._compact else self.choices.within(mask)
+        return np.asarray(self.choices.action(self.choices.best(self._values(obs), allowed)))
 
     def _values_alone(self, obs: Array, mask: Array) -> Array:
         """From a slot network: the state's value plus each act's advantage."""

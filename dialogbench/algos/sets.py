@@ -13,6 +13,7 @@ from torch import Tensor
 from dialogbench.algos.choices import FORBIDDEN
 from dialogbench.algos.networks import likeliest
 from dialogbench.core.interfaces import Array
+from dialogbench.core.layout import DOMAIN_ACTS, DOMAIN_NUMBERS, SLOT_NUMBERS
 
 # %% ../../nbs/algos/13_sets.ipynb #2e67427e
 class Sets:
@@ -58,3 +59,13 @@ class Sets:
     def gaps(self, values: Tensor, action: Tensor, candidates: Tensor, mask: Tensor, margin: float) -> Tensor:
         """`(n,)`: how far the acts are from lying a `margin` above 0 if they were said, and below it if not."""
         return ((margin - torch.where(action, values[:, 1:], -values[:, 1:])).relu() * (mask | action)).sum(1)
+
+# %% ../../nbs/algos/13_sets.ipynb #78b9666b
+def have_values(obs: Array) -> Array:
+    """For each compact act: false if the observation shows that it would say nothing."""
+    domain = dict(zip(DOMAIN_NUMBERS, obs.T[:, :, None] > 0, strict=False))
+    slots = obs[:, len(DOMAIN_NUMBERS) :].reshape(len(obs), -1, len(SLOT_NUMBERS))
+    filled, request = (slots[..., SLOT_NUMBERS.index(name)] > 0 for name in ("filled", "request"))
+    inform = np.where(domain["table"], ~domain["matches=0"], filled | request)
+    each = np.stack([inform, np.ones_like(filled), filled], 2).reshape(len(obs), -1)
+    return np.concatenate([np.ones((len(obs), len(DOMAIN_ACTS)), bool), each], 1)
