@@ -72,7 +72,8 @@ def extends(line: str, earlier: str) -> bool:
 
     def defaults(given: ast.arguments) -> dict[str, str | None]:
         values = [*[None] * (len(given.args) - len(given.defaults)), *given.defaults, *given.kw_defaults]
-        return {a.arg: v and ast.unparse(v) for a, v in zip([*given.args, *given.kwonlyargs], values, strict=True)}
+        pairs = zip([*given.args, *given.kwonlyargs], values, strict=True)
+        return {each.arg: ast.unparse(value) if value else None for each, value in pairs}
 
     in_order = [a.arg for a in new.args[: len(old.args)]] == [a.arg for a in old.args]
     optional = all(value or key in defaults(old) for key, value in defaults(new).items())

@@ -45,6 +45,11 @@ def test_the_rule_system_serves_every_profile_and_no_bad_script_does_well(task):
         assert outcomes["success"][asking].mean() <= 0.15, system
 
 
+def test_default_ppo_serves_the_town_and_always_says_something():
+    result = db.train("ppo", progress=False).result
+    assert result["protocol"] == "grounded" and result["success"] >= 0.97 and result["empty_replies"] < 0.01
+
+
 @pytest.mark.parametrize("task", WORLDS)
 def test_engine_and_scorer_agree(task):
     """`make report-grounded` does the same on 10,000 dialogues a world."""

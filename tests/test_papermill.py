@@ -17,6 +17,7 @@ from test_interfaces import EXAMPLE
 
 import dialogbench as db
 from dialogbench.envs.acts.game import SAMPLED
+from scripts.endpoints import serving
 
 
 def papermill(notebook, **parameters):
@@ -89,6 +90,18 @@ def test_the_tour_runs_and_its_links_lead_somewhere(monkeypatch):
 def test_compare_ends_with_cross_play():
     without_a_kernel("compare", arms="mle", seeds=0, preset="smoke", jobs=0, tries=1, out_dir="report")
     assert {"report.md", "crossplay.md"} <= {path.name for path in Path("report").iterdir()}
+
+
+def test_agents_goes_from_a_spreadsheet_to_a_scored_model_and_a_repeat_sends_nothing(bike_shop):
+    (bike_shop / "schema.toml").unlink()
+    with serving(lambda request: {"content": "Try Möwe 1."}) as server:
+        given = {"model": "m", "base_url": server.url, "data": str(bike_shop), "dialogues": 2, "user": "impatient"}
+        for _ in range(2):
+            _, html = without_a_kernel("agents", **given, temperature=0, parallel=2)
+        (saved,) = Path("runs").glob("agent-*/result.json")
+        assert len(server.requests) == json.loads(saved.read_text())["requests"] and "Möwe 1" in html
+        assert server.requests[0]["temperature"] == 0
+        assert "Möwe 1" in without_a_kernel("evaluate", **given, task="custom")[1]
 
 
 def test_a_misspelt_parameter_fails_the_command():
