@@ -68,7 +68,7 @@ def reading() -> list[str]:
         "spelt as the tables spell them. The reader has the system's labelled acts, and its own reading of the turn "
         "before. Kinds of act that a corpus never labels are left out, and so is an act that only names a domain of "
         "which more is said. The labels are the corpora's own, and often miss what was said. The schema's reader was "
-        "written with the training and dev turns of MultiWOZ and CamRest in view, and with no turn of SGD.",
+        "written with the training and dev turns of MultiWOZ and CamRest in view, and with no sentence of SGD.",
         table(["corpus", "reader", "turns", *header], rows),
         "How often an act is right, by its confidence, with the number of acts:",
         table(["corpus", "reader", *limits], calibration),
@@ -107,6 +107,7 @@ def people() -> list[str]:
         f"{played['rule']['acts_in_our_words']:.0%} of the user's acts had no sentence in the corpus and took our "
         f"held-out phrasings, and with `pretrained` {played['pretrained']['acts_in_our_words']:.0%}.",
         table(["system", *COLUMNS], rows),
+        "So short a training adds nothing to `pretrained`. Each score rests on the sentences of one test split.",
         "ConvLab-2 publishes 0.818 for its rule system and 0.717 for PPO. Those do not compare with these: they come "
         "from a laxer scorer, with templates for sentences, and with both directions in words.",
     ]
@@ -165,7 +166,7 @@ def speed() -> list[str]:
         ["batched play, the town with `words`", f"{turns_a_second(task='town', channel='words'):,.0f} turns a second"],
         ["batched play, MultiWOZ with `human`", f"{turns_a_second(**MULTIWOZ, channel='human'):,.0f} turns a second"],
     ]
-    return ["## Speed", "In processor time, on one core.", table(["what", "measured"], rows)]
+    return ["## Speed", "In processor time, on one core of a busy machine.", table(["what", "measured"], rows)]
 
 
 if __name__ == "__main__":

@@ -329,6 +329,15 @@ def test_a_corpus_is_learned_once_and_its_people_speak_in_the_channel(camrest, m
     assert played.summary["success"] > 0.8 and played.summary["acts_in_our_words"] < 0.3
     assert played.summary["reader"].startswith("corpus") and len(list(tmp_path.glob("readers/*.npz"))) == 1
 
+    @settings(max_examples=60, derandomize=True, deadline=None)
+    @given(TEXTS)
+    def any_text_gives_acts_or_none(text):
+        acts = learned.read(f"{text} food", Exchange(topic="restaurant"))
+        assert all(len(act) == 5 and 0 <= act[4] <= 1 for act in acts)
+
+    learned = reader_of(camrest, "corpus")
+    any_text_gives_acts_or_none()
+
     reader_of.cache_clear()
     monkeypatch.setattr(CorpusReader, "fit", None)
     assert json.dumps(db.evaluate("rule", **world).dialogues) == json.dumps(played.dialogues)

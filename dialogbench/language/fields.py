@@ -66,19 +66,25 @@ class Field:
     domain: Domain
     slot: Slot
 
+    def _known(self, rows: int | None = None) -> list[str]:
+        cells = dict.fromkeys(self.domain.columns.get(self.slot.name, self.slot.values)[:rows])
+        items = dict.fromkeys(i for cell in cells for i in self.slot.items(cell)) if self.slot.separator else cells
+        return [item for item in items if item not in BLANKS and item != "?" and item.lower() != UNKNOWN]
+
     @cached_property
     def values(self) -> list[str]:
         """Its distinct known values, as the table spells them."""
-        cells = dict.fromkeys(self.domain.columns.get(self.slot.name, self.slot.values))
-        items = (
-            dict.fromkeys(item for cell in cells for item in self.slot.items(cell)) if self.slot.separator else cells
-        )
-        return [item for item in items if item not in BLANKS and item != "?" and item.lower() != UNKNOWN]
+        return self._known()
+
+    @cached_property
+    def some(self) -> list[str]:
+        """The first 200 of them, from the first 5,000 rows unless those have none."""
+        return (self._known(5000) or self.values)[:200]
 
     @cached_property
     def kind(self) -> str:
         """Judged on the first values. A name is text, whatever it looks like."""
-        kind = kind_of(self.values[:200])
+        kind = kind_of(self.some)
         return TEXT if self.names and kind != DATE else NUMBER if self.slot.compare and kind == TEXT else kind
 
     @cached_property
@@ -107,14 +113,14 @@ class Field:
         counted = re.fullmatch(
             r"(?:number of |num |no\.? of )(\w+)|(\w+[^su]s)", slot_word(self.domain, self.slot.name)
         )
-        plain = self.kind == NUMBER and all(value.isdecimal() for value in self.values[:200])
+        plain = self.kind == NUMBER and all(value.isdecimal() for value in self.some)
         own = {"stars": "stars", "nights": "nights", "people": "people"}.get(self.role, "")
         return "" if not plain else counted[1] or counted[2] if counted else own
 
     @cached_property
     def role(self) -> str:
         """One of `_ROLES`, `name`, `day` or `level` (of prices), or else its kind."""
-        name, some = spaced(self.slot.name), {fold(value) for value in self.values[:200]}
+        name, some = spaced(self.slot.name), {fold(value) for value in self.some}
         if self.names and self.kind == TEXT:
             return "name"
         if some and all(len(value) > 2 and any(day.startswith(value) for day in WEEKDAYS) for value in some):

@@ -80,7 +80,7 @@ class Phrasebook:
         others = [other.role for other in self.fields.of[field.domain.label] if other is not field]
         if _ALIKE.get(field.role, field.role) in (_ALIKE.get(role, role) for role in others):
             return ""
-        proper = field.role == "area" and not all(value.islower() for value in field.values[:200])
+        proper = field.role == "area" and not all(value.islower() for value in field.some)
         return "town" if proper else "" if field.slot.name in field.domain.words.others else field.role
 
     def _wishes(self, field: Field) -> list[str]:

@@ -30,6 +30,9 @@ BESIDE = ("concise_success", "inform", "precision", "turns", "acts_per_turn", "n
 """Figures that show whether a score was gamed. Each task has some of them."""
 
 # %% ../../nbs/studies/04_findings.ipynb #c574eefa
+_SET_UP = ("task", "protocol", "protocol_version", "split", "user", "noise", "channel", "reader", "dialogues")
+
+
 def one_fingerprint(summaries: Sequence[tuple[str, Mapping[str, Any]]]) -> None:
     """Refuse named results that were not won on the same goals, users and rules."""
     for name, summary in summaries:
@@ -39,7 +42,7 @@ def one_fingerprint(summaries: Sequence[tuple[str, Mapping[str, Any]]]) -> None:
         if summary["fingerprint"] != theirs["fingerprint"]:
             told = [
                 f"{key} is {theirs.get(key)!r} in one and {summary.get(key)!r} in the other"
-                for key in ("task", "protocol", "protocol_version", "split", "user", "noise", "dialogues")
+                for key in _SET_UP
                 if theirs.get(key) != summary.get(key)
             ]
             which = f"The seeds of {name!r}" if name == first else f"{first!r} and {name!r}"

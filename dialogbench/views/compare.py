@@ -113,7 +113,8 @@ def _figures(found: Findings, arms: Mapping[str, Contender]) -> dict[str, Figure
 # %% ../../nbs/views/10_compare.ipynb #82da37b7
 def _origin(arms: Mapping[str, Contender]) -> str:
     summary = next(iter(arms.values())).tests[0].summary
-    told = [f"{key} {summary[key]}" for key in ("task", "protocol", "split", "user", "noise") if key in summary]
+    shown = "task", "protocol", "split", "user", "noise", "channel"
+    told = [f"{key} {summary[key]}" for key in shown if key in summary]
     versions = {f"{p} {v}" for a in arms.values() for run in a.runs for p, v in run.config.get("versions", {}).items()}
     trained = f" Trained with {', '.join(sorted(versions))}." if versions else ""
     return f"Fingerprint {summary['fingerprint']}: {', '.join(told)}.{trained}"

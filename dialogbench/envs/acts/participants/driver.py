@@ -303,8 +303,9 @@ class Driver(SpokenStage):
 
     def _hear(self, rows: list[int]) -> None:
         """A confidence that came with an act multiplies the one that the noise gave it."""
-        meant, read = self._read("said", rows) if self.channel else [[]] * len(rows), dict[int, Acts]()
-        for row, said, acts in zip(rows, meant, self._read("understood", rows), strict=True):
+        heard, read = self._read("understood", rows), dict[int, Acts]()
+        meant = self._read("said", rows) if self.channel and self.settings.noise else heard
+        for row, said, acts in zip(rows, meant, heard, strict=True):
             script = self.scripts[row]
             if script.stated or self.settings.noise:
                 sure = self.states["confidence"][row, : len(acts)]
