@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 import dialogbench as db
-from dialogbench.tasks.registry import build_task
+from dialogbench.tasks.acts.task import ActTask
 from scripts.reporting import MULTIWOZ, ROOT, RUNS, SEEDS, SHARED, Arm, by_seed, flags, folder_of, lead, table, write
 
 RELEASE = "d56b97d"
@@ -24,6 +24,7 @@ WORLDS: dict[str, dict[str, Any]] = {"MultiWOZ": MULTIWOZ, "CamRest": CAMREST, "
 NOISY = {**MULTIWOZ, "noise": 0.3}
 Arms = list[dict[str, Any]]
 DEFAULT: Arms = [{"algo": "dqn", **MULTIWOZ}, {"algo": "ppo", **MULTIWOZ}, {"algo": "dqn", **SGD}]
+DEFAULT += [{"algo": algo, "task": "town"} for algo in ("dqn", "ppo")]
 HARD: Arms = [{"algo": "ppo", **NOISY}, {"algo": "dqn", **NOISY, "init": "pretrained"}]
 ONE_SEED: Arms = [
     {"algo": "dqn", **NOISY},
@@ -70,6 +71,11 @@ def kept(name: str, measure: Callable[[], Any]) -> Any:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(measure()))
     return json.loads(path.read_text())
+
+
+def act_task(name: str, settings: Arm) -> ActTask:
+    """The task called `name`."""
+    return ActTask(name, ActTask.Settings.parse(settings))
 
 
 def runs_of(arm: Arm) -> list[Any]:
@@ -179,9 +185,7 @@ def tuned_rule(arm: Arm) -> Any:
     levels = (0.4, 0.5, 0.6, 0.7, 0.8) if "noise" in arm else (0.5,)
     best = max(
         levels,
-        key=lambda level: (
-            build_task(arm["task"], world | {"confirm_below": level}).solved("rule", "dev", None, 1).mean()
-        ),
+        key=lambda level: act_task(arm["task"], world | {"confirm_below": level}).solved("rule", "dev", None, 1).mean(),
     )
     return [{"success": d["success"]} for d in db.evaluate("rule", arm["task"], confirm_below=best, **world).dialogues]
 
@@ -209,8 +213,7 @@ def unseen(name: str) -> list[str]:
         cases: list[dict[str, Any]] = [{}, {"noise": 0.3}, {"noise": 0.5}, {"user": "reticent"}]
         world = {key: value for key, value in WORLDS[name].items() if key != "task"}
         return [
-            build_task(WORLDS[name]["task"], world | case).solved("pretrained", "test", None, 3).mean()
-            for case in cases
+            act_task(WORLDS[name]["task"], world | case).solved("pretrained", "test", None, 3).mean() for case in cases
         ]
 
     return [name, *(f"{success:.3f}" for success in kept(f"pretrained,{WORLDS[name]['task']}", scored))]

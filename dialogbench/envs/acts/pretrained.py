@@ -21,8 +21,8 @@ WEIGHTS = files("dialogbench") / "data" / "pretrained.safetensors"
 # %% ../../../nbs/envs/acts/13_pretrained.ipynb #beab4a5c
 @cache
 def pretrained_weights() -> dict[str, Array]:
-    """By their names in the network."""
-    return safetensors.numpy.load(WEIGHTS.read_bytes())
+    """By their names in the network. They are read in no fixed order, and a run's hash of its `init` needs one."""
+    return dict(sorted(safetensors.numpy.load(WEIGHTS.read_bytes()).items()))
 
 
 def _layer(name: str, inputs: Array) -> Array:
