@@ -72,22 +72,23 @@ def test_a_sentence_encoder_runs_on_the_chosen_device(monkeypatch, tmp_path):
 
 
 def test_a_run_outlives_a_table_that_is_saved_again_or_moved(bike_shop):
-    run = db.train("dqn", "custom", data=bike_shop, **TINY)
+    flat = TINY | {"network": "mlp"}  # the slot network would play the changed world at the end
+    run = db.train("dqn", "custom", data=bike_shop, **flat)
     table, schema = bike_shop / "bikes.csv", bike_shop / "schema.toml"
     table.write_bytes(table.read_bytes().replace(b"\r\n", b"\n"))
     schema.write_text("# Our bikes\n" + schema.read_text())
-    assert db.train("dqn", "custom", data=bike_shop, **TINY | {"steps": 1000}).path == run.path
+    assert db.train("dqn", "custom", data=bike_shop, **flat | {"steps": 1000}).path == run.path
 
     moved = shutil.move(bike_shop, "moved")
     assert "db-chat" in db.show(run.path, data=moved)._repr_html_()
     table, schema = Path(moved, table.name), Path(moved, schema.name)
     table.write_bytes(table.read_bytes().replace(b"9.50", b"9.60"))
     with pytest.raises(db.DialogbenchError, match=r"the hash of bikes\.csv was"):
-        db.train("dqn", "custom", data=moved, run_dir=run.path, **TINY | {"steps": 1000})
+        db.train("dqn", "custom", data=moved, run_dir=run.path, **flat | {"steps": 1000})
 
     table.write_bytes(table.read_bytes().replace(b"phone", b"mail"))
     schema.write_text(schema.read_text().replace("phone", "mail"))
-    with pytest.raises(db.DialogbenchError, match="Only the run has bike-Inform-phone-1.*Only this world has .*mail"):
+    with pytest.raises(db.DialogbenchError, match=r"run has the slots bike\.phone.*world has the slots bike\.mail"):
         db.evaluate(run, data=moved)
 
 
