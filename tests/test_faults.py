@@ -96,7 +96,7 @@ def disk_fills(trainer, monkeypatch):
         (disk_fills, "disk is full"),
         (lambda trainer, _: torch.empty(10**15), "Out of memory"),
         (lambda trainer, _: bytearray(10**17), "Out of memory"),
-        (lambda trainer, _: trainer.learner.q[0].weight.data.fill_(float("nan")), "NaN"),
+        (lambda trainer, _: [p.data.fill_(float("nan")) for p in trainer.learner.q.parameters()], "NaN"),
     ],
 )
 def test_a_fault_stops_the_run_with_the_last_checkpoint_intact(monkeypatch, unbroken, fault, message):

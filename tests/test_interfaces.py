@@ -138,7 +138,7 @@ def test_stable_baselines3_beats_the_random_policy(bike_shop):
 def test_tensorboard_gets_scalars_and_histograms():
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    run = db.train("ppo", track="tensorboard", histograms=True, **QUICK)
+    run = db.train("ppo", track="tensorboard", histograms=True, network="mlp", **QUICK)
     events = EventAccumulator(str(run.path / "tensorboard")).Reload()
     assert {"train/grad_norm", "train/entropy", "train/kl", "clone/cloning_loss"} <= set(events.Tags()["scalars"])
     assert "policy/0.weight" in events.Tags()["histograms"]
@@ -155,7 +155,7 @@ def test_wandb_offline(monkeypatch, tmp_path, recwarn):
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     monkeypatch.setenv("WANDB_PROJECT", "my-thesis")
     own = wandb.init()
-    run = db.train(track="wandb", histograms=True, **QUICK)
+    run = db.train(track="wandb", histograms=True, network="mlp", **QUICK)
     assert wandb.run is own
     own.log({"still open": 1})
     wandb.teardown()

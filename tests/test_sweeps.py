@@ -80,7 +80,7 @@ def started(*arguments):
 
 
 def test_a_killed_worker_and_a_failed_run_lose_nothing_else():
-    arms = {"fine": {}, "also fine": {"lr": 0.01}, "killed": {"callbacks": "hooks.py:die"}}
+    arms = {"fine": {}, "also fine": {"lr": 0.004}, "killed": {"callbacks": "hooks.py:die"}}
     arms |= {"broken": {"callbacks": "hooks.py:fail"}}
     done = papermill("compare", arms=json.dumps(arms), seeds=0, preset="smoke", device="cpu", jobs=2)
     assert done.returncode != 0 and "2 of 4 runs failed" in done.stderr
