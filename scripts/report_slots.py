@@ -223,7 +223,7 @@ def main() -> None:
     """Measure whatever has not been kept, and write the page."""
     shipped, rows, races, costs = [unseen(name) for name in WORLDS], [], [], []
     for arm in DEFAULT + HARD + ONE_SEED:
-        rows += or_missing(f"`{arm['algo']}` {flags(arm)}", partial(learned, arm))
+        rows += or_missing(f"{arm['task']} | `{arm['algo']}` {flags(arm)}".strip(), partial(learned, arm))
     for algo, every in (("dqn", 3000), ("ppo", 6000)):
         arm = {"algo": algo, **MULTIWOZ}
         arms = (arm | {"network": "mlp"}, 20_000), (arm, every), (arm | {"init": "pretrained"}, every)
