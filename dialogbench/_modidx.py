@@ -2005,8 +2005,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                'dialogbench/envs/acts/engine/turn.py'),
                                                    'dialogbench.envs.acts.engine.turn._plant_whims': ( 'envs/acts/engine/turn.html#_plant_whims',
                                                                                                        'dialogbench/envs/acts/engine/turn.py'),
-                                                   'dialogbench.envs.acts.engine.turn._show': ( 'envs/acts/engine/turn.html#_show',
-                                                                                                'dialogbench/envs/acts/engine/turn.py'),
                                                    'dialogbench.envs.acts.engine.turn._system_listens': ( 'envs/acts/engine/turn.html#_system_listens',
                                                                                                           'dialogbench/envs/acts/engine/turn.py'),
                                                    'dialogbench.envs.acts.engine.turn._user_speaks': ( 'envs/acts/engine/turn.html#_user_speaks',

@@ -13,10 +13,28 @@ from typing import NamedTuple
 import numpy as np
 
 from dialogbench.core.interfaces import Array
+from dialogbench.core.settings import Need, Settings, setting
 
 PAPER_STEPS = 3_000_000
 
-# %% ../../nbs/algos/30_curriculum.ipynb #dd03398b
+# %% ../../nbs/algos/30_curriculum.ipynb #88aa445e
+class Curriculum(Settings):
+    """Whether there is a curriculum, and its constants. The defaults are the paper's."""
+
+    curriculum: bool = setting(False, "Raise the discount step by step, and in `msmtc` lengthen the episodes.")
+    gamma_start: float = setting(0.1, "The curriculum's first discount.", gt=0, lt=1)
+    gamma_end: float = setting(0.9, "It stops at the first discount that is this or more.", gt=0, le=0.99)
+    gamma_growth: float = setting(
+        0.002, "The share by which the discount grows each time, or half of it above 0.4.", ge=1e-4, le=1
+    )
+    gamma_hold: int = setting(40_000, "Steps of each world before it first grows, on the paper's budget.", ge=0)
+    gamma_every: int = setting(5, "Episodes of each world between two rises, on the paper's budget.", gt=0)
+    _needs = (
+        Need("gamma_start gamma_end gamma_growth gamma_hold gamma_every", "curriculum", lambda s: s.curriculum),
+        Need("gamma", "curriculum to be off", lambda s: not s.curriculum),
+    )
+
+
 class Lesson(NamedTuple):
     """What holds from some step on."""
 
@@ -27,20 +45,20 @@ class Lesson(NamedTuple):
 
 
 @cache
-def _lessons(lengthens: bool) -> list[Lesson]:
-    worlds = 6 if lengthens else 12
-    lessons, start = [Lesson(0, 0.1, 20 if lengthens else 10, 0.7)], 40_000 * worlds
-    while (gamma := lessons[-1].gamma) < 0.9:
-        gamma *= 1.001 if gamma > 0.4 else 1.002
-        stage = int((gamma + 0.1) / 0.2)
+def _lessons(s: Curriculum, lengthens: bool) -> list[Lesson]:
+    worlds, lessons = 6 if lengthens else 12, list[Lesson]()
+    start, gamma = 0, s.gamma_start
+    while not lessons or lessons[-1].gamma < s.gamma_end:
+        stage = max(1, int((gamma + 0.1) / 0.2))
         lessons.append(Lesson(start, gamma, 20 * stage if lengthens else 10, (8 - stage) / 10))
-        start += 5 * worlds * lessons[-1].length
+        start += worlds * (s.gamma_every * lessons[-1].length if lessons[1:] else s.gamma_hold)
+        gamma = min(0.999, gamma * (1 + s.gamma_growth / (2 if gamma > 0.4 else 1)))
     return lessons
 
 
-def lesson_at(progress: float, lengthens: bool) -> Lesson:
+def lesson_at(s: Curriculum, progress: float, lengthens: bool) -> Lesson:
     """The lesson once a share `progress` of the budget is spent."""
-    lessons = _lessons(lengthens)
+    lessons = _lessons(s, lengthens)
     return lessons[bisect_right(lessons, round(progress * PAPER_STEPS), key=lambda lesson: lesson.start) - 1]
 
 # %% ../../nbs/algos/30_curriculum.ipynb #725406eb

@@ -16,12 +16,13 @@ from torch import Tensor
 from dialogbench.algos.choices import FORBIDDEN
 from dialogbench.algos.dqn import DQN, Batch, DQNSettings
 from dialogbench.algos.learner import Demonstrations, Metrics, Phase
+from dialogbench.algos.mle import are_played
 from dialogbench.algos.replay import Replay
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.interfaces import Array
-from dialogbench.core.settings import setting
+from dialogbench.core.settings import Need, setting
 
-# %% ../../nbs/algos/05_dqfd.ipynb #8e914d07
+# %% ../../nbs/algos/05_dqfd.ipynb #44c7b1bd
 class DQfDSettings(DQNSettings):
     """Settings of `dqfd`."""
 
@@ -37,7 +38,9 @@ class DQfDSettings(DQNSettings):
     learning_starts: int = setting(0, "Transitions to gather before the first gradient step.", ge=0)
     epsilon_start: float = setting(0.1, "The chance of a random choice at first.", ge=0, le=1)
     epsilon_end: float = setting(0.02, "The chance of a random choice later.", ge=0, le=1)
-    demonstrations: str = setting("terse", "A scripted system, `corpus`, a file of transcripts, or a run folder.")
+    demonstrations: str = setting(
+        "terse", "A scripted system, `corpus`, a file of transcripts, a run folder or a ConvLab-2 checkpoint."
+    )
     demonstration_steps: int = setting(20_000, "Transitions to record, if they are played.", gt=0)
     demonstration_share: float = setting(0.25, "The share of each batch that comes from them.", ge=0, lt=1)
     pretrain_steps: int = setting(128_000, "Examples to train on before playing. With `init` the default is 0.", ge=0)
@@ -45,9 +48,19 @@ class DQfDSettings(DQNSettings):
     margin_weight: float = setting(0.1, "The weight of the margin loss.", ge=0)
     one_step_weight: float = setting(1.0, "The weight of the one-step loss.", ge=0)
     n_step_weight: float = setting(1.0, "The weight of the n-step loss.", ge=0)
-    candidates: int = setting(1, "If above 1, an expert that is a run offers its best few, and plays any.", gt=0)
+    candidates: int = setting(1, "If above 1, an expert that is a network offers its best few, and plays any.", gt=0)
     candidate_gap: float = setting(0.15, "It offers only three if their scores span more than this.", ge=0)
     lr_decay: float = setting(1.0, "A factor on the rate for each hundredth of the budget.", gt=0, le=1)
+    _needs = (
+        Need("candidate_gap", "candidates above 3", lambda s: s.candidates > 3),
+        Need("margin", "margin_weight above 0", lambda s: s.margin_weight),
+        Need(
+            "candidates",
+            "a run or a checkpoint as demonstrations",
+            lambda s: not s.demonstrations.isalpha() and are_played(s.demonstrations),
+        ),
+        Need("demonstration_steps", "demonstrations that are played", lambda s: are_played(s.demonstrations)),
+    )
 
 # %% ../../nbs/algos/05_dqfd.ipynb #585455f0
 class DQfD(DQN):
@@ -105,8 +118,8 @@ class DQfD(DQN):
         shown = round(size * self.settings.demonstration_share) if len(self.replay) else size
         return [(self.expert, shown), (self.replay, size - shown)]
 
-    def rate_share(self, progress: float) -> float:
-        return float(super().rate_share(progress) * max(1e-4, self.settings.lr_decay ** (100 * progress)))
+    def _decay(self, progress: float) -> float:
+        return float(max(1e-4, self.settings.lr_decay ** (100 * progress)))
 
     def _fields(self, replay: Replay, places: Array) -> dict[str, Array]:
         """An empty reply is no choice of ours, so it teaches nothing; a corpus teaches only through the margin."""

@@ -22,12 +22,12 @@ from dialogbench.algos.replay import LAP, Replay, ReplaySettings, SharedVectors
 from dialogbench.algos.sets import Sets, have_values
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.interfaces import Array
-from dialogbench.core.settings import setting
+from dialogbench.core.settings import Need, setting
 from dialogbench.nets.tree.q_networks import QNetwork
 
 Batch = Mapping[str, Tensor]
 
-# %% ../../nbs/algos/04_dqn.ipynb #68127245
+# %% ../../nbs/algos/04_dqn.ipynb #b7d3d357
 class DQNSettings(QShapeSettings, NetworkSettings, ReplaySettings):
     """Settings of `dqn`."""
 
@@ -48,11 +48,22 @@ class DQNSettings(QShapeSettings, NetworkSettings, ReplaySettings):
     epsilon_end: float = setting(0.05, "The chance of a random choice later.", ge=0, le=1)
     epsilon_share: float = setting(0.15, "The share of the budget over which that chance falls.", gt=0, le=1)
     munchausen: float = setting(0.9, "The weight of the Munchausen bonus; 0 gives plain Q-learning.", ge=0, le=1)
+    munchausen_clip: float = setting(-1.0, "The bonus is at least this, before it is weighted.", lt=0)
     temperature: float = setting(
         0.003, "The temperature of Munchausen's soft policy, or of a slot network's exploration.", gt=0
     )
     explorations: int = setting(1, "How many times the schedules of ε and β are gone through.", gt=0)
     q_max: float | None = setting(None, "A cap on the values that are bootstrapped from.")
+    max_grad_value: float | None = setting(
+        None, "Each number of a gradient is cut to this size, before `max_grad_norm` applies.", gt=0
+    )
+    lr_floor: float = setting(0.0, "The learning rate never falls below this.", ge=0)
+    _needs = (
+        Need("munchausen_clip", "munchausen above 0", lambda s: s.munchausen),
+        Need("temperature", "munchausen above 0, or network slots", lambda s: s.munchausen or s.network == "slots"),
+        Need("double duelling", "network mlp", lambda s: s.network == "mlp"),
+        Need("epsilon_share", "epsilon_start and epsilon_end to differ", lambda s: s.epsilon_start != s.epsilon_end),
+    )
 
 
 # For a user who is misheard, and a start from a run without noise: from scratch, DQN learns little.
@@ -186,11 +197,12 @@ class DQN(Learner):
         targets = batch["total"] + batch["discount"] * self._state_value(batch["far_obs"], batch["far_mask"])
         if self.settings.munchausen and self._compact:
             shortfall = self.choices.shortfall(self.target(batch["obs"]), batch["action"], batch["mask"])
-            targets += self.settings.munchausen * shortfall.clamp(-1, 0)
+            targets += self.settings.munchausen * shortfall.clamp(self.settings.munchausen_clip, 0)
         elif self.settings.munchausen:
             judged = self.target(batch["obs"]).masked_fill(~batch["mask"], FORBIDDEN) / self.settings.temperature
             log_policy = judged.log_softmax(1).gather(1, batch["action"][:, None]).squeeze(1)
-            targets += self.settings.munchausen * (self.settings.temperature * log_policy).clamp(min=-1)
+            bonus = (self.settings.temperature * log_policy).clamp(min=self.settings.munchausen_clip)
+            targets += self.settings.munchausen * bonus
         return targets
 
     def _regression(self, errors: Tensor, weights: Tensor) -> Tensor:
@@ -218,7 +230,21 @@ class DQN(Learner):
     def _remember(self, replay: Replay, rollout: Rollout, **notes: Array) -> None:
         """Store a rollout in terms of choices."""
         masks = {"mask": self.choices.within(rollout.mask), "next_mask": self.choices.within(rollout.next_mask)}
-        replay.add(rollout._replace(action=self.choices.nearest(rollout.action), **masks), **notes)
+        action, reward = self.choices.nearest(rollout.action), rollout.reward / self.settings.reward_unit
+        replay.add(rollout._replace(action=action, reward=reward, **masks), **notes)
+
+    def _decay(self, progress: float) -> float:
+        """A factor on the rate, beside annealing."""
+        return 1.0
+
+    def rate_share(self, progress: float) -> float:
+        floor = min(1.0, self.settings.lr_floor / self.settings.lr)
+        return float(max(floor, super().rate_share(progress) * self._decay(progress)))
+
+    def _clip(self, parameters: list[Tensor], max_norm: float) -> Tensor:
+        if self.settings.max_grad_value:
+            nn.utils.clip_grad_value_(parameters, self.settings.max_grad_value)
+        return super()._clip(parameters, max_norm)
 
     def _sources(self) -> Sequence[tuple[Replay, int]]:
         """The memories that a batch is drawn from, and how many transitions from each."""

@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from dialogbench.algos.learner import Demonstrations, LearnerSettings, Metrics, Rollout, averaged
 from dialogbench.algos.ppo import PPO, PPOSettings
 from dialogbench.core.interfaces import Array
-from dialogbench.core.settings import setting
+from dialogbench.core.settings import Need, setting
 from dialogbench.nets.acts.mlp import RewardEstimator, log_prob
 from dialogbench.nets.acts.slots import SlotEstimator
 
-# %% ../../nbs/algos/09_gdpl.ipynb #e7dc4761
+# %% ../../nbs/algos/09_gdpl.ipynb #8b408188
 class GDPLSettings(PPOSettings):
     """Settings of `gdpl`."""
 
@@ -29,6 +29,10 @@ class GDPLSettings(PPOSettings):
     estimator_hidden: int = setting(50, "The width of the estimator's hidden layers.", gt=0)
     estimator_lr: float = setting(1e-3, "The estimator's learning rate.", gt=0)
     weight_limit: float = setting(0.02, "The bound on a clipped estimator's weights.", gt=0)
+    _needs = (
+        Need("weight_limit", "estimator clipped", lambda s: s.estimator == "clipped"),
+        Need("estimator estimator_hidden estimator_lr", "learned_weight above 0", lambda s: s.learned_weight),
+    )
 
 # %% ../../nbs/algos/09_gdpl.ipynb #bf730421
 class GDPL(PPO):

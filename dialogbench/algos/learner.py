@@ -243,10 +243,14 @@ class Learner:
 
     def optimizer_for(self, parameters: Iterable[nn.Parameter], lr: float | None = None) -> torch.optim.Optimizer:
         """An optimiser as the settings describe it."""
-        name, rate = self.settings.optimizer, lr or self.settings.lr
+        return self._optimizer(parameters, self.settings.optimizer, lr or self.settings.lr, self.settings.weight_decay)
+
+    def _optimizer(
+        self, parameters: Iterable[nn.Parameter], name: str, rate: float, decay: float
+    ) -> torch.optim.Optimizer:
         fused = {"fused": True} if name in ("adam", "adamw") and self.device.type != "meta" else {}
         optimizer: torch.optim.Optimizer = getattr(torch.optim, _OPTIMIZERS[name])(
-            parameters, rate, weight_decay=self.settings.weight_decay, **fused
+            parameters, rate, weight_decay=decay, **fused
         )
         optimizer.param_groups[0]["initial_lr"] = rate
         return optimizer
@@ -270,9 +274,11 @@ class Learner:
         for group in optimizer.param_groups:
             group["lr"] = group.setdefault("initial_lr", group["lr"]) * self.rate_share(progress)
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        norm = torch.nn.utils.clip_grad_norm_(parameters, max_norm or self.settings.max_grad_norm)
-        self._step(optimizer, norm)
+        self._step(optimizer, norm := self._clip(parameters, max_norm or self.settings.max_grad_norm))
         return norm
+
+    def _clip(self, parameters: list[Tensor], max_norm: float) -> Tensor:
+        return torch.nn.utils.clip_grad_norm_(parameters, max_norm)
 
     def _step(self, optimizer: torch.optim.Optimizer, norm: Tensor) -> None:
         optimizer.step()

@@ -18,7 +18,7 @@ from dialogbench.algos.learner import Demonstrations, Learner, LearnerSettings, 
 from dialogbench.algos.mle import MLE, Batch, CloningSettings
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.interfaces import Array
-from dialogbench.core.settings import setting
+from dialogbench.core.settings import Need, setting
 from dialogbench.nets.acts.mlp import HybridValues, entropy, log_prob
 
 SIDES, ROLES = ("user", "system"), ("user", "system", "shared")
@@ -45,7 +45,7 @@ class Exchanges(NamedTuple):
     rewards: Array
     ended: Array
 
-# %% ../../nbs/algos/10_madpl.ipynb #43101c2a
+# %% ../../nbs/algos/10_madpl.ipynb #d03e35df
 Learning = Literal["both", "user", "system", "in turn", "neither"]
 Critic = Literal["hybrid", "role", "summed", "central"]
 _WHO, _WHAT = "Which sides learn after cloning.", "Which rewards are valued, and from whose state."
@@ -68,12 +68,25 @@ class MADPLSettings(CloningSettings):
     user_positive_weight: float = setting(4.0, "The same, for the user.", gt=0)
     lr: float = setting(3e-4, "The learning rate.", gt=0)
     critic_lr: float = setting(2e-3, "The critic's learning rate.", gt=0)
+    critic_optimizer: Literal["same", "adam", "adamw", "adamax", "rmsprop"] = setting(
+        "same", "The critic's optimiser, if it is not the `same` as the policies'."
+    )
+    critic_weight_decay: float | None = setting(None, "The critic's weight decay, if it is not the policies'.", ge=0)
     critic_hidden: int = setting(100, "The width of the critic's hidden layers.", gt=0)
     target_every: int = setting(8, "Gradient steps between copies to the target network.", gt=0)
     critic_lead: int = setting(15, "Rollouts from which only the critic learns, at the start.", ge=0)
     reward_scale: float = setting(0.05, "The critic learns the rewards times this, to keep its values near 1.", gt=0)
     entropy_weight: float = setting(0.0, "The weight of the entropy bonus.", ge=0)
     batch_size: int = setting(512, "Examples in a gradient step.", gt=0)
+    _needs = (
+        Need("turn_updates", "learning in turn", lambda s: s.learning == "in turn"),
+        Need(
+            "clone_lr clone_batch_size positive_weight user_positive_weight demonstrations",
+            "clone_steps above 0",
+            lambda s: s.clone_steps,
+        ),
+        Need("lr entropy_weight critic_lead", "a side that learns", lambda s: s.learning != "neither"),
+    )
 
 
 class CRLSettings(MADPLSettings):
@@ -112,7 +125,9 @@ class MADPL(MLE):
         self.optimizer, self.user_optimizer = (
             self.optimizer_for(p.parameters()) for p in (self.policy, self.user_policy)
         )
-        self.critic_optimizer = self.optimizer_for(self.values.parameters(), s.critic_lr)
+        name = s.optimizer if s.critic_optimizer == "same" else s.critic_optimizer
+        decay = s.weight_decay if s.critic_weight_decay is None else s.critic_weight_decay
+        self.critic_optimizer = self._optimizer(self.values.parameters(), name, s.critic_lr, decay)
         self.clone_optimizer = self.optimizer_for(
             [*self.policy.parameters(), *self.user_policy.parameters()], s.clone_lr
         )

@@ -16,13 +16,18 @@ from torch import Tensor, nn
 from dialogbench.algos.learner import Learner, LearnerSettings, Metrics, Phase, Rollout
 from dialogbench.algos.networks import NetworkSettings, compact_scores, in_either_form, likeliest
 from dialogbench.core.interfaces import Array, Spec
-from dialogbench.core.settings import setting
+from dialogbench.core.settings import Need, setting
 from dialogbench.nets.acts.mlp import mlp
 from dialogbench.nets.acts.slots import SlotNetwork
 
 Batch = Mapping[str, Tensor]
 
-# %% ../../nbs/algos/06_mle.ipynb #a3419212
+# %% ../../nbs/algos/06_mle.ipynb #203ae5c1
+def are_played(demonstrations: str) -> bool:
+    """Whether these demonstrations may come from play, and not from logs."""
+    return demonstrations != "corpus" and not demonstrations.endswith(".jsonl")
+
+
 class CloningSettings(LearnerSettings):
     """Settings of learners that clone."""
 
@@ -32,6 +37,7 @@ class CloningSettings(LearnerSettings):
     )
     demonstration_steps: int = setting(20_000, "Transitions to record, if they are played.", gt=0)
     positive_weight: float = setting(5.0, "The weight of acts that were said.", gt=0)
+    _needs = (Need("demonstration_steps", "demonstrations that are played", lambda s: are_played(s.demonstrations)),)
 
 
 class MLESettings(NetworkSettings, CloningSettings):
@@ -41,6 +47,7 @@ class MLESettings(NetworkSettings, CloningSettings):
     positive_weight: float = setting(3.0, "The weight of acts that were said.", gt=0)
     lr: float = setting(2e-3, "The learning rate.", gt=0)
     batch_size: int = setting(64, "Examples in a gradient step.", gt=0)
+    _needs = (Need("num_envs horizon gamma reward_unit", "a learner that plays, and mle only imitates"),)
 
 # %% ../../nbs/algos/06_mle.ipynb #f4e2375c
 class MLE(Learner):

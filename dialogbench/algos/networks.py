@@ -22,8 +22,11 @@ F = TypeVar("F", bound=Callable[..., Array])
 
 # %% ../../nbs/algos/12_networks.ipynb #9227ebc6
 class NetworkSettings(Settings):
-    """The choice of network, for a learner of one side."""
+    """The choice of network, and the scale of its values, for a learner of one side."""
 
+    reward_unit: float = setting(
+        1.0, "Rewards are divided by this before they are learned from. Logs and transcripts keep them as paid.", gt=0
+    )
     network: Literal["mlp", "slots"] = setting(
         "mlp", "`slots` shares its weights between slots and plays any world; `mlp` reads one world's flat observation."
     )

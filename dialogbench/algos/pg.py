@@ -19,10 +19,10 @@ from dialogbench.algos.networks import NetworkSettings
 from dialogbench.algos.returns import discounted_sums
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.interfaces import Array
-from dialogbench.core.settings import setting
+from dialogbench.core.settings import Need, setting
 from dialogbench.nets.acts.mlp import entropy, log_prob, mlp
 
-# %% ../../nbs/algos/07_pg.ipynb #6862c2c6
+# %% ../../nbs/algos/07_pg.ipynb #b716338b
 class GradientSettings(NetworkSettings, CloningSettings):
     """Settings of the policy-gradient learners."""
 
@@ -37,6 +37,11 @@ class GradientSettings(NetworkSettings, CloningSettings):
     value_weight: float = setting(0.5, "The weight of the critic's loss.", ge=0)
     entropy_weight: float = setting(0.0, "The weight of the entropy bonus.", ge=0)
     epochs: int = setting(1, "Passes over each rollout.", gt=0)
+    _needs = (
+        Need("clone_lr clone_batch_size positive_weight", "clone_steps above 0", lambda s: s.clone_steps),
+        Need("demonstrations demonstration_steps", "clone_steps above 0", lambda s: s.clone_steps or s.algo == "gdpl"),
+        Need("critic_hidden", "network mlp", lambda s: s.network == "mlp"),
+    )
 
 
 class PGSettings(GradientSettings):
@@ -160,6 +165,7 @@ class PG(MLE):
         data, steps = self._tensors(rollout), []
         logits, values = self._as_played(rollout, data)
         data["log_prob"] = log_prob(logits, data["action"], data["mask"])
+        rollout = rollout._replace(reward=rollout.reward / self.settings.reward_unit)
         advantage, target, usable = self._credit(rollout, values.cpu().numpy().reshape(rollout.reward.shape))
         data["advantage"], data["target"] = (self.tensor(part.ravel(), torch.float32) for part in (advantage, target))
         for _ in range(self.settings.epochs if usable.any() else 0):

@@ -14,13 +14,13 @@ from torch import nn
 from dialogbench.algos.networks import reads_slots
 from dialogbench.core.errors import DialogbenchError, choose
 from dialogbench.core.interfaces import Spec
-from dialogbench.core.settings import Settings, setting
+from dialogbench.core.settings import Need, Settings, setting
 from dialogbench.nets.acts.mlp import Duelling, mlp
 from dialogbench.nets.acts.slots import SlotValues
 from dialogbench.nets.tree.q_networks import Layers, QNetwork
 from dialogbench.nets.tree.texts import POOLINGS, QUERIES, USUAL_MERGE, Attention, Pooling, TextReader
 
-# %% ../../nbs/algos/11_q_shapes.ipynb #e1f63d4f
+# %% ../../nbs/algos/11_q_shapes.ipynb #97bcaa83
 class QShapeSettings(Settings):
     """The settings of `dqn` that shape its network, beyond `hidden`, `layers` and `duelling`."""
 
@@ -52,6 +52,14 @@ class QShapeSettings(Settings):
     )
     attention_merge: Literal["usual", "sum", "max", "mean", "concat"] = setting(
         "usual", "How their contexts join; usually by sum for the node, and by max for the history."
+    )
+    _needs = (
+        Need("actions_in", "task tree", lambda s: s.task == "tree"),
+        Need("hidden layers", "widths to be left out", lambda s: not s.widths),
+        Need("intent_hidden", "intent_weight above 0", lambda s: s.intent_weight),
+        Need("gru_hidden", "a pooling gru", lambda s: "gru" in s.pooling.lower()),
+        Need("attend_to attention_merge", "attention", lambda s: s.attention != "off"),
+        Need("attention_activation", "attention bilinear or linear", lambda s: s.attention.endswith("linear")),
     )
 
 # %% ../../nbs/algos/11_q_shapes.ipynb #f9ae6569

@@ -15,11 +15,11 @@ import numpy as np
 from dialogbench.algos.learner import LearnerSettings, Rollout
 from dialogbench.algos.returns import n_step
 from dialogbench.core.interfaces import Array
-from dialogbench.core.settings import setting
+from dialogbench.core.settings import Need, setting
 
 LAP = ("lap", "hindsight")
 
-# %% ../../nbs/algos/02_replay.ipynb #ed8ff942
+# %% ../../nbs/algos/02_replay.ipynb #f3e4fecc
 class ReplaySettings(LearnerSettings):
     """Settings of learners that replay."""
 
@@ -29,6 +29,11 @@ class ReplaySettings(LearnerSettings):
     priority_alpha: float = setting(0.6, "How strongly errors decide the sampling.", ge=0, le=1)
     priority_beta: float = setting(0.4, "The first strength of the importance weights; it rises to 1.", ge=0, le=1)
     lap_threshold: float = setting(0.1, "LAP's smallest priority, and its Huber threshold.", gt=0)
+    _needs = (
+        Need("priority_alpha", "a replay other than uniform", lambda s: s.replay != "uniform"),
+        Need("priority_beta", "replay prioritised", lambda s: s.replay == "prioritised"),
+        Need("lap_threshold", "replay lap or hindsight", lambda s: s.replay in LAP),
+    )
 
 
 def _check_memory(size: int) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/algos/22_text_rl.ipynb #6ad5013a
+# %% ../../nbs/algos/22_text_rl.ipynb #4106829d
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -15,9 +15,10 @@ from torch import Tensor
 
 from dialogbench.algos.learner import Metrics, Phase
 from dialogbench.algos.text_learner import TextLearner, TextLearnerSettings
+from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.interfaces import Array
 from dialogbench.core.prompts import Draft, Episode, Example
-from dialogbench.core.settings import setting
+from dialogbench.core.settings import Need, setting
 from dialogbench.nets.text.writer import Writer
 
 
@@ -30,7 +31,13 @@ class TextRLSettings(TextLearnerSettings):
     )
     round_updates: int = setting(4, "Updates of one side before it is the other's turn.", gt=0)
     num_envs: int = setting(16, "Goals in an update.", gt=0, le=65_536)
-    rollouts: int = setting(4, "Dialogues on each goal.", ge=2, le=1000)
+    rollouts: int = setting(4, "Dialogues on each goal.", ge=1, le=1000)
+    baseline: Literal["others", "none"] = setting(
+        "others", "What is taken from a reward: the mean of the `others` on its goal, or `none`, as published."
+    )
+    reduction: Literal["mean", "sum"] = setting(
+        "mean", "The loss is the `mean` or the `sum` over an update's exchanges."
+    )
     train_exchanges: int = setting(12, "The turn cap in training, if below the task's.", gt=0)
     sample_beliefs: bool = setting(False, "Sample and reward beliefs too, rather than write them greedily.")
     rewarded: Literal["both", "strict", "legacy", "grounded"] = setting(
@@ -45,6 +52,15 @@ class TextRLSettings(TextLearnerSettings):
     anchor_weight: float = setting(1.0, "Of the supervised loss.", ge=0)
     batch_size: int = setting(32, "The corpus's turns in the supervised loss.", gt=0)
     lr: float = setting(4e-4, "The learning rate.", gt=0)
+    _needs = (
+        Need(
+            "horizon hidden layers",
+            "another learner, as text_rl plays whole dialogues with the models that it is given",
+        ),
+        Need("round_updates", "sides both", lambda s: s.sides == "both"),
+        Need("batch_size", "anchor_weight above 0", lambda s: s.anchor_weight),
+        Need("placeholder_cost sample_beliefs", "the system to be tuned", lambda s: s.sides != "user"),
+    )
 
 
 class Round(NamedTuple):
@@ -55,8 +71,10 @@ class Round(NamedTuple):
     anchor: Sequence[Example]
 
 
-def advantages(episodes: Sequence[Episode]) -> list[dict[str, Array]]:
+def advantages(episodes: Sequence[Episode], baseline: str = "others") -> list[dict[str, Array]]:
     """For each episode and reward, a value for each turn."""
+    if baseline == "none":
+        return [{name: np.array(values) for name, values in episode.rewards.items()} for episode in episodes]
     means = [{name: sum(values) / len(values) for name, values in episode.rewards.items()} for episode in episodes]
     found = []
     for episode in episodes:
@@ -110,6 +128,8 @@ class TextRL(TextLearner):
 
     def prepare(self) -> None:
         s, self.starts = self.settings, dict[str, Writer]()
+        if s.rollouts == 1 and s.baseline == "others":
+            raise DialogbenchError("With one rollout on each goal there are no others. Set baseline to none.")
         for side in ("system", "user") if s.sides == "both" else (s.sides,):
             self.will_train(side, writer := self.writer(side), s.lr)
             self.starts[side] = Writer(self.device, writer.mixed)
@@ -147,13 +167,14 @@ class TextRL(TextLearner):
         """One step. Gradients gather over slices of like length, which bounds both memory and padding."""
         s, writer, weights = self.settings, self.writer(played.side), self.weights_of_rewards(played.side)
         credited: list[tuple[Draft, Array]] = []
-        for episode, gains in zip(played.episodes, advantages(played.episodes), strict=True):
+        for episode, gains in zip(played.episodes, advantages(played.episodes, s.baseline), strict=True):
             for number, turn in enumerate(episode.turns):
                 drafts = [draft for draft in turn if draft.sampled]
                 values = {name: weight * gains[name][number] for name, weight in weights.items()}
                 credited += zip(drafts, credit(drafts, values, s.gamma), strict=True)
         credited = sorted((pair for pair in credited if s.kl_weight or pair[1].any()), key=lambda pair: len(pair[1]))
-        exchanges, metrics = sum(len(episode.turns) for episode in played.episodes), dict[str, Any]()
+        exchanges = sum(len(episode.turns) for episode in played.episodes) if s.reduction == "mean" else 1
+        metrics: dict[str, Any] = {}
         writer.net.eval()
         writer.net.zero_grad()
         for at in range(0, len(credited), 48):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/algos/21_text_sl.ipynb #21300e6d
+# %% ../../nbs/algos/21_text_sl.ipynb #7c10bbf5
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal
@@ -16,7 +16,7 @@ from torch import Tensor
 from dialogbench.algos.learner import Metrics, Phase
 from dialogbench.algos.text_learner import TextLearner, TextLearnerSettings
 from dialogbench.core.prompts import Example
-from dialogbench.core.settings import setting
+from dialogbench.core.settings import Need, setting
 from dialogbench.nets.text.pretrained import Model
 from dialogbench.nets.text.writer import Writer
 
@@ -43,6 +43,12 @@ class TextSLSettings(TextLearnerSettings):
     layers: int = setting(2, "The layers in each stack of a small model.", gt=0, le=100)
     dropout: float = setting(0.0, "The dropout of a small model.", ge=0, lt=1)
     swap: float = setting(0.5, "The share of a compact system's turns whose values are swapped at random.", ge=0, le=1)
+    _needs = (
+        Need("num_envs horizon gamma", "a learner that plays, and text_sl only imitates"),
+        Need("scorer_lr sentence_model session_model", "scorer_steps above 0", lambda s: s.scorer_steps),
+        Need("swap", "context compact", lambda s: s.context == "compact"),
+        Need("hidden layers", "a small model", lambda s: "small" in (s.model, s.user_model)),
+    )
 
 
 _SMOKE = {"steps": 3200, "user_steps": 3200, "scorer_steps": 320, "hidden": 64, "layers": 1, "lr": 5e-3}

@@ -17,20 +17,20 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits as surprise
 from torch.nn.functional import softplus
 
-from dialogbench.algos.curriculum import lesson_at, standardised
+from dialogbench.algos.curriculum import Curriculum, lesson_at, standardised
 from dialogbench.algos.learner import LearnerSettings, Metrics, Phase, Rollout
 from dialogbench.algos.returns import gae
 from dialogbench.algos.team_policy import Batch, TeamPolicy, choice_terms
 from dialogbench.core.errors import DialogbenchError
-from dialogbench.core.settings import setting
+from dialogbench.core.settings import Need, setting
 from dialogbench.nets.teams.network import TeamShape
 
 _STUDIED = ("rows", "pose", "sees", "links", "first", "goals", "own_state", "mate_state")
 SHARPNESS = 10
 """When edges are rationed, their logits are this many times those fitted, so that need decides and not the dice."""
 
-# %% ../../nbs/algos/32_tom2c.ipynb #1cc54ae7
-class ToM2CSettings(TeamShape, LearnerSettings):
+# %% ../../nbs/algos/32_tom2c.ipynb #388d7496
+class ToM2CSettings(Curriculum, TeamShape, LearnerSettings):
     """Settings of `tom2c`."""
 
     steps: int = setting(384_000, "The budget: joint choices of goals, summed over the worlds.", gt=0)
@@ -43,11 +43,10 @@ class ToM2CSettings(TeamShape, LearnerSettings):
     amsgrad: bool = setting(False, "Use Adam's AMSGrad form.")
     gamma: float = setting(0.5, "The discount, unless the curriculum sets it.", ge=0, le=1)
     gae_lambda: float = setting(0.5, "0 trusts the critic after one step, and 1 never.", ge=0, le=1)
-    curriculum: bool = setting(False, "Raise the discount from 0.1 to 0.9, and in `msmtc` lengthen the episodes.")
     update: Literal["ppo", "a2c"] = setting(
-        "ppo", "`ppo` takes shuffled minibatches of single steps; `a2c` takes each rollout whole, once, through time."
+        "ppo", "`ppo` takes shuffled minibatches of single steps; `a2c` takes each rollout whole, through time."
     )
-    epochs: int = setting(1, "PPO's passes over each rollout.", gt=0)
+    epochs: int = setting(1, "The policy's passes over each rollout.", gt=0)
     clip: float = setting(0.2, "How far the probability ratio of each choice may move from 1 in PPO.", gt=0)
     entropy_weight: float = setting(0.05, "The weight of the entropy bonus. It falls with the learning rate.", ge=0)
     value_weight: float = setting(0.25, "The weight of the critic's loss, for each agent.", ge=0)
@@ -58,6 +57,7 @@ class ToM2CSettings(TeamShape, LearnerSettings):
     mind_lr: float = setting(0.02, "The learning rate of the theory of mind.", gt=0)
     mind_grad_norm: float = setting(20.0, "Its longest gradient.", gt=0)
     mind_every: int = setting(0, "Episodes of each world between its updates; with 0, it follows every rollout.", ge=0)
+    mind_epochs: int = setting(1, "Its passes over the steps that it learns from.", gt=0)
     mind_share: float = setting(0.2, "With PPO, the share of the steps that it learns from.", gt=0, le=1)
     stage: Literal["train", "reduce"] = setting(
         "train", "`train` the team, or `reduce` the messages of the run `init`."
@@ -71,6 +71,19 @@ class ToM2CSettings(TeamShape, LearnerSettings):
     )
     new_sender: bool = setting(True, "Reduction fits a new sender, and not the one that `init` learned.")
     decay_every: int | None = setting(None, "In reduction, updates after which the rate falls to a fifth.", gt=0)
+    _needs = (
+        Need("clip batch_size mind_share", "update ppo", lambda s: s.update == "ppo"),
+        Need("mind_lr mind_grad_norm mind_every mind_epochs mind_share mind_width", "mind", lambda s: s.mind),
+        Need("edge_rate", "edges random", lambda s: s.edges == "random"),
+        Need("prior_weight sender_width", "edges learned", lambda s: s.edges == "learned"),
+        Need("influence edge_share new_sender decay_every", "stage reduce", lambda s: s.stage == "reduce"),
+        Need(
+            "epochs clip entropy_weight value_weight prior_weight gamma gae_lambda standardise mind_lr mind_epochs",
+            "stage train",
+            lambda s: s.stage == "train",
+        ),
+        Need("amsgrad", "optimizer adam or adamw", lambda s: s.optimizer in ("adam", "adamw")),
+    )
 
 # %% ../../nbs/algos/32_tom2c.ipynb #627798d5
 def prior_divergence(logits: Tensor) -> Tensor:
@@ -126,7 +139,7 @@ class ToM2C(TeamPolicy):
     def lesson(self, progress: float) -> Mapping[str, Any]:
         if not self.settings.curriculum or self.network.one_goal:
             return {}
-        lesson = lesson_at(progress, lengthens=True)
+        lesson = lesson_at(self.settings, progress, lengthens=True)
         return {"length": lesson.length, "wanderers": lesson.wanderers}
 
     def _step(self, optimizer: torch.optim.Optimizer, norm: Tensor) -> None:
@@ -222,16 +235,16 @@ class ToM2C(TeamPolicy):
             name: torch.cat([torch.cat([r[name] for r in each], -2) for each in episodes], -1) for name in stored[0]
         }
         progress = min(progress, 1 - 0.2 * s.anneal)  # its labels keep changing, so its rate stays above a fifth
-        for batch in self._batches(joined, s.mind_share):
+        for batch in (batch for _ in range(s.mind_epochs) for batch in self._batches(joined, s.mind_share)):
             steps.append(self._mind_loss(batch))
             self.descend(self.mind_optimizer, steps[-1]["mind_loss"], progress, s.mind_grad_norm)
         return self._logged(steps)
 
     def update(self, rollout: Rollout, progress: float) -> Metrics:
         s, data, steps = self.settings, self._recorded(), []
-        gamma = lesson_at(progress, not self.network.one_goal).gamma if s.curriculum else s.gamma
+        gamma = lesson_at(s, progress, not self.network.one_goal).gamma if s.curriculum else s.gamma
         data |= self._credit(rollout, data, gamma)
-        for _ in range(s.epochs if s.update == "ppo" else 1):
+        for _ in range(s.epochs):
             for batch in self._batches(data):
                 out = self.loss(batch, progress)
                 steps.append(out | {"grad_norm": self.descend(self.optimizer, out["loss"], progress)})

@@ -20,14 +20,14 @@ from dialogbench.core.errors import DialogbenchError, choose, located, unknown
 from dialogbench.core.files import digest, digest_of_lines, read_bytes
 from dialogbench.core.interfaces import Spec
 from dialogbench.core.registry import ALGORITHMS, TASKS
-from dialogbench.core.settings import Settings, as_typed, given_values, setting
+from dialogbench.core.settings import Need, Settings, as_typed, given_values, setting, warn_of_idle
 from dialogbench.nets.encoders import encoding_on
 from dialogbench.runs.agent import find_device
 from dialogbench.runs.checkpoint import state_hash
 from dialogbench.runs.run import OWN_LEARNERS, Run, check_user, differences, plays, weights_of
-from dialogbench.runs.sources import log_file
+from dialogbench.runs.sources import is_checkpoint, log_file
 from dialogbench.runs.starts import Start, instead_of_weights, settled_network, starting_point
-from dialogbench.runs.task import HasCompactForm, HasLogs, ReadsLogs, Task, has_corpus, user_side
+from dialogbench.runs.task import HasCompactForm, HasLogs, ReadsLogs, ReadsWeights, Task, has_corpus, user_side
 from dialogbench.runs.trackers import chosen_trackers
 from dialogbench.runs.user_code import (
     check_call,
@@ -40,7 +40,7 @@ from dialogbench.runs.user_code import (
     split_reference,
 )
 
-# %% ../../nbs/runs/05_plan.ipynb #d10076fe
+# %% ../../nbs/runs/05_plan.ipynb #7be42e7f
 class RunSettings(Settings):
     """Settings of every run."""
 
@@ -64,6 +64,7 @@ class RunSettings(Settings):
     track: str | None = setting(None, "`tensorboard`, `wandb`, or both with a comma between.")
     histograms: bool = setting(False, "Send histograms of the weights to the trackers at each dev evaluation.")
     progress: bool = setting(True, "Show a progress bar.")
+    _needs = (Need("histograms", "a tracker in track", lambda s: s.track),)
 
 
 FREE = (
@@ -199,6 +200,10 @@ def _mixture_hashes(task: Task, learning: LearnerSettings) -> dict[str, str]:
 
 def _expert_hashes(learning: LearnerSettings, task: Task) -> dict[str, str]:
     source = getattr(learning, "demonstrations", "auto")
+    if is_checkpoint(source) and isinstance(task, ReadsWeights):
+        with located("demonstrations"):
+            task.check_weights(Path(source))
+            return {"demonstrations": state_hash(task.read_weights(Path(source))[0])}
     if Path(source).is_absolute() and not Path(source, "config.json").exists() and isinstance(task, ReadsLogs):
         with located("demonstrations"):
             return {"demonstrations": digest_of_lines(read_bytes(log_file(source)))}
@@ -243,8 +248,8 @@ def _with_full_paths(given: dict[str, Any], kind: type[Task]) -> dict[str, Any]:
 
 def _resolved(
     run: RunSettings, kind: type[Task], learner: type[Learner], given: dict[str, Any]
-) -> tuple[dict[str, Any], Start]:
-    """Every value that is not a settings class's own default, and what the run starts from."""
+) -> tuple[dict[str, Any], dict[str, Any], Start]:
+    """The defaults that replace the settings classes' own, the values that outrank them, and the run's start."""
     with located("init"):
         start = starting_point(run.init, kind)
     given, resumed = _stored_protocol(run, kind) | given, _stored(run.run_dir)
@@ -263,7 +268,8 @@ def _resolved(
     preset = presets[choose("preset", run.preset, presets)] if run.preset else {}
     if start.weights and not learner.two_sided:  # which clones whichever side is not given
         preset = {**preset, "clone_steps": 0, "pretrain_steps": 0}
-    return {**advice, **start.shape, **preset, **given, **settled}, start
+    advice = {name: value for name, value in advice.items() if name in resumed or not resumed}  # or it came later
+    return {**advice, **start.shape, **preset}, given | settled, start
 
 
 def make_plan(settings: Mapping[str, Any]) -> Plan:
@@ -277,13 +283,15 @@ def make_plan(settings: Mapping[str, Any]) -> Plan:
     given |= given_values({key: None for key in settings if settings[key] is None}, [kind.Settings, learner.Settings])
     code |= {"task": code_hash(kind)} if is_own(kind) else {}
     _checked_names(given, [RunSettings, kind.Settings, learner.Settings], given["algo"])
-    values, (start, _, start_spec) = _resolved(RunSettings.among(given), kind, learner, given)
+    defaults, chosen, (start, _, start_spec) = _resolved(RunSettings.among(given), kind, learner, given)
+    values = defaults | chosen
     hashes |= {"init": state_hash(start)} if start else {}
     run, learning, task_settings = (
         RunSettings.among(values),
         learner.Settings.among(values),
         kind.Settings.among(values),
     )
+    warn_of_idle(given, [run, task_settings, *[learning] * (run.algo in ALGORITHMS)], defaults)
     device = find_device(run.device)
     chosen_trackers(run.track)
     with encoding_on(device):

@@ -15,9 +15,10 @@ import numpy as np
 from dialogbench.algos.learner import AnnotatedRollout, Demonstrations, Learner, Rollout, forget, has_memory
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.interfaces import Array, Env, Step
-from dialogbench.runs.agent import learner_of
+from dialogbench.core.registry import ALGORITHMS
+from dialogbench.runs.agent import Agent, find_device, learner_of, revived
 from dialogbench.runs.run import Run
-from dialogbench.runs.task import HasCompactForm, HasLogs, ReadsLogs, Task, env_of, has_corpus, user_side
+from dialogbench.runs.task import HasCompactForm, HasLogs, ReadsLogs, ReadsWeights, Task, env_of, has_corpus, user_side
 
 # %% ../../nbs/runs/08_sources.ipynb #d904aee0
 def _checked(reward: Callable[..., Array]) -> Callable[[Array, Array, Step], Array]:
@@ -117,6 +118,20 @@ def _unrewarded(obs: Array, mask: Array, action: Array, end: Array, next_obs: Ar
     return Rollout(*(array[:, None] for array in arrays))
 
 
+def is_checkpoint(source: str) -> bool:
+    """Whether demonstrations come from another program's policy. ConvLab-2 ends the names of its files in `.mdl`."""
+    return Path(source).suffix.lower() in (".mdl", ".pt", ".pth")
+
+
+def imported_agent(task: Task, path: Path, device: str) -> Agent:
+    """The policy in a checkpoint that another program saved."""
+    if not isinstance(task, ReadsWeights):
+        raise DialogbenchError(f"{path} is not a run folder.")
+    (weights, shape), kind = task.read_weights(path), ALGORITHMS["mle"]
+    task.check_weights(path)
+    return Agent(revived(kind, task.spec, kind.Settings.parse(shape), find_device(device), weights))
+
+
 def log_file(source: str) -> Path:
     """A file of transcripts, or the one in a folder that an evaluation was saved to."""
     return Path(source, "transcripts.jsonl") if Path(source).is_dir() else Path(source)
@@ -139,7 +154,10 @@ def means_corpus(task: Task, source: str) -> bool:
 
 def _played(task: Task, learner: Learner, source: str, steps: int, seed: int, reward: Any) -> Demonstrations:
     source, notes = "rule" if source == "auto" else source, list[Any]()
-    agent = None if source in task.scripted else Run(source, "cpu").agent()
+    if is_checkpoint(source):
+        agent: Agent | None = imported_agent(task, Path(source), "cpu")
+    else:
+        agent = None if source in task.scripted else Run(source, "cpu").agent()
     if (
         agent
         and learner._compact
@@ -170,7 +188,7 @@ def demonstrate(task: Task, learner: Learner, source: str, steps: int, seed: int
     """Demonstrations from `source`: `auto`, `corpus`, a scripted system, a file of transcripts or a run folder."""
     logged, in_file = (
         means_corpus(task, source),
-        Path(source).is_absolute() and not Path(source, "config.json").exists(),
+        Path(source).is_absolute() and not Path(source, "config.json").exists() and not is_checkpoint(source),
     )
     if (logged or in_file) and isinstance(task, HasLogs):
         shown = _from_logs(task, learner, log_file(source) if in_file else None)

@@ -20,6 +20,7 @@ from dialogbench.core.bootstrap import Bootstrap, Estimate
 from dialogbench.core.errors import DialogbenchError, choose, located, unknown
 from dialogbench.core.registry import TASKS
 from dialogbench.runs.run import Run, latest_result, trained_task
+from dialogbench.runs.setbacks import setbacks
 from dialogbench.runs.task import Evaluation
 from dialogbench.studies.arms import Arm, Untrained, common_protocol, differing, read_arms, read_seeds, recipe
 from dialogbench.studies.sweep import SweepSettings, Trial, foreseen, plan_trials, train_missing
@@ -176,7 +177,7 @@ _AIDS = {"mask": r"mask", "reward": r"reward|_cost$", "budget": r"^(|clone_|pret
 
 
 def flags(arms: Mapping[str, Contender]) -> list[str]:
-    """A sentence for each way in which the trained arms are not on equal terms."""
+    """A sentence for each way in which the arms are not on equal terms, and for each run that failed to learn."""
     trained = {name: arm for name, arm in arms.items() if arm.runs}
     usual = {"clone_steps": 0, "pretrain_steps": 0}
     terms = {name: usual | recipe(a.runs[0]) | {"grid points": len(a.grid) or 1} for name, a in trained.items()}
@@ -188,6 +189,10 @@ def flags(arms: Mapping[str, Contender]) -> list[str]:
             told.append(f"The arms differ in {aid}: {key} is {', '.join(f'{v} in {n}' for n, v in values.items())}.")
     if len({run.config.get("code", {}).get("dialogbench") for a in trained.values() for run in a.runs}) > 1:
         told.append("The runs were trained with different versions of dialogbench's code.")
+    for name, run in ((name, run) for name, arm in trained.items() for run in arm.runs):
+        told += [
+            f"{name}, seed {run.settings['seed']}: {said}" for said in setbacks(run, latest_result(run)["checkpoint"])
+        ]
     if few := [name for name, arm in trained.items() if len(arm.runs) < 3]:
         told.append(f"With fewer than three seeds, intervals show little of training's luck: {', '.join(few)}.")
     return told

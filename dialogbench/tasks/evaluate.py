@@ -17,7 +17,7 @@ from dialogbench.core.errors import DialogbenchError, choose, unknown
 from dialogbench.core.files import PathLike, digest
 from dialogbench.core.interfaces import Array, begin_episodes
 from dialogbench.core.registry import TASKS
-from dialogbench.core.settings import Settings, as_typed, setting
+from dialogbench.core.settings import Settings, as_typed, setting, warn_of_idle
 from dialogbench.data.records import write_records
 from dialogbench.envs.acts.participants.relay import Relay
 from dialogbench.envs.acts.participants.seats import ParticipantError
@@ -25,10 +25,11 @@ from dialogbench.envs.acts.participants.tools import Tools, dialogues_behind
 from dialogbench.nets.encoders import encoding_on
 from dialogbench.runs.agent import Agent, find_device
 from dialogbench.runs.run import Run, on_device, runs_folder, trained_task
+from dialogbench.runs.setbacks import with_setbacks
+from dialogbench.runs.sources import imported_agent
 from dialogbench.runs.task import Evaluation, ReadsModels, Scores, Task, env_of, responder_of
 from dialogbench.runs.user_code import check_call, instance, is_reference, load_reference
 from dialogbench.tasks.acts.channels import Channels
-from dialogbench.tasks.acts.convlab2 import convlab2_agent
 from dialogbench.tasks.acts.participants import is_system, participant
 from dialogbench.tasks.acts.task import ActTask
 from dialogbench.tasks.registry import build_task
@@ -62,7 +63,7 @@ def evaluate_run(
     if alone:
         agent.partner = None
     evaluation = task.evaluate(agent, split, dialogues, goals, seed, **more)
-    cost = cost or {name: value for name, value in (run.result or {}).items() if name in ("steps", "seconds", "notes")}
+    cost = cost or {name: value for name, value in with_setbacks(run).items() if name in ("steps", "seconds", "notes")}
     return Evaluation({**evaluation.summary, "checkpoint": agent.step, **cost}, evaluation.dialogues, task)
 
 
@@ -132,7 +133,7 @@ def entered(
         return built(), path
     if not path.is_dir():
         chosen = built(mask=False)
-        return chosen, convlab2_agent(path, chosen.spec, find_device(device))
+        return chosen, imported_agent(chosen, path, device)
     run = Run(path, device) if not isinstance(agent, Run) else agent if device == "auto" else on_device(agent, device)
     return trained_task(run, task=task, **settings), run
 
@@ -182,6 +183,7 @@ def evaluate(
     folder = None if out_dir is None else Path(as_typed("out_dir", out_dir)).expanduser()
     with _keeping_finished_dialogues():
         chosen, player = entered(agent, task, checkpoint, device, settings)
+        warn_of_idle(settings, [chosen.settings])
         if counts.tries > 1 and not isinstance(chosen, ActTask):
             raise DialogbenchError(f"Task {chosen.name} plays each goal once. Leave `tries` out.")
         more: dict[str, Any] = {"tries": counts.tries, "folder": folder} if isinstance(chosen, ActTask) else {}
@@ -235,4 +237,6 @@ def score(transcripts: PathLike, task: str = "town", **settings: Any) -> Evaluat
 def make(task: str = "town", *, num_envs: int = 1, seed: int = 0, split: str = "train", **settings: Any) -> Any:
     """A batched environment on the goals of a split. `settings` are the task's."""
     counts = _Counts.parse({"num_envs": num_envs, "seed": seed})
-    return env_of(build_task(task, _given(settings)), counts.num_envs, counts.seed, split)
+    built = build_task(task, _given(settings))
+    warn_of_idle(settings, [built.settings])
+    return env_of(built, counts.num_envs, counts.seed, split)

@@ -16,7 +16,8 @@ from dialogbench.algos.learner import Learner
 from dialogbench.runs.folder import claimed, folder_for
 from dialogbench.runs.loop import Trainer
 from dialogbench.runs.plan import Plan, make_plan
-from dialogbench.runs.run import Run
+from dialogbench.runs.run import Run, weights_of
+from dialogbench.runs.setbacks import setbacks
 from dialogbench.runs.stopping import explained
 from dialogbench.runs.task import write_evaluation
 from dialogbench.tasks.evaluate import evaluate_run
@@ -55,7 +56,8 @@ def train(algo: str | type[Learner] | None = None, task: str | None = None, **se
             if run.result is None:
                 trainer.fit()
                 position = trainer.position
-                cost = {"steps": position.step, "seconds": round(position.seconds, 1), "notes": plan.task.notes()}
+                notes = setbacks(run, weights_of(run)[0]) + plan.task.notes()
+                cost = {"steps": position.step, "seconds": round(position.seconds, 1), "notes": notes}
                 tested = evaluate_run(run, plan.task, "best", "test", plan.run.test_dialogues, cost=cost)
                 write_evaluation(tested, folder)
     return run

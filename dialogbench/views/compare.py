@@ -125,7 +125,7 @@ def _report(
 ) -> str:
     own = {name: [said for t in arm.tests for said in t.summary.get("notes", ())] for name, arm in arms.items()}
     owners = {said: [name for name in own if said in own[name]] for notes in own.values() for said in notes}
-    notes = [f"For {', '.join(names)}: {said}" for said, names in owners.items()]
+    notes = [f"For {', '.join(names)}: {said}" for said, names in owners.items() if said not in "".join(warnings)]
     runs = [[n, str(r.settings.get("seed")), "/".join(r.path.parts[-2:])] for n, arm in arms.items() for r in arm.runs]
     parts = ["# Comparison", markdown(_origin(arms)), *(f"**Note:** {markdown(said)}" for said in [*warnings, *notes])]
     for each in tables:

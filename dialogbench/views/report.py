@@ -11,6 +11,7 @@ from typing import Any
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.files import PathLike
 from dialogbench.runs.run import Run, trained_task
+from dialogbench.runs.setbacks import with_setbacks
 from dialogbench.runs.stopwatch import time_spent
 from dialogbench.runs.task import Evaluation
 from dialogbench.views.families import page_of
@@ -101,7 +102,7 @@ def show(result: Run | Evaluation | PathLike, dialogues: int = 3, *, data: PathL
         if run.result is None:
             raise DialogbenchError(f"{run.path} has not finished. Repeat its command, or show db.evaluate(run).")
         moved, spent = {} if data is None else {"data": data}, time_spent(run.metrics)
-        result = Evaluation(run.result, run.dialogues, trained_task(run, **moved) if dialogues else None)
+        result = Evaluation(with_setbacks(run), run.dialogues, trained_task(run, **moved) if dialogues else None)
     body, chosen = summary_html(result.summary) + _time_html(spent), list(enumerate(result.dialogues))
     failures = [pair for pair in chosen if not pair[1].get("success", True)]
     chosen = chosen[:dialogues]

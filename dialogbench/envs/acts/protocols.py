@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 from pydantic import field_validator
 
 from dialogbench.core.errors import DialogbenchError, choose
-from dialogbench.core.settings import Settings, setting
+from dialogbench.core.settings import Need, Settings, setting
 
 # %% ../../../nbs/envs/acts/00_protocols.ipynb #8c66bd03
 @dataclass(frozen=True)
@@ -135,9 +135,9 @@ PROFILES = {
     "reticent": Profile(turns=30, reticent=True),
 }
 
-# %% ../../../nbs/envs/acts/00_protocols.ipynb #452d51b3
+# %% ../../../nbs/envs/acts/00_protocols.ipynb #2332523c
 USERS = (*PROFILES, "mixed")
-REWARDS = ("success", "evaluator", "user")
+REWARDS = ("success", "evaluator", "user", "convlab3")
 
 
 class ActSettings(Settings):
@@ -181,8 +181,10 @@ class ActSettings(Settings):
     train_users: str | None = setting(None, "The profiles to train with, with commas between, in place of `user`.")
     train_noise: str | None = setting(None, "The noise levels to train at, such as `0,0.15,0.3`, in place of `noise`.")
     mask: bool = setting(True, "Allow only acts that fit what the system has heard.")
-    reward: Literal["success", "evaluator", "user"] = setting(
-        "success", "`success` pays 1, once, less the costs below. The others are ConvLab-2's two rewards."
+    reward: Literal["success", "evaluator", "user", "convlab3"] = setting(
+        "success",
+        "`success` pays 1, once, less the costs below. `evaluator` and `user` are ConvLab-2's two rewards. `convlab3` "
+        "pays -1 a turn, and at the end 80 for a success or -40 for a failure.",
     )
     act_cost: float = setting(0.01, "The cost of each act. An empty reply counts as one.", ge=0)
     fact_cost: float = setting(
@@ -198,6 +200,9 @@ class ActSettings(Settings):
         0.0, "Paid once for each of the goal's domains that the user leaves with what it came for.", ge=0
     )
     confirm_below: float = setting(0.5, "The rule system confirms values heard with less confidence.", ge=0, le=1)
+    _needs = (
+        Need("act_cost fact_cost progress_reward domain_reward", "reward success", lambda s: s.reward == "success"),
+    )
 
     @field_validator("services", "train_worlds", "train_users", "train_noise", mode="before")
     @classmethod

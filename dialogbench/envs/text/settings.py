@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/envs/text/00_settings.ipynb #d5c2cf72
+# %% ../../../nbs/envs/text/00_settings.ipynb #0f7beee4
 from pathlib import Path
 from typing import Literal
 
 from pydantic import field_validator
 
-from dialogbench.core.settings import Settings, setting
+from dialogbench.core.settings import Need, Settings, setting
 
 VERSION = 1
 
@@ -32,6 +32,10 @@ class TextSettings(Settings):
     user: str | None = setting(None, "A run or a model folder whose simulator, frozen, replaces the agent's own.")
     max_exchanges: int = setting(20, "The turn cap.", gt=0, le=200)
     parallel: int = setting(1000, "Dialogues played at once in an evaluation.", gt=0)
+    _needs = (
+        Need("download", "data to be left out", lambda s: not s.data),
+        Need("max_exchanges", "interactive dialogues", lambda s: s.mode != "offline" and s.protocol != "standard"),
+    )
 
     @field_validator("user")
     @classmethod

@@ -12,14 +12,14 @@ from typing import Literal
 from pydantic import ValidationInfo, field_validator
 
 from dialogbench.core.errors import DialogbenchError, choose
-from dialogbench.core.settings import Settings, setting
+from dialogbench.core.settings import Need, Settings, setting
 
 VERSION, MAX_STEPS = 1, 400
 """A change to what users do, or to what counts as success, needs a new version."""
 RAW_INPUTS = ("last_action", "variables", "node_type", "position", "node", "opening", "reply", "history", "answers")
 EXTRA_INPUTS = ("verdict", "cosine")
 
-# %% ../../../nbs/envs/tree/00_settings.ipynb #0ee30ee1
+# %% ../../../nbs/envs/tree/00_settings.ipynb #b3ca9e56
 class TreeSettings(Settings):
     """Settings of `tree`."""
 
@@ -57,6 +57,7 @@ class TreeSettings(Settings):
     inputs: str = setting(",".join(RAW_INPUTS), "The parts of the raw state; there are also `verdict` and `cosine`.")
     tokens: int = setting(0, "Token vectors of each text in the raw state; with 0, one sentence vector.", ge=0, le=512)
     history: int = setting(6, "Exchanges in the raw state's history.", gt=0, le=MAX_STEPS)
+    _needs = (Need("inputs tokens history", "state raw", lambda s: s.state == "raw"),)
 
     @field_validator("encoder")
     @classmethod

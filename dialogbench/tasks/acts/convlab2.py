@@ -14,19 +14,15 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.files import PathLike, read_bytes, write_atomically
 from dialogbench.core.interfaces import Spec
-from dialogbench.core.registry import ALGORITHMS
 from dialogbench.nets.late import torch
-from dialogbench.runs.agent import Agent
 from dialogbench.runs.run import Run, weights_of
 
 _KEYS = [f"{layer}.{part}" for layer in (0, 2, 4) for part in ("weight", "bias")]
 
-# %% ../../../nbs/tasks/acts/01_convlab2.ipynb #4b466e1c
+# %% ../../../nbs/tasks/acts/01_convlab2.ipynb #de36b440
 def read_policy(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """A ConvLab-2 checkpoint as a learner's weights, and the settings that give its shape."""
     content = read_bytes(path)
@@ -54,16 +50,6 @@ def check_world(path: Path, spec: Spec) -> None:
     """Refuse a task whose observations and acts are not ConvLab-2's."""
     if (spec.observations, spec.actions) != (340, 209):
         raise DialogbenchError(f"{path} belongs to another world. It needs task multiwoz and protocol convlab2.")
-
-
-def convlab2_agent(path: Path, spec: Spec, device: torch.device) -> Agent:
-    """The policy in a ConvLab-2 checkpoint."""
-    weights, shape = read_policy(path)
-    check_world(path, spec)
-    kind = ALGORITHMS["mle"]
-    learner = kind(spec, kind.Settings.parse(shape), device, np.random.default_rng(0))
-    learner.load_state_dict(weights)
-    return Agent(learner)
 
 # %% ../../../nbs/tasks/acts/01_convlab2.ipynb #caca8bbe
 def export_convlab2(run: Run, path: PathLike, *, checkpoint: str | int = "best") -> Path:

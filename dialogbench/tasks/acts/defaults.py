@@ -28,19 +28,23 @@ _Q = _SMALL | {"actions": "composite", "n_step": 1, "gamma": 0.7, "lr": 1e-2, "t
 _Q |= {"munchausen": 0.5, "act_cost": 0.04, "progress_reward": 0.5, "replay_size": 20_000}
 _CLONING = {"demonstration_steps": 8000, "clone_batch_size": 256, "clone_lr": 2e-2, "positive_weight": 2.0}
 _GRADIENT = _SMALL | _CLONING | {"progress_reward": 0.2, "entropy_weight": 0.003, "gamma": 0.9, "batch_size": 512}
-_PPO = _GRADIENT | {"clone_steps": 0, "num_envs": 512, "horizon": 4, "epochs": 1, "lr": 2e-2, "steps": 90_000}
+_PPO = _GRADIENT | {"clone_steps": 0, "num_envs": 512, "horizon": 4, "epochs": 1, "lr": 2e-2, "steps": 60_000}
+_PPO |= {"progress_reward": 0.5, "fact_cost": 0.05}
 SLOTS: Defaults = {
     "dqn": _Q | {"steps": 50_000, "learning_starts": 256, "epsilon_share": 0.2, "epsilon_end": 0.2},
     "dqfd": _Q
     | {"steps": 20_000, "pretrain_steps": 40_000, "demonstration_steps": 8000, "munchausen": 0.0, "margin_weight": 1.0},
     "mle": _SMALL | {"lr": 1e-2, "batch_size": 256, "steps": 100_000},
-    "pg": _GRADIENT | {"clone_steps": 40_000, "num_envs": 128, "horizon": 24, "lr": 3e-3, "steps": 90_000},
+    "pg": _GRADIENT
+    | {"clone_steps": 40_000, "num_envs": 128, "horizon": 24, "batch_size": 4096, "lr": 1e-2}
+    | {"steps": 90_000},
     "ppo": _PPO,
     "gdpl": _PPO | {"estimator_hidden": 16},
 }
 
 # %% ../../../nbs/tasks/acts/10_defaults.ipynb #609c8835
 _PATIENT = {"act_cost": 0.002, "progress_reward": 0.0, "domain_reward": 0.5, "gamma": 0.995, "eval_dialogues": 1000}
+_PATIENT |= {"fact_cost": 0.1}
 _LIKE_THE_RULE = {"demonstrations": "rule", "confirm_below": 0.7}
 _PATIENT_PG = _PATIENT | _LIKE_THE_RULE | {"clone_steps": 25_000, "entropy_weight": 0.02, "steps": 300_000}
 _PATIENT_PPO = _PATIENT_PG | {
@@ -69,7 +73,12 @@ def _from_pretrained(usual: Mapping[str, Any]) -> dict[str, Any]:
 
 def learner_defaults(task: str, algo: str, given: Mapping[str, Any]) -> dict[str, Any]:
     """For one built-in learner. `given` holds `network` if that is settled."""
-    settings = ActSettings.among({name: given[name] for name in ("protocol", "noise") if name in given})
+    settings = ActSettings.among({name: given[name] for name in ("protocol", "noise", "reward") if name in given})
+    scale = {"reward_unit": 40.0} if settings.reward != "success" and algo in SLOTS else {}
+    return _tuned(task, algo, given, settings) | scale
+
+
+def _tuned(task: str, algo: str, given: Mapping[str, Any], settings: ActSettings) -> dict[str, Any]:
     protocol = settings.rules()
     if algo not in SLOTS or given.get("network", "mlp" if protocol.published_layout else "slots") != "slots":
         own = {"steps": 300_000} if algo == "dqn" and task == "custom" else {}  # a few tables need less than MultiWOZ

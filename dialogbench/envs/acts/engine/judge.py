@@ -236,7 +236,7 @@ def judge(w: Packed, d: Record) -> bool:
     return current
 
 # %% ../../../../nbs/envs/acts/engine/07_judge.ipynb #11d749ba
-SUCCESS_REWARD, EVALUATOR_REWARD, USER_REWARD = range(3)
+SUCCESS_REWARD, EVALUATOR_REWARD, USER_REWARD, CONVLAB3_REWARD = range(4)
 FAULT_WEIGHT = 5
 
 
@@ -255,9 +255,11 @@ def reward(w: Packed, d: Record) -> float:
     """The reward for the turn just played. At the end of a dialogue this also settles `d.outcome`."""
     outcome, rules = d.outcome, w.rules
     settled = rules.domain_reward > 0 and _leaves_served(w, d)
-    domain_success = (outcome.ended or rules.reward != SUCCESS_REWARD) and judge(w, d)
+    domain_success = (outcome.ended or EVALUATOR_REWARD <= rules.reward <= USER_REWARD) and judge(w, d)
     if rules.reward == EVALUATOR_REWARD:
         return 40.0 if outcome.success else 5.0 if domain_success else -1.0
+    if rules.reward == CONVLAB3_REWARD:
+        return (80.0 if outcome.success else -40.0) if outcome.ended else -1.0
     if rules.reward == USER_REWARD:
         return 80.0 if outcome.complete else -40.0 if outcome.ended else -1.0
     if rules.audits_replies:

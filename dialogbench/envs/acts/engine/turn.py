@@ -260,14 +260,6 @@ def _warm(w: Packed, d: Record) -> None:
         prefetch(d.slots[s])
 
 
-@rule
-def _show(w: Packed, d: Record, batch: Batch, obs: Array, views: Array, row: int) -> None:
-    flat = obs[min(row, len(obs) - 1)]
-    observe(w, d, flat)
-    if len(views):
-        observe_compactly(w, d, flat, batch.sources, batch.roles, views[row])
-
-
 def play(w: Packed, batch: Batch, orders: Record) -> None:
     """Carry out `orders` for every dialogue. One that has ended and is not restarted stays as it is."""
     w = Packed(w.rules, w.work, bare(w.domains), bare(w.slots), bare(w.entries), bare(w.terms), bare(w.pool))
@@ -290,7 +282,10 @@ def play(w: Packed, batch: Batch, orders: Record) -> None:
             batch.rewards[i] = reward(w, d)
         batch.outcomes[i] = d.outcome
         if not starting and d.outcome.ended and orders.restart:
-            _show(w, d, batch, batch.final_obs, batch.final_views, orders.ended)
+            flat = batch.final_obs[min(orders.ended, len(batch.final_obs) - 1)]
+            observe(w, d, flat)
+            if len(batch.views):
+                observe_compactly(w, d, flat, batch.sources, batch.roles, batch.final_views[orders.ended])
             batch.final_mask_rows[orders.ended] = mask_row(d)
             orders.ended += 1
             starting = True
@@ -299,7 +294,10 @@ def play(w: Packed, batch: Batch, orders: Record) -> None:
             if orders.user == AGENDA:
                 _answer(w, d, orders.user)
                 _system_listens(w, d, batch.beliefs[i])
-        _show(w, d, batch, batch.obs, batch.views, i)
+        flat = batch.obs[min(i, len(batch.obs) - 1)]
+        observe(w, d, flat)  # a helper for these lines would copy the whole batch at each call
+        if len(batch.views):
+            observe_compactly(w, d, flat, batch.sources, batch.roles, batch.views[i])
         batch.mask_rows[i] = mask_row(d)
 
 # %% ../../../../nbs/envs/acts/engine/09_turn.ipynb #06fe6531
