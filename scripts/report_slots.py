@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -47,27 +47,9 @@ for seed in (0, 1, 2):
 """
 
 
-SO_FAR = "--so-far" in sys.argv
-"""With this flag nothing new is measured, and the page says what is missing."""
-
-
-class Missing(Exception):
-    """Not measured so far."""
-
-
-def or_missing(label: str, rows: Callable[[], Iterable[list[str]]]) -> list[list[str]]:
-    """Some rows of a table, or one that says that they have not been measured."""
-    try:
-        return list(rows())
-    except Missing:
-        return [[label, "not measured"]]
-
-
 def kept(name: str, measure: Callable[[], Any]) -> Any:
     """A measurement, taken once and kept beside the runs."""
     if not (path := RUNS / "slots" / f"{name}.json").exists():
-        if SO_FAR:
-            raise Missing
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(measure()))
     return json.loads(path.read_text())
@@ -83,8 +65,6 @@ def runs_of(arm: Arm) -> list[Any]:
     folders = {seed: folder_of(arm) / f"seed{seed}" for seed in (SEEDS[:1] if arm in ONE_SEED else SEEDS)}
     for seed, folder in folders.items():
         if not (folder / "result.json").exists():
-            if SO_FAR:
-                raise Missing
             db.train(**arm, seed=seed, run_dir=folder, progress=False, eval_dialogues=300)
     return [db.load(folder) for folder in folders.values()]
 
@@ -150,28 +130,28 @@ def run_in(source: Any, *arguments: Any) -> tuple[str, float, float]:
         )
 
 
-def beside_the_release(whole: bool) -> Iterator[list[str]]:
-    """PPO's pace, or the cost of the `whole` command. Measure the pace first, since that compiles the engine."""
+def beside_the_release() -> Iterator[list[str]]:
+    """PPO's pace, which compiles both engines, and then the cost of whole commands. The two versions take turns."""
     if not (old := RUNS / RELEASE).exists():
         old.mkdir(parents=True)
-        subprocess.run(
-            ["tar", "-x", "-C", old], input=subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT), check=True
-        )
+        archive = subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT)
+        subprocess.run(["tar", "-x", "-C", old], input=archive, check=True)
+    sources = {"release": old, "now": ROOT}
 
-    sides = []
-    for name, source in (("release", old), ("now", ROOT)):
-        if whole:
-            command = partial(run_in, source, "-m", "papermill", source / "nbs/train.ipynb", "out.ipynb")
-            sides.append(np.array(kept(f"command,{name}", command)[1:])[:, None])
-        else:
-            pace = kept(f"pace,{name}", partial(run_in, source, "-c", PACE, MULTIWOZ["data"]))
-            sides.append(np.array([pace[0].split()], float))
-    names = (
-        ["the default command's processor seconds", "its megabytes"] if whole else ["PPO's steps a second on MultiWOZ"]
-    )
-    for name, before, now in zip(names, *sides, strict=True):
+    def row(name: str, before: Any, now: Any) -> list[str]:
         cells = [", ".join(f"{value:.0f}" for value in side) for side in (before, now)]
-        yield [name, *cells, f"{now.mean() / before.mean():.2f}"]
+        return [name, *cells, f"{np.mean(now) / np.mean(before):.2f}"]
+
+    def command(name: str, seed: int, *more: str) -> Any:
+        words = ["-m", "papermill", sources[name] / "nbs/train.ipynb", "out.ipynb", "-p", "seed", str(seed), *more]
+        return kept(",".join(["command", name, str(seed), *more]), partial(run_in, sources[name], *words))[1:]
+
+    paces = [kept(f"pace,{name}", partial(run_in, at, "-c", PACE, MULTIWOZ["data"])) for name, at in sources.items()]
+    yield row("PPO's steps a second on MultiWOZ", *(np.array(pace[0].split(), float) for pace in paces))
+    seconds, megabytes = np.transpose([[command(name, seed) for name in sources] for seed in SEEDS])
+    yield row("the default command's processor seconds", *seconds)
+    yield row("its megabytes", *megabytes)
+    yield row("its seconds with `preset=smoke`", *([command(name, 0, "-p", "preset", "smoke")[0]] for name in sources))
 
 
 def with_empty_replies(run: Any) -> float:
@@ -190,12 +170,12 @@ def tuned_rule(arm: Arm) -> Any:
     return [{"success": d["success"]} for d in db.evaluate("rule", arm["task"], confirm_below=best, **world).dialogues]
 
 
-def learned(arm: Arm) -> Iterator[list[str]]:
+def learned(arm: Arm) -> list[str]:
     """One arm's row."""
     runs, world = runs_of(arm), next(name for name, world in WORLDS.items() if world["task"] == arm["task"])
     rule = kept(f"rule,{arm['task']},{arm.get('noise')},{arm.get('user')}", lambda: tuned_rule(arm))
     tested = [run.dialogues for run in runs]
-    yield [
+    return [
         world,
         f"`{arm['algo']}` {flags(arm)}".strip(),
         by_seed([run.result for run in runs]),
@@ -221,22 +201,19 @@ def unseen(name: str) -> list[str]:
 
 def main() -> None:
     """Measure whatever has not been kept, and write the page."""
-    shipped, rows, races, costs = [unseen(name) for name in WORLDS], [], [], []
-    for arm in DEFAULT + HARD + ONE_SEED:
-        rows += or_missing(f"{arm['task']} | `{arm['algo']}` {flags(arm)}".strip(), partial(learned, arm))
+    shipped, races = [unseen(name) for name in WORLDS], list[list[str]]()
+    rows = [learned(arm) for arm in DEFAULT + HARD + ONE_SEED]
     for algo, every in (("dqn", 3000), ("ppo", 6000)):
         arm = {"algo": algo, **MULTIWOZ}
-        arms = (arm | {"network": "mlp"}, 20_000), (arm, every), (arm | {"init": "pretrained"}, every)
-        races += or_missing(f"`{algo}`", partial(race, 0.95, *arms))
-    for label, whole in (("PPO's pace", False), ("the default command", True)):
-        costs += or_missing(label, partial(beside_the_release, whole))
+        races += race(0.95, (arm | {"network": "mlp"}, 20_000), (arm, every), (arm | {"init": "pretrained"}, every))
+    costs = list(beside_the_release())
     write(
         "slots",
         "report-slots",
         "The slot network and `pretrained`",
         "All under `grounded`, on the test goals, with default settings but for those shown. Three figures are of "
         "seeds 0, 1 and 2, and one is of seed 0. "
-        "Times are processor seconds on one thread of a busy machine, so read them as ratios.",
+        "Times are processor seconds on one thread, beside other work, so read them as ratios.",
         "## `pretrained`",
         "It was trained and chosen on generated worlds alone. Each figure is the mean of three evaluation seeds.",
         table(["world", "standard user", "noise 0.3", "noise 0.5", "`reticent` user"], shipped),
@@ -251,7 +228,9 @@ def main() -> None:
         table(["learner", "mark", "seconds by seed", "steps by seed", "times sooner"], races),
         f"## Beside release 0.1.0 ({RELEASE})",
         "Each has its own defaults and protocol. The command is `papermill nbs/train.ipynb out.ipynb`, with the "
-        "engine compiled; megabytes are those of its largest process. PPO's pace is taken over 24,000 steps.",
+        "engine compiled; megabytes are those of its largest process. PPO's pace is taken over 24,000 steps. "
+        "With `preset=smoke` next to nothing is trained or tested, so that row is what it costs to start Jupyter, "
+        "import torch and draw the plots.",
         table(["", "0.1.0", "now", "ratio"], costs),
     )
 

@@ -17,7 +17,7 @@ BELIEVED, WANTED, SAID, SOUGHT = range(4)
 _BIT_PLACES = np.zeros(37, np.int64)
 _BIT_PLACES[[(1 << bit) % 37 for bit in range(32)]] = range(32)  # powers of two differ modulo 37
 
-# %% ../../../../nbs/envs/acts/engine/02_lookup.ipynb #b021539a
+# %% ../../../../nbs/envs/acts/engine/02_lookup.ipynb #7d90139e
 @rule
 def cell(w: Packed, s: int, row: int) -> int:
     """The term in a cell; 0 if there is none."""
@@ -40,12 +40,18 @@ def lists(w: Packed, whole: int, value: int) -> bool:
 
 
 @rule
-def satisfies(w: Packed, s: int, value: int, constraint: int) -> bool:
-    """Whether a value meets a constraint. ConvLab-2 lets a time that it cannot read pass."""
-    if w.slots[s].direction == 0:
-        return lists(w, value, constraint) if w.slots[s].several else same(w, value, constraint)
-    margin = w.slots[s].direction * (w.terms[value].place - w.terms[constraint].place)
+def _within(w: Packed, s: int, value: int, bound: int) -> bool:
+    """ConvLab-2 lets a time that it cannot read pass."""
+    margin = w.slots[s].direction * (w.terms[value].place - w.terms[bound].place)
     return bool(margin >= 0 or (w.rules.loose_values and not margin < 0))
+
+
+@rule
+def satisfies(w: Packed, s: int, value: int, constraint: int) -> bool:
+    """Whether a value meets a constraint."""
+    if w.slots[s].direction:
+        return _within(w, s, value, constraint)
+    return lists(w, value, constraint) if w.slots[s].several else same(w, value, constraint)
 
 
 @rule
@@ -69,7 +75,7 @@ def row_meets(w: Packed, query: Record, row: int) -> bool:
         if w.slots[s].delays >= 0:
             met = w.terms[cell(w, s, row)].place + w.pool[w.slots[s].delays + row] <= term.place
         elif w.slots[s].direction:
-            met = satisfies(w, s, cell(w, s, row), query.at[i].value)
+            met = _within(w, s, cell(w, s, row), query.at[i].value)
         elif term.dense:
             met = (w.pool[term.rows + (row >> 5)] >> (row & 31)) & 1 == 1
         else:
@@ -86,7 +92,7 @@ def load_query(w: Packed, d: Record, k: int, whose: int) -> None:
     w.work.query.n = 0
     for s in range(w.domains[k].fields, w.domains[k].searched):
         state = d.slots[s]
-        value = (state.belief, state.wanted, state.said, state.sought)[whose]
+        value = state.belief if whose == BELIEVED else (state.wanted, state.said, state.sought)[whose - WANTED]
         if w.terms[value].constrains:
             add(w.work.query, 0, s, value)
 

@@ -28,10 +28,10 @@ def remember_reply(w: Packed, d: Record) -> None:
     if k < 0:
         return
     domain, state = w.domains[k], d.domains[k]
-    for i in range(d.reply.n if domain.entity >= 0 and state.count else 0):
+    for i in range(d.reply.n if domain.entity >= 0 and state.count and state.offered != state.found[0] else 0):
         act = d.reply.at[i]
         names = act.intent <= BOOK and in_domain(w, act.slot, k) == domain.entity
-        if names and state.offered != state.found[0] and same(w, act.value, cell(w, domain.entity, state.found[0])):
+        if names and same(w, act.value, cell(w, domain.entity, state.found[0])):
             state.offered = state.found[0]
             for s in range(domain.fields, domain.end):
                 d.slots[s].shared = False

@@ -24,10 +24,12 @@ from dialogbench.envs.acts.engine.records import (
     ANOTHER,
     BOOKED,
     BYE,
+    DOMAIN_STATE,
     FAIL_BOOK,
     FAIL_INFO,
     IMPLIED,
     INFO,
+    ITEMS,
     RANKS,
     REQT,
     USER_STREAM,
@@ -60,6 +62,10 @@ ORDERS = record(
     restart="?",  # replace a dialogue that ends
     seed="i8", shuffle="?", next_episode="i8", ended="i8",
 )  # fmt: skip
+
+
+LINE, DOMAIN_BYTES, ITEMS_BYTES = 64, DOMAIN_STATE.itemsize, ITEMS.itemsize
+"""The memory is fetched a line of so many bytes at a time."""
 
 
 class Batch(NamedTuple):
@@ -193,7 +199,7 @@ def begin(w: Packed, d: Record, items: Array, starts: Array, orders: Record) -> 
     for i in range(starts[following], starts[following + 1], 8):
         prefetch(items[i])
 
-# %% ../../../../nbs/envs/acts/engine/09_turn.ipynb #b74dc5ae
+# %% ../../../../nbs/envs/acts/engine/09_turn.ipynb #11750f72
 @rule
 def _compose(w: Packed, d: Record, system: int, bits: Array, index: int, mask: Array) -> None:
     if system != OUTSIDE:
@@ -245,17 +251,24 @@ def _answer(w: Packed, d: Record, user: int) -> None:
 
 @rule
 def _warm(w: Packed, d: Record) -> None:
-    """Ask the memory for the parts of the next dialogue that its turn will need."""
+    """Ask the memory for the parts of a coming dialogue that its turn will need."""
+    for offset in range(0, 4 * LINE, LINE):
+        prefetch(d, offset)
     for items in (d.said, d.reply, d.agenda, d.goal, d.understood):
         prefetch(items)
-    prefetch(d.outcome)
     if w.rules.audits_replies:
         prefetch(d.mentions)
-    prefetch(d.agenda.at[8])
-    prefetch(d.goal.at[8])
-    prefetch(d.goal.at[16])
-    for k in range(w.rules.domains):
-        prefetch(d.domains[k])
+    prefetch(d.agenda, LINE)
+    prefetch(d.goal, LINE)
+    prefetch(d.goal, 2 * LINE)
+    for offset in range(0, DOMAIN_BYTES * w.rules.domains + LINE, LINE):
+        prefetch(d.domains[0], offset)
+    prefetch(d.understood, ITEMS_BYTES)  # the confidences
+
+
+@rule
+def _warm_slots(w: Packed, d: Record) -> None:
+    """Those of the topic, which `_warm` has fetched by now."""
     for s in range(w.domains[max(0, d.topic)].fields, w.domains[max(0, d.topic)].end):
         prefetch(d.slots[s])
 
@@ -266,8 +279,8 @@ def play(w: Packed, batch: Batch, orders: Record) -> None:
     for i in range(len(batch.dialogues)):
         d, starting = batch.dialogues[i], orders.begin
         batch.rewards[i] = 0
-        prefetch(batch.dialogues[min(i + 2, len(batch.dialogues) - 1)])
-        _warm(w, batch.dialogues[min(i + 1, len(batch.dialogues) - 1)])
+        _warm(w, batch.dialogues[min(i + 2, len(batch.dialogues) - 1)])
+        _warm_slots(w, batch.dialogues[min(i + 1, len(batch.dialogues) - 1)])
         if not starting and not d.outcome.ended:
             if orders.system != NOBODY:
                 _compose(w, d, orders.system, batch.bits[i], batch.indices[i], batch.masks[mask_row(d)])
