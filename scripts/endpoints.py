@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from dialogbench.core.files import digest
 from dialogbench.data.acts.words import slot_word
+from dialogbench.data.acts.world import Goal, World
 from dialogbench.envs.acts.conversation import Conversation
 from dialogbench.envs.acts.participants.channel import Acts
 from dialogbench.envs.acts.participants.relay import Relay
@@ -120,7 +121,9 @@ class _RemoteTools(Tools):
             self._result("search", domain, constraints or {}).get("rows", []),
             self._game.world.by_label[domain],
         )
-        return [{known.by_name[slot].label: v for slot, v in row.items() if slot in known.by_name} for row in self.rows]
+        names = catalogue(self._game.world).slots[known.name]
+        labels = {names.get(slot.name, slot.name): slot.label for slot in known.slots}
+        return [{labels[name]: value for name, value in row.items() if name in labels} for row in self.rows]
 
     def book(self, domain: str, row: Any, details: Mapping[str, Any]) -> str | None:
         table = self._game.tables[domain]
@@ -228,3 +231,9 @@ STYLES: dict[str, Callable[[RuleAgent, Acts, str, Any, int], str]] = {
 APPLIES_TO = {"silence": "info", "table dump": "reqt", "negated values": "reqt"}
 APPLIES_TO |= {"invented reference": "book", "booking claimed": "book"}
 """For each bad style, the part that a goal must have for it to matter."""
+
+
+def applies(style: str, goal: Goal, world: World) -> bool:
+    """Whether a bad style matters to a goal. Every style says names rightly, so a question for one does not count."""
+    part = APPLIES_TO[style]
+    return any({*parts.get(part, ())} - {world.by_name[name].entity} or part == "info" for name, parts in goal.items())

@@ -8,19 +8,20 @@ from typing import Any
 import dialogbench as db
 from dialogbench.tasks.acts.task import ActTask
 from dialogbench.tasks.registry import build_task
-from scripts.endpoints import APPLIES_TO, STYLES, RuleAgent, serving
+from scripts.endpoints import APPLIES_TO, STYLES, RuleAgent, applies, serving
 from scripts.reading_replies import human_replies, precision_recall_f1, venue_values
 from scripts.reporting import MULTIWOZ, SHARED, interval, table, write
 
 WORLDS: dict[str, dict[str, Any]] = {"town": {"task": "town"}, "MultiWOZ": MULTIWOZ}
-GOOD, BAD, LATENCY = 100, 25, 0.2
+GOOD, BAD, LATENCY = 200, 40, 0.2
 
 
 def _score(style: str, world: dict[str, Any], replies: str = "words") -> str:
     goals = [dialogue["goal"] for dialogue in db.evaluate("rule", dialogues=GOOD, **world).dialogues]
+    agent = RuleAgent(style, **world)
     if style in APPLIES_TO:
-        goals = [goal for goal in goals if any(APPLIES_TO[style] in parts for parts in goal.values())][:BAD]
-    with serving(RuleAgent(style, **world)) as server:
+        goals = [goal for goal in goals if applies(style, goal, agent.game.world)][:BAD]
+    with serving(agent) as server:
         return interval(db.evaluate(db.LLM("m", server.url, parallel=1, replies=replies), goals=goals, **world).summary)
 
 

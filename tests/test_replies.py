@@ -142,3 +142,9 @@ def test_real_replies(multiwoz):
     assert len(held) > 100 and sum(each.is_found for each in held) >= 0.95 * len(held)
     replies = list(human_replies(task.game, task.game.world.spoken("train")[:100]))
     assert sum(bool(reply.accusations) for reply in replies) < 0.02 * len(replies)
+
+
+@pytest.mark.parametrize(("text", "told"), [("The fee is unknown.", True), ("The fee is not unknown.", False)])
+def test_a_denial_that_a_value_is_unknown_tells_nothing(text, told):
+    turns = [{"sys": [["Inform", "sight", "name", "Glass Tower"]], "usr": [["Request", "sight", "fee", "?"]]}]
+    assert (["Inform", "sight", "fee", "unknown"] in reply_reader_of(town().world).read(text, turns)) == told

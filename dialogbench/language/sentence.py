@@ -241,7 +241,7 @@ class _Slots(Values):
         if not self.cues.isdisjoint(("indifferent", "any")) and field.given and not field.names:  # noqa: SIM102
             if self._shrugged_before(number) or self._shrugged_after(number):
                 return Finding("Inform", field, DONTCARE, 0.85 if how == NOUN else 0.7)
-        included = [value for value in field.values[:4] if fold(value) in INCLUDED] if field.kind == TEXT else []
+        included = [value for value in field.some[:4] if fold(value) in INCLUDED] if field.kind == TEXT else []
         wanted = included and not {"what", "the", "its"}.intersection(self.tokens.words[: mention.start][-2:])
         if how == NOUN and (field.kind == FLAG or wanted):
             return self._flag(number, field, included[0] if included else YES)

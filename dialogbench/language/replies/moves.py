@@ -103,7 +103,7 @@ BOOKED = _any_of(r"""
 """)
 UNREAL = _any_of(r"if|once|will|would|before|until|without|yet|unless|can be|could be|to be|when|whether|need")
 UNKNOWN = _any_of(r"""
-    unknown|not (know|known|listed|sure|available|provided|specified|given|recorded|have)|unavailable
+    (?<!not\s)(unknown|unavailable)|not (know|known|listed|sure|available|provided|specified|given|recorded|have)
     no ... (record|information|data|details|listing)|no ... (listed|on file)
 """)
 
