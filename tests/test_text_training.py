@@ -8,12 +8,14 @@ import dialogbench as db
 from dialogbench.algos.text_rl import Round, TextRL, TextRLSettings
 from dialogbench.core.interfaces import Spec
 from dialogbench.core.prompts import Episode, Prompt
+from dialogbench.envs.text.settings import TextSettings
 from dialogbench.nets.text.small_models import build_small
 from dialogbench.nets.text.vocabulary import Vocabulary
 from dialogbench.runs.checkpoint import state_hash
 from dialogbench.runs.loop import Trainer
 from dialogbench.runs.plan import make_plan
 from dialogbench.runs.run import weights_of
+from dialogbench.tasks.text.models import Scorers
 
 QUICK = {
     "task": "text",
@@ -117,6 +119,18 @@ def toy_play(learner, updates):
     return [draft.text for draft in learner.system.write(prompts)], np.mean(paid)
 
 
+def test_the_published_loss_has_no_baseline_and_is_a_sum():
+    def loss(**settings):
+        learner = toy_learner("one stack", **settings)
+        drafts = learner.system.write([Prompt("act", ("left",), "[go]", "[end]", 1)] * 4, sample=True)
+        episodes = [Episode(0, [[draft]], {"success": [float(i > 0)]}) for i, draft in enumerate(drafts)]
+        surprise = -learner.system.log_probs([d.prompt for d in drafts[1:]], [d.tokens for d in drafts[1:]])[0].sum()
+        return learner.reinforce(Round("system", episodes, []), 0.3)["policy_loss"].item() / surprise.item()
+
+    assert loss(baseline="none", reduction="sum") == pytest.approx(1) and loss(baseline="none") == pytest.approx(1 / 4)
+    assert abs(loss(reduction="sum")) < 0.2
+
+
 def test_reinforce_finds_the_toy_optimum_unless_the_anchor_holds_it():
     words, paid = toy_play(toy_learner("one stack", lr=3e-3), 50)
     assert words == ["up", "down"] and paid > 0.9
@@ -199,3 +213,26 @@ def test_it_trains_on_cuda_in_mixed_precision(layout):
     run = db.train(**TINY | gpu | {"user_steps": 8, "scorer_steps": 64}, layout=layout)
     tuned = db.train(**TUNING | gpu, init=run)
     assert db.evaluate(db.load(tuned, "cpu"), dialogues=2).summary["dialogues"] == 2
+
+
+def test_a_plain_folder_plays_and_is_tuned_once_its_layout_is_given(trained):
+    folder = db.export_model(trained, "plain")
+    (folder / "extras.safetensors").unlink()
+    (folder / "dialogbench.json").write_text('{"layout": "pptod", "context": "full"}')
+    playing = {"user": trained, "dialogues": 2, "max_exchanges": 1}
+    described = db.evaluate(folder, "text", **playing)
+    (folder / "dialogbench.json").unlink()
+    assert db.evaluate(folder, "text", layout="pptod", **playing).dialogues == described.dialogues
+    for settings, message in (({}, "`layout` is not given"), ({"layout": "ubar"}, "needs a model with one stack")):
+        with pytest.raises(db.DialogbenchError, match=message):
+            db.evaluate(folder, "text", **settings, **playing)
+    tuning = QUICK | {"algo": "text_rl", "steps": 1, "num_envs": 1, "rollouts": 2, "max_exchanges": 1}
+    assert db.train(**tuning, model=folder, layout="pptod", user=trained).result["layout"] == "pptod"
+
+
+def test_an_outside_language_model_scores_sentences_as_it_is():
+    scorers = Scorers.named_in(TextSettings(sentence_scorer="distilbert/distilgpt2"), torch.device("cpu"))
+    fluent, jumbled = scorers.sentences.score(["i am looking for a cheap hotel .", "hotel a for cheap . looking am i"])
+    assert fluent < 6 < jumbled and not scorers.sessions
+    with pytest.raises(db.DialogbenchError, match="session_scorer: .* no weights for cls.seq_relationship"):
+        db.evaluate("human", "text", dialogues=1, session_scorer="sentence-transformers/all-MiniLM-L6-v2")

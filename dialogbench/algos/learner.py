@@ -213,6 +213,9 @@ class Learner:
         """A curriculum: what the environment's `follow` is to be given before the next rollout."""
         return {}
 
+    def _meet(self, spec: Spec) -> None:
+        """Where a task takes turns between environments of several sizes: the next rollout is of this one."""
+
     def side(self, name: str) -> Learner:
         """The learner as the `system` or, if it is two-sided, as the `user`."""
         return self

@@ -40,7 +40,7 @@ def _by_world(step: Tensor) -> Array:
 class TeamPolicy(Learner):
     """Acts and records, and leaves learning to a subclass."""
 
-    training_only: ClassVar[tuple[str, ...]] = ("exploring", "acting", "trace")
+    training_only: ClassVar[tuple[str, ...]] = ("exploring", "acting", "trace", "waiting")
 
     def setup(self) -> None:
         if not self.spec.team:
@@ -48,6 +48,15 @@ class TeamPolicy(Learner):
         self.network, self.trace = TeamNetwork(self.spec, self.settings).to(self.device), list[Batch]()
         self.exploring: States | None = None
         self.acting: States | None = None
+        self.waiting: dict[int, States | None] = {}
+        """With several team sizes: the memories of each, by the width of its observations. The latest is last."""
+        self._met = self.spec
+
+    def _meet(self, spec: Spec) -> None:
+        if self.waiting:
+            self.waiting[next(reversed(self.waiting))] = self.exploring
+        self.exploring = self.waiting[spec.observations] = self.waiting.pop(spec.observations, None)
+        self._met = spec
 
     def _resized(self, spec: Spec) -> Self:
         """The same network, acting for a team of another size."""
@@ -59,7 +68,7 @@ class TeamPolicy(Learner):
     def _think(self, obs: Array, mask: Array, states: States | None, sight: bool = False) -> tuple[Batch, States]:
         """One step of a batch of worlds: all that went into it and came out, and the next states."""
         net, seen = self.network, self.tensor(obs, torch.float32)
-        parts = unpack(self.spec, seen[None])
+        parts = unpack(self.spec if obs.shape[1] == self.spec.observations else self._met, seen[None])
         if states is None or states[0].shape[-1] != len(obs):
             states = net.blank(len(parts["sees"]), len(obs))
         percept, own_state = net.perceive(parts, states[0])

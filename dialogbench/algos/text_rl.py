@@ -29,6 +29,12 @@ class TextRLSettings(TextLearnerSettings):
     sides: Literal["both", "system", "user"] = setting(
         "both", "Who is tuned: `both` in turn, the `system` or the `user`."
     )
+    layout: Literal["auto", "mttod", "pptod", "ubar", "galaxy"] = setting(
+        "auto", "The system's layout. `text_rl` needs it only for a plain Hugging Face folder."
+    )
+    context: Literal["auto", "compact", "full"] = setting(
+        "auto", "`full` history, or `compact`: the last belief and response."
+    )
     round_updates: int = setting(4, "Updates of one side before it is the other's turn.", gt=0)
     num_envs: int = setting(16, "Goals in an update.", gt=0, le=65_536)
     rollouts: int = setting(4, "Dialogues on each goal.", ge=1, le=1000)

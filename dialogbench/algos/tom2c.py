@@ -22,6 +22,7 @@ from dialogbench.algos.learner import LearnerSettings, Metrics, Phase, Rollout
 from dialogbench.algos.returns import gae
 from dialogbench.algos.team_policy import Batch, TeamPolicy, choice_terms
 from dialogbench.core.errors import DialogbenchError
+from dialogbench.core.interfaces import Spec
 from dialogbench.core.settings import Need, setting
 from dialogbench.nets.teams.network import TeamShape
 
@@ -74,6 +75,7 @@ class ToM2CSettings(Curriculum, TeamShape, LearnerSettings):
     _needs = (
         Need("clip batch_size mind_share", "update ppo", lambda s: s.update == "ppo"),
         Need("mind_lr mind_grad_norm mind_every mind_epochs mind_share mind_width", "mind", lambda s: s.mind),
+        Need("geometry", "frame sensor", lambda s: s.task != "msmtc" or s.frame == "sensor"),
         Need("edge_rate", "edges random", lambda s: s.edges == "random"),
         Need("prior_weight sender_width", "edges learned", lambda s: s.edges == "learned"),
         Need("influence edge_share new_sender decay_every", "stage reduce", lambda s: s.stage == "reduce"),
@@ -127,6 +129,11 @@ class ToM2C(TeamPolicy):
         self.teacher = copy.deepcopy(self.network.sender)
         if self.settings.stage == "reduce" and self.settings.new_sender:
             self.network.sender.load_state_dict(new)
+
+    def _meet(self, spec: Spec) -> None:
+        if self.settings.mind_every:
+            raise DialogbenchError("Rollouts of several team sizes cannot be studied together. Set mind_every to 0.")
+        super()._meet(spec)
 
     def phases(self) -> list[Phase]:
         s = self.settings

@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/runs/12_batches.ipynb #6e8cc910
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,14 +15,44 @@ import numpy as np
 
 from dialogbench.algos.learner import Learner, Phase, Rollout
 from dialogbench.core.errors import DialogbenchError
+from dialogbench.core.interfaces import Array
 from dialogbench.runs.pair_source import PairCollector
 from dialogbench.runs.plan import Plan
 from dialogbench.runs.run import Run
-from dialogbench.runs.sources import collector_for, demonstrate, means_corpus
+from dialogbench.runs.sources import Collector, collector_for, demonstrate, means_corpus
 from dialogbench.runs.stopwatch import Stopwatch
-from dialogbench.runs.task import HasSource, Source, has_corpus, user_side
+from dialogbench.runs.task import HasSource, Source, TakesTurns, has_corpus, user_side
 
 # %% ../../nbs/runs/12_batches.ipynb #f02aff27
+class InTurn:
+    """Several collectors as one. Each rollout comes from the next of them."""
+
+    def __init__(self, parts: Sequence[Collector], learner: Learner) -> None:
+        self.parts, self.learner, self.turn = parts, learner, 0
+
+    @property
+    def env(self) -> Any:
+        """That of the next rollout."""
+        return self.parts[self.turn % len(self.parts)].env
+
+    def collect(self, policy: Callable[[Array, Array], Any], horizon: int) -> Rollout:
+        part, self.turn = self.parts[self.turn % len(self.parts)], self.turn + 1
+        self.learner._meet(part.env.spec)
+        return part.collect(policy, horizon)
+
+    def report(self) -> dict[str, float]:
+        """Figures of different sizes do not mix, so these are the first one's."""
+        return [part.report() for part in self.parts][0]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"turn": self.turn, "parts": [part.state_dict() for part in self.parts]}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.turn = state["turn"]
+        for part, saved in zip(self.parts, state["parts"], strict=True):
+            part.load_state_dict(saved)
+
+
 class Rollouts:
     """Fresh transitions, played by the learner as it explores."""
 
@@ -34,6 +64,8 @@ class Rollouts:
         if learner.two_sided:
             scripted = getattr(plan.learning, "scripted_share", 0.0)
             self.collector = PairCollector(user_side(plan.task).pair_env(size, seed, scripted), players)
+        elif isinstance(plan.task, TakesTurns) and (envs := plan.task.envs_in_turn(size, seed)):
+            self.collector = InTurn([Collector(env, plan.reward, players) for env in envs], learner)
         else:
             self.collector = collector_for(plan.task, learner, size, seed, plan.reward, players)
 

@@ -12,7 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, runtime_checkable
 
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.files import PathLike, digest, write_json
@@ -217,8 +217,27 @@ class ReadsWeights(Protocol):
 
 
 @runtime_checkable
+class TakesTurns(Protocol):
+    """A task that trains in environments of several sizes, a rollout in each."""
+
+    def envs_in_turn(self, num_envs: int, seed: int) -> Sequence[Env]:
+        """None, if its settings ask for only one."""
+
+
+class ModelFolder(NamedTuple):
+    """A saved model, and what its caller says about it."""
+
+    path: Path
+    about: Mapping[str, Any]
+
+
+@runtime_checkable
 class ReadsModels(Protocol):
-    """A task whose `evaluate` takes a folder that is no run."""
+    """A task whose `evaluate` takes a folder that is no run, as a `ModelFolder`."""
+
+    @staticmethod
+    def about_model(settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of an evaluation's settings that describe the model, and not the task."""
 
     @staticmethod
     def is_model(path: Path) -> bool:

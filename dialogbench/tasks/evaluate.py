@@ -27,7 +27,7 @@ from dialogbench.runs.agent import Agent, find_device
 from dialogbench.runs.run import Run, on_device, runs_folder, trained_task
 from dialogbench.runs.setbacks import with_setbacks
 from dialogbench.runs.sources import imported_agent
-from dialogbench.runs.task import Evaluation, ReadsModels, Scores, Task, env_of, responder_of
+from dialogbench.runs.task import Evaluation, ModelFolder, ReadsModels, Scores, Task, env_of, responder_of
 from dialogbench.runs.user_code import check_call, instance, is_reference, load_reference
 from dialogbench.tasks.acts.channels import Channels
 from dialogbench.tasks.acts.participants import is_system, participant
@@ -130,7 +130,9 @@ def entered(
         return (chosen := built()), own_agent(agent, chosen)
     path = _checked_path(agent, kind.scripted)
     if issubclass(kind, ReadsModels) and kind.is_model(path):
-        return built(), path
+        about = kind.about_model(settings)
+        settings = {name: value for name, value in settings.items() if name not in about}
+        return built(), ModelFolder(path, about)
     if not path.is_dir():
         chosen = built(mask=False)
         return chosen, imported_agent(chosen, path, device)

@@ -221,6 +221,10 @@ class CoverageEnv(TeamEnv):
     def _look(self, parts: Mapping[str, Array]) -> None:
         compiled(sensors.look)(*self.scene.values(), parts["rows"], parts["pose"])
         parts["sees"][:] = parts["rows"][:, :, : self.shape[1], 3] != 0
+        if self.settings.frame == "sensor":
+            pose, headings = parts["pose"], np.radians(self.scene["sensors"]["heading"])[..., None]
+            turned = (pose[..., 0] + 1j * pose[..., 1]) * np.exp(-1j * headings)
+            pose[..., 0], pose[..., 1] = turned.real, turned.imag
 
     def _play(self, goals: Array) -> dict[str, Array]:
         size, n, m = goals.shape

@@ -6,6 +6,8 @@
 __all__ = []
 
 # %% ../../../nbs/envs/teams/00_settings.ipynb #1f3e0e65
+from typing import Literal
+
 from dialogbench.core.settings import Settings, setting
 
 VERSION, TICKS = 1, 10
@@ -33,4 +35,10 @@ class CoverageSettings(TeamSettings):
     length: int = setting(100, "Steps in an episode of dev or test.", gt=0, le=10_000)
     train_length: int = setting(50, "Steps in a training episode, unless a curriculum sets them.", gt=0, le=10_000)
     wanderers: float = setting(0.3, "The chance that a target wanders on the spot, and does not travel.", ge=0, le=1)
+    frame: Literal["world", "sensor"] = setting(
+        "world", "Team-mates' offsets are in the `world`'s frame, as published, or in a variant in the `sensor`'s own."
+    )
+    train_sizes: str | None = setting(
+        None, "Sensors and targets to train with in turn, such as `4x5,8x10`. Dev and test keep `agents` and `targets`."
+    )
     mask: bool = setting(False, "The action mask: a sensor may choose only targets that it observes.")

@@ -30,6 +30,10 @@ class TextSettings(Settings):
         "`interactive` with a simulator, or `offline` with the corpus's users. `auto` takes a simulator if it can.",
     )
     user: str | None = setting(None, "A run or a model folder whose simulator, frozen, replaces the agent's own.")
+    sentence_scorer: str | None = setting(
+        None, "A language model such as GPT-2, by name or folder, that is used as it is in place of the run's scorer."
+    )
+    session_scorer: str | None = setting(None, "Likewise, a model with a next-sentence head, such as BERT.")
     max_exchanges: int = setting(20, "The turn cap.", gt=0, le=200)
     parallel: int = setting(1000, "Dialogues played at once in an evaluation.", gt=0)
     _needs = (

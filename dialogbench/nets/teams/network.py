@@ -33,6 +33,10 @@ class TeamShape(Settings):
     residual: bool = setting(True, "The encoder's attention adds each row's own value to its output.")
     shortcuts: bool = setting(True, "Pass each target's row and each pose on, beside their codes.")
     scaled: bool = setting(True, "Scale bearings, distances and offsets to about 1. Poses always are.")
+    geometry: bool = setting(
+        False,
+        "A variant: the theory of mind is also given how each target lies from each team-mate.",
+    )
     critic: Literal["agents", "targets"] = setting(
         "targets",
         "The critic attends over `agents`, each a sum over targets, or over `targets`, each a maximum over agents.",
@@ -58,6 +62,8 @@ class Percept(NamedTuple):
     """`(attention_width, i, 1)`: the obstacles, or in `cn` all landmarks."""
     past: tuple[Tensor, ...]
     """`(memory_width, i, 1)`: the output of its own GRU. In `cn` nothing would read one, so there is none."""
+    geometry: tuple[Tensor, ...] = ()
+    """`(GEOMETRY, i, j, k)`, if the setting asks for it."""
 
 
 class Decision(NamedTuple):
@@ -73,27 +79,49 @@ class Decision(NamedTuple):
     the strongest guess that a team-mate wants it."""
 
 # %% ../../../nbs/nets/teams/01_network.ipynb #c76fa660
+GEOMETRY = 5
+
+
+def geometry(parts: Parts, one_goal: bool) -> Tensor:
+    """How k lies from j, as far as i can work out from its own observation; zeros if i does not observe k.
+
+    The numbers are the distance, how much further that is than j's nearest target and than k's nearest agent, whether
+    it is within a sensor's reach, and the cosine of its bearing from j's heading, or j's speed towards it.
+    """
+    rows, pose = parts["rows"][:, :, None, : parts["sees"].shape[1]], parts["pose"].unsqueeze(3)
+    if one_goal:
+        known, offsets = torch.ones_like(rows[0]), 3 * (rows - pose[:2])
+    else:
+        known, angle = parts["sees"].unsqueeze(1), rows[2] * torch.pi
+        offsets = (2000 * rows[3] * torch.stack([angle.cos(), angle.sin()]) - pose[:2]) / 800
+    distance = (offsets * offsets).sum(0).sqrt()
+    far = distance + 100 * (1 - known)
+    further = [(3 * (far - far.amin(axis, keepdim=True))).clamp(max=2) for axis in (2, 1)]
+    facing = (offsets * pose[2:]).sum(0) / (distance + 1e-6)
+    return torch.stack([distance, *further, (distance <= 1).float(), facing]) * known
+
+
 class Mind(nn.Module):
     """Gives logits `(i, j, k)`."""
 
     def __init__(self, shape: TeamShape, target: int, mate: int, one_goal: bool) -> None:
         super().__init__()
-        memory, width = shape.memory_width, shape.mind_width
+        memory, width, more = shape.memory_width, shape.mind_width, [GEOMETRY] * shape.geometry
         self.follow = Recurrence(4, memory)
-        self.sight, self.sees = Joint([shape.attention_width, target, mate], width), Logit(width, 1)
-        self.wish = Joint([memory] * (not one_goal) + [target, mate], width)
+        self.sight, self.sees = Joint([shape.attention_width, target, mate, *more], width), Logit(width, 1)
+        self.wish = Joint([memory] * (not one_goal) + [target, mate, *more], width)
         self.wants = Logit(width, 1 if one_goal else 2)
 
     def observed(self, percept: Percept, mates: Tensor) -> Tensor:
         """That j observes k."""
         own = (part.detach().unsqueeze(2) for part in (percept.context, percept.targets))
-        logits: Tensor = self.sees(self.sight(*own, mates.unsqueeze(3)).relu_())
+        logits: Tensor = self.sees(self.sight(*own, mates.unsqueeze(3), *percept.geometry).relu_())
         return logits
 
     def chosen(self, percept: Percept, mates: Tensor) -> Tensor:
         """That j is about to choose k."""
         own = (part.detach().unsqueeze(2) for part in (*percept.past, percept.targets))
-        logits: Tensor = self.wants(self.wish(*own, mates.unsqueeze(3)).relu_())
+        logits: Tensor = self.wants(self.wish(*own, mates.unsqueeze(3), *percept.geometry).relu_())
         return logits
 
 # %% ../../../nbs/nets/teams/01_network.ipynb #24dfaed1
@@ -152,10 +180,11 @@ class TeamNetwork(nn.Module):
         rows, m = parts["rows"] * self.row_scale, parts["sees"].shape[1]
         codes = self.encoder(rows)
         targets = torch.cat([part[:, :, :m] for part in [codes] + [rows] * self.shape.shortcuts])
+        lie = (geometry(parts, self.one_goal),) if self.shape.geometry else ()
         if self.remember is None:
-            return Percept(targets, codes.sum(2, keepdim=True), ()), state
+            return Percept(targets, codes.sum(2, keepdim=True), (), lie), state
         past, state = self.remember(codes.sum(2, keepdim=True), state, parts["first"])
-        return Percept(targets, codes[:, :, m:].mean(2, keepdim=True), (past,)), state
+        return Percept(targets, codes[:, :, m:].mean(2, keepdim=True), (past,), lie), state
 
     def follow(self, parts: Parts, state: Tensor) -> tuple[Tensor, Tensor]:
         """What each agent remembers of each team-mate, and the next state."""

@@ -48,6 +48,12 @@ def about_folder(source: str) -> dict[str, Any]:
     return about
 
 
+def is_plain(source: str) -> bool:
+    """Whether `source` is a Hugging Face folder that says nothing of how its model is to be used."""
+    config = read_json(path) if (path := Path(source, "config.json").expanduser()).is_file() else {}
+    return isinstance(config, dict) and "model_type" in config and not about_folder(source)
+
+
 def padded(rows: Sequence[Sequence[int]], device: torch.device, left: bool = False) -> tuple[Tensor, Tensor]:
     """Rows of tokens as one tensor, and where it holds any."""
     array = np.full((len(rows), max(map(len, rows))), -1)
@@ -91,8 +97,11 @@ class Model:
             kind = getattr(transformers, self.KINDS[bool(getattr(made, "is_encoder_decoder", False))])
             self._adopt(kind.from_config(made, trust_remote_code=False, dtype=torch.float32), vocabulary, about)
 
-    def load(self, source: str, markers: Sequence[str], about: Mapping[str, Any]) -> None:
-        """From a name on the hub, or a folder. What the folder says about its model outranks `about`."""
+    def load(self, source: str, markers: Sequence[str], about: Mapping[str, Any], trained: bool = False) -> None:
+        """From a name on the hub, or a folder. What the folder says about its model outranks `about`.
+
+        A model that is to be `trained` already must not lack a layer, which would be filled at random.
+        """
         folder, safely = Path(source).expanduser(), {"trust_remote_code": False}
         if not folder.is_dir() and (folder.is_absolute() or source.startswith(".") or source.count("/") > 1):
             raise DialogbenchError(f"There is no model folder at {folder}.")
@@ -100,9 +109,11 @@ class Model:
         with library() as transformers:
             try:
                 two = getattr(transformers.AutoConfig.from_pretrained(name, **safely), "is_encoder_decoder", False)
-                model = getattr(transformers, self.KINDS[bool(two)]).from_pretrained(
-                    name, dtype=torch.float32, **safely
+                model, found = getattr(transformers, self.KINDS[bool(two)]).from_pretrained(
+                    name, dtype=torch.float32, output_loading_info=True, **safely
                 )
+                if trained and found["missing_keys"]:
+                    raise LookupError(f"it has no weights for {min(found['missing_keys'])}.")
                 vocabulary = Vocabulary(
                     transformers.AutoTokenizer.from_pretrained(name, **safely).backend_tokenizer.to_str(), markers
                 )

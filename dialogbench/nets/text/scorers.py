@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.prompts import Example, Prompt
 from dialogbench.nets.text.pretrained import Model, padded
 from dialogbench.nets.text.writer import Writer
@@ -32,6 +33,17 @@ def _each_once(score: Callable[[Sequence[T]], Tensor], items: Sequence[T]) -> li
 
 class SentenceScorer(Writer):
     """A language model of single utterances."""
+
+    def load_as_it_is(self, source: str) -> None:
+        """A language model from elsewhere, whose own first and last tokens stand for our markers."""
+        self.load(source, (), {}, trained=True)
+        ends = [getattr(self.model.config, f"{end}_token_id", None) for end in ("bos", "eos")]
+        own = {marker: end for marker, end in zip(SENTENCE_MARKERS, ends, strict=True) if isinstance(end, int)}
+        self.vocabulary.markers = own | self.vocabulary.markers
+        if self.two_stacks or not self.vocabulary.markers.keys() >= {*SENTENCE_MARKERS}:
+            raise DialogbenchError(
+                f"{source} must be a model with one stack, and a first and a last token, as GPT-2 is."
+            )
 
     def surprise(self, utterances: Sequence[str]) -> Tensor:
         """The sentence score of each."""

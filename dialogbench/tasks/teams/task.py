@@ -6,13 +6,15 @@
 __all__ = []
 
 # %% ../../../nbs/tasks/teams/00_task.ipynb #b2b83184
+import re
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from dialogbench.algos.team_policy import TeamPolicy
-from dialogbench.core.errors import DialogbenchError, choose
+from dialogbench.core.errors import DialogbenchError, choose, located
 from dialogbench.core.interfaces import Array, begin_episodes
 from dialogbench.data.acts.world import SPLITS
+from dialogbench.envs.joined import part_seed
 from dialogbench.envs.teams.env import CoverageEnv, NavigationEnv, TeamEnv
 from dialogbench.envs.teams.episodes import Episode, Team, moments, play, recorded, summarise
 from dialogbench.envs.teams.settings import VERSION, CoverageSettings, TeamSettings
@@ -65,7 +67,9 @@ class TeamTask(Task):
             env = self.env(min(size, count - first), seed, split, first)
             played += [{"split": split, "seed": seed} | episode for episode in play(env, self._team(agent, env))]
         setup = {"version": VERSION, "split": split, "agents": s.agents, "targets": s.targets}
-        rules = s.model_dump(exclude={"length" if split == "train" else "train_length"})
+        rules = s.model_dump(exclude={"length" if split == "train" else "train_length", "train_sizes"})
+        if rules.pop("frame", "world") != "world":  # the published frame is in no fingerprint
+            setup["frame"] = s.frame
         return Evaluation(summarise(played) | self.identify(setup, rules, count, seed), played, self)
 
 # %% ../../../nbs/tasks/teams/00_task.ipynb #82d0ce42
@@ -91,7 +95,20 @@ class CoverageTask(TeamTask):
         "reduce": _REDUCE
         | {"steps": 614_400, "eval_every": 102_400, "num_envs": 128, "horizon": 100, "train_length": 100},
         "paper_reduce": _PAPER_REDUCE | _SIX,
+        "variant": {"frame": "sensor", "geometry": True},
     }
+
+    def __init__(self, name: str, settings: CoverageSettings) -> None:
+        super().__init__(name, settings)
+        self._sizes = []
+        for size in filter(None, (settings.train_sizes or "").replace(" ", "").lower().split(",")):
+            if not (found := re.fullmatch(r"(\d+)x(\d+)", size)):
+                raise DialogbenchError(f"Setting train_sizes holds {size!r}, but a size is written as in 4x5.")
+            with located("train_sizes"):
+                self._sizes.append(settings.parse(settings.model_dump() | {"agents": found[1], "targets": found[2]}))
+
+    def envs_in_turn(self, num_envs: int, seed: int) -> list[TeamEnv]:
+        return [self.Env(own, num_envs, part_seed(seed, i)) for i, own in enumerate(dict.fromkeys(self._sizes))]
 
 
 class NavigationTask(TeamTask):

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/tasks/text/03_casting.ipynb #e7ec4cdd
+# %% ../../../nbs/tasks/text/03_casting.ipynb #a52604a9
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -13,8 +14,9 @@ from dialogbench.algos.text_learner import TextLearner
 from dialogbench.algos.text_sl import TextSL
 from dialogbench.core.errors import DialogbenchError, located
 from dialogbench.data.text.corpus import utterances
+from dialogbench.envs.text.game import TextGame
 from dialogbench.envs.text.layouts import STREAMS
-from dialogbench.nets.text.pretrained import Model, about_folder
+from dialogbench.nets.text.pretrained import Model, about_folder, is_plain
 from dialogbench.nets.text.scorers import SENTENCE_MARKERS
 from dialogbench.nets.text.small_models import Shape, build_small
 from dialogbench.nets.text.vocabulary import Vocabulary
@@ -25,6 +27,23 @@ from dialogbench.tasks.text.models import SIMULATOR, Judge, as_system, as_user
 _PRETRAINED = {"model": "google-t5/t5-small", "user_model": "google-t5/t5-small", "stream": "distilbert/distilgpt2"}
 _PRETRAINED |= {"sentence_model": "openai-community/gpt2", "session_model": "google-bert/bert-base-uncased"}
 _SCORER_SIZE = 64, 1
+
+
+def intents_of(game: TextGame) -> str:
+    """What the layout `galaxy` predicts."""
+    return " ".join(f"[{intent}]" for intent in game.formats.intents)
+
+
+def check_layout(game: TextGame, system: Writer, wanted: Mapping[str, Any]) -> None:
+    """Refuse a model that cannot have its layout, or that has another layout or context than is `wanted`."""
+    with located("model"):
+        layout = as_system(game, system).layout.name
+        if system.two_stacks == (layout in STREAMS):
+            needed = "one stack, such as distilgpt2" if layout in STREAMS else "two stacks, such as t5-small"
+            raise DialogbenchError(f"layout {layout} needs a model with {needed}.")
+    for name, value in wanted.items():
+        if value != (had := system.about.get(name)):
+            raise DialogbenchError(f"Setting {name} is {value}, but the model was trained with {had}.")
 
 
 class _Casting:
@@ -47,32 +66,28 @@ class _Casting:
         """A scorer has no `about`."""
         s, source = self.settings, getattr(self.settings, setting)
         with located(setting):
-            if not (will_learn or about_folder(source)):
+            if not (will_learn or about_folder(source) or is_plain(source)):
                 raise DialogbenchError(
                     "nothing gives this side a trained model. Name a run as `init`, or a saved folder."
                 )
             if source == "small":
                 width, layers = (s.hidden, s.layers) if about else _SCORER_SIZE
                 build_small(model, shape, self.vocabulary, about | {"copy": bool(about)}, width, layers, s.dropout)
+            elif is_plain(source) and not will_learn:
+                model.load(source, (), {"context": "full", **about}, trained=True)
             else:
                 usual = _PRETRAINED["stream" if about.get("layout") in STREAMS else setting]
                 model.load(usual if source == "pretrained" else source, self.markers, about)
 
     def system(self) -> None:
-        system, wanted = self.learner.system, self.settings.model_dump(include={"layout", "context"})
+        system, given = self.learner.system, self.settings.model_dump(include={"layout", "context"})
+        wanted = {name: value for name, value in given.items() if value != "auto"}
         if not system or self.named("model"):
-            about = wanted | {"intents": " ".join(f"[{intent}]" for intent in self.game.formats.intents)}
+            about = wanted | {"intents": intents_of(self.game)}
             self.fill(
                 system, "model", "one stack" if about.get("layout") in STREAMS else "two stacks", about, self.supervised
             )
-        with located("model"):
-            layout = as_system(self.game, system).layout.name
-            if system.two_stacks == (layout in STREAMS):
-                needed = "one stack, such as distilgpt2" if layout in STREAMS else "two stacks, such as t5-small"
-                raise DialogbenchError(f"layout {layout} needs a model with {needed}.")
-        for name, value in wanted.items():
-            if value != (had := system.about.get(name)):
-                raise DialogbenchError(f"Setting {name} is {value}, but the model was trained with {had}.")
+        check_layout(self.game, system, wanted if self.supervised else {})
 
     def user(self, judge: Judge | None) -> None:
         """A learner that has no simulator and will train none borrows the judge's, with its scorers."""
@@ -82,7 +97,7 @@ class _Casting:
             for own, theirs in ((learner.user_sentences, judge.sentences), (learner.user_sessions, judge.sessions)):
                 own.load_state_dict(theirs.state_dict() if theirs else {})
         if not learner.user_simulator or self.named("user_model"):
-            about = {"layout": SIMULATOR, **self.settings.model_dump(include={"context"})}
+            about = {"layout": SIMULATOR, "context": self.settings.context.replace("auto", "full")}
             self.fill(learner.user_simulator, "user_model", "two stacks", about, will_learn)
         if will_learn or self.named("user_model"):
             learner.user_frozen = Writer(learner.device, learner.system.mixed)

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['export_model']
 
-# %% ../../../nbs/tasks/text/01_models.ipynb #9195de70
-from collections.abc import Sequence
+# %% ../../../nbs/tasks/text/01_models.ipynb #0d081ff2
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,8 +23,9 @@ from dialogbench.core.prompts import Draft, Prompt
 from dialogbench.data.text.corpus import Exchange, utterances
 from dialogbench.envs.text.game import TextGame
 from dialogbench.envs.text.layouts import PASSES, SystemLayout, UserLayout
+from dialogbench.envs.text.settings import TextSettings
 from dialogbench.envs.text.sides import ModelSystem, ModelUser
-from dialogbench.nets.text.pretrained import about_folder
+from dialogbench.nets.text.pretrained import about_folder, is_plain
 from dialogbench.nets.text.scorers import SentenceScorer, SessionScorer
 from dialogbench.nets.text.writer import Writer
 from dialogbench.runs.agent import learner_of
@@ -38,7 +39,9 @@ def _checked(game: TextGame, writer: Writer, layouts: Sequence[str]) -> bool:
     """Whether a model's context is compact, if it can play this part."""
     if writer.about.get("layout") not in layouts:
         wanted = "a simulator" if SIMULATOR in layouts else "a system"
-        raise DialogbenchError(f"This model is not {wanted}: its layout is {writer.about.get('layout', 'not given')}.")
+        raise DialogbenchError(
+            f"This model is not {wanted}: its `layout` is {writer.about.get('layout', 'not given')}."
+        )
     if missing := [marker for marker in game.formats.markers if marker not in writer.vocabulary.markers]:
         raise DialogbenchError(f"This model belongs to another world: it has never seen {missing[0]}. Check `data`.")
     return writer.about.get("context") == "compact"
@@ -68,12 +71,12 @@ def text_learner(agent: Any) -> TextLearner:
     return learner
 
 
-def from_folder(folder: PathLike, device: torch.device) -> Writer:
-    """A model that `export_model` saved."""
-    (writer := Writer(device)).load(str(folder), (), {})
+def from_folder(folder: PathLike, device: torch.device, about: Mapping[str, Any] | None = None) -> Writer:
+    """A model that `export_model` saved, or a plain one of which `about` gives the layout."""
+    (writer := Writer(device)).load(str(folder), (), {"context": "full", **about} if about else {}, trained=True)
     return writer
 
-# %% ../../../nbs/tasks/text/01_models.ipynb #5a630c49
+# %% ../../../nbs/tasks/text/01_models.ipynb #13e70945
 @dataclass(frozen=True)
 class Judge:
     """A simulator, and the scorers of its run if it has any."""
@@ -91,27 +94,50 @@ class Judge:
     def at(cls, place: str, device: torch.device) -> "Judge":
         """That of a run, or of a model folder."""
         with located("user"):
-            if about_folder(place):
-                return cls(from_folder(place, device))
+            if about_folder(place) or is_plain(place):
+                return cls(from_folder(place, device, {"layout": SIMULATOR} if is_plain(place) else None))
             return cls.of(text_learner(Run(place, str(device)).agent()))
 
     def identity(self) -> str:
         """A hash of the simulator, which is the same in a run and in a folder."""
         return state_hash(self.simulator.state_dict()["weights"])
 
+
+class Scorers(NamedTuple):
+    """The two models that judge the words. Either may be missing."""
+
+    sentences: SentenceScorer | None = None
+    sessions: SessionScorer | None = None
+
+    @classmethod
+    def named_in(cls, settings: TextSettings, device: torch.device) -> "Scorers":
+        """The outside models that the settings ask for."""
+        sentences, sessions = SentenceScorer(device), SessionScorer(device)
+        with located("sentence_scorer"):
+            if settings.sentence_scorer:
+                sentences.load_as_it_is(settings.sentence_scorer)
+        with located("session_scorer"):
+            if settings.session_scorer:
+                sessions.load(settings.session_scorer, (), {}, trained=True)
+        return cls(sentences, sessions)
+
+    def or_those_of(self, judge: Judge | None) -> "Scorers":
+        """With each missing one taken from a run."""
+        return Scorers(self.sentences or judge.sentences, self.sessions or judge.sessions) if judge else self
+
     def word_scores(self, played: Sequence[Sequence[Exchange]], human: Sequence[Sequence[Exchange]]) -> dict[str, Any]:
         """Means over all utterances that are not empty, and over all adjacent pairs; and a hash of the scorers."""
-        if not (self.sentences and self.sessions):
-            return {}
         scores: dict[str, Any] = {}
         for prefix, logs in (("", played), ("human_", human)):
             said = [utterances(log) for log in logs]
-            sentences = self.sentences.score([words for each in said for words in each if words])
-            scores[f"{prefix}sentence_score"] = float(np.mean(sentences)) if sentences else None
-            sessions = self.sessions.score([pair for each in said for pair in pairwise(each)])
-            scores[f"{prefix}session_score"] = float(np.mean(sessions))
-        weights = [model.state_dict()["weights"] for model in (self.sentences, self.sessions)]
-        return scores | {"scorers": state_hash({"both": weights})}
+            if self.sentences:
+                sentences = self.sentences.score([words for each in said for words in each if words])
+                scores[f"{prefix}sentence_score"] = float(np.mean(sentences)) if sentences else None
+            if self.sessions:
+                sessions = self.sessions.score([pair for each in said for pair in pairwise(each)])
+                scores[f"{prefix}session_score"] = float(np.mean(sessions))
+        weights = [model.state_dict()["weights"] for model in self if model]
+        return scores | {"scorers": state_hash({"both": weights})} if weights else {}
 
 # %% ../../../nbs/tasks/text/01_models.ipynb #e9cbaca5
 def export_model(

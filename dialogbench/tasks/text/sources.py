@@ -25,7 +25,7 @@ from dialogbench.envs.text.lessons import Swapper, as_heard, emphasis, system_ex
 from dialogbench.envs.text.play import Talk, play
 from dialogbench.envs.text.scoring import JUDGES
 from dialogbench.tasks.text.corpora import Corpus
-from dialogbench.tasks.text.models import as_system, as_user
+from dialogbench.tasks.text.models import Scorers, as_system, as_user
 
 T = TypeVar("T")
 
@@ -157,15 +157,24 @@ class Lessons:
 class Rehearsals(Lessons):
     """The batches of `text_rl`."""
 
-    def __init__(self, corpus: Corpus, learner: TextRL, seed: int, cap: int) -> None:
+    def __init__(self, corpus: Corpus, learner: TextRL, seed: int, cap: int, scorers: Scorers) -> None:
         super().__init__(corpus, learner, seed)
         self.wanted, self.cap = learner.weights_of_rewards, min(cap, learner.settings.train_exchanges)
         self.goals, self.played = (
             Deck(corpus.goals("train"), lambda _: (0, 0), seed),
             list[tuple[float, float, float]](),
         )
-        if {"perplexity", "sentence", "session"} & self.wanted("user").keys() and not learner.user_sentences:
-            raise DialogbenchError("These rewards need the scorers. Start from a run whose `scorer_steps` was not 0.")
+        self.sentences, self.sessions = scorers
+        for name, scorer in {
+            "perplexity": self.sentences,
+            "sentence": self.sentences,
+            "session": self.sessions,
+        }.items():
+            if name in self.wanted("user") and not scorer:
+                raise DialogbenchError(
+                    "These rewards need the scorers. Start from a run whose `scorer_steps` was not 0, or name a "
+                    "`sentence_scorer` and a `session_scorer`."
+                )
 
     def _rewards(self, talk: Talk, side: str) -> dict[str, list[float]]:
         learner, wanted, turns = self.learner, self.wanted(side), len(talk.log)
@@ -174,15 +183,12 @@ class Rehearsals(Lessons):
         judges = [JUDGES[name] for name in (("legacy", "strict") if rewarded == "both" else (rewarded,))]
         won = sum(judge(self.game, talk.goal, talk.log).success for judge in judges) / len(judges)
         rewards = {"success": [won] * turns, "placeholders": [float(len(placeholders(t.sys))) for t in talk.log]}
-        if wanted.keys() & {"perplexity", "sentence"}:
-            scores = [
-                score if words else math.inf
-                for words, score in zip(own, learner.user_sentences.score(own), strict=True)
-            ]
+        if self.sentences and wanted.keys() & {"perplexity", "sentence"}:
+            scores = [score if words else math.inf for words, score in zip(own, self.sentences.score(own), strict=True)]
             rewards |= {"perplexity": [math.exp(-s) for s in scores], "sentence": [1 / max(1, s) for s in scores]}
-        if "session" in wanted:
+        if self.sessions and "session" in wanted:
             pairs = list(pairwise(utterances(talk.log)))
-            rewards["session"] = [float(np.mean(learner.user_sessions.score(pairs)))] * turns
+            rewards["session"] = [float(np.mean(self.sessions.score(pairs)))] * turns
         self.played.append((won, turns, float(np.mean(rewards["placeholders"]))))
         return rewards
 

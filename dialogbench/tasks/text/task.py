@@ -5,15 +5,17 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/tasks/text/04_task.ipynb #6cac5be7
+# %% ../../../nbs/tasks/text/04_task.ipynb #a700ed1b
 import os
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from dialogbench.algos.learner import Learner
 from dialogbench.algos.text_rl import TextRL
+from dialogbench.algos.text_sl import TextSL
 from dialogbench.core.errors import DialogbenchError, choose, located
 from dialogbench.core.interfaces import Spec
 from dialogbench.data.acts.multiwoz import download_multiwoz
@@ -27,13 +29,13 @@ from dialogbench.envs.text.play import Side, Talk, play
 from dialogbench.envs.text.rescoring import predicted_talks, saved_talks
 from dialogbench.envs.text.settings import VERSION, TextSettings
 from dialogbench.envs.text.sides import SCRIPTED, ModelSystem, corpus_user, scripted_system
-from dialogbench.nets.text.pretrained import about_folder
+from dialogbench.nets.text.pretrained import about_folder, is_plain
 from dialogbench.runs.agent import find_device, learner_of
-from dialogbench.runs.task import Evaluation, Task
+from dialogbench.runs.task import Evaluation, ModelFolder, Task
 from dialogbench.tasks.saved import under_saved_protocol
-from dialogbench.tasks.text.casting import fill_in
+from dialogbench.tasks.text.casting import check_layout, fill_in, intents_of
 from dialogbench.tasks.text.corpora import load_corpus
-from dialogbench.tasks.text.models import Judge, as_system, as_user, from_folder, text_learner
+from dialogbench.tasks.text.models import Judge, Scorers, as_system, as_user, from_folder, text_learner
 from dialogbench.tasks.text.sources import Lessons, Rehearsals
 
 CORPUS = "corpus"
@@ -73,14 +75,23 @@ class TextTask(Task):
 
     @staticmethod
     def is_model(path: Path) -> bool:
-        return bool(about_folder(str(path)))
+        return bool(about_folder(str(path))) or is_plain(str(path))
+
+    @staticmethod
+    def about_model(settings: Mapping[str, Any]) -> dict[str, Any]:
+        return TextSL.Settings.among(settings).model_dump(include={"layout", "context"} & settings.keys())
+
+    @cached_property
+    def _outside(self) -> Scorers:
+        return Scorers.named_in(self.settings, find_device("auto"))
 
     def source(self, learner: Learner, seed: int) -> Lessons:
         learner = text_learner(learner)
         fill_in(learner, self.texts, self.judge())
         learner.prepare()
         if isinstance(learner, TextRL):
-            return Rehearsals(self.texts, learner, seed, self.settings.max_exchanges)
+            scorers = self._outside.or_those_of(Judge.of(learner))
+            return Rehearsals(self.texts, learner, seed, self.settings.max_exchanges, scorers)
         return Lessons(self.texts, learner, seed)
 
     def judge(self, agent: Any = None) -> Judge | None:
@@ -96,10 +107,12 @@ class TextTask(Task):
         """From a script's name, a model folder or a run's agent."""
         if isinstance(agent, str):
             return scripted_system(self.game, choose("scripted system", agent, SCRIPTED))
-        return as_system(
-            self.game,
-            from_folder(agent, find_device("auto")) if isinstance(agent, Path) else text_learner(agent).system,
-        )
+        if not isinstance(agent, ModelFolder):
+            return as_system(self.game, text_learner(agent).system)
+        about = {**agent.about, "intents": intents_of(self.game)} if agent.about else None
+        writer = from_folder(agent.path, find_device("auto"), about)
+        check_layout(self.game, writer, agent.about)
+        return as_system(self.game, writer)
 
     def _offline(self, agent: Any, judge: Judge | None) -> bool:
         s, able = self.settings, judge is not None and agent != "human"
@@ -157,9 +170,9 @@ class TextTask(Task):
         split, numbers = choose("split", split, SPLITS), range(dialogues) if dialogues else None
         judge, system, talks = self.judge(agent), self.system(agent), self.talks(agent, split, numbers, goals)
         more: dict[str, Any] = {"split": split if goals is None else "given"}
-        if judge:
+        if any(scorers := self._outside.or_those_of(judge)):
             human = [dialogue.log for dialogue in self.texts.dialogues(split)[: len(talks)]]
-            more |= judge.word_scores([talk.log for talk in talks], human)
+            more |= scorers.word_scores([talk.log for talk in talks], human)
         if isinstance(system, ModelSystem):
             more["layout"] = system.layout.name
             if talks[0].script:
