@@ -41,6 +41,7 @@ _HOMES = {
     "tasks.text.models": ["export_model"],
     "tasks.train": ["train"],
     "tasks.tree.task": ["check_graph"],
+    "views.benchmark": ["benchmark", "verify"],
     "views.compare": ["compare"],
     "views.crossplay": ["crossplay"],
     "views.curves": ["LiveCurves", "plot_curves"],

@@ -18,7 +18,7 @@ import dialogbench
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.files import read_bytes, write_atomically
 
-NOTEBOOKS = ("index", "train", "evaluate", "compare", "explore", "agents")
+NOTEBOOKS = ("index", "train", "evaluate", "compare", "explore", "agents", "benchmark")
 
 # %% ../../nbs/core/41_command.ipynb #a31b98f7
 def copy_notebooks(folder: Path) -> list[str]:

@@ -24,22 +24,22 @@ from filelock import FileLock, Timeout
 
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.runs.user_code import package_hash
+from dialogbench.studies.sweep import WORK
 from dialogbench.studies.workers import GRACE, Job, complaint
-from dialogbench.tasks.train import train
 
 # %% ../../nbs/studies/06_serving.ipynb #0327be44
-def _train(job: Job) -> None:
+def _do(job: Job) -> None:
     with open(job.log, "ab") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
     os.chdir(job.cwd)
-    print(f"Process {os.getpid()} trains {job.settings}", flush=True)
+    print(f"Process {os.getpid()} does {job.work} with {job.settings}", flush=True)
     if job.code != package_hash():
         raise DialogbenchError("The worker has other dialogbench code than the sender. Restart or update the older.")
     if (lock := Path(job.settings["run_dir"], ".lock")).exists():
         with contextlib.suppress(Timeout), FileLock(lock, timeout=GRACE):
             pass  # the process of a Dask worker that was killed may still be saving
-    train(**job.settings)
+    WORK[job.work](**job.settings)
 
 
 def _listen(orders: IO[str], jobs: "queue.SimpleQueue[str]") -> None:
@@ -62,7 +62,7 @@ def serve() -> None:
         while line := jobs.get():
             failure = None
             try:
-                _train(Job(*json.loads(line)))
+                _do(Job(*json.loads(line)))
             except Exception as error:
                 traceback.print_exc()
                 failure = complaint(error)

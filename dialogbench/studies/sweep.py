@@ -10,7 +10,7 @@ import contextlib
 import json
 import os
 import traceback
-from collections.abc import Container, Generator, Mapping, Sequence
+from collections.abc import Callable, Container, Generator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,6 +29,7 @@ from dialogbench.runs.stopping import explained
 from dialogbench.runs.user_code import package_hash
 from dialogbench.studies.arms import grid
 from dialogbench.studies.cluster import run_on_cluster
+from dialogbench.studies.suite import play_world
 from dialogbench.studies.workers import Job, complaint, run_locally, usable_cores
 from dialogbench.tasks.train import train
 
@@ -41,6 +42,11 @@ class SweepSettings(Settings):
     scheduler: str | None = setting(None, "A Dask scheduler's address or scheduler file.")
     patience: float = setting(300.0, "Seconds to wait while the cluster has no worker.", gt=0)
     progress: bool = setting(True, "Show a progress bar.")
+
+    def check(self) -> None:
+        """Refuse settings that contradict each other."""
+        if self.scheduler and self.jobs is not None:
+            raise DialogbenchError("`jobs` counts local processes. With a scheduler, leave it out.")
 
     @property
     def folder(self) -> Path:
@@ -99,16 +105,19 @@ def foreseen(trials: Sequence[Trial]) -> dict[str, dict[str, Any]]:
                 summaries[label] = summary | (paired if trial.plan.learner.two_sided else {})
     return summaries
 
-# %% ../../nbs/studies/03_sweep.ipynb #b4da2ea6
+# %% ../../nbs/studies/03_sweep.ipynb #83153921
 def _plain(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else os.fspath(value)
 
 
-def _job(trial: Trial) -> Job:
-    log = trial.folder.parent / "logs" / f"{trial.folder.name}.log"
+WORK: dict[str, Callable[..., object]] = {"train": train, "benchmark": play_world}
+
+
+def job_for(work: str, settings: dict[str, Any], log: Path) -> Job:
+    """A job, with its log begun."""
     log.parent.mkdir(parents=True, exist_ok=True)
     log.touch()
-    return Job(trial.settings, str(log), os.getcwd(), package_hash())
+    return Job(settings, str(log), os.getcwd(), package_hash(), work)
 
 
 def _portable(job: Job) -> Job | None:
@@ -120,7 +129,7 @@ def _portable(job: Job) -> Job | None:
 
 def _run_here(job: Job) -> str | None:
     try:
-        train(**job.settings)
+        WORK[job.work](**job.settings)
     except Exception as error:
         with open(job.log, "a", encoding="utf-8") as log:
             traceback.print_exc(file=log)
@@ -134,7 +143,10 @@ def default_processes(jobs: Sequence[Job], cores: int, gpus: int) -> int:
     return min(fitting, gpus) if gpus and any(job.settings["device"] != "cpu" for job in jobs) else fitting
 
 
-def _outcomes(jobs: Sequence[Job], sweep: SweepSettings, at_home: Container[str]) -> Generator[tuple[Job, str | None]]:
+def outcomes_of(
+    jobs: Sequence[Job], sweep: SweepSettings, at_home: Container[str] = ()
+) -> Generator[tuple[Job, str | None]]:
+    """Each job as it ends, with why it failed. Those whose `run_dir` is `at_home` are done in this process."""
     forms = [(job, None if sweep.jobs == 0 or job.settings["run_dir"] in at_home else _portable(job)) for job in jobs]
     sent, kept = [form for _, form in forms if form], [job for job, form in forms if not form]
     if sweep.scheduler and kept:
@@ -149,17 +161,17 @@ def _outcomes(jobs: Sequence[Job], sweep: SweepSettings, at_home: Container[str]
 
 def train_missing(trials: Sequence[Trial], sweep: SweepSettings) -> None:
     """Train what is not finished. A failure is raised only when every other run has had its turn."""
-    if sweep.scheduler and sweep.jobs is not None:
-        raise DialogbenchError("`jobs` counts local processes. With a scheduler, leave it out.")
+    sweep.check()
     distinct = {str(trial.folder): trial for trial in trials}
     missing = [t for t in distinct.values() if not (t.folder / "config.json").exists() or Run(t.folder).result is None]
     with explained(sweep.folder):
-        jobs, failures = list(map(_job, missing)), []
+        jobs = [job_for("train", t.settings, t.folder.parent / "logs" / f"{t.folder.name}.log") for t in missing]
+    failures = []
     at_home = {folder for folder, t in distinct.items() if "task" in t.plan.code}  # no worker knows a user's task
     hidden = not sweep.progress or not jobs
     with (
         tqdm(desc="runs", total=len(distinct), initial=len(distinct) - len(jobs), unit="run", disable=hidden) as bar,
-        contextlib.closing(_outcomes(jobs, sweep, at_home)) as outcomes,
+        contextlib.closing(outcomes_of(jobs, sweep, at_home)) as outcomes,
     ):
         for job, failure in outcomes:
             bar.update()

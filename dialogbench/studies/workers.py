@@ -24,14 +24,15 @@ GRACE = 15.0
 
 # %% ../../nbs/studies/00_workers.ipynb #30e7e1c0
 class Job(NamedTuple):
-    """A run to train. It travels as JSON."""
+    """A run to train, or a world of the benchmark to play. It travels as JSON."""
 
     settings: dict[str, Any]
-    """For `db.train`, with a `run_dir`."""
+    """The arguments of the work, among them `run_dir`, `device` and `threads`."""
     log: str
     cwd: str
     code: str
     """The hash of the sender's dialogbench."""
+    work: str = "train"
 
 
 def complaint(error: Exception) -> str:
@@ -68,7 +69,7 @@ class Worker:
             self._process.stdin.write(json.dumps(job).encode() + b"\n")
 
     def run(self, job: Job) -> str | None:
-        """Train. Returns why the run failed, or None."""
+        """Do a job. Returns why it failed, or None."""
         with self._lock:
             if self._dismissed:
                 return "It was cancelled."

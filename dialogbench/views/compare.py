@@ -24,7 +24,7 @@ from dialogbench.studies.findings import BESIDE, Contender, Findings, Row, conte
 from dialogbench.studies.sweep import SweepSettings
 from dialogbench.views.curves import draw_curves, figure_names
 from dialogbench.views.style import PALETTE, Plot, note, page, plain, section, table, text, tidy_axes
-from dialogbench.views.tables import Table, markdown, one_line, report_folder, to_csv, write_report
+from dialogbench.views.tables import Table, label, markdown, report_folder, to_csv, write_report
 
 # %% ../../nbs/views/10_compare.ipynb #596ab308
 def _interval(row: Row, name: str, form: str = ".3f") -> str:
@@ -76,13 +76,7 @@ def _tables(found: Findings, grid: Sequence[Row]) -> list[Table]:
     )
     return [each for each in (scores, differences, costs, points) if each.rows]
 
-# %% ../../nbs/views/10_compare.ipynb #82575334
-def label(name: str) -> str:
-    """A name that fits beside an axis."""
-    line = one_line(name)
-    return line if len(line) <= 40 else f"{line[:26]}…{line[-13:]}"
-
-
+# %% ../../nbs/views/10_compare.ipynb #2152b186
 def _draw_scores(found: Findings) -> Plot:
     figure, metric = Plot(figsize=(7, 0.9 + 0.36 * len(found.rows)), layout="constrained"), found.metric
     axes = figure.add_subplot()

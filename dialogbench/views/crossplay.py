@@ -17,32 +17,22 @@ from matplotlib.figure import Figure
 
 from dialogbench.core.files import PathLike
 from dialogbench.studies.crossplay import CrossSettings, cross, one_protocol, read_systems, read_users
-from dialogbench.views.compare import label
-from dialogbench.views.style import Plot, plain
+from dialogbench.views.heat import heat_maps
+from dialogbench.views.style import Plot
 from dialogbench.views.tables import Table, markdown, report_folder, to_csv, write_report
 
-# %% ../../nbs/views/11_crossplay.ipynb #b5680251
+# %% ../../nbs/views/11_crossplay.ipynb #639fd26b
 def _axes_of(rows: Sequence[dict[str, Any]]) -> tuple[list[str], list[str]]:
     return list(dict.fromkeys(row["system"] for row in rows)), list(dict.fromkeys(row["user"] for row in rows))
 
 
 def _heat_map(rows: Sequence[dict[str, Any]]) -> Plot:
     systems, users = _axes_of(rows)
-    longest = [max(len(label(name)) for name in names) for names in (systems, users)]
-    size = 0.8 + 0.08 * longest[0] + 0.6 * len(users), 1.1 + 0.05 * longest[1] + 0.6 * len(systems)
-    figure = Plot(figsize=(max(4.5, size[0]), size[1]), layout="constrained")
     titles = {"success": "success", "pass_k": f"pass^{rows[0]['k']}: solved in every try"}
-    for axes, (key, title) in zip(figure.subplots(2, sharex=True), titles.items(), strict=True):
-        values = np.reshape([row[key] for row in rows], (len(systems), len(users)))
-        axes.imshow(values, cmap="cividis", vmin=0, vmax=1, aspect="auto")
-        for (y, x), value in np.ndenumerate(values):
-            axes.text(x, y, f"{value:.2f}", ha="center", va="center", fontsize=9, color="k" if value > 0.55 else "w")
-        axes.set_yticks(range(len(systems)), [plain(label(name)) for name in systems])
-        axes.set_xticks(range(len(users)), [plain(label(name)) for name in users], rotation=35, ha="right")
-        axes.set_title(title, fontsize=10, loc="left")
-        axes.tick_params(length=0, labelsize=9)
-        axes.spines[:].set_visible(False)
-    return figure
+    panels = {
+        title: np.reshape([row[key] for row in rows], (len(systems), len(users))) for key, title in titles.items()
+    }
+    return heat_maps(panels, systems, users)
 
 
 def cross_table(rows: Sequence[dict[str, Any]]) -> Table:

@@ -24,6 +24,12 @@ def one_line(value: object) -> str:
     return re.sub(r"[\s\x00-\x1f\x7f-\x9f\ud800-\udfff]+", " ", str(value)).strip()
 
 
+def label(name: str) -> str:
+    """A name that fits beside an axis."""
+    line = one_line(name)
+    return line if len(line) <= 40 else f"{line[:26]}…{line[-13:]}"
+
+
 def markdown(value: object) -> str:
     """`value` within a line of Markdown: no emphasis, link, formula, cell or HTML."""
     line = one_line(value).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")

@@ -6,49 +6,25 @@
 __all__ = []
 
 # %% ../../../nbs/views/acts/05_replay.ipynb #b4242309
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.data.acts.transcripts import checked_dialogue
-from dialogbench.data.acts.world import Act, Transcript
-from dialogbench.envs.acts.conversation import Conversation
+from dialogbench.data.acts.world import Transcript
 from dialogbench.envs.acts.participants.seats import Participant
-from dialogbench.envs.acts.participants.tools import Desk
 from dialogbench.envs.acts.recording import System
-from dialogbench.envs.acts.scoring.ledger import recorded_bookings, recorded_searches
+from dialogbench.envs.acts.redoing import answered_alike, ended_alike, known, redo_reply
 from dialogbench.tasks.acts.task import ActTask
 from dialogbench.views.acts.timeline import Timeline
 from dialogbench.views.subject import varied
 
-# %% ../../../nbs/views/acts/05_replay.ipynb #a08ec2cd
-def _known(talk: Conversation, acts: Sequence[Act]) -> list[Act]:
-    return [act for act in acts if talk.game.layout.knows(act)]
-
-
-def _redo_tools(talk: Conversation, dialogue: Transcript, number: int) -> None:
-    desk, domains = Desk(), talk.world.by_name
-    desk.dialogues, desk.state, desk.notes = talk._dialogues, talk.state, {}
-    for name, constraints in recorded_searches(talk.game, dialogue["turns"][number]).items():
-        desk.note_search(domains[name], constraints)
-    for refusal in dialogue.get("refusals") or ():
-        if refusal.get("turn") == number:
-            desk.book(domains[refusal["domain"]], 0, refusal["details"])
-    for name, booking in recorded_bookings(talk.game, dialogue):
-        if booking.turn == number:
-            desk.book(domains[name], booking.row, booking.details)
-
-
+# %% ../../../nbs/views/acts/05_replay.ipynb #164a5053
 def _reply(line: Timeline, dialogue: Transcript, number: int, with_tools: bool) -> None:
     acts = dialogue["turns"][number]["sys"]
     if not (talk := line.if_own(acts)):
         line.own_replies &= isinstance(line.system, Participant)
-        talk = line.moments[-1].talk.copy()
-        if with_tools:
-            _redo_tools(talk, dialogue, number)
-        if isinstance(words := dialogue["turns"][number].get("sys_text"), str) and talk._dialogues.channel:
-            talk._dialogues.scripts[0].typed["reply"] = words
-        talk.system_moves(_known(talk, acts))
+        redo_reply(talk := line.moments[-1].talk.copy(), dialogue, number, with_tools)
     line.replied(talk)
 
 
@@ -57,18 +33,16 @@ def _restores(line: Timeline, dialogue: Transcript) -> bool:
         if number:
             _reply(line, dialogue, number, with_tools=True)
         line.move()
-        if any(line.moments[-1].talk.turns[-1].get(key) != turn.get(key) for key in ("usr", "usr_text", "understood")):
+        if not answered_alike(line.moments[-1].talk, turn):
             return False
-    again = line.moments[-1].talk.transcript()
-    references = ([booking["reference"] for booking in each.get("bookings") or ()] for each in (again, dialogue))
-    return next(references) == next(references) and again.get("issued") == dialogue.get("issued")
+    return ended_alike(line.moments[-1].talk, dialogue)
 
 
 def _feed(line: Timeline, dialogue: Transcript) -> None:
     for number, turn in enumerate(dialogue["turns"]):
         if number:
             _reply(line, dialogue, number, with_tools=False)
-        heard = _known(line.moments[-1].talk, turn.get("understood", turn["usr"]))
+        heard = known(line.moments[-1].talk, turn.get("understood", turn["usr"]))
         line.move([act for act in heard if act[0] != "bye" or turn is dialogue["turns"][-1]])
 
 # %% ../../../nbs/views/acts/05_replay.ipynb #550a1c8e
