@@ -9,11 +9,12 @@ from toys import BEST, Doors, DoorsTask
 
 import dialogbench as db
 from dialogbench.core.registry import ALGORITHMS, TASKS
+from dialogbench.envs.acts.goals import solvable
 from dialogbench.nets.acts.mlp import mlp
 from dialogbench.runs.loop import Trainer
 from dialogbench.runs.pair_source import PairCollector
 from dialogbench.runs.plan import make_plan
-from dialogbench.runs.run import trained_task, weights_of
+from dialogbench.runs.run import read_log, trained_task, weights_of
 from dialogbench.runs.sources import Collector, demonstrate
 
 VARIANTS = [(name, {"critic_lead": 0} if ALGORITHMS[name].two_sided else {}) for name in TASKS["town"].algorithms] + [
@@ -165,8 +166,8 @@ def test_every_tensor_is_on_the_device(monkeypatch, algo, changes):
 
 def test_a_planted_cpu_tensor_is_caught(monkeypatch):
     class Careless(db.DQN):
-        def _regression(self, errors, weights):
-            return super()._regression(errors, torch.ones(len(errors)))
+        def _td_loss(self, errors, weights):
+            return super()._td_loss(errors, torch.ones(len(errors)))
 
     with pytest.raises(RuntimeError, match="mixed devices"):
         train_on_meta(monkeypatch, Careless, {})
@@ -234,9 +235,14 @@ def test_demonstrations_and_init_can_come_from_a_run():
 
 @pytest.mark.parametrize("algo", ["mle", "dqfd"])
 def test_learning_from_the_corpus_selects_on_the_other_tenth(multiwoz, algo):
+    """The goals of the dev transcripts are those that the checkpoint was chosen on."""
     run = db.train(algo, "multiwoz", data=multiwoz, demonstrations="corpus", **QUICK)
     assert any("nine tenths of dev" in note and "the other tenth" in note for note in run.result["notes"])
     heir = db.train("ppo" if algo == "mle" else "dqn", "multiwoz", data=multiwoz, init=run, **QUICK)
     assert heir.result["notes"] == run.result["notes"]
     world = trained_task(run).game.world
     assert len(world.corpus()) == 899 and len(world.held_out) == 100
+    first = solvable(trained_task(run).game.tables, world.held_out)[:3]
+    for each in (run, heir):
+        assert [dialogue["goal"] for dialogue in read_log(each.path / "dev_transcripts.jsonl")[:3]] == first
+    assert first != list(trained_task(run).game.goals("dev", 3))

@@ -123,7 +123,10 @@ def test_a_transaction_needs_a_confirmation_and_a_yes(teashop):
 @pytest.mark.parametrize("algo", ["dqn", "dqfd", "mle", "pg", "ppo", "gdpl", "madpl", "crl", "iterdpl"])
 def test_every_learner_runs(teashop, algo):
     run = db.train(algo, **teashop | {"protocol": "grounded"}, **QUICK | {"steps": 2000})
-    assert run.result["task"] == "sgd"
+    acts = [act for dialogue in run.dialogues for turn in dialogue["turns"] for act in turn["sys"] + turn["usr"]]
+    assert {act[1] for act in acts} - {"general", "Booking"} == {"Tea_1"}
+    losses = [row.get("loss", row.get("grad_norm")) for row in run.metrics if row["kind"] == "train"]
+    assert len(set(losses) - {None}) > 1 and run.result["steps"] >= 2000
 
 
 def test_the_published_files():

@@ -130,7 +130,7 @@ def test_the_step_limit_is_bootstrapped():
     value = learner._think(rollout.next_obs[2], rollout.next_mask[2], learner.exploring)[0]["value"][0]
     assert rollout.truncated[2].all() and value.abs().min() > 0
     torch.testing.assert_close(
-        learner._credit(rollout, data, 0.5)["target"][2], torch.tensor(rollout.reward[2]) + value / 2
+        learner._advantages(rollout, data, 0.5)["target"][2], torch.tensor(rollout.reward[2]) + value / 2
     )
 
 

@@ -98,7 +98,7 @@ def toy_learner(shape, **settings):
     return learner
 
 
-@pytest.mark.parametrize("shape", ["two stacks", "one stack"])
+@pytest.mark.parametrize("shape", ["encoder-decoder", "decoder"])
 def test_tokens_are_scored_by_the_chances_that_they_were_drawn_with(shape):
     writer, prompt = toy_learner(shape).system, Prompt("act", ("left up left",), "[go]", "[end]", 1)
     size = writer.vocabulary.size
@@ -121,7 +121,7 @@ def toy_play(learner, updates):
 
 def test_the_published_loss_has_no_baseline_and_is_a_sum():
     def loss(**settings):
-        learner = toy_learner("one stack", **settings)
+        learner = toy_learner("decoder", **settings)
         drafts = learner.system.write([Prompt("act", ("left",), "[go]", "[end]", 1)] * 4, sample=True)
         episodes = [Episode(0, [[draft]], {"success": [float(i > 0)]}) for i, draft in enumerate(drafts)]
         surprise = -learner.system.log_probs([d.prompt for d in drafts[1:]], [d.tokens for d in drafts[1:]])[0].sum()
@@ -132,13 +132,13 @@ def test_the_published_loss_has_no_baseline_and_is_a_sum():
 
 
 def test_reinforce_finds_the_toy_optimum_unless_the_anchor_holds_it():
-    words, paid = toy_play(toy_learner("one stack", lr=3e-3), 50)
+    words, paid = toy_play(toy_learner("decoder", lr=3e-3), 50)
     assert words == ["up", "down"] and paid > 0.9
-    assert toy_play(toy_learner("one stack", lr=3e-3, kl_weight=5.0), 50)[1] < 0.2
+    assert toy_play(toy_learner("decoder", lr=3e-3, kl_weight=5.0), 50)[1] < 0.2
 
 
 def test_an_over_long_turn_is_cut_and_counted():
-    (draft,) = toy_learner("two stacks").system.write([Prompt("act", ("up", "left " * 900), "[go]", "[end]", 2)])
+    (draft,) = toy_learner("encoder-decoder").system.write([Prompt("act", ("up", "left " * 900), "[go]", "[end]", 2)])
     assert draft.cut and len(draft.tokens) <= 2
 
 
@@ -223,7 +223,7 @@ def test_a_plain_folder_plays_and_is_tuned_once_its_layout_is_given(trained):
     described = db.evaluate(folder, "text", **playing)
     (folder / "dialogbench.json").unlink()
     assert db.evaluate(folder, "text", layout="pptod", **playing).dialogues == described.dialogues
-    for settings, message in (({}, "`layout` is not given"), ({"layout": "ubar"}, "needs a model with one stack")):
+    for settings, message in (({}, "`layout` is not given"), ({"layout": "ubar"}, "needs a decoder alone")):
         with pytest.raises(db.DialogbenchError, match=message):
             db.evaluate(folder, "text", **settings, **playing)
     tuning = QUICK | {"algo": "text_rl", "steps": 1, "num_envs": 1, "rollouts": 2, "max_exchanges": 1}

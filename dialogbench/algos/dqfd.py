@@ -111,7 +111,7 @@ class DQfD(DQN):
 
     def _pretrain(self, _: Any, progress: float) -> Metrics:
         """One gradient step, on demonstrations alone since nothing has been played."""
-        return self._rehearse(1, 0.0 if self.settings.steps else progress)
+        return self._replay_updates(1, 0.0 if self.settings.steps else progress)
 
     def _sources(self) -> Sequence[tuple[Replay, int]]:
         size = self.settings.batch_size
@@ -142,9 +142,9 @@ class DQfD(DQN):
         near = {"total": batch["reward"], "discount": s.gamma * ~batch["terminated"]}
         near |= {"far_obs": batch["next_obs"], "far_mask": batch["next_mask"]}
         weights, errors = batch["weight"] * batch["rewarded"], chosen - self.targets(batch)
-        n_step = one_step = self._regression(errors, weights)
+        n_step = one_step = self._td_loss(errors, weights)
         if s.n_step > 1:
-            one_step = self._regression(chosen - self.targets({**batch, **near}), weights)
+            one_step = self._td_loss(chosen - self.targets({**batch, **near}), weights)
         gaps = self.choices.gaps(values, batch["action"], batch["candidates"], batch["mask"], s.margin) * batch["shown"]
         margin = gaps.sum() / batch["shown"].sum().clamp(min=1)
         return {

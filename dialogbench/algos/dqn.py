@@ -27,6 +27,23 @@ from dialogbench.nets.tree.q_networks import QNetwork
 
 Batch = Mapping[str, Tensor]
 
+# %% ../../nbs/algos/04_dqn.ipynb #60209b13
+def greedy_value(judged: Tensor, chooser: Tensor) -> Tensor:
+    """What `judged` makes of the choice that `chooser` likes best. Both are `(n, choices)`."""
+    return judged.gather(1, chooser.max(1, keepdim=True).indices).squeeze(1)
+
+# %% ../../nbs/algos/04_dqn.ipynb #825c5426
+def soft_value(judged: Tensor, chooser: Tensor, temperature: float) -> Tensor:
+    """The soft maximum. With two networks it keeps the chooser's policy and entropy, and takes the judge's values."""
+    soft = torch.logsumexp(chooser / temperature, 1) * temperature
+    return soft if chooser is judged else soft + ((chooser / temperature).softmax(1) * (judged - chooser)).sum(1)
+
+
+def munchausen_bonus(values: Tensor, action: Tensor, temperature: float, lowest: float) -> Tensor:
+    """The scaled log-probability of each choice that was made."""
+    log_policy = (values / temperature).log_softmax(1).gather(1, action[:, None]).squeeze(1)
+    return (temperature * log_policy).clamp(min=lowest)
+
 # %% ../../nbs/algos/04_dqn.ipynb #b7d3d357
 class DQNSettings(QShapeSettings, NetworkSettings, ReplaySettings):
     """Settings of `dqn`."""
@@ -70,7 +87,7 @@ class DQNSettings(QShapeSettings, NetworkSettings, ReplaySettings):
 _NOISY = {"act_cost": 0.003, "gamma": 0.97, "lr": 5e-4, "epsilon_start": 0.2}
 _NOISY |= {"replay_size": 100_000, "steps": 1_200_000}
 
-# %% ../../nbs/algos/04_dqn.ipynb #6f601fdc
+# %% ../../nbs/algos/04_dqn.ipynb #00fa0552
 class DQN(Learner):
     """Deep Q-learning. Override `network` or `loss` to change just that."""
 
@@ -183,13 +200,8 @@ class DQN(Learner):
             return judged
         chooser = self._undropped(obs).masked_fill(~mask, FORBIDDEN) if self.settings.double else judged
         if not self.settings.munchausen:
-            return judged.gather(1, chooser.max(1, keepdim=True).indices).squeeze(1)
-        temperature = float(self.settings.temperature)
-        soft = torch.logsumexp(chooser / temperature, 1) * temperature
-        if not self.settings.double:
-            return soft
-        # Keep the online network's soft policy and its entropy, but put in the target network's values.
-        return soft + ((chooser / temperature).softmax(1) * (judged - chooser)).sum(1)
+            return greedy_value(judged, chooser)
+        return soft_value(judged, chooser, float(self.settings.temperature))
 
     @torch.no_grad()
     def targets(self, batch: Batch) -> Tensor:
@@ -199,13 +211,11 @@ class DQN(Learner):
             shortfall = self.choices.shortfall(self.target(batch["obs"]), batch["action"], batch["mask"])
             targets += self.settings.munchausen * shortfall.clamp(self.settings.munchausen_clip, 0)
         elif self.settings.munchausen:
-            judged = self.target(batch["obs"]).masked_fill(~batch["mask"], FORBIDDEN) / self.settings.temperature
-            log_policy = judged.log_softmax(1).gather(1, batch["action"][:, None]).squeeze(1)
-            bonus = (self.settings.temperature * log_policy).clamp(min=self.settings.munchausen_clip)
-            targets += self.settings.munchausen * bonus
+            s, values = self.settings, self.target(batch["obs"]).masked_fill(~batch["mask"], FORBIDDEN)
+            targets += s.munchausen * munchausen_bonus(values, batch["action"], s.temperature, s.munchausen_clip)
         return targets
 
-    def _regression(self, errors: Tensor, weights: Tensor) -> Tensor:
+    def _td_loss(self, errors: Tensor, weights: Tensor) -> Tensor:
         """The weighted mean squared error; for LAP, a Huber loss that equals it near 0."""
         if self.settings.replay in LAP:
             huber = nn.functional.huber_loss(errors, torch.zeros_like(errors), "none", self.settings.lap_threshold)
@@ -217,7 +227,7 @@ class DQN(Learner):
         values, intent = self._heads(batch["obs"])
         chosen = self.choices.taken(values, batch["action"], batch["mask"])
         errors = chosen - self.targets(batch)
-        out = {"loss": self._regression(errors, batch["weight"]), "q_mean": chosen.mean(), "errors": errors}
+        out = {"loss": self._td_loss(errors, batch["weight"]), "q_mean": chosen.mean(), "errors": errors}
         if intent is None:
             return out
         missed = nn.functional.binary_cross_entropy_with_logits(intent, batch["intent"].float(), batch["weight"])
@@ -261,7 +271,7 @@ class DQN(Learner):
         own = {name: replay.take(name, places) for name in names}
         return own | {"far_obs": replay.take("next_obs", far), "far_mask": replay.take("next_mask", far)}
 
-    def _fit(self, drawn: Sequence[tuple[Replay, Array, Array]], progress: float) -> dict[str, Tensor]:
+    def _gradient_step(self, drawn: Sequence[tuple[Replay, Array, Array]], progress: float) -> dict[str, Tensor]:
         """One gradient step on the transitions drawn: (memory, places, weights)."""
         parts = [self._fields(replay, places) | {"weight": weights} for replay, places, weights in drawn]
         joined = parts[0] if len(parts) == 1 else {name: np.concatenate([p[name] for p in parts]) for name in parts[0]}
@@ -280,14 +290,14 @@ class DQN(Learner):
             self.target.load_state_dict(self.q.state_dict())
         return out
 
-    def _rehearse(self, updates: int, progress: float) -> dict[str, Tensor]:
+    def _replay_updates(self, updates: int, progress: float) -> dict[str, Tensor]:
         """Several gradient steps. Priorities are written after the last, so the host waits only once."""
         share = self._exploration(progress)[1]
         draws = [
             [(replay, *replay.sample(count, self.rng, share)) for replay, count in self._sources() if count]
             for _ in range(updates)
         ]
-        steps = [self._fit(drawn, progress) for drawn in draws]
+        steps = [self._gradient_step(drawn, progress) for drawn in draws]
         for drawn, errors in zip(draws, [step.pop("errors", None) for step in steps], strict=True):
             if errors is not None and self.settings.replay != "uniform":
                 sizes = np.cumsum([len(places) for _, places, _ in drawn])
@@ -319,4 +329,4 @@ class DQN(Learner):
         logged = {"epsilon": self._epsilon(progress), "replay_items": items}
         logged |= {"exploration": phase + 1} if s.explorations > 1 else {}
         logged |= {"beta": self.replay.beta(share)} if s.replay == "prioritised" else {}
-        return {**logged, **self._rehearse(s.updates if ready else 0, progress)}
+        return {**logged, **self._replay_updates(s.updates if ready else 0, progress)}

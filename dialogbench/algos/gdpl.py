@@ -6,13 +6,16 @@
 __all__ = ['GDPL']
 
 # %% ../../nbs/algos/09_gdpl.ipynb #e6d0f212
-from typing import ClassVar, Literal
+import copy
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dialogbench.algos.learner import Demonstrations, LearnerSettings, Metrics, Rollout, averaged
+from dialogbench.algos.learner import Demonstrations, LearnerSettings, Metrics, Rollout, averaged, named
+from dialogbench.algos.mle import Batch
 from dialogbench.algos.ppo import PPO, PPOSettings
 from dialogbench.core.interfaces import Array
 from dialogbench.core.settings import Need, setting
@@ -26,20 +29,37 @@ class GDPLSettings(PPOSettings):
     estimator: Literal["logistic", "clipped"] = setting("logistic", "How the reward estimator is trained.")
     learned_weight: float = setting(0.005, "The weight of the learned reward.", ge=0)
     task_weight: float = setting(1.0, "The weight of the task's reward.", ge=0)
+    standardise: bool = setting(False, "Give the learned reward a mean of 0 and a deviation of 1 in each rollout.")
+    turn_cost: float = setting(0.0, "Taken from the learned reward in every turn, before it is weighted.", ge=0)
+    clone_weight: float = setting(0.0, "The weight of the policy's divergence from its start.", ge=0)
+    sampling_offset: float = setting(0.0, "Taken from every logit in training, but not in greedy play.", ge=0)
     estimator_hidden: int = setting(50, "The width of the estimator's hidden layers.", gt=0)
     estimator_lr: float = setting(1e-3, "The estimator's learning rate.", gt=0)
     weight_limit: float = setting(0.02, "The bound on a clipped estimator's weights.", gt=0)
     _needs = (
+        Need("sampling_offset", "network mlp, with no memory", lambda s: (s.network, s.memory) == ("mlp", "none")),
         Need("weight_limit", "estimator clipped", lambda s: s.estimator == "clipped"),
         Need("estimator estimator_hidden estimator_lr", "learned_weight above 0", lambda s: s.learned_weight),
     )
 
-# %% ../../nbs/algos/09_gdpl.ipynb #bf730421
+# %% ../../nbs/algos/09_gdpl.ipynb #95868fef
+def divergence(before: Tensor, now: Tensor) -> Tensor:
+    """`(n,)`, from two policies' `(n, acts)` logits."""
+    softplus = nn.functional.softplus
+    return (before.sigmoid() * (before - now) + softplus(now) - softplus(before)).sum(-1)
+
+
+_LEARNED: dict[str, Any] = {"task_weight": 0.0, "learned_weight": 0.1, "standardise": True, "turn_cost": 0.3}
+_LEARNED |= {"sampling_offset": 0.8, "clone_weight": 0.2, "gamma": 0.9, "lr": 5e-4, "steps": 60_000}
+
+# %% ../../nbs/algos/09_gdpl.ipynb #034c8509
 class GDPL(PPO):
     """Guided dialogue policy learning."""
 
     Settings: ClassVar[type[LearnerSettings]] = GDPLSettings
     presets = {**PPO.presets, "published": {"estimator": "clipped", "learned_weight": 1.0, "task_weight": 0.0}}
+    presets |= {"learned": _LEARNED}
+    training_only: ClassVar[tuple[str, ...]] = (*PPO.training_only, "start")
 
     def setup(self) -> None:
         super().setup()
@@ -48,6 +68,26 @@ class GDPL(PPO):
         estimator = SlotEstimator(*shape) if self._compact else RewardEstimator(spec.observations, spec.actions, *shape)
         self.estimator = estimator.to(self.device)
         self.estimator_optimizer = self.optimizer_for(self.estimator.parameters(), s.estimator_lr)
+        if s.clone_weight:
+            self.start = copy.deepcopy(self.policy).requires_grad_(False)
+
+    @property
+    def _offset(self) -> float:
+        return 0.0 if self._compact or self._recurrent else float(self.settings.sampling_offset)
+
+    def _logits(self, obs: Array, purpose: str = "") -> Tensor:
+        return super()._logits(obs, purpose) - self._offset * (purpose == "explore")
+
+    def _heads(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        logits, values = super()._heads(batch)
+        return logits - self._offset, values
+
+    def loss(self, batch: Batch) -> Tensor | Mapping[str, Tensor]:
+        out = named(super().loss(batch))
+        if self.settings.clone_weight:
+            out["clone_kl"] = divergence(self.start(batch["obs"]), self.policy(batch["obs"])).mean()
+            out["loss"] = out["loss"] + self.settings.clone_weight * out["clone_kl"]
+        return out
 
     def wanted_demonstrations(self) -> tuple[str, int]:
         return self.settings.demonstrations, self.settings.demonstration_steps
@@ -88,9 +128,12 @@ class GDPL(PPO):
         return score - log_prob(self._heads(played)[0], played["action"], played["mask"])
 
     def update(self, rollout: Rollout, progress: float) -> Metrics:
-        metrics = self._fit_estimator(rollout.flat())
+        s, metrics = self.settings, self._fit_estimator(rollout.flat())
+        if s.clone_weight and progress == 0:
+            self.start.load_state_dict(self.policy.state_dict())
         learned = self._learned_reward(rollout).cpu().numpy().reshape(rollout.reward.shape)
-        reward = self.settings.task_weight * rollout.reward + self.settings.learned_weight * learned
+        scaled = (learned - learned.mean()) / (learned.std() + 1e-6) if s.standardise else learned
+        reward = s.task_weight * rollout.reward + s.learned_weight * (scaled - s.turn_cost)
         return {
             **metrics,
             "learned_reward": float(learned.mean()),

@@ -22,6 +22,12 @@ from dialogbench.nets.acts.slots import SlotNetwork
 
 Batch = Mapping[str, Tensor]
 
+# %% ../../nbs/algos/06_mle.ipynb #49194001
+def cloning_loss(logits: Tensor, said: Tensor, positive_weight: float) -> Tensor:
+    """The mean over examples and acts."""
+    weight = said.new_full((1,), positive_weight)
+    return nn.functional.binary_cross_entropy_with_logits(logits, said, pos_weight=weight)
+
 # %% ../../nbs/algos/06_mle.ipynb #203ae5c1
 def are_played(demonstrations: str) -> bool:
     """Whether these demonstrations may come from play, and not from logs."""
@@ -49,7 +55,7 @@ class MLESettings(NetworkSettings, CloningSettings):
     batch_size: int = setting(64, "Examples in a gradient step.", gt=0)
     _needs = (Need("num_envs horizon gamma reward_unit", "a learner that plays, and mle only imitates"),)
 
-# %% ../../nbs/algos/06_mle.ipynb #f4e2375c
+# %% ../../nbs/algos/06_mle.ipynb #4e25f0fe
 class MLE(Learner):
     """Behaviour cloning. Override `network` to change just that."""
 
@@ -102,8 +108,7 @@ class MLE(Learner):
 
     def _cloning_loss(self, obs: Tensor, action: Tensor) -> Tensor:
         """The mean over examples and acts. It ignores the mask, so a clone also learns to do without one."""
-        weight = action.new_full((1,), self.settings.positive_weight)
-        return nn.functional.binary_cross_entropy_with_logits(self.policy(obs), action, pos_weight=weight)
+        return cloning_loss(self.policy(obs), action, self.settings.positive_weight)
 
     def _clone(self, examples: Rollout, progress: float, optimizer: torch.optim.Optimizer | None = None) -> Metrics:
         """One gradient step on a flat batch of demonstrations."""

@@ -117,7 +117,7 @@ class PG(MLE):
             return torch.cat([turn[1] for turn in played]), torch.cat([turn[2] for turn in played])
         return self._heads(data)
 
-    def _credit(self, rollout: Rollout, values: Array) -> tuple[Array, Array, Array]:
+    def _advantages(self, rollout: Rollout, values: Array) -> tuple[Array, Array, Array]:
         """For each step: its advantage, the critic's target, and whether to learn from it."""
         ended = rollout.terminated | rollout.truncated
         returns, finished = (
@@ -166,7 +166,7 @@ class PG(MLE):
         logits, values = self._as_played(rollout, data)
         data["log_prob"] = log_prob(logits, data["action"], data["mask"])
         rollout = rollout._replace(reward=rollout.reward / self.settings.reward_unit)
-        advantage, target, usable = self._credit(rollout, values.cpu().numpy().reshape(rollout.reward.shape))
+        advantage, target, usable = self._advantages(rollout, values.cpu().numpy().reshape(rollout.reward.shape))
         data["advantage"], data["target"] = (self.tensor(part.ravel(), torch.float32) for part in (advantage, target))
         for _ in range(self.settings.epochs if usable.any() else 0):
             for batch in self._batches(data, usable):

@@ -22,6 +22,12 @@ from dialogbench.core.interfaces import Array
 from dialogbench.core.settings import setting
 from dialogbench.nets.acts.memory import Memory
 
+# %% ../../nbs/algos/08_ppo.ipynb #95ec9564
+def clipped_gain(log_ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
+    """PPO's objective for each example. The ratio is capped first, so that it cannot overflow."""
+    ratio = log_ratio.clamp(max=20).exp()
+    return torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
+
 # %% ../../nbs/algos/08_ppo.ipynb #f922233e
 class PPOSettings(GradientSettings):
     """Settings of `ppo`."""
@@ -36,7 +42,7 @@ class PPOSettings(GradientSettings):
 _NOISY = {"demonstrations": "rule", "confirm_below": 0.6, "act_cost": 0.003, "gamma": 0.99, "entropy_weight": 0.003}
 _NOISY |= {"steps": 1_500_000, "num_envs": 256, "horizon": 32, "batch_size": 1024, "epochs": 2, "lr": 2e-3}
 
-# %% ../../nbs/algos/08_ppo.ipynb #a77c491c
+# %% ../../nbs/algos/08_ppo.ipynb #e3f58649
 class PPO(PG):
     """Proximal policy optimisation. Override `network` or `loss` to change just that."""
 
@@ -130,7 +136,7 @@ class PPO(PG):
         values = self._turn(obs, "value")[1] if self._compact else self.critic(self.tensor(obs)).squeeze(1)
         return np.asarray(values.cpu().numpy())
 
-    def _credit(self, rollout: Rollout, values: Array) -> tuple[Array, Array, Array]:
+    def _advantages(self, rollout: Rollout, values: Array) -> tuple[Array, Array, Array]:
         """A step's next value is the next step's value, so only the few that have no next step are worked out anew."""
         next_value, last = np.roll(values, -1, 0), rollout.truncated.copy()
         last[-1] = True
@@ -140,5 +146,4 @@ class PPO(PG):
         return (advantage - advantage.mean()) / (advantage.std() + 1e-8), advantage + values, np.ones_like(ended)
 
     def _objective(self, log_probs: Tensor, batch: Batch) -> Tensor:
-        ratio, clip = (log_probs - batch["log_prob"]).clamp(max=20).exp(), self.settings.clip
-        return torch.minimum(ratio * batch["advantage"], ratio.clamp(1 - clip, 1 + clip) * batch["advantage"])
+        return clipped_gain(log_probs - batch["log_prob"], batch["advantage"], self.settings.clip)

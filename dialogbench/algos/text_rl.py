@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/algos/22_text_rl.ipynb #4106829d
+# %% ../../nbs/algos/22_text_rl.ipynb #8a62265c
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -68,7 +68,7 @@ class TextRLSettings(TextLearnerSettings):
         Need("placeholder_cost sample_beliefs", "the system to be tuned", lambda s: s.sides != "user"),
     )
 
-
+# %% ../../nbs/algos/22_text_rl.ipynb #13963d75
 class Round(NamedTuple):
     """One update's dialogues, as one side saw them."""
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/algos/21_text_sl.ipynb #7c10bbf5
+# %% ../../nbs/algos/21_text_sl.ipynb #1e8af72f
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal
@@ -40,7 +40,7 @@ class TextSLSettings(TextLearnerSettings):
     anneal: float = setting(0.6, "The last share of the budget, over which the rate falls to nearly 0.", ge=0, le=1)
     batch_size: int = setting(16, "Exchanges in a gradient step.", gt=0)
     hidden: int = setting(128, "The width of a small model.", gt=0, multiple_of=8)
-    layers: int = setting(2, "The layers in each stack of a small model.", gt=0, le=100)
+    layers: int = setting(2, "The layers of a small model's encoder, and of its decoder.", gt=0, le=100)
     dropout: float = setting(0.0, "The dropout of a small model.", ge=0, lt=1)
     swap: float = setting(0.5, "The share of a compact system's turns whose values are swapped at random.", ge=0, le=1)
     _needs = (
@@ -58,7 +58,7 @@ _FULL: dict[str, Any] = dict.fromkeys(("model", "user_model", "sentence_model", 
 _FULL |= {"steps": 1_140_000, "user_steps": 1_140_000, "scorer_steps": 1_140_000, "scorer_lr": 1e-4}
 _FULL |= {"context": "full", "precision": "mixed", "warm_up": 0.2, "anneal": 0.8, "eval_dialogues": 500}
 
-
+# %% ../../nbs/algos/21_text_sl.ipynb #26c81269
 class TextSL(TextLearner):
     """Trains both sides, and the scorers."""
 

@@ -19,6 +19,7 @@ from torch.nn.functional import softplus
 
 from dialogbench.algos.curriculum import Curriculum, lesson_at, standardised
 from dialogbench.algos.learner import LearnerSettings, Metrics, Phase, Rollout
+from dialogbench.algos.ppo import clipped_gain
 from dialogbench.algos.returns import gae
 from dialogbench.algos.team_policy import Batch, TeamPolicy, choice_terms
 from dialogbench.core.errors import DialogbenchError
@@ -176,7 +177,7 @@ class ToM2C(TeamPolicy):
             drawn = {name: part.gather(1, chosen.expand(len(part), -1)) for name, part in flat.items()}
             yield {name: part.view(*data[name].shape[:-2], 1, -1) for name, part in drawn.items()}
 
-    def _credit(self, rollout: Rollout, data: Batch, gamma: float) -> Batch:
+    def _advantages(self, rollout: Rollout, data: Batch, gamma: float) -> Batch:
         """Agents see no clock, so the value after an episode's last step counts like any other."""
         s, ended, following = self.settings, rollout.terminated | rollout.truncated, data["value"].roll(-1, 0)
         for t in {*np.flatnonzero(ended.any(1)).tolist(), len(ended) - 1}:
@@ -199,11 +200,7 @@ class ToM2C(TeamPolicy):
         s, decision = self.settings, self._replay(batch)
         log_probs, spread = choice_terms(decision.logits, batch["goals"], batch["mask"], self.network.one_goal)
         change, advantage = log_probs - batch["log_prob"], batch["advantage"]
-        if s.update == "ppo":
-            ratio = change.clamp(max=20).exp()
-            gain = torch.minimum(ratio * advantage, ratio.clamp(1 - s.clip, 1 + s.clip) * advantage)
-        else:
-            gain = log_probs * advantage
+        gain = clipped_gain(change, advantage, s.clip) if s.update == "ppo" else log_probs * advantage
         errors = (self.network.critic(decision.features, batch) - batch["target"]).square()
         agents, worlds = len(gain), gain.shape[-1]
         bonus = s.entropy_weight * self.rate_share(progress) * spread.sum()
@@ -228,7 +225,7 @@ class ToM2C(TeamPolicy):
         goal, sight = ((each.sum(2) * links).sum() / links.shape[-1] for each in (misses, slips))
         return {"mind_loss": goal + 0.5 * sight, "goal_loss": goal, "observation_loss": sight}
 
-    def _study(self, data: Batch, ended: int, progress: float) -> Batch:
+    def _train_mind(self, data: Batch, ended: int, progress: float) -> Batch:
         """Between these updates the theory of mind stands still, which gives the policy a steady input."""
         s, steps = self.settings, []
         self.unstudied.append({name: data[name] for name in _STUDIED})
@@ -250,12 +247,14 @@ class ToM2C(TeamPolicy):
     def update(self, rollout: Rollout, progress: float) -> Metrics:
         s, data, steps = self.settings, self._recorded(), []
         gamma = lesson_at(s, progress, not self.network.one_goal).gamma if s.curriculum else s.gamma
-        data |= self._credit(rollout, data, gamma)
+        data |= self._advantages(rollout, data, gamma)
         for _ in range(s.epochs):
             for batch in self._batches(data):
                 out = self.loss(batch, progress)
                 steps.append(out | {"grad_norm": self.descend(self.optimizer, out["loss"], progress)})
-        studied = self._study(data, int((rollout.terminated | rollout.truncated).sum()), progress) if s.mind else {}
+        studied = (
+            self._train_mind(data, int((rollout.terminated | rollout.truncated).sum()), progress) if s.mind else {}
+        )
         return {**self._logged(steps), **studied, **self._counts(data), "gamma": gamma}
 
     def _counts(self, data: Batch) -> Batch:

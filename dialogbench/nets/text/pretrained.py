@@ -67,7 +67,7 @@ class Model:
     """Empty, and false, until it is built or loaded."""
 
     KINDS: ClassVar[tuple[str, str]] = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM")
-    """The classes for a model with one stack, and with two."""
+    """The classes for a decoder alone, and for an encoder-decoder."""
 
     def __init__(self, device: torch.device, mixed: bool = False) -> None:
         self.device, self.net, self.about = device, nn.ModuleDict(), dict[str, Any]()

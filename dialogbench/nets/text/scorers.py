@@ -40,10 +40,8 @@ class SentenceScorer(Writer):
         ends = [getattr(self.model.config, f"{end}_token_id", None) for end in ("bos", "eos")]
         own = {marker: end for marker, end in zip(SENTENCE_MARKERS, ends, strict=True) if isinstance(end, int)}
         self.vocabulary.markers = own | self.vocabulary.markers
-        if self.two_stacks or not self.vocabulary.markers.keys() >= {*SENTENCE_MARKERS}:
-            raise DialogbenchError(
-                f"{source} must be a model with one stack, and a first and a last token, as GPT-2 is."
-            )
+        if self.has_encoder or not self.vocabulary.markers.keys() >= {*SENTENCE_MARKERS}:
+            raise DialogbenchError(f"{source} must be a decoder alone, with a first and a last token, as GPT-2 is.")
 
     def surprise(self, utterances: Sequence[str]) -> Tensor:
         """The sentence score of each."""

@@ -14,12 +14,12 @@ import torch
 from dialogbench.nets.text.pretrained import Model
 from dialogbench.nets.text.vocabulary import Vocabulary
 
-Shape = Literal["two stacks", "one stack", "classifier"]
+Shape = Literal["encoder-decoder", "decoder", "classifier"]
 _HEADS = 4
 
 
 def _config(shape: Shape, width: int, layers: int, dropout: float) -> dict[str, Any]:
-    if shape == "two stacks":
+    if shape == "encoder-decoder":
         sizes = {
             "d_model": width,
             "d_kv": width // _HEADS,
@@ -58,7 +58,7 @@ def build_small(
     """Make `model` a small one. One stack has as many layers as two would have together."""
     config = _config(shape, width, layers, dropout) | {"vocab_size": vocabulary.size}
     model.build(config, vocabulary, {**about, "small": True})
-    if shape == "two stacks":
+    if shape == "encoder-decoder":
         _begin_local(model.model)
 
 

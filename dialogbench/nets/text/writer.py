@@ -35,13 +35,13 @@ class Writer(Model):
         return layers
 
     @property
-    def two_stacks(self) -> bool:
+    def has_encoder(self) -> bool:
         """Whether it has an encoder and a decoder."""
         return bool(getattr(self.model.config, "is_encoder_decoder", False))
 
     def _start(self, prompt: Prompt) -> tuple[int, ...]:
         forced = self.vocabulary.encode(prompt.forced)[-self.room // 4 :]
-        return (self.model.config.decoder_start_token_id, *forced) if self.two_stacks else forced
+        return (self.model.config.decoder_start_token_id, *forced) if self.has_encoder else forced
 
     def _limit(self, prompt: Prompt) -> int:
         return min(prompt.limit, self.room // 2)
@@ -49,7 +49,7 @@ class Writer(Model):
     def _fitted(self, prompt: Prompt) -> tuple[Pieces, bool]:
         """The lead and the pieces that fit, and whether even the latest had to be cut."""
         lead = (0,) * ("intents" in self.net) + self.vocabulary.encode(prompt.lead)
-        room = self.room - len(lead) - (0 if self.two_stacks else len(self._start(prompt)) + self._limit(prompt))
+        room = self.room - len(lead) - (0 if self.has_encoder else len(self._start(prompt)) + self._limit(prompt))
         pieces = [self.vocabulary.encode(piece) for piece in prompt.context]
         while len(pieces) > 1 and sum(map(len, pieces)) > room:
             del pieces[0]
@@ -65,7 +65,7 @@ class Writer(Model):
         return torch.stack([self.net[n](padded(row, self.device, True)[0]) for n, row in rows.items()]).sum(0)
 
     def _read(self, contexts: Sequence[Pieces]) -> Reading:
-        tokens, mask = padded([tuple(chain(*pieces)) for pieces in contexts], self.device, left=not self.two_stacks)
+        tokens, mask = padded([tuple(chain(*pieces)) for pieces in contexts], self.device, left=not self.has_encoder)
         return Reading.of(self.model, tokens, mask, self._galaxy(contexts) if "intents" in self.net else None)
 
     def _feed(self, reading: Reading | QuickT5, tokens: Tensor, again: bool) -> tuple[Tensor, Tensor | None]:

@@ -21,6 +21,12 @@ _WHEN_AUDITED: Defaults = {
     "ppo": _EXPLORING,
     "gdpl": _EXPLORING,
 }
+_WITH_CONVLAB3: Defaults = {
+    "dqn": {"gamma": 0.9, "n_step": 2, "updates": 2},
+    "dqfd": {"actions": "composite", "steps": 150_000},
+    "pg": {"steps": 400_000},
+    "ppo": {"steps": 300_000},
+}
 
 # %% ../../../nbs/tasks/acts/10_defaults.ipynb #f8380792
 _SMALL = {"network": "slots", "hidden": 32, "layers": 2, "eval_dialogues": 300}
@@ -82,6 +88,8 @@ def _tuned(task: str, algo: str, given: Mapping[str, Any], settings: ActSettings
     protocol = settings.rules()
     if algo not in SLOTS or given.get("network", "mlp" if protocol.published_layout else "slots") != "slots":
         own = {"steps": 300_000} if algo == "dqn" and task == "custom" else {}  # a few tables need less than MultiWOZ
+        if protocol.published_layout and settings.reward == "convlab3":
+            return _WITH_CONVLAB3.get(algo, {})
         return (_WHEN_AUDITED.get(algo, {}) if protocol.audits_replies else {}) | own
     holds_back = str(given.get("user")).lower() in ("reticent", "mixed") or "train_users" in given
     hard = SLOTS_WHEN_HARD.get(algo, {}) if settings.noise or holds_back or "train_noise" in given else {}

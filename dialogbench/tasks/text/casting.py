@@ -38,9 +38,11 @@ def check_layout(game: TextGame, system: Writer, wanted: Mapping[str, Any]) -> N
     """Refuse a model that cannot have its layout, or that has another layout or context than is `wanted`."""
     with located("model"):
         layout = as_system(game, system).layout.name
-        if system.two_stacks == (layout in STREAMS):
-            needed = "one stack, such as distilgpt2" if layout in STREAMS else "two stacks, such as t5-small"
-            raise DialogbenchError(f"layout {layout} needs a model with {needed}.")
+        if system.has_encoder == (layout in STREAMS):
+            needed = (
+                "a decoder alone, such as distilgpt2" if layout in STREAMS else "an encoder-decoder, such as t5-small"
+            )
+            raise DialogbenchError(f"layout {layout} needs {needed}.")
     for name, value in wanted.items():
         if value != (had := system.about.get(name)):
             raise DialogbenchError(f"Setting {name} is {value}, but the model was trained with {had}.")
@@ -85,7 +87,11 @@ class _Casting:
         if not system or self.named("model"):
             about = wanted | {"intents": intents_of(self.game)}
             self.fill(
-                system, "model", "one stack" if about.get("layout") in STREAMS else "two stacks", about, self.supervised
+                system,
+                "model",
+                "decoder" if about.get("layout") in STREAMS else "encoder-decoder",
+                about,
+                self.supervised,
             )
         check_layout(self.game, system, wanted if self.supervised else {})
 
@@ -98,7 +104,7 @@ class _Casting:
                 own.load_state_dict(theirs.state_dict() if theirs else {})
         if not learner.user_simulator or self.named("user_model"):
             about = {"layout": SIMULATOR, "context": self.settings.context.replace("auto", "full")}
-            self.fill(learner.user_simulator, "user_model", "two stacks", about, will_learn)
+            self.fill(learner.user_simulator, "user_model", "encoder-decoder", about, will_learn)
         if will_learn or self.named("user_model"):
             learner.user_frozen = Writer(learner.device, learner.system.mixed)
         with located("user_model"):
@@ -111,5 +117,5 @@ def fill_in(learner: TextLearner, corpus: Corpus, judge: Judge | None) -> None:
     casting.system()
     casting.user(judge)
     if casting.supervised and learner.settings.scorer_steps and not learner.user_sentences:
-        casting.fill(learner.user_sentences, "sentence_model", "one stack", {})
+        casting.fill(learner.user_sentences, "sentence_model", "decoder", {})
         casting.fill(learner.user_sessions, "session_model", "classifier", {})
