@@ -25,9 +25,8 @@ NOISY = {**MULTIWOZ, "noise": 0.3}
 Arms = list[dict[str, Any]]
 DEFAULT: Arms = [{"algo": "dqn", **MULTIWOZ}, {"algo": "ppo", **MULTIWOZ}, {"algo": "dqn", **SGD}]
 DEFAULT += [{"algo": algo, "task": "town"} for algo in ("dqn", "ppo")]
-HARD: Arms = [{"algo": "ppo", **NOISY}, {"algo": "dqn", **NOISY, "init": "pretrained"}]
+HARD: Arms = [{"algo": "ppo", **NOISY}, {"algo": "dqn", **NOISY}, {"algo": "dqn", **NOISY, "init": "pretrained"}]
 ONE_SEED: Arms = [
-    {"algo": "dqn", **NOISY},
     {"algo": "ppo", **NOISY, "memory": "gru"},
     {"algo": "ppo", **NOISY, "noise": 0.5},
 ]
@@ -44,6 +43,15 @@ for seed in (0, 1, 2):
     db.train("ppo", "multiwoz", data=sys.argv[1], seed=seed, steps=24_000, eval_every=10**6, eval_dialogues=10,
              test_dialogues=10, clone_steps=0, progress=False, callbacks=[note], run_dir=tempfile.mkdtemp())
     print((rows[-1][0] - rows[0][0]) / (rows[-1][1] - rows[0][1]))
+"""
+
+
+# A child's peak memory starts from its parent's, so a command is measured from a small process of its own.
+METER = """
+import os, subprocess, sys
+_, status, usage = os.wait4(subprocess.Popen(sys.argv[1:]).pid, 0)
+print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss, sep="\\n")
+sys.exit(bool(status))
 """
 
 
@@ -73,8 +81,8 @@ class Reached(Exception):
     """Ends a run that has reached its mark."""
 
 
-def until(arm: Arm, mark: float, every: int, seed: int) -> tuple[float, int] | None:
-    """The processor seconds of training, and the steps, until dev success reaches `mark`. None if it never does."""
+def until(arm: Arm, mark: float, every: int, seed: int) -> tuple[float, int | None]:
+    """The processor seconds of training, and the steps, until dev success reaches `mark`; no steps if it never does."""
     spent, last, reached = 0.0, 0.0, list[tuple[float, int]]()
 
     def watch(row: dict[str, Any], learner: object) -> None:
@@ -89,7 +97,7 @@ def until(arm: Arm, mark: float, every: int, seed: int) -> tuple[float, int] | N
     with tempfile.TemporaryDirectory() as folder, suppress(Reached):
         small = {"eval_every": every, "eval_dialogues": 200, "eval_transcripts": 0, "test_dialogues": 1}
         db.train(**arm, **small, seed=seed, run_dir=folder, progress=False, callbacks=[watch])
-    return reached[0] if reached else None
+    return reached[0] if reached else (spent, None)
 
 
 def race(mark: float, *arms: tuple[Arm, int]) -> Iterator[list[str]]:
@@ -98,36 +106,31 @@ def race(mark: float, *arms: tuple[Arm, int]) -> Iterator[list[str]]:
     for arm, every in arms:
         name = f"until,{mark},{folder_of(arm).name}"
         reached = [kept(f"{name},{seed}", partial(until, arm, mark, every, seed)) for seed in SEEDS]
-        mean = float(np.mean([each[0] for each in reached])) if all(reached) else float("nan")
+        mean = float(np.mean([seconds for seconds, _ in reached]))
         first = first or mean
-        cells = [
-            ", ".join(format(each[i], form) if each else "never" for each in reached)
-            for i, form in enumerate((".1f", "d"))
-        ]
         yield [
             f"`{arm['algo']}` {flags(arm)}".strip(),
             str(mark),
-            *cells,
+            ", ".join(f"{seconds:.1f}" for seconds, _ in reached),
+            ", ".join("never" if steps is None else str(steps) for _, steps in reached),
             f"{first / mean:.1f}" if mean > 0 else "at once",
         ]
 
 
 def run_in(source: Any, *arguments: Any) -> tuple[str, float, float]:
     """What Python printed with the package in `source`, its processor seconds, and its largest process's megabytes."""
-    with tempfile.TemporaryDirectory() as folder, open(f"{folder}/out", "w+") as out:
-        settings = os.environ | {"PYTHONPATH": str(source), "OMP_NUM_THREADS": "1"}
-        process = subprocess.Popen(
-            [sys.executable, *arguments], cwd=folder, env=settings, stdout=out, stderr=subprocess.DEVNULL
+    with tempfile.TemporaryDirectory() as folder:
+        settings, command = (
+            os.environ | {"PYTHONPATH": str(source), "OMP_NUM_THREADS": "1"},
+            [sys.executable, *arguments],
         )
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            raise SystemExit(f"This failed in {source}: {arguments}")
-        out.seek(0)
-        return (
-            out.read(),
-            usage.ru_utime + usage.ru_stime,
-            usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10),
+        done = subprocess.run(
+            [sys.executable, "-c", METER, *command], cwd=folder, env=settings, capture_output=True, text=True
         )
+    if done.returncode:
+        raise SystemExit(f"This failed in {source}: {arguments}")
+    printed, seconds, memory = f"\n{done.stdout}".rsplit("\n", 3)[:3]
+    return printed, float(seconds), int(memory) / (2**20 if sys.platform == "darwin" else 2**10)
 
 
 def beside_the_release() -> Iterator[list[str]]:
@@ -224,7 +227,8 @@ def main() -> None:
         "## Time to a mark",
         "On MultiWOZ: training, with cloning and saving but without evaluating, until success on 200 dev goals first "
         "reaches the mark. It is looked at every 20,000 steps, or for the slot network every 3,000 (DQN) "
-        "or 6,000 (PPO). *Sooner* is against the first row of each group; *at once* means before any training.",
+        "or 6,000 (PPO). *Sooner* is against the first row of each group; *at once* means before any training. "
+        "A run that *never* gets there counts with the time of its whole budget.",
         table(["learner", "mark", "seconds by seed", "steps by seed", "times sooner"], races),
         f"## Beside release 0.1.0 ({RELEASE})",
         "Each has its own defaults and protocol. The command is `papermill nbs/train.ipynb out.ipynb`, with the "

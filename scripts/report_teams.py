@@ -13,7 +13,6 @@ from dialogbench.views.style import PALETTE, Plot, tidy_axes
 from scripts.reporting import (
     ROOT,
     RUNS,
-    SEEDS,
     Arm,
     by_seed,
     cost_of,
@@ -23,6 +22,7 @@ from scripts.reporting import (
     runs_of,
     table,
     train_all,
+    trained_here,
     write,
 )
 
@@ -57,14 +57,6 @@ Summaries = Sequence[dict[str, Any]]
 def reduction(task: str, changes: Arm) -> Arm:
     """The arm that starts from a task's default runs."""
     return {**BASES[task], **changes, "init": folder_of(BASES[task])}
-
-
-def train_here(arm: Arm) -> None:
-    """Without papermill, for arms whose time is not reported."""
-    for seed in SEEDS:
-        if not ((folder := folder_of(arm) / f"seed{seed}") / "result.json").exists():
-            start = {"init": arm["init"] / folder.name} if "init" in arm else {}
-            db.train(**{**arm, **start}, seed=seed, run_dir=folder, progress=False)
 
 
 def tested(agent: Any, task: str, **changes: Any) -> dict[str, Any]:
@@ -208,10 +200,10 @@ if __name__ == "__main__":
     train_all(BASES.values())
     for task in SCORES:
         for changes in REDUCTIONS.values():
-            train_here(reduction(task, changes))
+            trained_here(reduction(task, changes))
     for task in SCORES:
         for changes in ABLATIONS.values():
-            train_here(BASES[task] | changes)
+            trained_here(BASES[task] | changes)
     draw()
     write(
         "teams",

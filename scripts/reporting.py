@@ -77,6 +77,15 @@ def train_all(arms: Iterable[Arm], seeds: Sequence[int] = SEEDS) -> None:
         list(pool.map(_train, *zip(*jobs, strict=True)))
 
 
+def trained_here(arm: Arm, seeds: Sequence[int] = SEEDS) -> list[Any]:
+    """An arm's runs, by seed, trained without papermill if they are missing. For arms whose command is not timed."""
+    for seed in seeds:
+        if not ((folder := _folder(arm, seed)) / "result.json").exists():
+            start = {"init": arm["init"] / folder.name} if isinstance(arm.get("init"), Path) else {}
+            db.train(**{**arm, **start}, seed=seed, run_dir=folder, progress=False)
+    return runs_of(arm, seeds)
+
+
 def runs_of(arm: Arm, seeds: Sequence[int] = SEEDS) -> list[Any]:
     """An arm's runs, by seed."""
     return [db.load(_folder(arm, seed)) for seed in seeds]
@@ -95,7 +104,10 @@ def by_seed(summaries: Sequence[Mapping[str, Any]], name: str = "success") -> st
 def means(summaries: Sequence[Mapping[str, Any]], names: Iterable[str] = FIGURES) -> list[str]:
     """Means over seeds."""
     values = {name: [summary[name] for summary in summaries if summary[name] is not None] for name in names}
-    return [f"{np.mean(v):.{1 if 'turn' in name else 3}f}" if v else "n/a" for name, v in values.items()]
+    return [
+        f"{np.mean(v):.{0 if name == 'seconds' else 1 if 'turn' in name else 3}f}" if v else "n/a"
+        for name, v in values.items()
+    ]
 
 
 def interval(summary: Mapping[str, Any]) -> str:

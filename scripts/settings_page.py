@@ -9,7 +9,7 @@ from dialogbench.envs.text.settings import TextSettings
 from dialogbench.envs.tree.settings import TreeSettings
 from dialogbench.language.models.llm import ModelSettings
 from dialogbench.runs.plan import RunSettings
-from dialogbench.tasks.acts.defaults import SLOTS, SLOTS_WHEN_HARD
+from dialogbench.tasks.acts.defaults import SLOTS, SLOTS_WHEN_HARD, WITH_CONVLAB3
 from dialogbench.tasks.acts.task import ActTask
 from dialogbench.tasks.teams.task import CoverageTask, NavigationTask
 from dialogbench.tasks.tree.task import TreeTask
@@ -66,6 +66,7 @@ if __name__ == "__main__":
         "# Settings",
         "`db.train(name=value)` and `papermill ... -p name value` take all of these, in one flat list. `db.evaluate`, "
         "`db.score` and `db.make` take the task's. `make docs` writes this page from the code.",
+        "A setting that has no effect beside the others, such as `priority_alpha` with a uniform replay, is warned of.",
         "## The run",
         plain(RunSettings),
         "## The tasks `town`, `multiwoz`, `sgd`, `custom` and `generated`",
@@ -82,6 +83,8 @@ if __name__ == "__main__":
             for algo in ActTask.algorithms
             if (own := ActTask.learner_defaults("town", algo, {"network": "mlp"}))
         ),
+        "With `reward=evaluator`, `user` or `convlab3`, `reward_unit` is 40. Under `convlab2`, the last adds these:",
+        *(f"`{algo}` has {listed(own)}" for algo, own in WITH_CONVLAB3.items()),
         "## Language models",
         "These are `db.LLM`'s, and not a run's. [Language-model agents](agents.md) says what they are for.",
         plain(ModelSettings),
@@ -102,8 +105,8 @@ if __name__ == "__main__":
         "With the flat network, the preset `noisy` suits a user who is misheard, with `init` from a run without noise.",
         side_by_side("dqn", "dqfd"),
         "## Cloning and policy gradients",
-        "For `mle`, `steps` counts examples. `ppo` and `gdpl` have the preset `noisy`, and `gdpl` also `published`: "
-        "its clipped reward alone.",
+        "For `mle`, `steps` counts examples. `ppo` and `gdpl` have the preset `noisy`. `gdpl` also has `published`, "
+        "which is its clipped reward alone, and `learned`, which sets " + listed(ALGORITHMS["gdpl"].presets["learned"]),
         side_by_side("mle", "pg", "ppo", "gdpl"),
         "## Both sides together",
         "`steps` counts exchanges. The presets are [the baselines](pairs.md#methods).",

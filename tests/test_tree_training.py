@@ -114,6 +114,16 @@ def test_the_reference_preset_has_its_size_and_never_waits_for_the_host():
     assert 170e6 < sum(parameter.numel() for parameter in learner.q.parameters()) < 200e6
 
 
+def test_the_reference_preset_takes_real_steps_with_the_papers_texts_and_users():
+    small = {"encoder": "ngrams", "widths": "16,16/8/8", "num_envs": 8, "updates": 1, "learning_starts": 64}
+    small |= {"steps": 320, "eval_every": 160, "eval_dialogues": 4, "test_dialogues": 4, "batch_size": 16}
+    run = db.train("dqn", "tree", preset="reference", progress=False, **small)
+    assert (run.settings["texts"], run.settings["guided"]) == ("joint", "per_turn")
+    assert any("train" in note for note in run.result["notes"])
+    losses = [row["intent_loss"] for row in run.metrics if "intent_loss" in row]
+    assert len(set(losses)) > 20 and np.isfinite(losses).all()
+
+
 @pytest.mark.cuda
 def test_it_trains_on_cuda():
     run = db.train("dqn", "tree", preset="smoke", device="cuda", attention="dot", intent_weight=1, num_envs=16)

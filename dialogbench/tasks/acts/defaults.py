@@ -21,7 +21,7 @@ _WHEN_AUDITED: Defaults = {
     "ppo": _EXPLORING,
     "gdpl": _EXPLORING,
 }
-_WITH_CONVLAB3: Defaults = {
+WITH_CONVLAB3: Defaults = {
     "dqn": {"gamma": 0.9, "n_step": 2, "updates": 2},
     "dqfd": {"actions": "composite", "steps": 150_000},
     "pg": {"steps": 400_000},
@@ -48,7 +48,7 @@ SLOTS: Defaults = {
     "gdpl": _PPO | {"estimator_hidden": 16},
 }
 
-# %% ../../../nbs/tasks/acts/10_defaults.ipynb #609c8835
+# %% ../../../nbs/tasks/acts/10_defaults.ipynb #92a93e9c
 _PATIENT = {"act_cost": 0.002, "progress_reward": 0.0, "domain_reward": 0.5, "gamma": 0.995, "eval_dialogues": 1000}
 _PATIENT |= {"fact_cost": 0.1}
 _LIKE_THE_RULE = {"demonstrations": "rule", "confirm_below": 0.7}
@@ -61,10 +61,10 @@ _PATIENT_PPO = _PATIENT_PG | {
     "gae_lambda": 0.95,
     "lr": 1e-2,
 }
-_PATIENT_Q = _PATIENT | {"domain_reward": 1.0, "act_cost": 0.005, "gamma": 0.98, "n_step": 2, "temperature": 0.03}
-_PATIENT_Q |= {"num_envs": 512, "batch_size": 512, "epsilon_share": 0.1, "epsilon_end": 0.05, "steps": 200_000}
+_PATIENT_Q = _PATIENT | {"domain_reward": 1.0, "gamma": 0.98, "n_step": 3, "temperature": 0.03, "munchausen": 0.9}
+_PATIENT_Q |= {"num_envs": 256, "batch_size": 512, "epsilon_share": 0.1, "epsilon_end": 0.05, "lr": 5e-3}
 SLOTS_WHEN_HARD: Defaults = {
-    "dqn": _PATIENT_Q | {"progress_reward": 0.2},
+    "dqn": _PATIENT_Q | {"steps": 700_000},
     "dqfd": _LIKE_THE_RULE,
     "pg": _PATIENT_PG,
     "ppo": _PATIENT_PPO,
@@ -74,7 +74,7 @@ SLOTS_WHEN_HARD: Defaults = {
 
 def _from_pretrained(usual: Mapping[str, Any]) -> dict[str, Any]:
     """Little is left to learn, and much could be lost."""
-    return {"lr": 2e-3, "epsilon_start": 0.1, "epsilon_end": 0.05, "steps": usual["steps"] // 4}
+    return {"lr": 2e-3, "epsilon_start": 0.1, "epsilon_end": 0.05, "steps": min(75_000, usual["steps"] // 4)}
 
 
 def learner_defaults(task: str, algo: str, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -89,7 +89,7 @@ def _tuned(task: str, algo: str, given: Mapping[str, Any], settings: ActSettings
     if algo not in SLOTS or given.get("network", "mlp" if protocol.published_layout else "slots") != "slots":
         own = {"steps": 300_000} if algo == "dqn" and task == "custom" else {}  # a few tables need less than MultiWOZ
         if protocol.published_layout and settings.reward == "convlab3":
-            return _WITH_CONVLAB3.get(algo, {})
+            return WITH_CONVLAB3.get(algo, {})
         return (_WHEN_AUDITED.get(algo, {}) if protocol.audits_replies else {}) | own
     holds_back = str(given.get("user")).lower() in ("reticent", "mixed") or "train_users" in given
     hard = SLOTS_WHEN_HARD.get(algo, {}) if settings.noise or holds_back or "train_noise" in given else {}

@@ -56,6 +56,7 @@ _REFERENCE: dict[str, Any] = {
     "steps": 1_500_000, "num_envs": 128, "batch_size": 128, "updates": 43, "target_every": 15,
     "lr": 1e-4, "anneal": 0.0, "max_grad_norm": 1.0, "epsilon_start": 0.6, "epsilon_end": 0.0, "epsilon_share": 0.99,
     "eval_every": 10_000, "eval_dialogues": 500, "keep_best": 5, "ask_cost": 0.0,
+    "texts": "joint", "guided": "per_turn",
 }  # fmt: skip
 
 # %% ../../../nbs/tasks/tree/00_task.ipynb #c991ec0f
