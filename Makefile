@@ -10,7 +10,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup train lab export docs public-names fixtures test test-oldest compile lint check-export notebooks pytest
-.PHONY: pretrained bench reports report-index report-cuda report-small-model $(REPORTS)
+.PHONY: site pretrained bench reports report-index report-cuda report-small-model $(REPORTS)
 
 setup: .venv/.all
 
@@ -25,6 +25,9 @@ export: .venv/.all
 
 docs: .venv/.all
 	$(BIN)/python -m scripts.settings_page > docs/settings.md
+
+site: .venv/.all
+	$(BIN)/python -m scripts.build_site
 
 public-names: .venv/.all
 	$(BIN)/python -m scripts.public_names

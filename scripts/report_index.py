@@ -45,15 +45,14 @@ class Headline(NamedTuple):
 _BY_SEED, _PAIRED = "success by seed", "Learned user, learned system"
 _CPU, _REINFORCED, _UNCHECKED = "The `cpu` preset", "reinforced, seed 0", "none could be checked"
 HEADLINES = [
-    Headline("acts: MultiWOZ, `strict`", "learners", "`strict`", _BY_SEED, "`dqn`", "random (scripted)"),
-    Headline("acts: MultiWOZ, `convlab2`", "learners", "`convlab2`", _BY_SEED, "`dqn`", "random (scripted)"),
+    Headline("agents: SmolLM2-135M, fine-tuned", "small-model", "A small language", "success", "after", "before"),
     Headline(
-        "acts: `convlab2` without our mask and reward",
+        "acts: `convlab2` with no mask",
         "learners",
-        "Without the mask",
+        "Like for like",
         _BY_SEED,
-        "`ppo` `mask=False` `reward=evaluator`",
-        "`mle` `mask=False`",
+        "`ppo` `reward=convlab3`",
+        "`mle`",
         "published",
     ),
     Headline("acts: 30% misheard", "users", "Noise", "success", "0.3 | `ppo`", "0.3 | rule, `confirm_below=0.7`"),

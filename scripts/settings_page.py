@@ -9,7 +9,7 @@ from dialogbench.envs.text.settings import TextSettings
 from dialogbench.envs.tree.settings import TreeSettings
 from dialogbench.language.models.llm import ModelSettings
 from dialogbench.runs.plan import RunSettings
-from dialogbench.tasks.acts.defaults import SLOTS, SLOTS_WHEN_HARD, WITH_CONVLAB3
+from dialogbench.tasks.acts.defaults import SLOTS, SLOTS_WHEN_HARD, WITH_CONVLAB3, WITHOUT_NOISE
 from dialogbench.tasks.acts.task import ActTask
 from dialogbench.tasks.teams.task import CoverageTask, NavigationTask
 from dialogbench.tasks.tree.task import TreeTask
@@ -77,6 +77,7 @@ if __name__ == "__main__":
         *(f"`{algo}` has {listed(own)}" for algo, own in SLOTS.items()),
         "`noise`, `train_noise`, `train_users`, a `reticent` or `mixed` user, and the preset `noisy` each add these:",
         *(f"`{algo}` has {listed(own)}" for algo, own in SLOTS_WHEN_HARD.items()),
+        *(f"For such users without noise, `{algo}` has {listed(own)}" for algo, own in WITHOUT_NOISE.items()),
         "With the flat network under `grounded`:",
         *(
             f"`{algo}` has {listed(own)}"

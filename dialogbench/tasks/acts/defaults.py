@@ -48,7 +48,7 @@ SLOTS: Defaults = {
     "gdpl": _PPO | {"estimator_hidden": 16},
 }
 
-# %% ../../../nbs/tasks/acts/10_defaults.ipynb #92a93e9c
+# %% ../../../nbs/tasks/acts/10_defaults.ipynb #c64a09af
 _PATIENT = {"act_cost": 0.002, "progress_reward": 0.0, "domain_reward": 0.5, "gamma": 0.995, "eval_dialogues": 1000}
 _PATIENT |= {"fact_cost": 0.1}
 _LIKE_THE_RULE = {"demonstrations": "rule", "confirm_below": 0.7}
@@ -72,6 +72,12 @@ SLOTS_WHEN_HARD: Defaults = {
 }
 
 
+WITHOUT_NOISE: Defaults = {
+    "dqn": {"progress_reward": 0.2, "act_cost": 0.005, "n_step": 2, "munchausen": 0.5, "lr": 1e-2, "steps": 200_000}
+}
+"""If only the user is hard, there is no confirming to find, and DQN does better when it is paid on the way."""
+
+
 def _from_pretrained(usual: Mapping[str, Any]) -> dict[str, Any]:
     """Little is left to learn, and much could be lost."""
     return {"lr": 2e-3, "epsilon_start": 0.1, "epsilon_end": 0.05, "steps": min(75_000, usual["steps"] // 4)}
@@ -92,6 +98,7 @@ def _tuned(task: str, algo: str, given: Mapping[str, Any], settings: ActSettings
             return WITH_CONVLAB3.get(algo, {})
         return (_WHEN_AUDITED.get(algo, {}) if protocol.audits_replies else {}) | own
     holds_back = str(given.get("user")).lower() in ("reticent", "mixed") or "train_users" in given
-    hard = SLOTS_WHEN_HARD.get(algo, {}) if settings.noise or holds_back or "train_noise" in given else {}
-    usual = SLOTS[algo] | hard
+    noisy = settings.noise or "train_noise" in given
+    usual = SLOTS[algo] | (SLOTS_WHEN_HARD.get(algo, {}) if noisy or holds_back else {})
+    usual |= WITHOUT_NOISE.get(algo, {}) if holds_back and not noisy else {}
     return usual | _from_pretrained(usual) if given.get("init") == PRETRAINED else usual
