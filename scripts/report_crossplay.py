@@ -3,11 +3,10 @@
 from typing import Any
 
 import dialogbench as db
-from scripts.report_learners import ALGOS
 from scripts.report_users import LEVELS, arm
 from scripts.reporting import ROOT, STRICT_MULTIWOZ, Arm, runs_of, table, train_all, write
 
-TRIES = 4
+TRIES, ALGOS = 4, ("mle", "pg", "gdpl", "ppo", "dqn", "dqfd")
 PAIRS: dict[str, Arm] = {
     "CRL": {"algo": "crl"},
     "IterDPL": {"algo": "iterdpl"},

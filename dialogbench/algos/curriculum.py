@@ -29,10 +29,10 @@ class Curriculum(Settings):
     )
     gamma_hold: int = setting(40_000, "Steps of each world before it first grows, on the paper's budget.", ge=0)
     gamma_every: int = setting(5, "Episodes of each world between two rises, on the paper's budget.", gt=0)
-    _needs = (
+    _needs = [
         Need("gamma_start gamma_end gamma_growth gamma_hold gamma_every", "curriculum", lambda s: s.curriculum),
         Need("gamma", "curriculum to be off", lambda s: not s.curriculum),
-    )
+    ]
 
 
 class Lesson(NamedTuple):

@@ -51,7 +51,7 @@ class DQfDSettings(DQNSettings):
     candidates: int = setting(1, "If above 1, an expert that is a network offers its best few, and plays any.", gt=0)
     candidate_gap: float = setting(0.15, "It offers only three if their scores span more than this.", ge=0)
     lr_decay: float = setting(1.0, "A factor on the rate for each hundredth of the budget.", gt=0, le=1)
-    _needs = (
+    _needs = [
         Need("candidate_gap", "candidates above 3", lambda s: s.candidates > 3),
         Need("margin", "margin_weight above 0", lambda s: s.margin_weight),
         Need(
@@ -60,9 +60,9 @@ class DQfDSettings(DQNSettings):
             lambda s: not s.demonstrations.isalpha() and are_played(s.demonstrations),
         ),
         Need("demonstration_steps", "demonstrations that are played", lambda s: are_played(s.demonstrations)),
-    )
+    ]
 
-# %% ../../nbs/algos/05_dqfd.ipynb #585455f0
+# %% ../../nbs/algos/05_dqfd.ipynb #fa272fd4
 class DQfD(DQN):
     """Deep Q-learning from demonstrations."""
 
@@ -118,8 +118,10 @@ class DQfD(DQN):
         shown = round(size * self.settings.demonstration_share) if len(self.replay) else size
         return [(self.expert, shown), (self.replay, size - shown)]
 
-    def _decay(self, progress: float) -> float:
-        return float(max(1e-4, self.settings.lr_decay ** (100 * progress)))
+    def rate_share(self, progress: float) -> float:
+        s = self.settings
+        decayed = super().rate_share(progress) * max(1e-4, s.lr_decay ** (100 * progress))
+        return float(max(decayed, min(1.0, s.lr_floor / s.lr)))
 
     def _fields(self, replay: Replay, places: Array) -> dict[str, Array]:
         """An empty reply is no choice of ours, so it teaches nothing; a corpus teaches only through the margin."""

@@ -75,19 +75,19 @@ class DQNSettings(QShapeSettings, NetworkSettings, ReplaySettings):
         None, "Each number of a gradient is cut to this size, before `max_grad_norm` applies.", gt=0
     )
     lr_floor: float = setting(0.0, "The learning rate never falls below this.", ge=0)
-    _needs = (
+    _needs = [
         Need("munchausen_clip", "munchausen above 0", lambda s: s.munchausen),
         Need("temperature", "munchausen above 0, or network slots", lambda s: s.munchausen or s.network == "slots"),
         Need("double duelling", "network mlp", lambda s: s.network == "mlp"),
         Need("epsilon_share", "epsilon_start and epsilon_end to differ", lambda s: s.epsilon_start != s.epsilon_end),
-    )
+    ]
 
 
 # For a user who is misheard, and a start from a run without noise: from scratch, DQN learns little.
 _NOISY = {"act_cost": 0.003, "gamma": 0.97, "lr": 5e-4, "epsilon_start": 0.2}
 _NOISY |= {"replay_size": 100_000, "steps": 1_200_000}
 
-# %% ../../nbs/algos/04_dqn.ipynb #00fa0552
+# %% ../../nbs/algos/04_dqn.ipynb #db57fdb9
 class DQN(Learner):
     """Deep Q-learning. Override `network` or `loss` to change just that."""
 
@@ -243,13 +243,9 @@ class DQN(Learner):
         action, reward = self.choices.nearest(rollout.action), rollout.reward / self.settings.reward_unit
         replay.add(rollout._replace(action=action, reward=reward, **masks), **notes)
 
-    def _decay(self, progress: float) -> float:
-        """A factor on the rate, beside annealing."""
-        return 1.0
-
     def rate_share(self, progress: float) -> float:
         floor = min(1.0, self.settings.lr_floor / self.settings.lr)
-        return float(max(floor, super().rate_share(progress) * self._decay(progress)))
+        return float(max(floor, super().rate_share(progress)))
 
     def _clip(self, parameters: list[Tensor], max_norm: float) -> Tensor:
         if self.settings.max_grad_value:

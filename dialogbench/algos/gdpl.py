@@ -36,11 +36,11 @@ class GDPLSettings(PPOSettings):
     estimator_hidden: int = setting(50, "The width of the estimator's hidden layers.", gt=0)
     estimator_lr: float = setting(1e-3, "The estimator's learning rate.", gt=0)
     weight_limit: float = setting(0.02, "The bound on a clipped estimator's weights.", gt=0)
-    _needs = (
+    _needs = [
         Need("sampling_offset", "network mlp, with no memory", lambda s: (s.network, s.memory) == ("mlp", "none")),
         Need("weight_limit", "estimator clipped", lambda s: s.estimator == "clipped"),
         Need("estimator estimator_hidden estimator_lr", "learned_weight above 0", lambda s: s.learned_weight),
-    )
+    ]
 
 # %% ../../nbs/algos/09_gdpl.ipynb #95868fef
 def divergence(before: Tensor, now: Tensor) -> Tensor:

@@ -78,7 +78,7 @@ class MADPLSettings(CloningSettings):
     reward_scale: float = setting(0.05, "The critic learns the rewards times this, to keep its values near 1.", gt=0)
     entropy_weight: float = setting(0.0, "The weight of the entropy bonus.", ge=0)
     batch_size: int = setting(512, "Examples in a gradient step.", gt=0)
-    _needs = (
+    _needs = [
         Need("turn_updates", "learning in turn", lambda s: s.learning == "in turn"),
         Need(
             "clone_lr clone_batch_size positive_weight user_positive_weight demonstrations",
@@ -86,7 +86,7 @@ class MADPLSettings(CloningSettings):
             lambda s: s.clone_steps,
         ),
         Need("lr entropy_weight critic_lead", "a side that learns", lambda s: s.learning != "neither"),
-    )
+    ]
 
 
 class CRLSettings(MADPLSettings):

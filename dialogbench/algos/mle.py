@@ -43,7 +43,7 @@ class CloningSettings(LearnerSettings):
     )
     demonstration_steps: int = setting(20_000, "Transitions to record, if they are played.", gt=0)
     positive_weight: float = setting(5.0, "The weight of acts that were said.", gt=0)
-    _needs = (Need("demonstration_steps", "demonstrations that are played", lambda s: are_played(s.demonstrations)),)
+    _needs = [Need("demonstration_steps", "demonstrations that are played", lambda s: are_played(s.demonstrations))]
 
 
 class MLESettings(NetworkSettings, CloningSettings):
@@ -53,7 +53,7 @@ class MLESettings(NetworkSettings, CloningSettings):
     positive_weight: float = setting(3.0, "The weight of acts that were said.", gt=0)
     lr: float = setting(2e-3, "The learning rate.", gt=0)
     batch_size: int = setting(64, "Examples in a gradient step.", gt=0)
-    _needs = (Need("num_envs horizon gamma reward_unit", "a learner that plays, and mle only imitates"),)
+    _needs = [Need("num_envs horizon gamma reward_unit", "a learner that plays, and mle only imitates")]
 
 # %% ../../nbs/algos/06_mle.ipynb #4e25f0fe
 class MLE(Learner):

@@ -37,11 +37,11 @@ class GradientSettings(NetworkSettings, CloningSettings):
     value_weight: float = setting(0.5, "The weight of the critic's loss.", ge=0)
     entropy_weight: float = setting(0.0, "The weight of the entropy bonus.", ge=0)
     epochs: int = setting(1, "Passes over each rollout.", gt=0)
-    _needs = (
+    _needs = [
         Need("clone_lr clone_batch_size positive_weight", "clone_steps above 0", lambda s: s.clone_steps),
         Need("demonstrations demonstration_steps", "clone_steps above 0", lambda s: s.clone_steps or s.algo == "gdpl"),
         Need("critic_hidden", "network mlp", lambda s: s.network == "mlp"),
-    )
+    ]
 
 
 class PGSettings(GradientSettings):

@@ -53,14 +53,14 @@ class QShapeSettings(Settings):
     attention_merge: Literal["usual", "sum", "max", "mean", "concat"] = setting(
         "usual", "How their contexts join; usually by sum for the node, and by max for the history."
     )
-    _needs = (
+    _needs = [
         Need("actions_in", "task tree", lambda s: s.task == "tree"),
         Need("hidden layers", "widths to be left out", lambda s: not s.widths),
         Need("intent_hidden", "intent_weight above 0", lambda s: s.intent_weight),
         Need("gru_hidden", "a pooling gru", lambda s: "gru" in s.pooling.lower()),
         Need("attend_to attention_merge", "attention", lambda s: s.attention != "off"),
         Need("attention_activation", "attention bilinear or linear", lambda s: s.attention.endswith("linear")),
-    )
+    ]
 
 # %% ../../nbs/algos/11_q_shapes.ipynb #f9ae6569
 def _widths(s: Any) -> list[list[int]]:

@@ -29,11 +29,11 @@ class ReplaySettings(LearnerSettings):
     priority_alpha: float = setting(0.6, "How strongly errors decide the sampling.", ge=0, le=1)
     priority_beta: float = setting(0.4, "The first strength of the importance weights; it rises to 1.", ge=0, le=1)
     lap_threshold: float = setting(0.1, "LAP's smallest priority, and its Huber threshold.", gt=0)
-    _needs = (
+    _needs = [
         Need("priority_alpha", "a replay other than uniform", lambda s: s.replay != "uniform"),
         Need("priority_beta", "replay prioritised", lambda s: s.replay == "prioritised"),
         Need("lap_threshold", "replay lap or hindsight", lambda s: s.replay in LAP),
-    )
+    ]
 
 
 def _check_memory(size: int) -> None:

@@ -58,7 +58,7 @@ class TextRLSettings(TextLearnerSettings):
     anchor_weight: float = setting(1.0, "Of the supervised loss.", ge=0)
     batch_size: int = setting(32, "The corpus's turns in the supervised loss.", gt=0)
     lr: float = setting(4e-4, "The learning rate.", gt=0)
-    _needs = (
+    _needs = [
         Need(
             "horizon hidden layers",
             "another learner, as text_rl plays whole dialogues with the models that it is given",
@@ -66,7 +66,7 @@ class TextRLSettings(TextLearnerSettings):
         Need("round_updates", "sides both", lambda s: s.sides == "both"),
         Need("batch_size", "anchor_weight above 0", lambda s: s.anchor_weight),
         Need("placeholder_cost sample_beliefs", "the system to be tuned", lambda s: s.sides != "user"),
-    )
+    ]
 
 # %% ../../nbs/algos/22_text_rl.ipynb #13963d75
 class Round(NamedTuple):

@@ -43,12 +43,12 @@ class TextSLSettings(TextLearnerSettings):
     layers: int = setting(2, "The layers of a small model's encoder, and of its decoder.", gt=0, le=100)
     dropout: float = setting(0.0, "The dropout of a small model.", ge=0, lt=1)
     swap: float = setting(0.5, "The share of a compact system's turns whose values are swapped at random.", ge=0, le=1)
-    _needs = (
+    _needs = [
         Need("num_envs horizon gamma", "a learner that plays, and text_sl only imitates"),
         Need("scorer_lr sentence_model session_model", "scorer_steps above 0", lambda s: s.scorer_steps),
         Need("swap", "context compact", lambda s: s.context == "compact"),
         Need("hidden layers", "a small model", lambda s: "small" in (s.model, s.user_model)),
-    )
+    ]
 
 
 _SMOKE = {"steps": 3200, "user_steps": 3200, "scorer_steps": 320, "hidden": 64, "layers": 1, "lr": 5e-3}

@@ -73,7 +73,7 @@ class ToM2CSettings(Curriculum, TeamShape, LearnerSettings):
     )
     new_sender: bool = setting(True, "Reduction fits a new sender, and not the one that `init` learned.")
     decay_every: int | None = setting(None, "In reduction, updates after which the rate falls to a fifth.", gt=0)
-    _needs = (
+    _needs = [
         Need("clip batch_size mind_share", "update ppo", lambda s: s.update == "ppo"),
         Need("mind_lr mind_grad_norm mind_every mind_epochs mind_share mind_width", "mind", lambda s: s.mind),
         Need("geometry", "frame sensor", lambda s: s.task != "msmtc" or s.frame == "sensor"),
@@ -86,7 +86,7 @@ class ToM2CSettings(Curriculum, TeamShape, LearnerSettings):
             lambda s: s.stage == "train",
         ),
         Need("amsgrad", "optimizer adam or adamw", lambda s: s.optimizer in ("adam", "adamw")),
-    )
+    ]
 
 # %% ../../nbs/algos/32_tom2c.ipynb #627798d5
 def prior_divergence(logits: Tensor) -> Tensor:

@@ -79,7 +79,7 @@ class Settings(BaseModel):
     """A frozen, validated group of settings. Subclass it, and declare each one as a field with a default."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-    _needs: ClassVar[tuple[Need, ...]] = ()
+    _needs: ClassVar[list[Need]] = []
     """Those of the parent classes hold too."""
 
     @field_validator("*", mode="before")

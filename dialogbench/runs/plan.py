@@ -64,7 +64,7 @@ class RunSettings(Settings):
     track: str | None = setting(None, "`tensorboard`, `wandb`, or both with a comma between.")
     histograms: bool = setting(False, "Send histograms of the weights to the trackers at each dev evaluation.")
     progress: bool = setting(True, "Show a progress bar.")
-    _needs = (Need("histograms", "a tracker in track", lambda s: s.track),)
+    _needs = [Need("histograms", "a tracker in track", lambda s: s.track)]
 
 
 FREE = (

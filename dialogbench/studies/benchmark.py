@@ -51,7 +51,7 @@ def mean_with_interval(solved: Mapping[Cell, Array]) -> tuple[float, list[float]
 class Played(NamedTuple):
     """One cell's dialogues."""
 
-    dialogues: Sequence[Mapping[str, Any]]
+    dialogues: Sequence[dict[str, Any]]
     fingerprint: str
     checksum: str
 

@@ -200,9 +200,9 @@ class ActSettings(Settings):
         0.0, "Paid once for each of the goal's domains that the user leaves with what it came for.", ge=0
     )
     confirm_below: float = setting(0.5, "The rule system confirms values heard with less confidence.", ge=0, le=1)
-    _needs = (
+    _needs = [
         Need("act_cost fact_cost progress_reward domain_reward", "reward success", lambda s: s.reward == "success"),
-    )
+    ]
 
     @field_validator("services", "train_worlds", "train_users", "train_noise", mode="before")
     @classmethod

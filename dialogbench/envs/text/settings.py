@@ -36,10 +36,10 @@ class TextSettings(Settings):
     session_scorer: str | None = setting(None, "Likewise, a model with a next-sentence head, such as BERT.")
     max_exchanges: int = setting(20, "The turn cap.", gt=0, le=200)
     parallel: int = setting(1000, "Dialogues played at once in an evaluation.", gt=0)
-    _needs = (
+    _needs = [
         Need("download", "data to be left out", lambda s: not s.data),
         Need("max_exchanges", "interactive dialogues", lambda s: s.mode != "offline" and s.protocol != "standard"),
-    )
+    ]
 
     @field_validator("user")
     @classmethod

@@ -57,7 +57,7 @@ class TreeSettings(Settings):
     inputs: str = setting(",".join(RAW_INPUTS), "The parts of the raw state; there are also `verdict` and `cosine`.")
     tokens: int = setting(0, "Token vectors of each text in the raw state; with 0, one sentence vector.", ge=0, le=512)
     history: int = setting(6, "Exchanges in the raw state's history.", gt=0, le=MAX_STEPS)
-    _needs = (Need("inputs tokens history", "state raw", lambda s: s.state == "raw"),)
+    _needs = [Need("inputs tokens history", "state raw", lambda s: s.state == "raw")]
 
     @field_validator("encoder")
     @classmethod
