@@ -45,8 +45,11 @@ def test_the_rule_system_serves_every_profile_and_no_bad_script_does_well(task):
         assert outcomes["success"][asking].mean() <= 0.15, system
 
 
-def test_default_ppo_serves_the_town_and_always_says_something():
-    result = db.train("ppo", progress=False).result
+@pytest.mark.parametrize(("algo", "seed"), [("ppo", 0), ("ppo", 2), ("pg", 0)])
+def test_the_default_policy_gradients_serve_the_town_to_the_end_and_always_say_something(algo, seed):
+    """With too little paid for progress, PPO's seed 2 never names anything. REINFORCE can spoil its clone."""
+    result = db.train(algo, seed=seed, eval_dialogues=100, test_dialogues=300, progress=False).result
+    assert not any(note.startswith("Training ended") for note in result["notes"])
     assert result["protocol"] == "grounded" and result["success"] >= 0.97 and result["empty_replies"] < 0.01
 
 

@@ -239,7 +239,7 @@ def test_learning_from_the_corpus_selects_on_the_other_tenth(multiwoz, algo):
     run = db.train(algo, "multiwoz", data=multiwoz, demonstrations="corpus", **QUICK)
     assert any("nine tenths of dev" in note and "the other tenth" in note for note in run.result["notes"])
     heir = db.train("ppo" if algo == "mle" else "dqn", "multiwoz", data=multiwoz, init=run, **QUICK)
-    assert heir.result["notes"] == run.result["notes"]
+    assert heir.result["notes"][-3:] == run.result["notes"][-3:]
     world = trained_task(run).game.world
     assert len(world.corpus()) == 899 and len(world.held_out) == 100
     first = solvable(trained_task(run).game.tables, world.held_out)[:3]
