@@ -4,7 +4,7 @@ BIN := .venv/bin
 ARGS ?=
 REPORTS := report-simulator report-dqn report-learners report-users report-own-domain report-pairs report-sgd report-tree
 REPORTS += report-text report-teams report-crossplay report-memory report-participants report-words report-grounded
-REPORTS += report-slots report-agents report-leaderboard
+REPORTS += report-slots report-agents report-leaderboard report-team-variant
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 # pip is told not to compile bytecode, which takes minutes, so Python must be free to keep it for what is imported.
 unexport PYTHONDONTWRITEBYTECODE

@@ -166,7 +166,7 @@ def speed() -> list[str]:
         ["batched play, the town with `words`", f"{turns_a_second(task='town', channel='words'):,.0f} turns a second"],
         ["batched play, MultiWOZ with `human`", f"{turns_a_second(**MULTIWOZ, channel='human'):,.0f} turns a second"],
     ]
-    return ["## Speed", "In processor time, on one core of a busy machine.", table(["what", "measured"], rows)]
+    return ["## Speed", "In processor time, on one core.", table(["what", "measured"], rows)]
 
 
 if __name__ == "__main__":

@@ -8,7 +8,9 @@ from conftest import manual
 
 import dialogbench as db
 from dialogbench.core.files import digest_of_lines
-from dialogbench.studies.suite import SUITES
+from dialogbench.envs.acts.conversation import Conversation
+from dialogbench.envs.acts.redoing import departure
+from dialogbench.studies.suite import SUITES, Cell
 from scripts.endpoints import RuleAgent, serving
 
 HERE = {"jobs": 0, "progress": False}
@@ -99,6 +101,17 @@ def test_bad_input_is_refused_before_anything_is_written(arguments, message, tmp
     with pytest.raises(db.DialogbenchError, match=message):
         db.benchmark(**{"system": "rule"} | arguments)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_booking_of_one_of_two_equal_rows_is_played_again_as_it_was():
+    cell = Cell("generated 1001", "mixed", 100)
+    task, dialogue = (
+        cell.task({}),
+        db.evaluate("pretrained", **cell.settings({}), dialogues=100, tries=2).dialogues[123],
+    )
+    booking = dialogue["bookings"][-1]
+    assert len(task.game.tables[booking["domain"]].rows_holding(booking["row"])) > 1
+    assert departure(Conversation(task.game, task.settings, dialogue["goal"], 123), dialogue) is None
 
 
 def failure(dialogues):

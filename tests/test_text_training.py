@@ -215,6 +215,19 @@ def test_it_trains_on_cuda_in_mixed_precision(layout):
     assert db.evaluate(db.load(tuned, "cpu"), dialogues=2).summary["dialogues"] == 2
 
 
+def test_the_full_presets_run_with_small_models_in_place_of_the_pretrained_ones():
+    small = dict.fromkeys(("model", "user_model", "sentence_model", "session_model"), "small")
+    sizes = {"user_steps": 8, "scorer_steps": 32, "max_exchanges": 1, "test_dialogues": 1, "eval_dialogues": 1}
+    taught = db.train(**TINY | small | sizes, preset="full")
+    assert {row["phase"] for row in taught.metrics} == {"sentences", "sessions", "user", "system"}
+    assert taught.agent()._learner.system.about["context"] == "full" and taught.result["scorers"]
+    tuning = QUICK | {"algo": "text_rl", "steps": 2, "num_envs": 1, "rollouts": 2, "max_exchanges": 1}
+    tuned = db.train(**tuning, preset="full", init=taught)
+    assert tuned.settings["session_weight"] and state_hash(weights_of(tuned, "last")[1]) != state_hash(
+        weights_of(taught)[1]
+    )
+
+
 def test_a_plain_folder_plays_and_is_tuned_once_its_layout_is_given(trained):
     folder = db.export_model(trained, "plain")
     (folder / "extras.safetensors").unlink()

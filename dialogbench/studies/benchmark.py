@@ -59,7 +59,7 @@ class Played(NamedTuple):
     def read(cls, folder: Path) -> "Played":
         """As they were saved."""
         path = folder / "transcripts.jsonl"
-        fingerprint = read_json(folder / "result.json")["fingerprint"]
+        fingerprint = str(dict(read_json(folder / "result.json")).get("fingerprint"))
         return cls(read_records(path, lambda dialogue: dialogue), fingerprint, digest_of_lines(read_bytes(path)))
 
     @property

@@ -11,13 +11,21 @@ from typing import Any
 
 from dialogbench.data.acts.world import Act, Transcript
 from dialogbench.envs.acts.conversation import Conversation
+from dialogbench.envs.acts.engine.references import behind_code, read_code
 from dialogbench.envs.acts.participants.tools import Desk
-from dialogbench.envs.acts.scoring.ledger import recorded_bookings, recorded_searches
+from dialogbench.envs.acts.scoring.ledger import Booking, recorded_bookings, recorded_searches
 
 # %% ../../../nbs/envs/acts/15_redoing.ipynb #7789f33b
 def known(talk: Conversation, acts: Sequence[Act]) -> list[Act]:
     """The acts that mean something in this world."""
     return [act for act in acts if talk.game.layout.knows(act)]
+
+
+def _row_booked(talk: Conversation, name: str, booking: Booking) -> int:
+    """A transcript gives a row by its content. Of rows that are alike in every cell, the reference tells which."""
+    table, code = talk.game.tables[name], read_code(booking.reference)
+    row = booking.row if code is None else int(behind_code(talk.state, code)[1])
+    return row if row < table.domain.size and table.content(row) == table.content(booking.row) else booking.row
 
 
 def _redo_tools(talk: Conversation, dialogue: Transcript, number: int) -> None:
@@ -30,7 +38,7 @@ def _redo_tools(talk: Conversation, dialogue: Transcript, number: int) -> None:
             desk.book(domains[refusal["domain"]], 0, refusal["details"])
     for name, booking in recorded_bookings(talk.game, dialogue):
         if booking.turn == number:
-            desk.book(domains[name], booking.row, booking.details)
+            desk.book(domains[name], _row_booked(talk, name, booking), booking.details)
 
 
 def redo_reply(talk: Conversation, dialogue: Transcript, number: int, with_tools: bool = True) -> None:

@@ -82,6 +82,11 @@ _PAPER: dict[str, Any] = _ADAM | {
 _REDUCE = {"stage": "reduce", "lr": 0.02, "max_grad_norm": 20.0, "eval_every": 25_600}
 _PAPER_REDUCE = _REDUCE | _ADAM | {"decay_every": 20, "steps": 7200, "edge_share": None, "new_sender": False}
 _PAPER_REDUCE |= {"influence": "all"}
+_VARIANT: dict[str, Any] = {"frame": "sensor", "geometry": True, "mind_share": 0.6, "mind_width": 24, "mind_lr": 0.01}
+_SIZES: dict[str, Any] = {
+    "train_sizes": "4x5,10x10", "agents": 10, "targets": 10, "steps": 40_000, "num_envs": 64, "batch_size": 160,
+    "lr": 0.004, "mind_lr": 0.004, "entropy_weight": 0.01, "eval_every": 40_000, "eval_dialogues": 30,
+}  # fmt: skip
 _SIX, _TWELVE = {"num_envs": 6, "horizon": 20, "train_length": 20}, {"num_envs": 12, "horizon": 10}
 
 
@@ -95,7 +100,8 @@ class CoverageTask(TeamTask):
         "reduce": _REDUCE
         | {"steps": 614_400, "eval_every": 102_400, "num_envs": 128, "horizon": 100, "train_length": 100},
         "paper_reduce": _PAPER_REDUCE | _SIX,
-        "variant": {"frame": "sensor", "geometry": True},
+        "variant": _VARIANT,
+        "variant_sizes": _VARIANT | _SIZES,
     }
 
     def __init__(self, name: str, settings: CoverageSettings) -> None:
@@ -121,4 +127,5 @@ class NavigationTask(TeamTask):
         "paper": _PAPER | _TWELVE | {"attention_width": 32, "sender_width": 192, "critic_hidden": 294},
         "reduce": _REDUCE | {"steps": 25_600, "num_envs": 256, "horizon": 10},
         "paper_reduce": _PAPER_REDUCE | _TWELVE,
+        "variant": {"geometry": True},
     }
