@@ -7,7 +7,6 @@ are run here, and Quarto is given the result.
 import inspect
 import json
 import multiprocessing
-import os
 import re
 import shutil
 import subprocess
@@ -18,30 +17,10 @@ from pathlib import Path
 from typing import Any
 
 import dialogbench as db
-from dialogbench.core.errors import require
+from scripts.executing import run_notebook
 from scripts.reporting import JOBS, ROOT
 
-NOT_RUN = ("compare", "explore", "index")
-"""These are mostly widgets, which need a kernel, or they train for minutes."""
 LAYERS = ("core", "data", "envs", "nets", "language", "algos", "runs", "tasks", "studies", "views")
-
-
-def run_notebook(path: Path) -> None:
-    """Fill in its output, in place. It runs in an empty folder, and nbdev's directives are taken out."""
-    files, shell = require("execnb.nbio", "dev"), require("execnb.shell", "dev")
-    notebook = files.read_nb(path)
-    for cell in notebook.cells:
-        cell.source = re.sub(r"^#\|.*\n?", "", cell.source, flags=re.MULTILINE)
-    notebook.cells = [cell for cell in notebook.cells if cell.source.strip()]
-    if path.parent.name != "nbs" or path.stem not in NOT_RUN:
-        with tempfile.TemporaryDirectory() as folder:
-            os.chdir(folder)
-            shell.CaptureShell().run_all(notebook, exc_stop=True)
-            os.chdir(ROOT)
-    for cell in notebook.cells:  # progress bars and warnings would only name this machine's folders
-        if cell.cell_type == "code":
-            cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
-    files.write_nb(notebook, path)
 
 
 def _entry(name: str, thing: Any, level: int) -> Iterator[str]:

@@ -45,6 +45,7 @@ class Headline(NamedTuple):
 _BY_SEED, _PAIRED = "success by seed", "Learned user, learned system"
 _CPU, _REINFORCED, _UNCHECKED = "The `cpu` preset", "reinforced, seed 0", "none could be checked"
 HEADLINES = [
+    Headline("the benchmark's full suite", "leaderboard", "The leaderboard", "score", "`pretrained`", "`nameless`"),
     Headline("agents: SmolLM2-135M, fine-tuned", "small-model", "A small language", "success", "after", "before"),
     Headline(
         "acts: `convlab2` with no mask",
