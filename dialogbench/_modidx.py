@@ -2561,6 +2561,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                             'dialogbench/envs/acts/recording.py')},
             'dialogbench.envs.acts.redoing': { 'dialogbench.envs.acts.redoing._redo_tools': ( 'envs/acts/redoing.html#_redo_tools',
                                                                                               'dialogbench/envs/acts/redoing.py'),
+                                               'dialogbench.envs.acts.redoing._row_booked': ( 'envs/acts/redoing.html#_row_booked',
+                                                                                              'dialogbench/envs/acts/redoing.py'),
                                                'dialogbench.envs.acts.redoing.answered_alike': ( 'envs/acts/redoing.html#answered_alike',
                                                                                                  'dialogbench/envs/acts/redoing.py'),
                                                'dialogbench.envs.acts.redoing.departure': ( 'envs/acts/redoing.html#departure',
