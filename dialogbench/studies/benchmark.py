@@ -28,6 +28,7 @@ from dialogbench.runs.checkpoint import state_hash
 from dialogbench.runs.run import Run, runs_folder, weights_of
 from dialogbench.runs.user_code import is_reference, label_of, package_hash, split_reference
 from dialogbench.studies.arms import decoded, name_of
+from dialogbench.studies.crossplay import pass_rates
 from dialogbench.studies.suite import CORPORA, SUITES, TRIES, UNPLAYED, VERSION, Cell, is_settled
 from dialogbench.studies.sweep import SweepSettings, job_for, outcomes_of
 from dialogbench.tasks.acts.task import ActTask
@@ -78,7 +79,7 @@ def _row(cell: Cell, played: Played | str) -> dict[str, Any]:
     if isinstance(played, str):
         return row | {"success": None, "pass^4": None, "unplayed": played}
     solved, causes = played.solved, played.causes
-    row |= {"success": float(solved.mean()), "pass^4": float(solved.all(0).mean())}
+    row["success"], row["pass^4"] = pass_rates(solved)
     row |= {"commonest_failure": max(causes, key=causes.__getitem__, default=None)}
     return row | {"fingerprint": played.fingerprint, "checksum": played.checksum}
 
