@@ -10,7 +10,7 @@ import dialogbench as db
 from dialogbench.runs.run import trained_task
 from scripts.reporting import MULTIWOZ, RUNS, SEEDS, SHARED, lead, table, write
 
-TEXT: dict[str, Any] = {"task": "text", "data": MULTIWOZ["data"], "protocol": "legacy"}
+TEXT: dict[str, Any] = {"task": "text", "data": MULTIWOZ["data"]}
 FOLDER = RUNS / "text"
 PUBLISHED = {"ubar": "83.4 / 70.3", "pptod": "83.1 / 72.7", "galaxy-e2e": "85.4 / 75.7"}
 LAYOUTS, LAYOUT_STEPS, LAYOUT_GOALS = ("mttod", "pptod", "ubar", "galaxy"), 8000, 200

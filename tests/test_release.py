@@ -18,7 +18,8 @@ from packaging.requirements import Requirement
 import dialogbench as db
 from dialogbench.core.moved import MOVED
 from dialogbench.core.registry import TASKS
-from dialogbench.runs.run import trained_task
+from dialogbench.runs.checkpoint import tensors_in
+from dialogbench.runs.run import trained_task, weights_of
 from scripts.public_names import extends, public_names, with_earlier
 from scripts.write_fixtures import FIXTURES
 
@@ -62,9 +63,11 @@ def test_a_stored_run_opens_whole_and_goes_on(folder):
     assert again.summary[headline] == pytest.approx(result[headline], abs=1e-3)
     played = next(key for key in ("log", "turns", "goals", "steps") if key in stored[0])
     assert [d[played] for d in again.dialogues] == [d[played] for d in stored]
+    before = dict(tensors_in(weights_of(run, "last")[1]))
     settings = run.settings | {"run_dir": "run", "steps": 2 * result["steps"]}
     longer = db.train(**settings | ({"reward": None} if run.spec.user else {}))  # a pair has rewards of its own
     assert longer.result["steps"] > result["steps"] and longer.metrics[: len(metrics)] == metrics
+    assert any(not weight.equal(before[name]) for name, weight in tensors_in(weights_of(longer, "last")[1]))
 
 
 def call(*command, cwd=None):

@@ -44,6 +44,11 @@ def munchausen_bonus(values: Tensor, action: Tensor, temperature: float, lowest:
     log_policy = (values / temperature).log_softmax(1).gather(1, action[:, None]).squeeze(1)
     return (temperature * log_policy).clamp(min=lowest)
 
+# %% ../../nbs/algos/04_dqn.ipynb #83856376
+def teacher_loss(values: Tensor, taught: Tensor) -> Tensor:
+    """The mean over `(n, choices)` values. Where `taught` is -1, it counts as 0."""
+    return nn.functional.cross_entropy(values / 0.1, taught, ignore_index=-1, reduction="none").mean()
+
 # %% ../../nbs/algos/04_dqn.ipynb #b7d3d357
 class DQNSettings(QShapeSettings, NetworkSettings, ReplaySettings):
     """Settings of `dqn`."""
@@ -69,6 +74,7 @@ class DQNSettings(QShapeSettings, NetworkSettings, ReplaySettings):
     temperature: float = setting(
         0.003, "The temperature of Munchausen's soft policy, or of a slot network's exploration.", gt=0
     )
+    teacher_weight: float = setting(0.0, "In `tree`: the weight of a loss that imitates the oracle's actions.", ge=0)
     explorations: int = setting(1, "How many times the schedules of ε and β are gone through.", gt=0)
     q_max: float | None = setting(None, "A cap on the values that are bootstrapped from.")
     max_grad_value: float | None = setting(
@@ -102,8 +108,9 @@ class DQN(Learner):
     def setup(self) -> None:
         if self.settings.learning_starts > max(self.settings.steps, 1000):
             raise DialogbenchError("learning_starts is above steps, so nothing would be learned. Lower it.")
-        if (self.settings.replay == "hindsight" or self.settings.intent_weight) and not self.spec.annotated:
-            raise DialogbenchError("Hindsight replay and the intent head need task tree.")
+        s = self.settings
+        if (s.replay == "hindsight" or s.intent_weight or s.teacher_weight) and not self.spec.annotated:
+            raise DialogbenchError("The teacher, hindsight replay and the intent head need task tree.")
         self.choices: Any
         if self._compact:
             self.choices = Sets(several=self.settings.actions == "composite")
@@ -228,14 +235,14 @@ class DQN(Learner):
         chosen = self.choices.taken(values, batch["action"], batch["mask"])
         errors = chosen - self.targets(batch)
         out = {"loss": self._td_loss(errors, batch["weight"]), "q_mean": chosen.mean(), "errors": errors}
-        if intent is None:
-            return out
-        missed = nn.functional.binary_cross_entropy_with_logits(intent, batch["intent"].float(), batch["weight"])
-        return out | {
-            "loss": out["loss"] + self.settings.intent_weight * missed,
-            "q_loss": out["loss"],
-            "intent_loss": missed,
-        }
+        s, q_loss = self.settings, out["loss"]
+        if intent is not None:
+            missed = nn.functional.binary_cross_entropy_with_logits(intent, batch["intent"].float(), batch["weight"])
+            out |= {"loss": out["loss"] + s.intent_weight * missed, "q_loss": q_loss, "intent_loss": missed}
+        if s.teacher_weight:
+            missed = teacher_loss(values.masked_fill(~batch["mask"], FORBIDDEN), batch["taught"])
+            out |= {"loss": out["loss"] + s.teacher_weight * missed, "q_loss": q_loss, "teacher_loss": missed}
+        return out
 
     def _remember(self, replay: Replay, rollout: Rollout, **notes: Array) -> None:
         """Store a rollout in terms of choices."""
@@ -263,7 +270,7 @@ class DQN(Learner):
     def _fields(self, replay: Replay, places: Array) -> dict[str, Array]:
         """What a batch holds. `total` sums the next rewards, and `far_obs` follows them, `discount` away."""
         far = replay.take("far", places)
-        names = ["obs", "mask", "action", "total", "discount"] + ["intent"] * ("intent" in replay.ring)
+        names = ["obs", "mask", "action", "total", "discount"] + [n for n in ("intent", "taught") if n in replay.ring]
         own = {name: replay.take(name, places) for name in names}
         return own | {"far_obs": replay.take("next_obs", far), "far_mask": replay.take("next_mask", far)}
 
@@ -307,14 +314,16 @@ class DQN(Learner):
         if not isinstance(rollout, AnnotatedRollout):
             self._remember(self.replay, rollout)
             return
-        self._remember(self.replay, rollout, intent=rollout.intent)
+        taught = {"taught": rollout.taught} if self.settings.teacher_weight else {}
+        self._remember(self.replay, rollout, intent=rollout.intent, **taught)
         if self.settings.replay != "hindsight":
             return
         # Relabelled transitions get about the share that they would have in one ring, so it falls as failures do.
         self.relabelled_lately *= max(0.0, 1 - rollout.reward.size / self.settings.replay_size)
         if again := rollout.hindsight():
             again = Rollout(*(array[-max(1, self.settings.replay_size - self.settings.n_step) :] for array in again))
-            self._remember(self.relabelled, again, intent=np.ones_like(again.terminated))
+            untaught = {name: np.full_like(again.action, -1) for name in taught}
+            self._remember(self.relabelled, again, intent=np.ones_like(again.terminated), **untaught)
             self.relabelled_lately += again.reward.size
 
     def update(self, rollout: Rollout, progress: float) -> Metrics:

@@ -54,6 +54,8 @@ class AnnotatedRollout(Rollout):
 
     intent: Array
     """`(time, episodes)`: a label to predict, such as whether the user is free."""
+    taught: Array
+    """`(time, episodes)`: the action that an oracle would have taken, or -1 where it has no advice."""
     hindsight: Callable[[], Rollout | None]
     """Gives any relabelled episodes that are ready, end to end, as one column. Their label is always true."""
 

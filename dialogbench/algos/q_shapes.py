@@ -42,6 +42,7 @@ class QShapeSettings(Settings):
     pooling: str = setting(
         "mean", "Of raw texts: `mean`, `first`, `max`, `none` or `gru`. Exceptions follow: `max,history=gru`."
     )
+    products: bool = setting(False, "Multiply the user's raw texts by the node's and by each answer's.")
     gru_hidden: int = setting(64, "The width of a pooling GRU.", gt=0)
     attention: Literal["off", "additive", "dot", "scaled_dot", "cosine", "bilinear", "linear"] = setting(
         "off", "How the reply and the opening attend over raw texts."
@@ -74,8 +75,8 @@ def _widths(s: Any) -> list[list[int]]:
 def _reader(spec: Spec, s: QShapeSettings) -> TextReader | None:
     lengths = {name: length for name, length in spec.texts if name != "answers"}
     if not lengths:
-        if s.attention != "off" or s.pooling != "mean":
-            raise DialogbenchError("Pooling and attention need texts to read: task tree, with state raw.")
+        if s.attention != "off" or s.pooling != "mean" or s.products:
+            raise DialogbenchError("Pooling, products and attention need texts to read: task tree, with state raw.")
         return None
     kinds = dict.fromkeys(lengths, "mean")
     for text, _, kind in (part.rpartition("=") for part in s.pooling.split(",")):
@@ -109,4 +110,5 @@ def q_network(spec: Spec, s: Any, inputs: int, outputs: int) -> nn.Module:
     if not spec.action_width and layers == Layers() and not s.widths:
         return (Duelling if s.duelling else mlp)(inputs, s.hidden, s.layers, outputs)
     shape = "two_trunk" if s.two_trunks else "duelling" if s.duelling else "vanilla"
-    return QNetwork(spec, outputs, shape, by_row, _widths(s), layers, reader, s.intent_hidden * bool(s.intent_weight))
+    intent = s.intent_hidden * bool(s.intent_weight)
+    return QNetwork(spec, outputs, shape, by_row, _widths(s), layers, reader, intent, s.products)

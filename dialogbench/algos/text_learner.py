@@ -55,6 +55,13 @@ class TextLearner(Learner):
         groups: Any = rate_groups(model, rate)
         self.optimizers[name] = self.optimizer_for(groups, rate)
 
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """A stored model may differ from the one just built, so the optimisers are made again once it is loaded."""
+        super().load_state_dict({name: part for name, part in state.items() if name not in self.training_only})
+        if "optimizers" in state:
+            self.prepare()
+        super().load_state_dict({name: part for name, part in state.items() if name in self.training_only})
+
     def rate_share(self, progress: float) -> float:
         return super().rate_share(progress) * min(1.0, 0.02 + progress / max(self.settings.warm_up, 1e-9))
 

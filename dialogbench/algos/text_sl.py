@@ -53,7 +53,7 @@ class TextSLSettings(TextLearnerSettings):
 
 _SMOKE = {"steps": 3200, "user_steps": 3200, "scorer_steps": 320, "hidden": 64, "layers": 1, "lr": 5e-3}
 _SMOKE |= {"eval_every": 1600, "eval_dialogues": 20, "test_dialogues": 20}
-_CPU = {"steps": 56_000, "user_steps": 24_000, "scorer_steps": 16_000, "eval_every": 28_000}
+_CPU = {"steps": 56_000, "user_steps": 24_000, "scorer_steps": 96_000, "eval_every": 28_000}
 _FULL: dict[str, Any] = dict.fromkeys(("model", "user_model", "sentence_model", "session_model"), "pretrained")
 _FULL |= {"steps": 1_140_000, "user_steps": 1_140_000, "scorer_steps": 1_140_000, "scorer_lr": 1e-4}
 _FULL |= {"context": "full", "precision": "mixed", "warm_up": 0.2, "anneal": 0.8, "eval_dialogues": 500}

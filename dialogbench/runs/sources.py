@@ -77,8 +77,8 @@ class Collector(Tally):
 
     def collect(self, policy: Callable[[Array, Array], Any], horizon: int) -> Rollout:
         """The next `horizon` steps of every episode."""
-        labels = self.env.intents if self.env.spec.annotated else lambda: None
-        intents, steps = zip(*((labels(), self._step(policy)) for _ in range(horizon)), strict=True)
+        label = self.env._labels if self.env.spec.annotated else lambda: None
+        labels, steps = zip(*((label(), self._step(policy)) for _ in range(horizon)), strict=True)
         *parts, final_obs, final_masks = zip(*steps, strict=True)
         fields = [np.array(arrays) for arrays in parts]
         ended = fields[4] | fields[5]
@@ -86,7 +86,8 @@ class Collector(Tally):
         if not self.env.spec.annotated:
             return Rollout(*fields)
         rollout = AnnotatedRollout(*fields)
-        rollout.intent, rollout.hindsight = np.stack(intents), self._hindsight
+        rollout.intent, rollout.taught = map(np.stack, zip(*labels, strict=True))
+        rollout.hindsight = self._hindsight
         return rollout
 
     def _hindsight(self) -> Rollout | None:

@@ -13,7 +13,17 @@ from typing import TypeVar
 
 from dialogbench.core.prompts import MARKER, Draft, Write
 from dialogbench.data.text.corpus import Exchange
-from dialogbench.data.text.spans import Belief, key, merged, named_domains, normalise, normalise_around
+from dialogbench.data.text.multiwoz import UNSPELT
+from dialogbench.data.text.spans import (
+    Acts,
+    Belief,
+    key,
+    merged,
+    named_domains,
+    normalise,
+    normalise_around,
+    placeholders,
+)
 from dialogbench.envs.text.game import TextGame
 from dialogbench.envs.text.layouts import PASSES, USER_PASS, SystemLayout, UserLayout, contents
 from dialogbench.envs.text.play import Side, Talk
@@ -78,6 +88,12 @@ class ModelSystem:
                         talk.log[-1].sys = _read(talk, _words, content) or ""
 
 # %% ../../../nbs/envs/text/04_sides.ipynb #34881cc5
+def worded_only(acts: Acts, template: str) -> Acts:
+    """`acts` without the constraints that should have a placeholder in `template`, and have none."""
+    said = {"", *placeholders(template)}
+    return [(d, intent, slot) for d, intent, slot in acts if intent != "inform" or slot in said or (d, slot) in UNSPELT]
+
+
 @dataclass(frozen=True)
 class ModelUser:
     """The simulator."""
@@ -85,6 +101,7 @@ class ModelUser:
     game: TextGame
     layout: UserLayout
     write: Write
+    faithful: bool = False
 
     def _place(self, talk: Talk, slot: str) -> str | None:
         database = self.game.database
@@ -108,6 +125,7 @@ class ModelUser:
         now, (acts, words) = talk.log[-1], contents(USER_PASS.spans, draft.text)
         now.user_act = _read(talk, self.game.formats.read_acts, acts) or []
         now.template = _read(talk, _words, words) or ""
+        now.user_act = worded_only(now.user_act, now.template) if self.faithful else now.user_act
         now.user = re.sub(r"\[value_(\w+)\]", lambda found: self._value(talk, found[1]), now.template)
 
     def __call__(self, talks: Sequence[Talk]) -> None:

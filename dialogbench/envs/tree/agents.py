@@ -12,7 +12,7 @@ import numpy as np
 
 from dialogbench.core.interfaces import Array
 from dialogbench.envs.tree.dialogues import Dialogues
-from dialogbench.envs.tree.records import PER_TURN, SKIP, VARIABLE
+from dialogbench.envs.tree.records import FREE, PER_TURN, SKIP, VARIABLE
 from dialogbench.envs.tree.tracker import COSINE, MATCH, OFFERED, ROW_WIDTH, STATE, STATE_WIDTH, TO_LIKELIEST
 
 # %% ../../../nbs/envs/tree/10_agents.ipynb #7324d096
@@ -72,3 +72,13 @@ def random(talks: Dialogues) -> Array:
 
 SCRIPTED: dict[str, Callable[[Dialogues], Array]] = {"rule": hand_rule, "baseline": baseline, "walk": walk}
 SCRIPTED |= {"oracle": oracle, "random": random}
+
+# %% ../../../nbs/envs/tree/10_agents.ipynb #79125c41
+def teacher(talks: Dialogues) -> Array:
+    """The action to imitate, or -1."""
+    d, ask = talks.d, int(talks.settings.stop)
+    marks = talks.talks.marks[np.arange(talks.size), d["node"]]
+    at_goal, arrived = d["node"] == d["goal"], (d["move"] == SKIP) | (d["edge"] >= 0)
+    guiding = _ask_if(talks, arrived | at_goal, ask + 1 + marks["answer"].clip(0))
+    heading = np.where(marks["on_path"] | at_goal, oracle(talks), -1)
+    return np.where(d["user"] == FREE, heading, guiding).astype(np.int64)

@@ -15,7 +15,7 @@ from dialogbench.core.errors import DialogbenchError, choose
 from dialogbench.core.files import digest
 from dialogbench.core.interfaces import Array, Step
 from dialogbench.envs.states import check_state, seal
-from dialogbench.envs.tree.agents import SCRIPTED
+from dialogbench.envs.tree.agents import SCRIPTED, teacher
 from dialogbench.envs.tree.dialogues import Dialogues
 from dialogbench.envs.tree.hindsight import BATCH, missed, relabel
 from dialogbench.envs.tree.raw_state import state_of
@@ -89,6 +89,10 @@ class TreeEnv:
     def intents(self) -> Array:
         """Whether each live user is free: a label to learn from, which a policy must not read."""
         return np.asarray(self._talks.d["user"] == FREE)
+
+    def _labels(self) -> tuple[Array, Array]:
+        """`intents`, and what an oracle would teach in each live dialogue."""
+        return self.intents(), teacher(self._talks)
 
     def hindsight(self) -> tuple[Array, ...] | None:
         """Relabelled transitions, once enough dialogues have missed their goals."""

@@ -16,6 +16,12 @@ from dialogbench.nets.text.vocabulary import Vocabulary
 
 Shape = Literal["encoder-decoder", "decoder", "classifier"]
 _HEADS = 4
+_RATES = {
+    "encoder-decoder": {"shared.weight": 10.0, "relative_attention_bias.weight": 10.0, ".q.weight": 0.2},
+    "decoder": {"embed_tokens.weight": 2.5, "": 0.5},
+    "classifier": {"word_embeddings.weight": 5.0},
+}
+"""Factors on the learning rate, by the end of a weight's name. The first that fits counts."""
 
 
 def _config(shape: Shape, width: int, layers: int, dropout: float) -> dict[str, Any]:
@@ -31,8 +37,10 @@ def _config(shape: Shape, width: int, layers: int, dropout: float) -> dict[str, 
     sizes = {"hidden_size": width, "num_attention_heads": _HEADS, "pad_token_id": 0}
     if shape == "classifier":
         rates = {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
+        sizes |= {"initializer_range": 0.1}
         return sizes | rates | {"model_type": "bert", "num_hidden_layers": layers, "intermediate_size": 4 * width}
     sizes |= {"num_hidden_layers": 2 * layers, "intermediate_size": 2 * width, "max_position_embeddings": 1024}
+    sizes |= {"initializer_range": 0.06}
     return sizes | {"model_type": "llama", "attention_dropout": dropout, "tie_word_embeddings": True}
 
 
@@ -57,15 +65,15 @@ def build_small(
 ) -> None:
     """Make `model` a small one. One stack has as many layers as two would have together."""
     config = _config(shape, width, layers, dropout) | {"vocab_size": vocabulary.size}
-    model.build(config, vocabulary, {**about, "small": True})
+    model.build(config, vocabulary, {**about, "small": True} | ({} if shape == "encoder-decoder" else {"rates": shape}))
     if shape == "encoder-decoder":
         _begin_local(model.model)
 
 
 def rate_groups(model: Model, rate: float) -> list[dict[str, Any]]:
-    """An optimiser's groups of weights."""
-    fast = model.about.get("small") and getattr(model.model.config, "is_encoder_decoder", False)
-    factors = {"shared.weight": 10.0, "relative_attention_bias.weight": 10.0, ".q.weight": 0.2} if fast else {}
+    """An optimiser's groups of weights. Of release 0.1.0's small models, only an encoder-decoder has several."""
+    two_stacks = model.about.get("small") and getattr(model.model.config, "is_encoder_decoder", False)
+    factors = _RATES.get("encoder-decoder" if two_stacks else model.about.get("rates", ""), {})
     groups: dict[float, list[torch.Tensor]] = {}
     for name, weight in model.net.named_parameters():
         groups.setdefault(next((f for end, f in factors.items() if name.endswith(end)), 1.0), []).append(weight)

@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../../../nbs/nets/tree/01_q_networks.ipynb #ed5d827f
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from dialogbench.core.interfaces import Spec
-from dialogbench.nets.tree.texts import ACTIVATIONS, TextReader
+from dialogbench.nets.tree.texts import ACTIVATIONS, QUERIES, TextReader, with_noise
 
 # %% ../../../nbs/nets/tree/01_q_networks.ipynb #a7dcc777
 @dataclass(frozen=True)
@@ -57,6 +57,11 @@ class Joined(nn.Module):
         out: Tensor = self.rest(hidden.index_select(0, owners) + self.action(rows) if self.action else hidden)
         return out
 
+# %% ../../../nbs/nets/tree/01_q_networks.ipynb #6765014e
+def products_with(texts: Mapping[str, Tensor], other: Tensor) -> list[Tensor]:
+    """The mean vectors of the reply and of the opening, each times `(n, any, width)` others."""
+    return [texts[name].mean(1, keepdim=True) * other for name in QUERIES if name in texts]
+
 # %% ../../../nbs/nets/tree/01_q_networks.ipynb #ab3452bb
 class QNetwork(nn.Module):
     """`(n, observations)` to `(n, outputs)` values. `widths` are the trunk's, the value's and the advantage's."""
@@ -71,13 +76,17 @@ class QNetwork(nn.Module):
         layers: Layers,
         reader: TextReader | None = None,
         intent: int = 0,
+        products: bool = False,
     ) -> None:
         super().__init__()
-        self.spec, self.shape, self.by_row, self.reader = spec, shape, by_row, reader
+        self.spec, self.shape, self.by_row, self.reader, self.products = spec, shape, by_row, reader, products
         self.sizes = [spec.actions * spec.action_width, *(length * spec.text_width for _, length in spec.texts)]
         self.sizes.insert(0, spec.observations - sum(self.sizes))
         state = self.sizes[0] + self.sizes[1] * (not by_row) + (reader.width if reader else 0)
-        action = (spec.action_width + spec.text_width * ("answers" in dict(spec.texts))) * by_row
+        texts = dict(spec.texts)
+        multiplied = products * spec.text_width * len(texts.keys() & QUERIES)
+        state += multiplied * ("node" in texts)
+        action = (spec.action_width + (spec.text_width + multiplied) * ("answers" in texts)) * by_row
         (trunk, value, advantage), each = widths, 1 if by_row else outputs
         top = trunk[-1]
         self.trunk = Joined(layers, state, action * (shape != "two_trunk"), trunk[0], layers.body(*trunk))
@@ -97,10 +106,15 @@ class QNetwork(nn.Module):
             name: scale * block.unflatten(1, (length, -1))
             for (name, length), block in zip(spec.texts, blocks, strict=True)
         }
-        parts = [plain, *[flat] * (not self.by_row), *(self.reader(texts, obs[:, :1, None]) if self.reader else ())]
+        texts = with_noise(texts, obs[:, :1, None]) if self.reader else texts
+        parts = [plain, *[flat] * (not self.by_row), *(self.reader(texts) if self.reader else ())]
+        if self.products and "node" in texts:
+            parts += [product[:, 0] for product in products_with(texts, texts["node"].mean(1, keepdim=True))]
         rows = flat.unflatten(1, (spec.actions, spec.action_width))
         offered = rows[..., :1].any(-1) if spec.action_width else obs.new_ones((1, 1), dtype=torch.bool)
-        rows = torch.cat([rows, texts["answers"]], -1) if self.by_row and "answers" in texts else rows
+        if self.by_row and "answers" in texts:
+            labels = texts["answers"]
+            rows = torch.cat([rows, labels, *(products_with(texts, labels) if self.products else ())], -1)
         return torch.cat(parts, 1) if len(parts) > 1 else plain, rows, offered
 
     def heads(self, obs: Tensor) -> tuple[Tensor, Tensor | None]:

@@ -90,10 +90,7 @@ class TextReader(nn.Module):
         contexts = sum(len(poolings.keys() & QUERIES) if merge == "concat" else 1 for _ in attended)
         self.width = sum(pooling.width for pooling in poolings.values()) + contexts * width
 
-    def forward(self, texts: Mapping[str, Tensor], noise: Tensor) -> list[Tensor]:
-        """`noise`, `(n, 1, 1)`, is the level to add to what the user said."""
-        if noise.device.type != "cpu" or noise.any():
-            texts = {name: t * (1 + noise * torch.randn_like(t)) if name in SAID else t for name, t in texts.items()}
+    def forward(self, texts: Mapping[str, Tensor]) -> list[Tensor]:
         parts = [pooling(texts[name]) for name, pooling in self.poolings.items()]
         for name, attention in self.attended.items():
             contexts = torch.stack([attention(self.mean(texts[q]), texts[name]) for q in QUERIES if q in texts], 1)
@@ -102,3 +99,10 @@ class TextReader(nn.Module):
                 contexts.flatten(1) if merge == "concat" else getattr(contexts, merge.replace("max", "amax"))(1)
             )
         return parts
+
+# %% ../../../nbs/nets/tree/00_texts.ipynb #70cb99af
+def with_noise(texts: dict[str, Tensor], level: Tensor) -> dict[str, Tensor]:
+    """`level` is `(n, 1, 1)`."""
+    if level.device.type == "cpu" and not level.any():
+        return texts
+    return {name: t * (1 + level * torch.randn_like(t)) if name in SAID else t for name, t in texts.items()}

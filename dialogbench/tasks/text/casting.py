@@ -26,7 +26,7 @@ from dialogbench.tasks.text.models import SIMULATOR, Judge, as_system, as_user
 
 _PRETRAINED = {"model": "google-t5/t5-small", "user_model": "google-t5/t5-small", "stream": "distilbert/distilgpt2"}
 _PRETRAINED |= {"sentence_model": "openai-community/gpt2", "session_model": "google-bert/bert-base-uncased"}
-_SCORER_SIZE = 64, 1
+_SCORER_WIDTH, _SCORER_LAYERS = 64, {"decoder": 1, "classifier": 2}
 
 
 def intents_of(game: TextGame) -> str:
@@ -73,7 +73,7 @@ class _Casting:
                     "nothing gives this side a trained model. Name a run as `init`, or a saved folder."
                 )
             if source == "small":
-                width, layers = (s.hidden, s.layers) if about else _SCORER_SIZE
+                width, layers = (s.hidden, s.layers) if about else (_SCORER_WIDTH, _SCORER_LAYERS[shape])
                 build_small(model, shape, self.vocabulary, about | {"copy": bool(about)}, width, layers, s.dropout)
             elif is_plain(source) and not will_learn:
                 model.load(source, (), {"context": "full", **about}, trained=True)
@@ -104,6 +104,7 @@ class _Casting:
                 own.load_state_dict(theirs.state_dict() if theirs else {})
         if not learner.user_simulator or self.named("user_model"):
             about = {"layout": SIMULATOR, "context": self.settings.context.replace("auto", "full")}
+            about |= {"faithful": True} if will_learn and about["context"] == "compact" else {}
             self.fill(learner.user_simulator, "user_model", "encoder-decoder", about, will_learn)
         if will_learn or self.named("user_model"):
             learner.user_frozen = Writer(learner.device, learner.system.mixed)

@@ -58,10 +58,9 @@ def as_system(game: TextGame, writer: Writer, sampled: Sequence[str] = ()) -> Mo
 
 
 def as_user(game: TextGame, writer: Writer, sample: bool = False) -> ModelUser:
-    """The simulator."""
-    return ModelUser(
-        game, UserLayout(game.formats, _checked(game, writer, [SIMULATOR])), partial(writer.write, sample=sample)
-    )
+    """The simulator. One that release 0.1.0 trained is not `faithful`, and plays as it did."""
+    layout = UserLayout(game.formats, _checked(game, writer, [SIMULATOR]))
+    return ModelUser(game, layout, partial(writer.write, sample=sample), bool(writer.about.get("faithful")))
 
 
 def text_learner(agent: Any) -> TextLearner:
