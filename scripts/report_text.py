@@ -6,15 +6,22 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 import dialogbench as db
+from dialogbench.data.text.corpus import utterances
 from dialogbench.runs.run import trained_task
-from scripts.reporting import MULTIWOZ, RUNS, SEEDS, SHARED, lead, table, write
+from dialogbench.tasks.text.sources import labelled_pairs
+from scripts.reporting import MULTIWOZ, RUNS, SEEDS, SHARED, flags, lead, table, write
 
 TEXT: dict[str, Any] = {"task": "text", "data": MULTIWOZ["data"]}
 FOLDER = RUNS / "text"
 PUBLISHED = {"ubar": "83.4 / 70.3", "pptod": "83.1 / 72.7", "galaxy-e2e": "85.4 / 75.7"}
-LAYOUTS, LAYOUT_STEPS, LAYOUT_GOALS = ("mttod", "pptod", "ubar", "galaxy"), 8000, 200
-COLUMNS = ["`legacy`", "`strict`", "placeholders", "exchanges", "at the cap", "sentence", "session"]
+LAYOUTS, LAYOUT_STEPS, LAYOUT_GOALS = ("mttod", "pptod", "ubar", "galaxy"), 32_000, 300
+VARIANTS: dict[str, dict[str, Any]] = {"success": {}, "both": {"sides": "both"}}
+VARIANTS |= {name: {f"{name}_weight": 1.0} for name in ("sentence", "session", "perplexity")}
+VARIANT_STEPS, PROTOCOLS = 8000, ("grounded", "strict", "legacy")
+COLUMNS = [*(f"`{name}`" for name in PROTOCOLS), "placeholders", "exchanges", "at the cap", "sentence", "session"]
 
 
 def kept(name: str, measure: Callable[[], Any]) -> Any:
@@ -40,6 +47,12 @@ def supervised() -> Any:
 def tuned(seed: int) -> Any:
     """Reinforcement from it."""
     return trained(f"tuned{seed}", "text_rl", preset="cpu", init=FOLDER / "start", seed=seed)
+
+
+def varied(name: str) -> Any:
+    """Reinforcement at a smaller budget, with one thing changed."""
+    budget = {"steps": VARIANT_STEPS, "eval_every": VARIANT_STEPS, "test_dialogues": LAYOUT_GOALS}
+    return trained(f"varied-{name}", "text_rl", preset="cpu", init=FOLDER / "start", **budget, **VARIANTS[name])
 
 
 def laid_out(layout: str) -> Any:
@@ -72,9 +85,12 @@ def batching() -> dict[str, Any]:
 
 
 def session_accuracy() -> float:
-    """That of the weights which the scorer kept."""
-    rows = db.load(FOLDER / "start").metrics
-    return float(max(row["held_out"] for row in rows if row["phase"] == "sessions" and "held_out" in row))
+    """On pairs from the test dialogues, half of which follow."""
+    run = db.load(FOLDER / "start")
+    task: Any = trained_task(run)
+    said = [utterances(dialogue.log) for dialogue in task.texts.dialogues("test") if dialogue.log]
+    pairs, follows = labelled_pairs(said, 10_000, np.random.default_rng(0))
+    return float(np.mean((np.array(task.judge(run.agent()).sessions.score(pairs)) > 0.5) == follows))
 
 
 def both(summary: Mapping[str, Any], protocol: str) -> str:
@@ -86,7 +102,7 @@ def row(label: str, s: Mapping[str, Any]) -> list[str]:
     """One system's figures."""
     figures = [f"{s['placeholders_per_response']:.2f}", f"{s['turns']:.1f}", f"{s['at_cap']:.1%}"]
     words = [f"{s['sentence_score']:.2f}", f"{s['session_score']:.2f}"]
-    return [label, both(s, "legacy"), both(s, "strict"), *figures, *words]
+    return [label, *(both(s, protocol) for protocol in PROTOCOLS), *figures, *words]
 
 
 def published_row(name: str) -> list[str]:
@@ -104,7 +120,7 @@ def gain_row(seed: int) -> list[str]:
     before, after = (db.load(FOLDER / name).dialogues for name in ("start", f"tuned{seed}"))
     gains = [
         lead(*([[{"success": d[f"{protocol}_success"]} for d in each]] for each in (after, before)))
-        for protocol in ("legacy", "strict")
+        for protocol in PROTOCOLS
     ]
     growth = tuned(seed)["placeholders_per_response"] / supervised()["placeholders_per_response"]
     return [str(seed), *gains, f"{growth:.2f}", f"{tuned(seed)['cpu_seconds'] / 60:.1f}"]
@@ -116,6 +132,7 @@ if __name__ == "__main__":
     systems = [row("`silent`", scripted("silent")), row("`dump`", scripted("dump")), row("supervised", start)]
     systems += [row(f"reinforced, seed {seed}", tuned(seed)) for seed in SEEDS]
     layouts = [row(f"`{name}` layout", laid_out(name)) for name in LAYOUTS]
+    variants = [row(flags(changes) or "none", varied(name)) for name, changes in VARIANTS.items()]
     corpus, batches = offline(), kept("batching", batching)
     write(
         "text",
@@ -131,7 +148,9 @@ if __name__ == "__main__":
         "The `mttod` layout, on 1,000 test goals, with the supervised simulator frozen. There is one supervised "
         f"run, of seed 0, which took {start['cpu_seconds'] / 60:.1f} minutes with its scorers and its test. `dump` "
         "is given the true belief. Placeholders are per response. A lower sentence score and a higher session "
-        f"score are better. The session scorer is weak: it gets {session_accuracy():.0%} of held-out pairs right.",
+        f"score are better. The session scorer gets {session_accuracy():.1%} of 10,000 pairs from the test dialogues "
+        "right, where chance is 50%. Scores depend on the simulator, which is trained with the system, so they "
+        "compare only within this page.",
         table(["system", *COLUMNS], systems),
         "The human corpus cannot meet a simulator, so it is scored on its own dialogues:",
         table(["system", *COLUMNS], [row("`human`", scripted("human"))]),
@@ -142,7 +161,14 @@ if __name__ == "__main__":
         "## What reinforcement adds",
         "Success less the supervised system's, from 0 to 1, paired by goal, with its 95% interval. Minutes include "
         "the test.",
-        table(["seed", "`legacy`", "`strict`", "placeholders, times the start's", "minutes"], map(gain_row, SEEDS)),
+        table(["seed", *COLUMNS[:3], "placeholders, times the start's", "minutes"], map(gain_row, SEEDS)),
+        "## Tuning both sides, and the other rewards",
+        f"Each row is one run of {VARIANT_STEPS:,} exchanges from the same start, on the first {LAYOUT_GOALS} test "
+        "goals with the frozen simulator. Success is always rewarded. With so few goals, its 95% interval is about "
+        "5 points either way.",
+        table(["change", *COLUMNS], variants),
+        "With the simulator that was tuned beside it, the system of `sides=both` has a Success of "
+        f"{100 * varied('both')['with_tuned_user']['success']:.1f} under `grounded`.",
         "## Layouts",
         f"Small models from scratch with a compact context, each trained once on {LAYOUT_STEPS:,} exchanges, on the "
         f"first {LAYOUT_GOALS} test goals with the same simulator. These are layouts, not the published systems, and "

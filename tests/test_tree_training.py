@@ -6,6 +6,7 @@ import torch
 from tree_graphs import TRIP, write_graph
 
 import dialogbench as db
+from dialogbench.envs.tree.settings import TreeSettings
 from dialogbench.nets import encoders
 from dialogbench.runs.plan import make_plan
 from dialogbench.runs.run import weights_of
@@ -51,13 +52,14 @@ def outcome(**settings):
     ("base", "variants"),
     [
         ({}, {"replay": ["prioritised", "lap"], "munchausen": [0], "intent_weight": [1], "q_max": [-1]}),
+        ({"replay": "hindsight"}, {"teacher_weight": [0.1]}),
         ({}, {"explorations": [2], "noise": [0.5], "train_noise": [0.2], "duelling": [False], "two_trunks": [False]}),
         ({}, {"activation": ["selu", "tanh"], "dropout": [0.5], "widths": ["9,7/5/6,4"], "state": ["raw"]}),
         ({"updates": 3}, {"weight_norm": [True], "optimizer": ["rmsprop"], "stop": [True], "mask": [False]}),
         ({"actions_in": "action_space", "intent_weight": 1}, {"duelling": [False], "state": ["raw"]}),
         ({"two_trunks": False, "intent_weight": 1}, {"duelling": [False], "intent_hidden": [3]}),
         (RAW, {"pooling": ["first", "max", "none", "gru", "max,history=gru"], "noise": [0.5], "history": [1]}),
-        (RAW, {"inputs": ["position", "node,answers", "reply,verdict,cosine"], "tokens": [0]}),
+        (RAW, {"inputs": ["position", "node,answers", "reply,verdict,cosine"], "tokens": [0], "products": [True]}),
         (RAW, {"attention": ["additive", "dot", "scaled_dot", "cosine", "bilinear", "linear"]}),
         (RAW | {"attention": "bilinear"}, {"attention_activation": ["relu", "selu", "tanh", "sigmoid"]}),
         (RAW | {"attention": "dot"}, {"attention_merge": ["sum", "max", "mean", "concat"], "attend_to": ["node"]}),
@@ -105,6 +107,13 @@ def test_a_resumed_run_ends_as_an_unbroken_one(settings):
     runs = [db.train("dqn", "tree", run_dir=name, callbacks=[stop], **settings) for name in ("broken", "whole")]
     torch.testing.assert_close(*(weights_of(run, "last")[1] for run in runs), rtol=0, atol=0)
     assert runs[0].responder().respond("Do you have helmets?")
+
+
+def test_a_resumed_run_keeps_its_encoder_though_the_default_is_another(tmp_path):
+    assert "mpnet" in TreeSettings(data="graph").encoder != TreeSettings(data="graph", state="raw").encoder
+    command = {"data": write_graph(tmp_path, TRIP), "preset": "smoke", "run_dir": "run", "progress": False}
+    first = db.train("dqn", "tree", encoder="ngrams", **command).result
+    assert db.train("dqn", "tree", **command).result == first
 
 
 def test_the_reference_preset_has_its_size_and_never_waits_for_the_host():

@@ -349,12 +349,12 @@ def test_chinese_and_japanese_names_are_drawn_in_a_font_that_has_them(monkeypatc
         db.plot_failures([{"success": False, "failure": {"cause": "駅", "domain": "inn"}}])._repr_png_()
 
 
-def test_a_graph_of_one_s_own_is_explored_with_the_default_sentence_encoder():
+def test_a_graph_of_one_s_own_is_explored_with_a_sentence_encoder():
     from dialogbench.data.tree.folder import EXAMPLE
 
-    bench = db.explore([], "tree", data=shutil.copytree(EXAMPLE, "graph"))
+    bench = db.explore([], "tree", data=shutil.copytree(EXAMPLE, "graph"), encoder="all-MiniLM-L6-v2+ngrams+yesno")
     stepper = bench.panel(0)
-    assert stepper.subject.task.encoder.identity == "all-MiniLM-L6-v2+ngrams" and "db-label" in stepper.picture.value
+    assert "db-label" in stepper.picture.value
     stepper.say("Who composed the Moonlight Sonata?")
     assert OFF_SUBJECT in stepper.picture.value
     stepper.say("Somebody has pinched my bicycle")  # which shares hardly a word with the graph

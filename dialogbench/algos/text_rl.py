@@ -114,7 +114,7 @@ _SMOKE = {
     "eval_dialogues": 20,
     "test_dialogues": 20,
 }
-_CPU = {"steps": 16_000, "sides": "system", "eval_every": 8000}
+_CPU = {"steps": 16_000, "sides": "system", "rewarded": "grounded", "eval_every": 8000}
 _FULL: dict[str, Any] = {"steps": 240_000, "num_envs": 10, "round_updates": 20, "train_exchanges": 20, "lr": 1e-4}
 _FULL |= {
     "sample_beliefs": True,

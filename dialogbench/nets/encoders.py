@@ -26,6 +26,7 @@ import numpy as np
 from dialogbench.core.errors import DialogbenchError, require
 from dialogbench.core.files import cache_folder, digest
 from dialogbench.core.interfaces import Array
+from dialogbench.core.yes_no import yes_or_no
 from dialogbench.nets.late import torch
 
 NGRAMS, NGRAM_WIDTH = "ngrams", 512
@@ -56,6 +57,20 @@ class Ngrams:
     def tokens(self, texts: Sequence[str]) -> list[Array]:
         """`(tokens, width)` for each text."""
         return [_unit(self._words(text)) for text in texts]
+
+# %% ../../nbs/nets/00_encoders.ipynb #fdc7f381
+class YesNo:
+    """Two numbers: whether a text agrees, and whether it disagrees."""
+
+    identity = "yesno"
+
+    def sentences(self, texts: Sequence[str]) -> Array:
+        """`(n, 2)`."""
+        return np.array([[said is True, said is False] for said in map(yes_or_no, texts)], np.float32).reshape(-1, 2)
+
+    def tokens(self, texts: Sequence[str]) -> list[Array]:
+        """A whole text counts as one token."""
+        return list(self.sentences(texts)[:, None])
 
 # %% ../../nbs/nets/00_encoders.ipynb #f882ca39
 def _folder_hash(folder: Path) -> str:
@@ -127,7 +142,8 @@ class Encoder:
 
     def __init__(self, name: str, device: str = "cpu") -> None:
         names = [name] if Path(name).expanduser().is_dir() else [part.strip() for part in name.split("+")]
-        self.parts = [Ngrams() if part.lower() == NGRAMS else Pretrained(part, device) for part in names]
+        own: dict[str, Ngrams | YesNo] = {NGRAMS: Ngrams(), YesNo.identity: YesNo()}
+        self.parts = [own.get(part.lower()) or Pretrained(part, device) for part in names]
         self.identity = "+".join(part.identity for part in self.parts)
 
     @cached_property

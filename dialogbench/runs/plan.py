@@ -269,7 +269,8 @@ def _resolved(
     if start.weights and not learner.two_sided:  # which clones whichever side is not given
         preset = {**preset, "clone_steps": 0, "pretrain_steps": 0}
     advice = {name: value for name, value in advice.items() if name in resumed or not resumed}  # or it came later
-    return {**advice, **start.shape, **preset}, given | settled, start
+    kept = {name: resumed[name] for name in kind._changed_defaults if name in resumed}
+    return {**advice, **start.shape, **preset, **kept}, given | settled, start
 
 
 def make_plan(settings: Mapping[str, Any]) -> Plan:

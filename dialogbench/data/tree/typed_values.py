@@ -11,6 +11,7 @@ import difflib
 import re
 from collections.abc import Mapping
 
+from dialogbench.core.yes_no import yes_or_no
 from dialogbench.data.tree.expressions import Value
 from dialogbench.data.tree.folder import GraphFolder
 from dialogbench.data.values import caseless, tidy
@@ -20,9 +21,6 @@ def _counted(words: str, start: int = 1, step: int = 1) -> dict[str, float]:
     return {word: float(start + step * i) for i, group in enumerate(words.split()) for word in group.split("/")}
 
 
-_YES = "yes|y|yeah|yep|yup|sure|true|correct|right|ok|okay|of course|certainly|i am|i do|i have|ja|jawohl|genau|klar"
-_NO = r"no|n|nope|nah|not|never|false|\w+n['’]t|dont|nein|nee|nö|nicht|keine?"
-_UNSURE = r"not sure|(don['’]?t|do not) know|no idea|maybe|perhaps|weiß (ich |es )?nicht|keine ahnung|vielleicht"
 _NUMBERS = _counted("zero/null one/eins two/zwei three/drei four/vier five/fünf six/sechs seven/sieben eight/acht", 0)
 _NUMBERS |= _counted("nine/neun ten/zehn eleven/elf twelve/zwölf thirteen fourteen/vierzehn fifteen sixteen", 9)
 _NUMBERS |= _counted("seventeen eighteen nineteen", 17) | {"hundred": 100.0, "couple": 2.0, "anderthalb": 1.5}
@@ -36,16 +34,6 @@ HINTS = {"BOOLEAN": "Please say yes or no.", "TIMESPAN": "Please give a length o
 HINTS |= {"NUMBER": "Please give one number."}
 
 # %% ../../../nbs/data/tree/06_typed_values.ipynb #ce6552b3
-def yes_or_no(text: str) -> bool | None:
-    """None if the text says neither."""
-    text = text.casefold()
-    if re.search(_UNSURE.casefold(), text):
-        return None
-    if re.match(r"\W*(yes|ja)\b", text):
-        return True
-    return False if re.search(rf"\b({_NO})\b", text) else True if re.search(rf"\b({_YES})\b", text) else None
-
-
 def _tokens(text: str, numbers: Mapping[str, float]) -> list[float | str]:
     """Words and numbers. `twenty-one` and `einundzwanzig` are one number each."""
     tokens, known = list[float | str](), {**numbers, **_NUMBERS}

@@ -18,16 +18,18 @@ VERSION, MAX_STEPS = 1, 400
 """A change to what users do, or to what counts as success, needs a new version."""
 RAW_INPUTS = ("last_action", "variables", "node_type", "position", "node", "opening", "reply", "history", "answers")
 EXTRA_INPUTS = ("verdict", "cosine")
+_ENCODERS = {"similarity": "all-MiniLM-L6-v2+all-mpnet-base-v2+ngrams+yesno", "raw": "all-MiniLM-L6-v2+ngrams"}
 
 # %% ../../../nbs/envs/tree/00_settings.ipynb #b3ca9e56
 class TreeSettings(Settings):
     """Settings of `tree`."""
 
     data: str | None = setting(None, "A folder of graph and answer files. By default, an invented example.")
+    state: Literal["similarity", "raw"] = setting("similarity", "Observe `similarity` features, or `raw` embeddings.")
     encoder: str | None = setting(
         None,
-        "A sentence-transformers model by name or folder, `ngrams`, or several joined by `+`. "
-        "By default `ngrams` for the example, and else `all-MiniLM-L6-v2+ngrams`.",
+        "A sentence-transformers model by name or folder, `ngrams`, `yesno`, or several joined by `+`. By default "
+        f"`ngrams` for the example, and else `{_ENCODERS['similarity']}`, or for the raw state `{_ENCODERS['raw']}`.",
         validate_default=True,
     )
     texts: Literal["split", "unseen", "joint"] = setting(
@@ -53,7 +55,6 @@ class TreeSettings(Settings):
     arrival_reward: float = setting(15.0, "The reward for first standing on the goal.")
     ask_cost: float = setting(2.0, "A further cost, in training only, of each node that a free user is shown.", ge=0)
     normalise: bool = setting(True, "Divide the rewards that are learned from by R.")
-    state: Literal["similarity", "raw"] = setting("similarity", "Observe `similarity` features, or `raw` embeddings.")
     inputs: str = setting(",".join(RAW_INPUTS), "The parts of the raw state; there are also `verdict` and `cosine`.")
     tokens: int = setting(0, "Token vectors of each text in the raw state; with 0, one sentence vector.", ge=0, le=512)
     history: int = setting(6, "Exchanges in the raw state's history.", gt=0, le=MAX_STEPS)
@@ -64,9 +65,9 @@ class TreeSettings(Settings):
     def _settled(cls, name: str | None, info: ValidationInfo) -> str:
         """A run records the encoder itself, and a folder by its full path, so that it opens anywhere and later."""
         if name is None:
-            return "all-MiniLM-L6-v2+ngrams" if info.data.get("data") else "ngrams"
+            return _ENCODERS[info.data.get("state", "similarity")] if info.data.get("data") else "ngrams"
         parts = [name] if Path(name).expanduser().is_dir() else [part.strip() for part in name.split("+")]
-        folders = {part: Path(part).expanduser() for part in parts if part not in ("", "ngrams")}
+        folders = {part: Path(part).expanduser() for part in parts if part not in ("", "ngrams", "yesno")}
         return "+".join(str(folders[p].resolve()) if p in folders and folders[p].is_dir() else p for p in parts)
 
     def raw_inputs(self) -> set[str]:

@@ -77,6 +77,7 @@ class TreeTask(Task):
     scripted = tuple(SCRIPTED)
     ranking = ("net_success",)
     presets = {"reference": _REFERENCE}
+    _changed_defaults = ("encoder",)
 
     def __init__(self, name: str, settings: TreeSettings) -> None:
         super().__init__(name, settings)
