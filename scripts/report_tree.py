@@ -11,14 +11,14 @@ import numpy as np
 
 import dialogbench as db
 from scripts.large_graph import write_large_graph
-from scripts.reporting import RUNS, SHARED, Arm, by_seed, cost_of, runs_of, table, train_all, write
+from scripts.reporting import RUNS, SEEDS, SHARED, Arm, by_seed, cost_of, flags, runs_of, table, train_all, write
 
 CTS, TREE = SHARED / "data" / "cts", {"algo": "dqn", "task": "tree"}
 ENGLISH = TREE | {"data": str(CTS / "en" / "reimburse")}
 GRAPHS = {
     "English reimburse": ENGLISH,
     "German reimburse": TREE
-    | {"data": str(CTS / "de" / "reimburse"), "encoder": "paraphrase-multilingual-MiniLM-L12-v2+ngrams"},
+    | {"data": str(CTS / "de" / "reimburse"), "encoder": "paraphrase-multilingual-MiniLM-L12-v2+ngrams+yesno"},
     "onboarding": TREE | {"data": str(CTS / "en" / "onboarding")},
 }
 ABLATION: dict[str, dict[str, Any]] = {
@@ -30,9 +30,15 @@ ABLATION: dict[str, dict[str, Any]] = {
     "intent head": {"intent_weight": 0.1},
     "noise in training": {"train_noise": 1.0},
     "the paper's rewards alone": {"ask_cost": 0},
-    "raw embeddings": {"state": "raw", "encoder": "all-MiniLM-L6-v2", "history": 2}
-    | {"steps": 50_000, "num_envs": 32, "updates": 1, "batch_size": 64},
 }
+ENCODERS = ("all-MiniLM-L6-v2+ngrams", "all-MiniLM-L6-v2+ngrams+yesno")
+RAW, ONE_SEED = ENGLISH | {"preset": "raw"}, (0,)
+RAW_EXAMPLE = TREE | {"preset": "raw", "encoder": "ngrams", "steps": 40_000}
+RAW_ABLATION: list[dict[str, Any]] = [
+    {"products": False},
+    {"teacher_weight": 0},
+    {"teacher_weight": 0, "replay": "hindsight"},
+]
 FIGURES = {"success_free": "free", "success_guided": "guided", "nodes_shown_free": "shown, free"}
 FIGURES |= {"nodes_shown_guided": "shown, guided"}
 NOISE = 1.0
@@ -40,7 +46,7 @@ NOISE = 1.0
 
 def task_of(arm: Arm) -> dict[str, Any]:
     """An arm's settings for its task."""
-    return {name: value for name, value in arm.items() if name in ("task", "data", "encoder", "state", "history")}
+    return {name: value for name, value in arm.items() if name in ("task", "data", "encoder")}
 
 
 def mean(summaries: Sequence[dict[str, Any]], name: str) -> str:
@@ -63,9 +69,24 @@ def ablation_row(label: str, changes: dict[str, Any]) -> list[str]:
     """One arm, without noise and with it."""
     runs = runs_of(ENGLISH | changes)
     clean, noisy = [run.result for run in runs], [db.evaluate(run, noise=NOISE).summary for run in runs]
-    flags = " ".join(f"`{name}={value}`" for name, value in changes.items())
     figures = [by_seed(clean), mean(clean, "success"), mean(clean, "nodes_shown_free"), mean(noisy, "success")]
-    return [label, flags, *figures, f"{cost_of(ENGLISH | changes, 'cpu_seconds'):.0f}"]
+    return [label, flags(changes), *figures, f"{cost_of(ENGLISH | changes, 'cpu_seconds'):.0f}"]
+
+
+def raw_row(label: str, arm: Arm, seeds: Sequence[int]) -> list[str]:
+    """An agent on the raw state: how well it fits its training text, and its test."""
+    runs = runs_of(arm, seeds)
+    fitted, tested = [db.evaluate(run, split="train").summary for run in runs], [run.result for run in runs]
+    minutes = f"{cost_of(arm, 'cpu_seconds', seeds) / 60:.1f}"
+    return [label, by_seed(fitted), by_seed(tested), *(mean(tested, figure) for figure in FIGURES), minutes]
+
+
+def encoder_row(arm: Arm) -> list[str]:
+    """One encoder on onboarding."""
+    runs = runs_of(arm)
+    dev, tested = [db.evaluate(run, split="dev").summary for run in runs], [run.result for run in runs]
+    figures = [mean(dev, "success"), by_seed(tested), mean(tested, "success_free"), mean(tested, "success_guided")]
+    return [f"`{runs[0].settings['encoder']}`", *figures]
 
 
 def speed(**settings: Any) -> str:
@@ -105,10 +126,14 @@ def size_rows() -> list[list[str]]:
 
 
 if __name__ == "__main__":
-    ARMS = [*GRAPHS.values(), *(ENGLISH | changes for changes in ABLATION.values() if changes)]
+    encoded = [GRAPHS["onboarding"] | {"encoder": name} for name in ENCODERS]
+    ARMS = [*GRAPHS.values(), RAW, *encoded, *(ENGLISH | changes for changes in ABLATION.values() if changes)]
     for arm in ARMS:
         db.make(**task_of(arm))  # embeds the texts, and compiles the simulator
     train_all(ARMS)
+    train_all([RAW_EXAMPLE, *(RAW | changes for changes in RAW_ABLATION)], ONE_SEED)
+    raw = [raw_row("the example graph, at 40,000 steps", RAW_EXAMPLE, ONE_SEED), raw_row("English", RAW, SEEDS)]
+    raw += [raw_row(f"English, {flags(changes)}", RAW | changes, ONE_SEED) for changes in RAW_ABLATION]
     scores = [row for label, arm in GRAPHS.items() for row in score_rows(label, arm)]
     header = ["graph", "agent", "success, by seed", "lowest 95% interval", *FIGURES.values()]
     unseen = db.evaluate("oracle", **task_of(ENGLISH), texts="unseen", dialogues=2)._task.notes()
@@ -121,7 +146,7 @@ if __name__ == "__main__":
         "report-tree",
         "Conversational tree search",
         "`papermill nbs/train.ipynb out.ipynb -p algo dqn -p task tree -p data FOLDER`, with seeds 0, 1 and 2. The "
-        f"encoder is `all-MiniLM-L6-v2+ngrams`, and for German `{GRAPHS['German reimburse']['encoder']}`. "
+        f"encoder is the default, and for German `{GRAPHS['German reimburse']['encoder']}`. "
         "Settings and checkpoints were chosen on text that is split from train. [The task's page](../docs/tree.md) "
         "defines the figures.",
         "## On the test text",
@@ -138,10 +163,19 @@ if __name__ == "__main__":
         "### English, without the test text that occurs in train",
         f"The same runs, with `texts=unseen`. {' '.join(unseen)}",
         table(header, score_rows("English, unseen", ENGLISH, texts="unseen")),
+        "### Encoders on onboarding",
+        "The last row is the default. Dev is a fifth of the training text, so it holds few paraphrases.",
+        table(
+            ["encoder", "dev", "success, by seed", "free", "guided"], map(encoder_row, [*encoded, GRAPHS["onboarding"]])
+        ),
+        "## Raw embeddings",
+        "`preset=raw` sees the paper's inputs, less the history, and no similarity feature. It adds two things to the "
+        "paper's method: the oracle as a teacher, and products of embeddings. The later rows take each away, on one "
+        "seed. The example graph is invented and model-written, and uses `encoder=ngrams`.",
+        table(["agent", "on its training text", "success, by seed", *FIGURES.values(), "minutes"], raw),
         "## Ablation on English",
-        "The default has uniform replay, Munchausen targets, no intent head, similarity features and no noise. The raw "
-        "state gets a smaller budget, for about the same processor time. Differences within the spread of the seeds "
-        "mean nothing.",
+        "The default has uniform replay, Munchausen targets, no intent head, similarity features and no noise. "
+        "Differences within the spread of the seeds mean nothing.",
         table(
             ["change", "settings", "success, by seed", "mean", "shown, free", f"mean at `noise={NOISE}`", "seconds"],
             [ablation_row(label, changes) for label, changes in ABLATION.items()],

@@ -91,9 +91,9 @@ def runs_of(arm: Arm, seeds: Sequence[int] = SEEDS) -> list[Any]:
     return [db.load(_folder(arm, seed)) for seed in seeds]
 
 
-def cost_of(arm: Arm, name: str) -> float:
+def cost_of(arm: Arm, name: str, seeds: Sequence[int] = SEEDS) -> float:
     """The largest `seconds`, `cpu_seconds` or `megabytes` of an arm's commands."""
-    return float(max(json.loads(_folder(arm, seed).with_suffix(".json").read_text())[name] for seed in SEEDS))
+    return float(max(json.loads(_folder(arm, seed).with_suffix(".json").read_text())[name] for seed in seeds))
 
 
 def by_seed(summaries: Sequence[Mapping[str, Any]], name: str = "success") -> str:

@@ -6,12 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/runs/10_loop.ipynb #0f16f30a
-import json
-import math
 import time
-from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,145 +14,59 @@ import numpy as np
 import torch
 from tqdm.auto import tqdm
 
-from dialogbench.algos.learner import Metrics, Phase, forget
+from dialogbench.algos.learner import Learner, Metrics, Phase, forget
 from dialogbench.core.errors import DialogbenchError, located
 from dialogbench.runs.agent import agent_apart
 from dialogbench.runs.batches import Batches
-from dialogbench.runs.checkpoint import load_checkpoint, save_checkpoint, tensors_in
 from dialogbench.runs.plan import Plan
-from dialogbench.runs.run import Run, checkpoint_path, latest_result, world_id
+from dialogbench.runs.recorder import LOGS, Recorder
+from dialogbench.runs.run import checkpoint_path
 from dialogbench.runs.stopping import Interruption
 from dialogbench.runs.trackers import Trackers
 
-LOGS = ("metrics.jsonl", "dev_transcripts.jsonl")
-
 # %% ../../nbs/runs/10_loop.ipynb #0a388eb1
-@dataclass
-class Position:
-    """How far a run has come."""
-
-    done: dict[str, int] = field(default_factory=dict)
-    """Steps of each phase."""
-    step: int = 0
-    """Steps of the last phase."""
-    seconds: float = 0.0
-    best: list[list[float]] = field(default_factory=list)
-    """The best checkpoints so far, best first: the figures that rank them, then the step."""
-    periodic: list[int] = field(default_factory=list)
-    log_sizes: dict[str, int] = field(default_factory=dict)
-    spent: dict[str, float] = field(default_factory=dict)
-    """Seconds by activity."""
-
-
 def _crossed(before: int, after: int, every: int | None) -> bool:
     return bool(every and after // every > before // every)
 
+# %% ../../nbs/runs/10_loop.ipynb #611f0e5b
+def _ranked(best: list[list[float]], entry: list[float], keep: int) -> list[list[float]]:
+    """The best entries, once `entry` has replaced any other of its step."""
+    return sorted([entry, *(old for old in best if old[-1] != entry[-1])], reverse=True)[:keep]
+
+# %% ../../nbs/runs/10_loop.ipynb #a068c023
+def _started(plan: Plan, rng: np.random.Generator) -> Learner:
+    learner = plan.learner(plan.spec, plan.learning, plan.device, rng)
+    if plan.start:
+        with located(f"init: {plan.run.init}"):
+            try:
+                learner.start_from(plan.start)
+            except RuntimeError as error:
+                raise DialogbenchError(f"its weights do not fit this run's settings. {error}") from None
+    return learner
+
+
+def _scalar(name: str, value: Any) -> Any:
+    if isinstance(value, torch.Tensor) and value.numel() == 1:
+        return value.detach()
+    if not isinstance(value, int | float | np.number):
+        raise DialogbenchError(f"`update` must return a dict of scalars, but {name!r} is {value!r}.")
+    return value
+
+
+def _progress_bar(phase: Phase, done: int, wanted: bool) -> Any:
+    counts = {"total": phase.steps, "initial": min(done, phase.steps), "unit": "step", "unit_scale": True}
+    return tqdm(desc=phase.name, mininterval=0.5, disable=not wanted or done >= phase.steps, **counts)
+
 # %% ../../nbs/runs/10_loop.ipynb #bde161c1
-class Trainer:
+class Trainer(Recorder):
     """Carries out a plan. Building one writes nothing."""
 
     def __init__(self, plan: Plan, folder: Path) -> None:
-        self.plan, self.folder, self.world = plan, folder, world_id(plan.run.task, plan.spec)
         learner_rng, source_rng = np.random.default_rng(plan.run.seed).spawn(2)
-        self.learner = plan.learner(plan.spec, plan.learning, plan.device, learner_rng)
-        if plan.start:
-            with located(f"init: {plan.run.init}"):
-                try:
-                    self.learner.start_from(plan.start)
-                except RuntimeError as error:
-                    raise DialogbenchError(f"its weights do not fit this run's settings. {error}") from None
-        self.source = Batches(plan, self.learner, source_rng)
+        learner = _started(plan, learner_rng)
+        super().__init__(plan, folder, learner, Batches(plan, learner, source_rng))
         plan.task.saw_corpus = self.source.uses_corpus()
-        self.phases, self.position = [phase for phase in self.learner.phases() if phase.steps], Position()
-        self.pending: dict[str, list[Any]] = defaultdict(list)
-        self.clock, self.watch = 0.0, self.source.watch
-
-    def _resume(self) -> None:
-        """Go back to the last checkpoint, and forget what was logged after it."""
-        last = checkpoint_path(self.folder, None)
-        if last.exists() or (self.folder / "result.json").exists() or any(Run(self.folder, "cpu").checkpoints):
-            state = load_checkpoint(last, self.world)
-            self.position = Position(**state["position"])
-            self.watch.spent |= self.position.spent
-            self.learner.load_state_dict(state["learner"] | state["weights"])
-            self.source.load_state_dict(state)
-            torch.set_rng_state(state["torch_rng"])
-            if state["cuda_rng"] is not None and self.plan.device.type == "cuda":
-                torch.cuda.set_rng_state(state["cuda_rng"], self.plan.device)
-        for name in LOGS:
-            with (self.folder / name).open("ab") as log:
-                log.truncate(min(log.tell(), self.position.log_sizes.get(name, 0)))
-
-    def _healthy_weights(self) -> dict[str, Any]:
-        weights = self.learner.weights()
-        if not all(tensor.isfinite().all() for _, tensor in tensors_in(weights)):
-            raise FloatingPointError(f"the weights became NaN or infinite by step {self.position.step}")
-        return weights
-
-    def _save_last(self) -> None:
-        """Older weights go only once the checkpoint that no longer lists them is safe."""
-        weights, device = self._healthy_weights(), self.plan.device
-        self._tick()
-        self.position.spent = dict(self.watch.spent)
-        self.position.log_sizes = {name: (self.folder / name).stat().st_size for name in LOGS}
-        state = {
-            "weights": weights,
-            "position": asdict(self.position),
-            "learner": {name: part for name, part in self.learner.state_dict().items() if name not in weights},
-            **self.source.state_dict(),
-            "torch_rng": torch.get_rng_state(),
-            "cuda_rng": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
-        }
-        save_checkpoint(checkpoint_path(self.folder, None), state, self.world)
-        run = Run(self.folder, "cpu")
-        kept = {
-            *(entry[-1] for entry in self.position.best),
-            *self.position.periodic,
-            latest_result(run).get("checkpoint"),
-        }
-        for step in set(run.checkpoints) - kept:
-            checkpoint_path(self.folder, step).unlink()
-
-    def _save_weights(self) -> None:
-        save_checkpoint(
-            checkpoint_path(self.folder, self.position.step), {"weights": self._healthy_weights()}, self.world
-        )
-
-    def _tick(self) -> float:
-        now = time.perf_counter()
-        self.position.seconds, self.clock = self.position.seconds + now - self.clock, now
-        return round(self.position.seconds, 3)
-
-    def _append(self, name: str, rows: list[dict[str, Any]]) -> None:
-        with (self.folder / name).open("a", encoding="utf-8") as log:
-            log.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-
-    def _log(self, kind: str, phase: Phase, figures: Mapping[str, Any]) -> None:
-        row = {
-            "kind": kind,
-            "phase": phase.name,
-            "step": self.position.step,
-            "phase_step": self.position.done[phase.name],
-        }
-        row |= {"seconds": self._tick(), **{name: value for name, value in figures.items() if name not in row}}
-        self.watch.timed("logging", self._publish)(row | self.watch.report())
-
-    def _publish(self, row: dict[str, Any]) -> None:
-        self._append(LOGS[0], [row])
-        networks = self.learner.weights() if row["kind"] == "dev" and self.plan.run.histograms else {}
-        self.trackers.log(row, {name: tensor.cpu().numpy() for name, tensor in tensors_in(networks)})
-        for callback in self.plan.callbacks:
-            callback(row, self.learner)
-
-    def _log_training(self, phase: Phase, steps: int, seconds: float) -> None:
-        """The only place where the learner's scalars leave the device."""
-        means = {name: float(sum(values)) / len(values) for name, values in self.pending.items()}
-        self.pending.clear()
-        if broken := [name for name, value in means.items() if not math.isfinite(value)]:
-            raise FloatingPointError(
-                f"{broken[0]} became NaN or infinite by step {self.position.done[phase.name]} of phase {phase.name}"
-            )
-        self._log("train", phase, {**means, **self.source.report(), "steps_per_second": steps / seconds})
+        self.phases = [phase for phase in learner.phases() if phase.steps]
 
     def _evaluate(self, phase: Phase) -> float:
         run, position = self.plan.run, self.position
@@ -166,9 +75,7 @@ class Trainer:
             agent_apart(self.learner), run.eval_dialogues, run.eval_transcripts
         )
         entry = [*(check.summary[name] if phase.ranked else 0 for name in self.plan.task.ranking), position.step]
-        position.best = sorted([entry, *(old for old in position.best if old[-1] != position.step)], reverse=True)[
-            : run.keep_best
-        ]
+        position.best = _ranked(position.best, entry, run.keep_best)
         if entry in position.best:
             self.watch.timed("saving", self._save_weights)()
         self._append(LOGS[1], [{"step": position.step} | dialogue for dialogue in check.dialogues])
@@ -180,13 +87,7 @@ class Trainer:
         batch, steps = self.watch.timed("simulating", self.source.batch)(phase, progress)
         metrics: Metrics = self.watch.timed("learning", phase.update)(batch, progress) or {}
         for name, value in metrics.items():
-            if (
-                value.numel() != 1
-                if isinstance(value, torch.Tensor)
-                else not isinstance(value, int | float | np.number)
-            ):
-                raise DialogbenchError(f"`update` must return a dict of scalars, but {name!r} is {value!r}.")
-            self.pending[name].append(value.detach() if isinstance(value, torch.Tensor) else value)
+            self.pending[name].append(_scalar(name, value))
         return steps
 
     def _train(self, phase: Phase, interruption: Interruption, bar: Any) -> None:
@@ -231,17 +132,7 @@ class Trainer:
                         self._evaluate(self.phases[0])
                     self.watch.timed("saving", self._save_last)()
                 for phase in self.phases:
-                    start = min(phase.steps, self.position.done.get(phase.name, 0))
-                    hidden = not self.plan.run.progress or start == phase.steps
-                    with tqdm(
-                        desc=phase.name,
-                        total=phase.steps,
-                        initial=start,
-                        unit="step",
-                        unit_scale=True,
-                        mininterval=0.5,
-                        disable=hidden,
-                    ) as bar:
+                    with _progress_bar(phase, self.position.done.get(phase.name, 0), self.plan.run.progress) as bar:
                         self._train(phase, interruption, bar)
         finally:
             self.trackers.close()

@@ -48,6 +48,12 @@ _DQN: dict[str, Any] = {
     "epsilon_share": 0.5,
     "eval_dialogues": 500,
 }
+_RAW: dict[str, Any] = {
+    "state": "raw", "encoder": "all-MiniLM-L6-v2", "products": True, "teacher_weight": 0.1, "train_noise": 1.0,
+    "inputs": "last_action,variables,node_type,position,node,opening,reply,answers",
+    "steps": 200_000, "num_envs": 64, "updates": 1, "batch_size": 128, "hidden": 128, "lr": 1e-3,
+    "epsilon_start": 0.2, "eval_every": 40_000,
+}  # fmt: skip
 _REFERENCE: dict[str, Any] = {
     "state": "raw", "noise": 0.1, "encoder": "T-Systems-onsite/cross-en-de-roberta-sentence-transformer",
     "widths": "8096,4096,4096/2048,1024/4096,2048,1024", "activation": "selu", "dropout": 0.25, "gru_hidden": 300,
@@ -76,7 +82,7 @@ class TreeTask(Task):
     algorithms = ("dqn",)
     scripted = tuple(SCRIPTED)
     ranking = ("net_success",)
-    presets = {"reference": _REFERENCE}
+    presets = {"raw": _RAW, "reference": _REFERENCE}
     _changed_defaults = ("encoder",)
 
     def __init__(self, name: str, settings: TreeSettings) -> None:
