@@ -90,7 +90,7 @@ def session_accuracy() -> float:
     task: Any = trained_task(run)
     said = [utterances(dialogue.log) for dialogue in task.texts.dialogues("test") if dialogue.log]
     pairs, follows = labelled_pairs(said, 10_000, np.random.default_rng(0))
-    return float(np.mean((np.array(task.judge(run.agent()).sessions.score(pairs)) > 0.5) == follows))
+    return float(np.mean((np.array(task.frozen_user(run.agent()).sessions.score(pairs)) > 0.5) == follows))
 
 
 def both(summary: Mapping[str, Any], protocol: str) -> str:

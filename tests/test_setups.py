@@ -49,10 +49,10 @@ def test_a_gpu_that_cannot_start_is_not_chosen(monkeypatch):
 
 
 def test_emulated_bfloat16_is_not_used(monkeypatch):
-    from dialogbench.nets.text.writer import Writer
+    from dialogbench.nets.text.writer import LanguageModel
 
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: including_emulation)
-    assert not Writer(torch.device("cuda"), mixed=True).mixed
+    assert not LanguageModel(torch.device("cuda"), mixed=True).mixed
 
 
 def test_a_sentence_encoder_runs_on_the_chosen_device(monkeypatch, tmp_path):

@@ -19,7 +19,7 @@ from dialogbench.core.settings import setting
 from dialogbench.nets.text.pretrained import Model
 from dialogbench.nets.text.scorers import SentenceScorer, SessionScorer
 from dialogbench.nets.text.small_models import rate_groups
-from dialogbench.nets.text.writer import Writer
+from dialogbench.nets.text.writer import LanguageModel
 
 
 class TextLearnerSettings(LearnerSettings):
@@ -41,8 +41,8 @@ class TextLearner(Learner):
 
     def setup(self) -> None:
         built = self.device, self.settings.precision == "mixed"
-        self.system, self.user_simulator = Writer(*built), Writer(*built)
-        self.user_frozen = Writer(*built)
+        self.system, self.user_simulator = LanguageModel(*built), LanguageModel(*built)
+        self.user_frozen = LanguageModel(*built)
         """Once the simulator is tuned: the one that it began as, which goes on judging."""
         self.user_sentences, self.user_sessions = SentenceScorer(*built), SessionScorer(*built)
         self.optimizers: dict[str, torch.optim.Optimizer] = {}

@@ -19,7 +19,7 @@ from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.interfaces import Array
 from dialogbench.core.prompts import Draft, Episode, Example
 from dialogbench.core.settings import Need, setting
-from dialogbench.nets.text.writer import Writer
+from dialogbench.nets.text.writer import LanguageModel
 
 
 class TextRLSettings(TextLearnerSettings):
@@ -133,17 +133,17 @@ class TextRL(TextLearner):
     training_only = ("optimizers", "starts")
 
     def prepare(self) -> None:
-        s, self.starts = self.settings, dict[str, Writer]()
+        s, self.starts = self.settings, dict[str, LanguageModel]()
         if s.rollouts == 1 and s.baseline == "others":
             raise DialogbenchError("With one rollout on each goal there are no others. Set baseline to none.")
         for side in ("system", "user") if s.sides == "both" else (s.sides,):
             self.will_train(side, writer := self.writer(side), s.lr)
-            self.starts[side] = Writer(self.device, writer.mixed)
+            self.starts[side] = LanguageModel(self.device, writer.mixed)
             self.starts[side].load_state_dict(writer.state_dict() if s.kl_weight else {})
         if s.sides != "system" and not self.user_frozen:
             self.user_frozen.load_state_dict(self.user_simulator.state_dict())
 
-    def writer(self, side: str) -> Writer:
+    def writer(self, side: str) -> LanguageModel:
         """The model of a side."""
         return self.system if side == "system" else self.user_simulator
 

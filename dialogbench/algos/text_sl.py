@@ -18,7 +18,7 @@ from dialogbench.algos.text_learner import TextLearner, TextLearnerSettings
 from dialogbench.core.prompts import Example
 from dialogbench.core.settings import Need, setting
 from dialogbench.nets.text.pretrained import Model
-from dialogbench.nets.text.writer import Writer
+from dialogbench.nets.text.writer import LanguageModel
 
 Pairs = tuple[Sequence[tuple[str, str]], Sequence[bool]]
 
@@ -87,7 +87,7 @@ class TextSL(TextLearner):
             Phase("system", s.steps, partial(self._imitate, "system", self.system), "task", s.batch_size),
         ]
 
-    def _imitate(self, name: str, writer: Writer, examples: Sequence[Example], progress: float) -> Metrics:
+    def _imitate(self, name: str, writer: LanguageModel, examples: Sequence[Example], progress: float) -> Metrics:
         writer.net.train()
         return self.learn(name, writer.losses(examples), progress)
 

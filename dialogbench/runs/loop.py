@@ -54,7 +54,7 @@ def _scalar(name: str, value: Any) -> Any:
 
 
 def _progress_bar(phase: Phase, done: int, wanted: bool) -> Any:
-    counts = {"total": phase.steps, "initial": min(done, phase.steps), "unit": "step", "unit_scale": True}
+    counts: Any = {"total": phase.steps, "initial": min(done, phase.steps), "unit": "step", "unit_scale": True}
     return tqdm(desc=phase.name, mininterval=0.5, disable=not wanted or done >= phase.steps, **counts)
 
 # %% ../../nbs/runs/10_loop.ipynb #bde161c1

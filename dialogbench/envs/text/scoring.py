@@ -54,7 +54,7 @@ def needs_no_offer(domain: str, parts: Mapping[str, Any]) -> bool:
     """Whether a domain fits when nothing was offered."""
     return "name" in parts["info"] or (domain == "train" and "id" not in parts["reqt"])
 
-
+# %% ../../../nbs/envs/text/06_scoring.ipynb #9ad9413f
 def _entities(game: TextGame, domain: str, values: Mapping[str, str], backwards: bool = False) -> set[str]:
     names = game.database.columns[domain][game.database.entity[domain]]
     return {names[row] for row in game.database.query(domain, values, backwards) or ()}
@@ -79,7 +79,7 @@ def legacy(game: TextGame, goal: Goal, log: Sequence[Exchange]) -> Verdict:
 
     return Verdict([domain for domain, offer in offers.items() if not fits(domain, offer)], untold(goal, told))
 
-
+# %% ../../../nbs/envs/text/06_scoring.ipynb #c1f23ada
 def _domain_of(turn: Exchange) -> str:
     """The first in the system's acts, or else the one whose belief changed last."""
     return next(iter(named_domains(turn.sys_act)), turn.domain)

@@ -200,7 +200,7 @@ def _flag_best(rows: Array, count: int, column: int, flag: int) -> float:
     rows[best * ROW_WIDTH + flag] = rows[best * ROW_WIDTH + column] != 0
     return 1.0 * float(rows[best * ROW_WIDTH + column])
 
-
+# %% ../../../nbs/envs/tree/06_tracker.ipynb #e0b088ea
 @rule
 def _describe(w: World, atlas: Atlas, t: Talk, b: Beliefs, obs: Array, spare: Array) -> None:
     d, node, mark, rules = t.d, w.nodes[t.d.node], t.marks[t.d.node], w.rules

@@ -92,7 +92,7 @@ class Topic:
                     acts.append(["Inform", self.label, own.slot.label, value])
             yield acts
 
-
+# %% ../../../nbs/language/replies/04_reader.ipynb #44ff3811
 def topics_after(tables: Tables, index: Index, turns: Turns) -> dict[str, Topic]:
     """Each domain as the user has left it."""
     topics, topic = {t.domain.label: Topic(t, index.fields.of[t.domain.label]) for t in tables.values()}, ""

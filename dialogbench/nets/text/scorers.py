@@ -16,7 +16,7 @@ from torch.nn import functional
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.prompts import Example, Prompt
 from dialogbench.nets.text.pretrained import Model, padded
-from dialogbench.nets.text.writer import Writer
+from dialogbench.nets.text.writer import LanguageModel
 
 T = TypeVar("T", str, tuple[str, str])
 SENTENCE_MARKERS = ("[bos_sentence]", "[eos_sentence]")
@@ -30,8 +30,8 @@ def _each_once(score: Callable[[Sequence[T]], Tensor], items: Sequence[T]) -> li
     found = dict(zip(distinct, scores, strict=True))
     return [found[item] for item in items]
 
-
-class SentenceScorer(Writer):
+# %% ../../../nbs/nets/text/05_scorers.ipynb #8b13284c
+class SentenceScorer(LanguageModel):
     """A language model of single utterances."""
 
     def load_as_it_is(self, source: str) -> None:
@@ -56,7 +56,7 @@ class SentenceScorer(Writer):
         self.net.eval()
         return _each_once(self.surprise, utterances)
 
-
+# %% ../../../nbs/nets/text/05_scorers.ipynb #2cfb8a25
 class SessionScorer(Model):
     """A next-sentence classifier, whose class 0 is "follows"."""
 

@@ -26,7 +26,7 @@ _RATES = {
 
 def _config(shape: Shape, width: int, layers: int, dropout: float) -> dict[str, Any]:
     if shape == "encoder-decoder":
-        sizes = {
+        sizes: dict[str, Any] = {
             "d_model": width,
             "d_kv": width // _HEADS,
             "d_ff": 2 * width,

@@ -23,7 +23,7 @@ Pieces = tuple[tuple[int, ...], ...]
 _PLACES, _DISTANCES = 128, 16
 
 
-class Writer(Model):
+class LanguageModel(Model):
     """`about` says whether it has a `copy` head, and gives its `layout`."""
 
     def extras(self) -> dict[str, nn.Module]:

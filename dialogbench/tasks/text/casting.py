@@ -20,9 +20,9 @@ from dialogbench.nets.text.pretrained import Model, about_folder, is_plain
 from dialogbench.nets.text.scorers import SENTENCE_MARKERS
 from dialogbench.nets.text.small_models import Shape, build_small
 from dialogbench.nets.text.vocabulary import Vocabulary
-from dialogbench.nets.text.writer import Writer
+from dialogbench.nets.text.writer import LanguageModel
 from dialogbench.tasks.text.corpora import Corpus
-from dialogbench.tasks.text.models import SIMULATOR, Judge, as_system, as_user
+from dialogbench.tasks.text.models import SIMULATOR, FrozenUser, as_system, as_user
 
 _PRETRAINED = {"model": "google-t5/t5-small", "user_model": "google-t5/t5-small", "stream": "distilbert/distilgpt2"}
 _PRETRAINED |= {"sentence_model": "openai-community/gpt2", "session_model": "google-bert/bert-base-uncased"}
@@ -34,7 +34,7 @@ def intents_of(game: TextGame) -> str:
     return " ".join(f"[{intent}]" for intent in game.formats.intents)
 
 
-def check_layout(game: TextGame, system: Writer, wanted: Mapping[str, Any]) -> None:
+def check_layout(game: TextGame, system: LanguageModel, wanted: Mapping[str, Any]) -> None:
     """Refuse a model that cannot have its layout, or that has another layout or context than is `wanted`."""
     with located("model"):
         layout = as_system(game, system).layout.name
@@ -48,7 +48,7 @@ def check_layout(game: TextGame, system: Writer, wanted: Mapping[str, Any]) -> N
             raise DialogbenchError(f"Setting {name} is {value}, but the model was trained with {had}.")
 
 
-class _Casting:
+class _ModelBuilder:
     def __init__(self, learner: TextLearner, corpus: Corpus) -> None:
         self.learner, self.settings, self.corpus, self.game = learner, learner.settings, corpus, corpus.game
         self.supervised, self.markers = isinstance(learner, TextSL), [*self.game.formats.markers, *SENTENCE_MARKERS]
@@ -95,28 +95,31 @@ class _Casting:
             )
         check_layout(self.game, system, wanted if self.supervised else {})
 
-    def user(self, judge: Judge | None) -> None:
-        """A learner that has no simulator and will train none borrows the judge's, with its scorers."""
+    def user(self, frozen_user: FrozenUser | None) -> None:
+        """A learner that has no simulator and will train none borrows the frozen user's, with its scorers."""
         learner, will_learn = self.learner, self.supervised and self.settings.user_steps > 0
-        if judge and not (learner.user_simulator or will_learn or self.named("user_model")):
-            learner.user_simulator.load_state_dict(judge.simulator.state_dict())
-            for own, theirs in ((learner.user_sentences, judge.sentences), (learner.user_sessions, judge.sessions)):
+        if frozen_user and not (learner.user_simulator or will_learn or self.named("user_model")):
+            learner.user_simulator.load_state_dict(frozen_user.simulator.state_dict())
+            for own, theirs in (
+                (learner.user_sentences, frozen_user.sentences),
+                (learner.user_sessions, frozen_user.sessions),
+            ):
                 own.load_state_dict(theirs.state_dict() if theirs else {})
         if not learner.user_simulator or self.named("user_model"):
             about = {"layout": SIMULATOR, "context": self.settings.context.replace("auto", "full")}
             about |= {"faithful": True} if will_learn and about["context"] == "compact" else {}
             self.fill(learner.user_simulator, "user_model", "encoder-decoder", about, will_learn)
         if will_learn or self.named("user_model"):
-            learner.user_frozen = Writer(learner.device, learner.system.mixed)
+            learner.user_frozen = LanguageModel(learner.device, learner.system.mixed)
         with located("user_model"):
             as_user(self.game, learner.user_simulator)
 
 
-def fill_in(learner: TextLearner, corpus: Corpus, judge: Judge | None) -> None:
+def fill_in(learner: TextLearner, corpus: Corpus, frozen_user: FrozenUser | None) -> None:
     """Give a learner every model that it lacks and needs."""
-    casting = _Casting(learner, corpus)
-    casting.system()
-    casting.user(judge)
-    if casting.supervised and learner.settings.scorer_steps and not learner.user_sentences:
-        casting.fill(learner.user_sentences, "sentence_model", "decoder", {})
-        casting.fill(learner.user_sessions, "session_model", "classifier", {})
+    builder = _ModelBuilder(learner, corpus)
+    builder.system()
+    builder.user(frozen_user)
+    if builder.supervised and learner.settings.scorer_steps and not learner.user_sentences:
+        builder.fill(learner.user_sentences, "sentence_model", "decoder", {})
+        builder.fill(learner.user_sessions, "session_model", "classifier", {})

@@ -27,7 +27,7 @@ from dialogbench.envs.text.settings import TextSettings
 from dialogbench.envs.text.sides import ModelSystem, ModelUser
 from dialogbench.nets.text.pretrained import about_folder, is_plain
 from dialogbench.nets.text.scorers import SentenceScorer, SessionScorer
-from dialogbench.nets.text.writer import Writer
+from dialogbench.nets.text.writer import LanguageModel
 from dialogbench.runs.agent import learner_of
 from dialogbench.runs.checkpoint import state_hash
 from dialogbench.runs.run import Run
@@ -35,7 +35,7 @@ from dialogbench.runs.run import Run
 SIMULATOR = "simulator"
 
 
-def _checked(game: TextGame, writer: Writer, layouts: Sequence[str]) -> bool:
+def _checked(game: TextGame, writer: LanguageModel, layouts: Sequence[str]) -> bool:
     """Whether a model's context is compact, if it can play this part."""
     if writer.about.get("layout") not in layouts:
         wanted = "a simulator" if SIMULATOR in layouts else "a system"
@@ -47,7 +47,7 @@ def _checked(game: TextGame, writer: Writer, layouts: Sequence[str]) -> bool:
     return writer.about.get("context") == "compact"
 
 
-def as_system(game: TextGame, writer: Writer, sampled: Sequence[str] = ()) -> ModelSystem:
+def as_system(game: TextGame, writer: LanguageModel, sampled: Sequence[str] = ()) -> ModelSystem:
     """It samples the parts named in `sampled`, and writes the rest greedily."""
 
     def write(prompts: Sequence[Prompt]) -> list[Draft]:
@@ -57,7 +57,7 @@ def as_system(game: TextGame, writer: Writer, sampled: Sequence[str] = ()) -> Mo
     return ModelSystem(game, SystemLayout(game.formats, writer.about["layout"], compact), write)
 
 
-def as_user(game: TextGame, writer: Writer, sample: bool = False) -> ModelUser:
+def as_user(game: TextGame, writer: LanguageModel, sample: bool = False) -> ModelUser:
     """The simulator. One that release 0.1.0 trained is not `faithful`, and plays as it did."""
     layout = UserLayout(game.formats, _checked(game, writer, [SIMULATOR]))
     return ModelUser(game, layout, partial(writer.write, sample=sample), bool(writer.about.get("faithful")))
@@ -70,27 +70,27 @@ def text_learner(agent: Any) -> TextLearner:
     return learner
 
 
-def from_folder(folder: PathLike, device: torch.device, about: Mapping[str, Any] | None = None) -> Writer:
+def from_folder(folder: PathLike, device: torch.device, about: Mapping[str, Any] | None = None) -> LanguageModel:
     """A model that `export_model` saved, or a plain one of which `about` gives the layout."""
-    (writer := Writer(device)).load(str(folder), (), {"context": "full", **about} if about else {}, trained=True)
+    (writer := LanguageModel(device)).load(str(folder), (), {"context": "full", **about} if about else {}, trained=True)
     return writer
 
 # %% ../../../nbs/tasks/text/01_models.ipynb #13e70945
 @dataclass(frozen=True)
-class Judge:
+class FrozenUser:
     """A simulator, and the scorers of its run if it has any."""
 
-    simulator: Writer
+    simulator: LanguageModel
     sentences: SentenceScorer | None = None
     sessions: SessionScorer | None = None
 
     @classmethod
-    def of(cls, learner: TextLearner) -> "Judge":
+    def of(cls, learner: TextLearner) -> "FrozenUser":
         """A learner's own, as it was before any tuning."""
         return cls(learner.user_frozen or learner.user_simulator, learner.user_sentences, learner.user_sessions)
 
     @classmethod
-    def at(cls, place: str, device: torch.device) -> "Judge":
+    def at(cls, place: str, device: torch.device) -> "FrozenUser":
         """That of a run, or of a model folder."""
         with located("user"):
             if about_folder(place) or is_plain(place):
@@ -120,9 +120,13 @@ class Scorers(NamedTuple):
                 sessions.load(settings.session_scorer, (), {}, trained=True)
         return cls(sentences, sessions)
 
-    def or_those_of(self, judge: Judge | None) -> "Scorers":
+    def or_those_of(self, frozen_user: FrozenUser | None) -> "Scorers":
         """With each missing one taken from a run."""
-        return Scorers(self.sentences or judge.sentences, self.sessions or judge.sessions) if judge else self
+        return (
+            Scorers(self.sentences or frozen_user.sentences, self.sessions or frozen_user.sessions)
+            if frozen_user
+            else self
+        )
 
     def word_scores(self, played: Sequence[Sequence[Exchange]], human: Sequence[Sequence[Exchange]]) -> dict[str, Any]:
         """Means over all utterances that are not empty, and over all adjacent pairs; and a hash of the scorers."""

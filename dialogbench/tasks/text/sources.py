@@ -68,7 +68,7 @@ def _lengths(example: Example) -> tuple[int, int]:
     return example.target.count(" "), " ".join(example.prompt.context).count(" ")
 
 
-class Lessons:
+class CorpusBatches:
     """The batches of `text_sl`."""
 
     def __init__(self, corpus: Corpus, learner: TextLearner, seed: int) -> None:
@@ -154,7 +154,7 @@ class Lessons:
         self.dealt = dict(state)
 
 # %% ../../../nbs/tasks/text/02_sources.ipynb #60697b5b
-class Rehearsals(Lessons):
+class PlayedBatches(CorpusBatches):
     """The batches of `text_rl`."""
 
     def __init__(self, corpus: Corpus, learner: TextRL, seed: int, cap: int, scorers: Scorers) -> None:

@@ -35,8 +35,8 @@ from dialogbench.runs.task import Evaluation, ModelFolder, Task
 from dialogbench.tasks.saved import under_saved_protocol
 from dialogbench.tasks.text.casting import check_layout, fill_in, intents_of
 from dialogbench.tasks.text.corpora import load_corpus
-from dialogbench.tasks.text.models import Judge, Scorers, as_system, as_user, from_folder, text_learner
-from dialogbench.tasks.text.sources import Lessons, Rehearsals
+from dialogbench.tasks.text.models import FrozenUser, Scorers, as_system, as_user, from_folder, text_learner
+from dialogbench.tasks.text.sources import CorpusBatches, PlayedBatches
 
 CORPUS = "corpus"
 _FULL_RATES = {"mttod": (5e-4, 8), "pptod": (5e-4, 32), "ubar": (1e-4, 32), "galaxy": (1e-4, 32)}
@@ -56,11 +56,15 @@ class TextTask(Task):
         if settings.protocol == "standard" and settings.mode == "interactive":
             raise DialogbenchError("Protocol standard scores replies to a corpus's users. Leave `mode` out.")
         self.texts = load_corpus(settings.data or (download_multiwoz() if settings.download else None))
-        self.game, self.hashes, self._judges = self.texts.game, self.texts.game.world.hashes, dict[str, Judge]()
+        self.game, self.hashes, self._frozen_users = (
+            self.texts.game,
+            self.texts.game.world.hashes,
+            dict[str, FrozenUser](),
+        )
         self.spec = Spec(
             ("words",), self.game.formats.markers, False, user=Spec(("goal",), self.game.formats.markers, False)
         )
-        self.partners = {"user": judge.identity()} if (judge := self.judge()) else {}
+        self.partners = {"user": frozen_user.identity()} if (frozen_user := self.frozen_user()) else {}
 
     @classmethod
     def learner_defaults(cls, task: str, algo: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -86,23 +90,23 @@ class TextTask(Task):
     def _outside(self) -> Scorers:
         return Scorers.named_in(self.settings, find_device("auto"))
 
-    def source(self, learner: Learner, seed: int) -> Lessons:
+    def source(self, learner: Learner, seed: int) -> CorpusBatches:
         learner = text_learner(learner)
-        fill_in(learner, self.texts, self.judge())
+        fill_in(learner, self.texts, self.frozen_user())
         learner.prepare()
         if isinstance(learner, TextRL):
-            scorers = self._outside.or_those_of(Judge.of(learner))
-            return Rehearsals(self.texts, learner, seed, self.settings.max_exchanges, scorers)
-        return Lessons(self.texts, learner, seed)
+            scorers = self._outside.or_those_of(FrozenUser.of(learner))
+            return PlayedBatches(self.texts, learner, seed, self.settings.max_exchanges, scorers)
+        return CorpusBatches(self.texts, learner, seed)
 
-    def judge(self, agent: Any = None) -> Judge | None:
+    def frozen_user(self, agent: Any = None) -> FrozenUser | None:
         """The simulator that `user` names, or else the agent's own."""
         own = text_learner(agent) if learner_of(agent) else None
         if not self.settings.user:
-            return Judge.of(own) if own else None
-        if (device := str(own.device if own else find_device("cpu"))) not in self._judges:
-            self._judges[device] = Judge.at(self.settings.user, find_device(device))
-        return self._judges[device]
+            return FrozenUser.of(own) if own else None
+        if (device := str(own.device if own else find_device("cpu"))) not in self._frozen_users:
+            self._frozen_users[device] = FrozenUser.at(self.settings.user, find_device(device))
+        return self._frozen_users[device]
 
     def system(self, agent: Any) -> Side:
         """From a script's name, a model folder or a run's agent."""
@@ -115,10 +119,14 @@ class TextTask(Task):
         check_layout(self.game, writer, agent.about)
         return as_system(self.game, writer)
 
-    def _offline(self, agent: Any, judge: Judge | None) -> bool:
-        s, able = self.settings, judge is not None and agent != "human"
+    def _offline(self, agent: Any, frozen_user: FrozenUser | None) -> bool:
+        s, able = self.settings, frozen_user is not None and agent != "human"
         if s.mode == "interactive" and not able:
-            why = "The corpus's replies fit only its own users." if judge else "Name a run or a model folder as `user`."
+            why = (
+                "The corpus's replies fit only its own users."
+                if frozen_user
+                else "Name a run or a model folder as `user`."
+            )
             raise DialogbenchError(f"This system cannot be played interactively. {why}")
         return s.mode == "offline" or s.protocol == "standard" or not able
 
@@ -136,18 +144,18 @@ class TextTask(Task):
         self, agent: Any, split: str, numbers: range | None, goals: Any = None, simulator: Any = None
     ) -> list[Talk]:
         """Some dialogues of a split, or all, played to their ends."""
-        s, judge, system = self.settings, self.judge(agent), self.system(agent)
-        if self._offline(agent, judge):
+        s, frozen_user, system = self.settings, self.frozen_user(agent), self.system(agent)
+        if self._offline(agent, frozen_user):
             if goals is not None:
                 raise DialogbenchError("Offline, the goals are the corpus's. Leave `goals` out, or name a `user`.")
             pool: Sequence[Any] = [(d.id, d.goal, d.goal, d.log) for d in self.texts.dialogues(split) if d.log]
             user: Side = corpus_user
         else:
-            assert judge
+            assert frozen_user
             pool = [
                 (name, goal, goal) for name, goal in (self.texts.goals(split) if goals is None else self._goals(goals))
             ]
-            user = as_user(self.game, simulator or judge.simulator)
+            user = as_user(self.game, simulator or frozen_user.simulator)
         talks = [Talk(*pool[n % len(pool)]) for n in (numbers or range(len(pool)))[: len(pool)]]
         for at in range(0, len(talks), s.parallel):
             play(talks[at : at + s.parallel], user, system, s.max_exchanges)
@@ -169,23 +177,29 @@ class TextTask(Task):
     def evaluate(self, agent: Any, split: str, dialogues: int | None, goals: Any, seed: int) -> Evaluation:
         """Decoding is greedy, so no goal is played twice, and the seed makes no difference."""
         split, numbers = choose("split", split, SPLITS), range(dialogues) if dialogues else None
-        judge, system, talks = self.judge(agent), self.system(agent), self.talks(agent, split, numbers, goals)
+        frozen_user, system, talks = (
+            self.frozen_user(agent),
+            self.system(agent),
+            self.talks(agent, split, numbers, goals),
+        )
         more: dict[str, Any] = {"split": split if goals is None else "given"}
-        if any(scorers := self._outside.or_those_of(judge)):
+        if any(scorers := self._outside.or_those_of(frozen_user)):
             human = [dialogue.log for dialogue in self.texts.dialogues(split)[: len(talks)]]
             more |= scorers.word_scores([talk.log for talk in talks], human)
         if isinstance(system, ModelSystem):
             more["layout"] = system.layout.name
             if talks[0].script:
                 more["belief_accuracy"] = belief_accuracy(talks, system)
-                more |= {"user_bleu": user_bleu(talks, as_user(self.game, judge.simulator))} if judge else {}
-        if talks[0].script or not judge:
+                more |= (
+                    {"user_bleu": user_bleu(talks, as_user(self.game, frozen_user.simulator))} if frozen_user else {}
+                )
+        if talks[0].script or not frozen_user:
             return self._judged(talks, CORPUS, more)
         if not self.settings.user and (learner := text_learner(agent)).user_frozen:
             tuned = self._judged(self.talks(agent, split, numbers, goals, learner.user_simulator), "tuned", {}).summary
             shown = ("inform", "success", "turns", "placeholders_per_response")
             more["with_tuned_user"] = {name: round(tuned[name], 3) for name in shown}
-        return self._judged(talks, judge.identity(), more)
+        return self._judged(talks, frozen_user.identity(), more)
 
     def score(self, path: Path) -> Evaluation:
         """A file of predictions, or of results."""

@@ -214,7 +214,7 @@ def _judge_by_form(w: Packed, d: Record, k: int) -> bool:
             fine &= satisfies(w, s, cell(w, s, state.row), int(slot.wanted))
     return bool(fine)
 
-
+# %% ../../../../nbs/envs/acts/engine/07_judge.ipynb #569c79cf
 @rule
 def judge(w: Packed, d: Record) -> bool:
     """Score the dialogue as it stands, into `d.outcome`. Returns whether the current domain is a success."""

@@ -170,7 +170,7 @@ def _taken_fits(w: Packed, d: Record, k: int) -> bool:
             return True
     return False
 
-
+# %% ../../../../nbs/envs/acts/engine/16_statements.ipynb #f2273e8d
 @rule
 def _subject(w: Packed, d: Record, k: int, i: int, names: int) -> int:
     """Which of the reply's names fact `i` is about, or `TAKEN`."""

@@ -132,7 +132,7 @@ def _adopt(w: Packed, d: Record, belief: Array) -> int:
         d.slots[s].sure = belief[s, 1]
     return changed
 
-
+# %% ../../../../nbs/envs/acts/engine/03_tracker.ipynb #002a92bb
 @rule
 def track(w: Packed, d: Record, belief: Array) -> None:
     """Take in the user's turn. The values come from its acts, unless `belief` gives them."""

@@ -202,7 +202,7 @@ def _hear_answer(w: Packed, d: Record, k: int, s: int, value: int) -> None:
     if awaited and surplus and d.follow_ups < FOLLOW_UPS and not (d.domains[k].follow_up or HABITS[d.profile].eager):
         _plan_follow_up(w, d, k)
 
-
+# %% ../../../../nbs/envs/acts/engine/06_user.ipynb #45eea837
 @rule
 def _hear_fact(w: Packed, d: Record, k: int, s: int, value: int) -> bool:
     """Store an answer, or correct a contradiction; true if it was corrected."""
@@ -247,7 +247,7 @@ def _hear_confirmation(w: Packed, d: Record, s: int, value: int) -> None:
         if w.slots[s].search:
             _reopen(w, d, w.slots[s].domain)
 
-
+# %% ../../../../nbs/envs/acts/engine/06_user.ipynb #83c98db7
 @rule
 def _hear_options(w: Packed, d: Record, k: int, start: int, end: int) -> None:
     """A Select group. ConvLab-2's user picks an option where it has no wish of its own; under `strict` it has none."""
@@ -346,7 +346,7 @@ def _awaits_booking(w: Packed, d: Record) -> bool:
         return False
     return not (d.domains[k].questions or d.domains[k].whim or d.domains[k].alternatives or busy(w, d, k))
 
-
+# %% ../../../../nbs/envs/acts/engine/06_user.ipynb #0a111c0e
 @rule
 def _react(w: Packed, d: Record) -> bool:
     """Whether the user goes on to speak from its agenda."""

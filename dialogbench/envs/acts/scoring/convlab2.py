@@ -47,7 +47,7 @@ class _Notes:
             else:
                 self.ill_formed += 1
 
-
+# %% ../../../../nbs/envs/acts/scoring/02_convlab2.ipynb #2e33318c
 def _fits(table: Table, row: int, slot: str, value: str, softly: bool) -> bool:
     cell = table.domain.columns[slot][row]
     if direction := table.domain.by_name[slot].direction:

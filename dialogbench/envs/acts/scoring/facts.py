@@ -158,7 +158,7 @@ def statements(game: Game, acts: Sequence[Act], topic: Domain | None) -> Iterato
                 place, intent, domain, known.name, value, is_fact(game.tables, domain.name, known.name, value)
             )
 
-
+# %% ../../../../nbs/envs/acts/scoring/00_facts.ipynb #74506a42
 def _expected(game: Game, dialogue: Transcript) -> set[tuple[str, str]]:
     goal = dialogue["goal"]
     stated = {(name, slot) for name, parts in goal.items() for content in parts.values() for slot in content}

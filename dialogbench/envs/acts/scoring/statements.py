@@ -69,7 +69,7 @@ class Subject:
         entity = self.table.domain.entity
         return self.table.cell(self.booking.row, entity) if self.booking and entity else ""
 
-
+# %% ../../../../nbs/envs/acts/scoring/05_statements.ipynb #f9525b98
 class Ground:
     """All that the two sides have established so far."""
 

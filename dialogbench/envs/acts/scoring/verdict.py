@@ -79,7 +79,7 @@ def diagnose(game: Game, turns: Sequence[Mapping[str, Any]], reasons: Sequence[R
             return reason._replace(turn=turn)
     return Reason(GAVE_UP, topic, None, last, "the user left before it had said all that it wanted")
 
-
+# %% ../../../../nbs/envs/acts/scoring/03_verdict.ipynb #a92a3d6e
 def _cause(game: Game, turns: Sequence[Mapping[str, Any]], reasons: Sequence[Reason]) -> Reason:
     cause = diagnose(game, turns, reasons)
     if not game.protocol.audits_replies or any(reason.domain == cause.domain for reason in reasons):
@@ -115,7 +115,7 @@ def _note_misreading(game: Game, dialogue: Transcript, failure: dict[str, Any]) 
         failure["misreading"] = found
         failure["text"] += f". It began with a misreading in turn {found['turn']}: {found['text']}"
 
-
+# %% ../../../../nbs/envs/acts/scoring/03_verdict.ipynb #4ee94ce3
 def verdict(game: Game, dialogue: Transcript) -> dict[str, Any]:
     """The scores of one dialogue under the game's protocol, with `reasons` and a `failure` if it fails."""
     facts = read_facts(game, dialogue)
@@ -176,7 +176,7 @@ def figures(game: Game, columns: Mapping[str, Any], goals: int) -> dict[str, Any
         "acts_per_turn": float(acts.sum() / max(1, (turns - 1).sum())),
     }
 
-
+# %% ../../../../nbs/envs/acts/scoring/03_verdict.ipynb #91274c22
 def summarise(game: Game, dialogues: Sequence[Transcript], goals: int) -> dict[str, Any]:
     """The figures of scored dialogues, with a count of each cause of failure."""
     columns = {name: [d[name] for d in dialogues] for name in ("success", "concise_success", "tp", "fp", "fn")}
