@@ -5554,6 +5554,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                       'dialogbench/tasks/teams/task.py'),
                                               'dialogbench.tasks.teams.task.CoverageTask.envs_in_turn': ( 'tasks/teams/task.html#coveragetask.envs_in_turn',
                                                                                                           'dialogbench/tasks/teams/task.py'),
+                                              'dialogbench.tasks.teams.task.CoverageTask.learner_defaults': ( 'tasks/teams/task.html#coveragetask.learner_defaults',
+                                                                                                              'dialogbench/tasks/teams/task.py'),
                                               'dialogbench.tasks.teams.task.NavigationTask': ( 'tasks/teams/task.html#navigationtask',
                                                                                                'dialogbench/tasks/teams/task.py'),
                                               'dialogbench.tasks.teams.task.TeamTask': ( 'tasks/teams/task.html#teamtask',

@@ -56,7 +56,7 @@ HEADLINES = [
         "`mle`",
         "published",
     ),
-    Headline("acts: 30% misheard", "users", "Noise", "success", "0.3 | `ppo`", "0.3 | rule, `confirm_below=0.7`"),
+    Headline("acts: 30% misheard", "crossplay", "Success", "noise 0.3", "ppo, noise 0.3", "rule"),
     Headline("acts: Schema-Guided Dialogue", "sgd", "With the agenda user", _BY_SEED, "`ppo`", "random (scripted)"),
     Headline("pairs: MultiWOZ, both learned", "pairs", _PAIRED, _BY_SEED, "MADPL", "cloned pair", _UNCHECKED),
     Headline(
@@ -68,8 +68,8 @@ HEADLINES = [
         "German reimburse | paper's baseline",
         "0.77, but on its training text and by another measure",
     ),
+    Headline("text: Inform / Success", "text", _CPU, "`grounded`", _REINFORCED, "`dump`"),
     Headline("text: Inform / Success", "text", _CPU, "`legacy`", _REINFORCED, "`silent`", _UNCHECKED),
-    Headline("text: Inform / Success", "text", _CPU, "`strict`", _REINFORCED, "`dump`"),
     Headline(
         "teams: coverage",
         "teams",
@@ -101,8 +101,7 @@ def page() -> str:
     parts = [
         "# Reports",
         "Written by `make report-index` from the reports below. Each of those gives its seeds, versions and hardware. "
-        "A floor is a script or a clone, on the same goals. In `text`, the script that dumps placeholders, which is "
-        "given the true belief, beats every model.",
+        "A floor is a script or a clone, on the same goals.",
         table(["family", "figure", "ours", "floor", "published", "report"], [each.row() for each in HEADLINES]),
         table(["report", "from"], listed),
     ]

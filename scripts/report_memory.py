@@ -25,12 +25,12 @@ if __name__ == "__main__":
             rows.append([f"{row['step']:,}", megabytes("VmRSS"), megabytes("VmHWM"), f"{row['success']:.3f}"])
 
     with tempfile.TemporaryDirectory() as folder:
-        db.train(protocol="strict", steps=10 * usual, run_dir=folder, callbacks=note, device="cpu")
+        db.train(steps=10 * usual, run_dir=folder, callbacks=note, device="cpu")
     write(
         "memory",
         "report-memory",
         "Memory over a long run",
-        f"DQN in `town` under `strict`, with seed 0 and ten times its {usual:,} steps. "
+        f"DQN in `town` under `grounded`, with seed 0 and ten times its {usual:,} steps. "
         "The whole process is measured at each "
         "dev evaluation, with the engine already compiled. The first checkpoint with a full replay is written just "
         "after the first row.",

@@ -32,15 +32,12 @@ def write_shop(folder: Path, rows: int) -> Path:
 
 if __name__ == "__main__":
     worlds = {"20 bikes": write_shop(RUNS / "shop", 20), "CamRest": SHARED / "data/unified/camrest"}
-    arms = {
-        name: {"algo": "dqn", "task": "custom", "data": str(data), "protocol": "strict"}
-        for name, data in worlds.items()
-    }
+    arms = {name: {"algo": "dqn", "task": "custom", "data": str(data)} for name, data in worlds.items()}
     train_all(arms.values())
     rows, notes = [], []
     for name, arm in arms.items():
         results = [run.result for run in runs_of(arm)]
-        floor = db.evaluate("random", "custom", data=arm["data"], protocol="strict").summary["success"]
+        floor = db.evaluate("random", "custom", data=arm["data"]).summary["success"]
         rows.append(
             [
                 name,
@@ -61,9 +58,8 @@ if __name__ == "__main__":
         "own-domain",
         "report-own-domain",
         "Your own domain",
-        "DQN under `strict`, with seeds 0, 1 and 2. Seconds are the worst seed's whole papermill command, "
-        "with another run on "
-        "the other core. The cost of large tables is in [speed](speed.md). CamRest is the work of Wen et al. (2016).",
+        "DQN under `grounded`, with seeds 0, 1 and 2. Seconds are the worst seed's whole papermill command, "
+        "with another run on the other core. The cost of large tables is in [speed](speed.md). CamRest is the work of Wen et al. (2016).",
         table(["world", "test goals", "success by seed", "precision", "random policy", "seconds"], rows),
         "\n".join(notes),
     )

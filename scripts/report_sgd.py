@@ -11,7 +11,8 @@ from dialogbench.data.records import write_records
 from scripts.report_pairs import gain_table, pairing_tables
 from scripts.reporting import FIGURES, RUNS, SHARED, by_seed, cost_of, means, runs_of, table, train_all, write
 
-SGD: dict[str, Any] = {"task": "sgd", "data": str(SHARED / "data" / "sgd"), "protocol": "strict"}
+SGD: dict[str, Any] = {"task": "sgd", "data": str(SHARED / "data" / "sgd")}
+LOGGED = SGD | {"protocol": "strict"}
 PPO = {"algo": "ppo", **SGD}
 PAIRS = {"MADPL": {"algo": "madpl", **SGD, "keep_best": 11}}
 MEANINGS = {
@@ -26,7 +27,7 @@ MEANINGS = {
 def human_rows() -> tuple[int, list[list[object]]]:
     """How many logged dialogues there are, and their verdicts against their own mined goals."""
     write_records(path := RUNS / "sgd-people.jsonl", mined_sgd(Path(SGD["data"]))["dialogues"])
-    dialogues: list[Transcript] = db.score(path, **SGD).dialogues
+    dialogues: list[Transcript] = db.score(path, **LOGGED).dialogues
     causes = Counter(dialogue["failure"]["cause"] if dialogue["failure"] else "accepted" for dialogue in dialogues)
     return len(dialogues), [[c, n, f"{n / len(dialogues):.1%}", MEANINGS.get(c, "")] for c, n in causes.most_common()]
 
@@ -41,7 +42,7 @@ if __name__ == "__main__":
         "sgd",
         "report-sgd",
         "Schema-Guided Dialogue",
-        f"Under `strict`: the eight default services, on {results[0]['dialogues']} test goals; "
+        f"Under `grounded`: the eight default services, on {results[0]['dialogues']} test goals; "
         f"{results[0]['goals_set_aside']} more "
         "cannot be met by the tables. Seeds 0, 1 and 2, with default settings. SGD (Rastogi et al. 2020) was published "
         "without a simulator, so nothing published is comparable. " + " ".join(results[0]["notes"]),
@@ -51,7 +52,7 @@ if __name__ == "__main__":
         gain_table(PAIRS),
         *pairing_tables(PAIRS),
         "## The logged dialogues",
-        f"All {count:,}, each scored against the goal that was mined from it. The explanations are model-written, "
-        "from a reading of examples.",
+        f"All {count:,}, each scored under `strict` against the goal that was mined from it. The explanations are "
+        "model-written, from a reading of examples.",
         table(["verdict", "dialogues", "share", "what usually lies behind it"], people),
     )

@@ -15,7 +15,21 @@ import numpy as np
 
 import dialogbench as db
 from dialogbench.tasks.acts.task import ActTask
-from scripts.reporting import MULTIWOZ, ROOT, RUNS, SEEDS, SHARED, Arm, by_seed, flags, folder_of, lead, table, write
+from scripts.reporting import (
+    MULTIWOZ,
+    ROOT,
+    RUNS,
+    SEEDS,
+    SHARED,
+    Arm,
+    by_seed,
+    flags,
+    folder_of,
+    lead,
+    table,
+    trained_here,
+    write,
+)
 
 RELEASE = "d56b97d"
 SGD = {"task": "sgd", "data": str(SHARED / "data" / "sgd")}
@@ -69,12 +83,8 @@ def act_task(name: str, settings: Arm) -> ActTask:
 
 
 def runs_of(arm: Arm) -> list[Any]:
-    """An arm's runs, trained in this process."""
-    folders = {seed: folder_of(arm) / f"seed{seed}" for seed in (SEEDS[:1] if arm in ONE_SEED else SEEDS)}
-    for seed, folder in folders.items():
-        if not (folder / "result.json").exists():
-            db.train(**arm, seed=seed, run_dir=folder, progress=False, eval_dialogues=300)
-    return [db.load(folder) for folder in folders.values()]
+    """An arm's runs, by seed."""
+    return trained_here({**arm, "eval_dialogues": 300}, SEEDS[:1] if arm in ONE_SEED else SEEDS)
 
 
 class Reached(Exception):

@@ -99,6 +99,12 @@ def test_the_sensor_frame_turns_offsets_and_has_its_own_fingerprint():
     assert results[0]["coverage"] == results[1]["coverage"] and results[0]["fingerprint"] != results[1]["fingerprint"]
 
 
+def test_geometry_brings_the_sensor_frame():
+    assert make_plan({"algo": "tom2c", "task": "msmtc", "geometry": True}).task.settings.frame == "sensor"
+    with pytest.raises(db.DialogbenchError, match="needs frame sensor"):
+        make_plan({"algo": "tom2c", "task": "msmtc", "geometry": True, "frame": "world"})
+
+
 def test_a_run_on_several_team_sizes_resumes_exactly():
     settings = TEAM | {"train_sizes": "4x5,2x3", "preset": "variant", "steps": 100, "eval_every": 20}
 

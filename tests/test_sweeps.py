@@ -150,4 +150,8 @@ def test_a_dask_cluster_outlives_one_of_its_workers():
         assert weights_of(orphaned, "last")[0] > step, "it did not save on its way out"
         runs = sweep.result().runs
         assert len(trainers()) == 3 and not any(trainers().values())
+        there = db.benchmark("rule", "small", out_dir="there", scheduler=address, progress=False)
+    assert there.rows == db.benchmark("rule", "small", jobs=0, progress=False).rows and any(
+        Path("there/logs").iterdir()
+    )
     assert torch.equal(final_weights(runs["fine"][0]), final_weights(runs["orphaned"][0]))

@@ -76,7 +76,6 @@ class ToM2CSettings(Curriculum, TeamShape, LearnerSettings):
     _needs = [
         Need("clip batch_size mind_share", "update ppo", lambda s: s.update == "ppo"),
         Need("mind_lr mind_grad_norm mind_every mind_epochs mind_share mind_width", "mind", lambda s: s.mind),
-        Need("geometry", "frame sensor", lambda s: s.task != "msmtc" or s.frame == "sensor"),
         Need("edge_rate", "edges random", lambda s: s.edges == "random"),
         Need("prior_weight sender_width", "edges learned", lambda s: s.edges == "learned"),
         Need("influence edge_share new_sender decay_every", "stage reduce", lambda s: s.stage == "reduce"),

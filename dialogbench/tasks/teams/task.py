@@ -104,6 +104,16 @@ class CoverageTask(TeamTask):
         "variant_sizes": _VARIANT | _SIZES,
     }
 
+    @classmethod
+    def learner_defaults(cls, task: str, algo: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A sensor can work out geometry only from offsets in its own frame."""
+        usual = super().learner_defaults(task, algo, given)
+        if str(given.get("geometry")).lower() not in ("true", "1", "yes", "on"):
+            return usual
+        if str(given.get("frame")).lower() == "world":
+            raise DialogbenchError("Setting geometry needs frame sensor. Leave `frame` out.")
+        return {**usual, "frame": "sensor"}
+
     def __init__(self, name: str, settings: CoverageSettings) -> None:
         super().__init__(name, settings)
         self._sizes = []
