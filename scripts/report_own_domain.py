@@ -59,7 +59,8 @@ if __name__ == "__main__":
         "report-own-domain",
         "Your own domain",
         "DQN under `grounded`, with seeds 0, 1 and 2. Seconds are the worst seed's whole papermill command, "
-        "with another run on the other core. The cost of large tables is in [speed](speed.md). CamRest is the work of Wen et al. (2016).",
+        "with another run on the other core. The cost of large tables is in [speed](speed.md). "
+        "CamRest is the work of Wen et al. (2016).",
         table(["world", "test goals", "success by seed", "precision", "random policy", "seconds"], rows),
         "\n".join(notes),
     )
