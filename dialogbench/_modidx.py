@@ -1703,6 +1703,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                                   'dialogbench/envs/acts/engine/compiling.py'),
                                                         'dialogbench.envs.acts.engine.compiling._address': ( 'envs/acts/engine/compiling.html#_address',
                                                                                                              'dialogbench/envs/acts/engine/compiling.py'),
+                                                        'dialogbench.envs.acts.engine.compiling._explain_the_wait': ( 'envs/acts/engine/compiling.html#_explain_the_wait',
+                                                                                                                      'dialogbench/envs/acts/engine/compiling.py'),
                                                         'dialogbench.envs.acts.engine.compiling._item': ( 'envs/acts/engine/compiling.html#_item',
                                                                                                           'dialogbench/envs/acts/engine/compiling.py'),
                                                         'dialogbench.envs.acts.engine.compiling._model': ( 'envs/acts/engine/compiling.html#_model',

@@ -1,6 +1,5 @@
 """Speed. Run it on an otherwise idle Linux machine."""
 
-import contextlib
 import multiprocessing
 import os
 import statistics
@@ -8,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -20,10 +19,9 @@ import torch
 import dialogbench as db
 from dialogbench.data.records import write_records
 from scripts.report_own_domain import write_shop
-from scripts.reporting import MULTIWOZ, SEEDS, STRICT_MULTIWOZ, table, write
+from scripts.reporting import MULTIWOZ, STRICT_MULTIWOZ, table, write
 
 BATCH = 1024
-LEARNERS: list[dict[str, Any]] = [{"algo": "ppo"}, {"algo": "dqn"}]
 BUILD = """
 import re, sys, time
 import dialogbench as db
@@ -46,6 +44,12 @@ def seconds(action: Callable[[], Any], times: int = 1, clock: Callable[[], float
 def python(*arguments: str | Path, **environment: str) -> str:
     """What a fresh interpreter prints."""
     return subprocess.check_output([sys.executable, "-c", *arguments], env=os.environ | environment, text=True)
+
+
+def briefly_trained(folder: Path, protocol: str) -> Any:
+    """DQN with the flat network, whose dialogues are by then of a usual length."""
+    budget = {"preset": "smoke", "steps": 100_000, "eval_every": 100_000, "progress": False}
+    return db.train(**MULTIWOZ, **budget, network="mlp", protocol=protocol, run_dir=folder / protocol)
 
 
 def turn_rates(run: Any, device: str) -> list[str]:
@@ -94,32 +98,6 @@ def scaling() -> list[list[str]]:
     return [[name, f"{each:,.0f}", f"{each / rates[0]:.2f}"] for name, each in zip(ways, rates, strict=True)]
 
 
-class _Reached(Exception):
-    pass
-
-
-def to_target(folder: Path, **settings: Any) -> list[str]:
-    """The first dev evaluation of each seed that reaches 0.95. The run is stopped there."""
-    firsts: dict[int, Mapping[str, Any]] = {}
-
-    def watch(seed: int, row: Mapping[str, Any], learner: object) -> None:
-        if row["kind"] == "dev" and row["success"] >= 0.95:
-            firsts[seed] = row
-            raise _Reached
-
-    for seed in SEEDS:
-        with contextlib.suppress(_Reached):
-            own = {"seed": seed, "run_dir": folder / str(seed), "callbacks": partial(watch, seed), "progress": False}
-            db.train(**STRICT_MULTIWOZ, **settings, **own, device="cpu")
-    return [
-        " ".join(f"`{name}={value}`" for name, value in settings.items()),
-        *(
-            ", ".join(f"{firsts[s][key]:,.0f}" if s in firsts else "never" for s in SEEDS)
-            for key in ("seconds", "step")
-        ),
-    ]
-
-
 def workbench(run: Any) -> list[list[str]]:
     """The kernel's share of the wait; the browser adds its own."""
     played = db.evaluate("random", **STRICT_MULTIWOZ, dialogues=10_000)
@@ -151,13 +129,9 @@ if __name__ == "__main__":
         importing = statistics.median(seconds(lambda: python("import dialogbench")) for _ in range(5))
         db.make()
         reading = seconds(lambda: db.make(**MULTIWOZ))
-        small = {**MULTIWOZ, "preset": "smoke", "steps": 100_000, "eval_every": 100_000, "progress": False}
-        runs = [
-            db.train(protocol=protocol, run_dir=Path(scratch, protocol), **small) for protocol in ("strict", "convlab2")
-        ]
+        runs = [briefly_trained(Path(scratch), protocol) for protocol in ("strict", "convlab2", "grounded")]
         rates = [turn_rates(run, device) for device in ["cpu"] + ["cuda"] * torch.cuda.is_available() for run in runs]
         cores = scaling()
-        learning = [to_target(Path(scratch, f"target{i}"), **settings) for i, settings in enumerate(LEARNERS)]
         waits = [*workbench(runs[0]), ["reading MultiWOZ, once in a kernel", f"{reading:.2f} s"]]
         sizes = 10_000, 100_000, 1_000_000
         builds = {rows: python(BUILD, write_shop(Path(scratch, "shop"), rows)).split() for rows in sizes}
@@ -167,17 +141,13 @@ if __name__ == "__main__":
         "Speed",
         "## Turns a second",
         f"One thread, {BATCH:,} MultiWOZ dialogues at once, with resets, observations and masks; medians of 15 rounds. "
-        "The rollout is a briefly trained default DQN acting greedily, and the network alone is its forward pass. "
-        "ConvLab-2 plays 86 turns a second with its rule system.",
+        "The rollout is a briefly trained DQN with the flat network, acting greedily, and the network alone is its "
+        "forward pass. ConvLab-2 plays 86 turns a second with its rule system. How soon the learners reach a mark is "
+        "in [the slot network's report](slots.md#time-to-a-mark).",
         table(["protocol", "device", "rule system", "network alone", "rollout", "rollout / network"], rates),
         "### On two cores",
         "The rule system under `strict`, with an environment for each process or thread; medians of 5 seconds.",
         table(["", "turns a second", "times one process"], cores),
-        "## Training to a dev success of 0.95",
-        "MultiWOZ under `strict`, on one thread, with seeds 0, 1 and 2. Dev is evaluated after each tenth of the "
-        "budget. Seconds are those of the run's log: they count cloning, evaluations and checkpoints, but not the "
-        "imports or the reading of data. PPO clones nine tenths of dev, so its dev is the other 100 goals.",
-        table(["settings", "seconds by seed", "steps by seed"], learning),
         "## Starting",
         table(
             ["a fresh interpreter, to", "seconds"],

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 import dialogbench as db
-from scripts.bench import BATCH, turn_rates
+from scripts.bench import BATCH, briefly_trained, turn_rates
 from scripts.reporting import MULTIWOZ, ROOT, table, write
 
 DEVICES = ("cpu", "cuda")
@@ -57,7 +57,8 @@ if __name__ == "__main__":
             [f"`{arm['algo']}`", arm["task"], *cells] for (arm, _), *cells in zip(ARMS, on_cpu, on_gpu, strict=True)
         ]
         dqn, text = (db.load(Path(scratch, f"cpu{index}")) for index in (0, 3))
-        rates = [turn_rates(dqn, device) for device in DEVICES]
+        flat = briefly_trained(Path(scratch), dqn.settings["protocol"])
+        rates = [turn_rates(flat, device) for device in DEVICES]
     write(
         "cuda",
         "report-cuda",

@@ -12,6 +12,8 @@ TINY |= {"eval_transcripts": 1, "keep_best": 1, "hidden": 4, "device": "cpu", "p
 _DQN = {"algo": "dqn", "replay_size": 32, "learning_starts": 16, "batch_size": 8, "horizon": 8}
 FAMILIES: dict[str, dict[str, Any]] = {
     "acts": _DQN,
+    "slots": _DQN | {"network": "slots"},
+    "memory": {"algo": "ppo", "network": "slots", "memory": "gru", "clone_steps": 0, "horizon": 8},
     "pairs": {"algo": "madpl", "critic_hidden": 2, "hidden": 2, "clone_steps": 128, "demonstration_steps": 64},
     "tree": _DQN | {"task": "tree", "encoder": "ngrams", "max_steps": 20},
     "teams": {"algo": "tom2c", "task": "cn", "agents": 2, "targets": 2},

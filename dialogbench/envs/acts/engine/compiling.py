@@ -11,6 +11,7 @@ import pickle
 import sys
 import warnings
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -61,9 +62,15 @@ class _RuleCompiler(Compiler):  # type: ignore[misc]
         return result._replace(entry_point=key)
 
 
+@cache
+def _explain_the_wait() -> None:
+    """Once in a process, however many entry points it compiles."""
+    print("Compiling the simulator. This takes a minute or so, and is done only once.", file=sys.stderr, flush=True)
+
+
 class _EntryCompiler(Compiler):  # type: ignore[misc]
     def compile_extra(self, function: Callable[..., Any]) -> Any:
-        print("Compiling the simulator. This takes a minute or so, and is done only once.", file=sys.stderr, flush=True)
+        _explain_the_wait()
         self.state.library = _Whole(self.state.targetctx.codegen(), function.__name__)
         self.state.library.enable_object_caching()
         return super().compile_extra(function)
