@@ -7,16 +7,17 @@ from typing import Any
 import dialogbench as db
 
 FIXTURES = Path(__file__).parent.parent / "tests" / "fixtures"
-TINY: dict[str, Any] = {"steps": 256, "num_envs": 4, "eval_every": 256, "eval_dialogues": 3, "test_dialogues": 3}
+TINY: dict[str, Any] = {"steps": 256, "eval_every": 256, "eval_dialogues": 3, "test_dialogues": 3}
 TINY |= {"eval_transcripts": 1, "keep_best": 1, "hidden": 4, "device": "cpu", "progress": False}
-_DQN = {"algo": "dqn", "replay_size": 32, "learning_starts": 16, "batch_size": 8, "horizon": 8}
+_PLAYS: dict[str, Any] = {"num_envs": 4}
+_DQN = _PLAYS | {"algo": "dqn", "replay_size": 32, "learning_starts": 16, "batch_size": 8, "horizon": 8}
 FAMILIES: dict[str, dict[str, Any]] = {
     "acts": _DQN,
     "slots": _DQN | {"network": "slots"},
-    "memory": {"algo": "ppo", "network": "slots", "memory": "gru", "clone_steps": 0, "horizon": 8},
-    "pairs": {"algo": "madpl", "critic_hidden": 2, "hidden": 2, "clone_steps": 128, "demonstration_steps": 64},
+    "memory": _PLAYS | {"algo": "ppo", "network": "slots", "memory": "gru", "clone_steps": 0, "horizon": 8},
+    "pairs": _PLAYS | {"algo": "madpl", "critic_hidden": 2, "hidden": 2, "clone_steps": 128, "demonstration_steps": 64},
     "tree": _DQN | {"task": "tree", "encoder": "ngrams", "max_steps": 20},
-    "teams": {"algo": "tom2c", "task": "cn", "agents": 2, "targets": 2},
+    "teams": _PLAYS | {"algo": "tom2c", "task": "cn", "agents": 2, "targets": 2},
     "text": {
         "algo": "text_sl",
         "task": "text",
