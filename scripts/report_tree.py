@@ -168,15 +168,17 @@ if __name__ == "__main__":
         table(
             ["encoder", "dev", "success, by seed", "free", "guided"], map(encoder_row, [*encoded, GRAPHS["onboarding"]])
         ),
-        "The aim on onboarding is 0.92, and the default falls short of it, mostly with guided users. More `train_noise` "
-        "raises success on dev, but only by showing a free user nearly twice as many nodes, so it is not the default.",
+        "The aim on onboarding is 0.92, and the default falls short of it, mostly with guided users. More "
+        "`train_noise` raises success on dev, but only by showing a free user nearly twice as many nodes, so it is not "
+        "the default.",
         "## Raw embeddings",
         "`preset=raw` sees the paper's inputs, less the history, and no similarity feature. It adds two things to the "
         "paper's method: the oracle as a teacher, and products of embeddings. The later rows take each away, on one "
         "seed. The example graph is invented and model-written, and uses `encoder=ngrams`.",
         table(["agent", "on its training text", "success, by seed", *FIGURES.values(), "minutes"], raw),
         "The products are what is needed: without them the agent does no better than the paper's baseline. Without the "
-        "teacher it finds its goals as often, but shows a free user about twice as many nodes. Hindsight does not help.",
+        "teacher it finds its goals as often, but shows a free user about twice as many nodes. Hindsight does "
+        "not help.",
         "## Ablation on English",
         "The default has uniform replay, Munchausen targets, no intent head, similarity features and no noise. "
         "Differences within the spread of the seeds mean nothing.",
