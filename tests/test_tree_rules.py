@@ -121,6 +121,18 @@ def test_noise_is_set_apart_for_training_and_evaluation():
     assert np.array_equal(left_to_the_network[:, 1:], first("train", **raw)[:, 1:])
 
 
+def test_an_evaluation_on_the_training_text_leaves_no_noise_for_the_network_to_draw():
+    """The network's draws are not seeded by the dialogue, so such an evaluation would not repeat."""
+
+    def first(noise):
+        seen, task = [], build_task("tree", {"state": "raw", "inputs": "node,opening", "noise": noise})
+        task.play(lambda obs, mask: seen.append(obs) or mask.argmax(1), "train", range(4))
+        return seen[0]
+
+    noisy = first(0.25)
+    assert not noisy[:, 0].any() and not np.array_equal(noisy, first(0)) and np.array_equal(noisy, first(0.25))
+
+
 def test_a_dialogue_is_the_same_alone_and_in_a_batch():
     task = build_task("tree", {"noise": 0.3})
     together = play_episodes(task.game, task.settings, "test", "random", range(12), 5)

@@ -55,6 +55,8 @@ class Dialogues:
     def __init__(self, game: Game, settings: TreeSettings, split: str, size: int, seed: int, in_order: bool) -> None:
         self.game, self.settings, self.size, self.cast = game, settings, size, cast_of(game, settings, split)
         self.world, self.noise = self.cast.world(settings, seed, in_order), settings.noise_in(split)
+        self.training = split == "train" and not in_order
+        """An evaluation takes its dialogues in order, on whichever split."""
         self.atlas: Atlas = game.remembered(atlas_of)
         self.matcher: Matcher = game.remembered(Matcher, "test" if split == "test" else "train", settings.texts)
         self.texts, self.vectors = self.cast.texts, self.cast.vectors

@@ -52,11 +52,7 @@ class RawState(SimilarityState):
     def __init__(self, talks: Dialogues) -> None:
         super().__init__(talks)
         game, s = talks.game, talks.settings
-        self.inputs, self.positions, self.defers_noise = (
-            s.raw_inputs(),
-            position_codes(game),
-            talks.cast.split == "train",
-        )
+        self.inputs, self.positions, self.defers_noise = s.raw_inputs(), position_codes(game), talks.training
         self.memory["history"] = np.zeros((talks.size, s.history, 3), np.int32)  # the node, the reply and the turn
         self.memory["exchanges"] = np.zeros(talks.size, np.int32)
         self.tables = {"node": self._vectors(game.node_texts, s.tokens), "said": self._vectors(talks.texts, s.tokens)}
