@@ -213,3 +213,13 @@ def test_a_person_s_own_values_decide_the_logic_and_fill_the_text(tmp_path):
     assert [guide.respond(words) for words in ("Money", "seventeen")] == ["How long?", "Long trips pay less."]
     assert [guide.respond(words) for words in ("Money", "16.5")] == ["How long?", "You get 33."]
     assert [guide.respond(words) for words in ("Forms", "4")] == ["How long?", "Use form 4."]
+
+
+def test_the_level_of_noise_reaches_the_network_only_through_the_texts():
+    """A node's text gets no noise, so here the level, which is the first number, must change nothing."""
+    budget = {"steps": 64, "eval_dialogues": 2, "test_dialogues": 2, "max_steps": 10, "progress": False}
+    settings = {"state": "raw", "inputs": "position,node", "train_noise": 1}
+    q = db.train("dqn", "tree", **TINY, **budget, **settings).agent()._learner.q
+    noisy = torch.as_tensor(db.make("tree", num_envs=4, **settings).observe()[0])
+    assert (noisy[:, 0] == 1).all()
+    torch.testing.assert_close(q(noisy), q(noisy.index_fill(1, torch.tensor(0), 0)), rtol=0, atol=0)
