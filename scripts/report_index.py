@@ -68,7 +68,7 @@ HEADLINES = [
         "German reimburse | paper's baseline",
         "0.77, but on its training text and by another measure",
     ),
-    Headline("text: Inform / Success", "text", _CPU, "`strict`", _REINFORCED, "`dump`"),
+    Headline("text: Inform / Success", "text", _CPU, "`grounded`", _REINFORCED, "`dump`"),
     Headline("text: Inform / Success", "text", _CPU, "`legacy`", _REINFORCED, "`silent`", _UNCHECKED),
     Headline(
         "teams: coverage",
