@@ -177,8 +177,8 @@ if __name__ == "__main__":
         "seed. The example graph is invented and model-written, and uses `encoder=ngrams`.",
         table(["agent", "on its training text", "success, by seed", *FIGURES.values(), "minutes"], raw),
         "The products are what is needed: without them the agent does no better than the paper's baseline. Without the "
-        "teacher it finds its goals as often, but shows a free user about twice as many nodes. Hindsight does "
-        "not help.",
+        "teacher it still beats that baseline, but finds fewer goals and shows a free user about twice as many nodes. "
+        "Hindsight does not help.",
         "## Ablation on English",
         "The default has uniform replay, Munchausen targets, no intent head, similarity features and no noise. "
         "Differences within the spread of the seeds mean nothing.",
