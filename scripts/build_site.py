@@ -59,6 +59,11 @@ def configuration(source: Path) -> dict[str, Any]:
     }
 
 
+def without_remote_scripts(page: str) -> str:
+    """Quarto gives a page that has HTML output two scripts from the network, and a line that joins them."""
+    return re.sub(r"""<script [^>]*src="https?://[^>]*></script>|<script[^>]*>define\('jquery'.*?</script>""", "", page)
+
+
 if __name__ == "__main__":
     if not shutil.which("quarto"):
         raise SystemExit("The site needs Quarto on the path. conda-forge has it, in the package quarto.")
@@ -72,6 +77,8 @@ if __name__ == "__main__":
             list(pool.map(run_notebook, sorted(source.glob("nbs/**/*.ipynb"))))
         (source / "_quarto.yml").write_text(json.dumps(configuration(source)))
         subprocess.run(["quarto", "render", "--quiet"], cwd=source, check=True)
+        for page in source.glob("site/**/*.html"):
+            page.write_text(without_remote_scripts(page.read_text("utf-8")), "utf-8")
         shutil.rmtree(ROOT / "site", ignore_errors=True)
         shutil.copytree(source / "site", ROOT / "site")
     print("To read it with search, run: python -m http.server --bind 127.0.0.1 --directory site")
