@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import platform
 import re
+import shutil
 import subprocess
 import sys
 import time
@@ -44,7 +45,9 @@ def _train(arm: Arm, seed: int) -> None:
     folder = _folder(arm, seed)
     if folder.with_suffix(".json").exists():
         return
-    if folder.exists() and not (folder / "result.json").exists():
+    if (folder / "result.json").exists():  # another report trained it, untimed, and the command would only reopen it
+        shutil.rmtree(folder)
+    if folder.exists():
         print(f"{folder} is resumed, so its command's time is not that of a whole run.", file=sys.stderr)
     folder.parent.mkdir(parents=True, exist_ok=True)
     own = {"seed": seed, "run_dir": folder} | ({"init": arm["init"] / folder.name} if "init" in arm else {})
