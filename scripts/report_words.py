@@ -14,7 +14,7 @@ from dialogbench.language.agreement import Judged, agreement, judged
 from dialogbench.language.corpus_reader import CorpusReader
 from dialogbench.language.reader import SchemaReader
 from dialogbench.tasks.acts.channels import reader_of
-from dialogbench.tasks.acts.task import load_game
+from dialogbench.tasks.acts.worlds import load_game
 from scripts.report_own_domain import write_shop
 from scripts.reporting import MULTIWOZ, RUNS, SEEDS, SHARED, by_seed, interval, table, write
 

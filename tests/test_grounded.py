@@ -17,7 +17,7 @@ from dialogbench.envs.acts.engine.cheats import CHEATS
 from dialogbench.envs.acts.protocols import PROFILES, ActSettings
 from dialogbench.envs.acts.recording import play_goals
 from dialogbench.envs.acts.scoring.verdict import verdict
-from dialogbench.tasks.acts.task import load_game
+from dialogbench.tasks.acts.worlds import load_game
 from scripts.agreement import disagreements
 
 WORLDS = ["town", "multiwoz", "sgd"]

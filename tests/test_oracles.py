@@ -12,7 +12,7 @@ import dialogbench as db
 from dialogbench.data.acts.transcripts import goal_of
 from dialogbench.envs.acts.conversation import Conversation
 from dialogbench.envs.acts.protocols import ActSettings
-from dialogbench.tasks.acts.task import load_game
+from dialogbench.tasks.acts.worlds import load_game
 
 pytestmark = pytest.mark.oracle
 

@@ -16,7 +16,7 @@ from dialogbench.data.download import checksum
 from dialogbench.envs.acts.conversation import Conversation
 from dialogbench.envs.acts.protocols import ActSettings
 from dialogbench.envs.acts.scoring.verdict import verdict
-from dialogbench.tasks.acts.task import load_game
+from dialogbench.tasks.acts.worlds import load_game
 
 SCHEMA = {
     "service_name": "Tea_1",

@@ -14,7 +14,7 @@ import dialogbench as db
 from dialogbench.envs.acts.conversation import Conversation
 from dialogbench.envs.acts.protocols import STRICT, ActSettings
 from dialogbench.envs.acts.recording import play_goals
-from dialogbench.tasks.acts.task import load_game
+from dialogbench.tasks.acts.worlds import load_game
 from scripts.agreement import damaged
 
 evaluate, make, about = (partial(call, protocol="strict") for call in (db.evaluate, db.make, Conversation.about))

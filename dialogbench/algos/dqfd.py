@@ -119,9 +119,7 @@ class DQfD(DQN):
         return [(self.expert, shown), (self.replay, size - shown)]
 
     def rate_share(self, progress: float) -> float:
-        s = self.settings
-        decayed = super().rate_share(progress) * max(1e-4, s.lr_decay ** (100 * progress))
-        return float(max(decayed, min(1.0, s.lr_floor / s.lr)))
+        return self._floored(super().rate_share(progress) * max(1e-4, self.settings.lr_decay ** (100 * progress)))
 
     def _fields(self, replay: Replay, places: Array) -> dict[str, Array]:
         """An empty reply is no choice of ours, so it teaches nothing; a corpus teaches only through the margin."""

@@ -250,9 +250,11 @@ class DQN(Learner):
         action, reward = self.choices.nearest(rollout.action), rollout.reward / self.settings.reward_unit
         replay.add(rollout._replace(action=action, reward=reward, **masks), **notes)
 
+    def _floored(self, share: float) -> float:
+        return float(max(share, min(1.0, self.settings.lr_floor / self.settings.lr)))
+
     def rate_share(self, progress: float) -> float:
-        floor = min(1.0, self.settings.lr_floor / self.settings.lr)
-        return float(max(floor, super().rate_share(progress)))
+        return self._floored(super().rate_share(progress))
 
     def _clip(self, parameters: list[Tensor], max_norm: float) -> Tensor:
         if self.settings.max_grad_value:

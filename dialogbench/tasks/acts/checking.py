@@ -18,7 +18,7 @@ from dialogbench.data.values import fold
 from dialogbench.envs.acts.game import Game
 from dialogbench.envs.acts.goals import set_aside_for
 from dialogbench.envs.acts.protocols import ActSettings
-from dialogbench.tasks.acts.task import load_game
+from dialogbench.tasks.acts.worlds import load_game
 
 # %% ../../../nbs/tasks/acts/02_checking.ipynb #b80d5c8e
 @dataclass(frozen=True, repr=False)

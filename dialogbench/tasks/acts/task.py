@@ -7,27 +7,20 @@ __all__ = []
 
 # %% ../../../nbs/tasks/acts/00_task.ipynb #1b2ee2bf
 import os
-import re
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from itertools import cycle, islice
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 
 from dialogbench.core.errors import DialogbenchError, choose, located
-from dialogbench.core.files import stamp, uncollected
+from dialogbench.core.files import uncollected
 from dialogbench.core.interfaces import Array, Env, Spec
-from dialogbench.data.acts.generated import generate_world
-from dialogbench.data.acts.multiwoz import download_multiwoz, multiwoz_files, read_multiwoz
-from dialogbench.data.acts.schema import TOWN, folder_files, read_folder
-from dialogbench.data.acts.sgd.files import download_sgd, sgd_files
-from dialogbench.data.acts.sgd.world import SERVICES, read_sgd
 from dialogbench.data.acts.transcripts import checked_dialogue, goal_of, read_transcripts
-from dialogbench.data.acts.unified import read_unified, unified_archive
-from dialogbench.data.acts.world import SPLITS, Goal, Transcript, World
+from dialogbench.data.acts.world import SPLITS, Goal, Transcript
 from dialogbench.data.records import read_records
 from dialogbench.envs.acts.compact_env import CompactEnv
 from dialogbench.envs.acts.conversation import Conversation, Responder
@@ -39,7 +32,7 @@ from dialogbench.envs.acts.pairs import AGENDA_USER, BOTH_LEARNED, RULE_SYSTEM, 
 from dialogbench.envs.acts.participants.driver import User, dialogues_for
 from dialogbench.envs.acts.participants.seats import Participant
 from dialogbench.envs.acts.pretrained import PRETRAINED, pretrained_weights
-from dialogbench.envs.acts.protocols import USERS, ActSettings, Protocol
+from dialogbench.envs.acts.protocols import USERS, ActSettings
 from dialogbench.envs.acts.recording import System, play_goals
 from dialogbench.envs.acts.scoring.verdict import figures, pass_k, summarise
 from dialogbench.envs.acts.vocabulary import composites
@@ -56,78 +49,8 @@ from dialogbench.tasks.acts.model_play import Attempt, system_label, usage
 from dialogbench.tasks.acts.participants import ActTaskSettings, is_participant, participant
 from dialogbench.tasks.acts.rescoring import UNKNOWN_USER, goals_to_hash, met_by, rescored, words_of
 from dialogbench.tasks.acts.word_transcripts import in_acts
+from dialogbench.tasks.acts.worlds import load_game
 from dialogbench.tasks.saved import under_saved_protocol
-
-# %% ../../../nbs/tasks/acts/00_task.ipynb #865cda71
-class _Source(NamedTuple):
-    read: Callable[[Path, tuple[str, ...], bool], World]
-    """From the folder, the setting `services` and the switch `booked_rows`."""
-    files: Callable[[Path], Iterable[Path]]
-    usual: Callable[[], Path] | None
-    takes: tuple[str, ...] = ("data",)
-
-
-def _read_own(folder: Path, *_: object) -> World:
-    return read_unified(archive) if (archive := unified_archive(folder)) else read_folder(folder, "custom")
-
-
-def _own_files(folder: Path) -> Iterable[Path]:
-    return [archive] if (archive := unified_archive(folder)) else folder_files(folder)
-
-
-_SOURCES = {
-    "town": _Source(lambda folder, *_: read_folder(folder, "town"), folder_files, lambda: TOWN, ()),
-    "multiwoz": _Source(
-        lambda folder, *_: read_multiwoz(folder), lambda f: multiwoz_files(f).values(), download_multiwoz
-    ),
-    "sgd": _Source(
-        lambda folder, chosen, booked: read_sgd(folder, chosen or SERVICES, booked),
-        sgd_files,
-        download_sgd,
-        ("data", "services"),
-    ),
-    "custom": _Source(_read_own, _own_files, None),
-}
-
-
-@lru_cache(maxsize=8)
-def _world(name: str, folder: Path, services: tuple[str, ...], booked_rows: bool, stamp: object) -> World:
-    return _SOURCES[name].read(folder, services, booked_rows)
-
-
-@lru_cache(maxsize=12)
-def _game(name: str, folder: Path, protocol: Protocol, services: tuple[str, ...], stamp: object) -> Game:
-    with uncollected():
-        return Game(_world(name, folder, services, protocol.booked_rows and name == "sgd", stamp), protocol)
-
-
-@lru_cache(maxsize=32)
-def _generated(seed: int, protocol: Protocol) -> Game:
-    with uncollected():
-        return Game(generate_world(seed), protocol)
-
-
-def load_game(name: str, settings: ActSettings) -> Game:
-    """The game of a task."""
-    protocol, services = settings.rules(), tuple(re.findall(r"[^\s,;\[\]'\"]+", settings.services or ""))
-    takes = _SOURCES[name].takes if name in _SOURCES else ("world_seed",)
-    if settings.world_seed and "world_seed" not in takes:
-        raise DialogbenchError(f"Setting world_seed belongs to task generated, not to {name}.")
-    if settings.data and "data" not in takes:
-        raise DialogbenchError(f"Task {name} takes no `data`. Add task multiwoz or sgd, or custom for your own folder.")
-    if services and "services" not in takes:
-        raise DialogbenchError(f"Setting services belongs to task sgd, not to {name}.")
-    if (source := _SOURCES.get(name)) is None:
-        return _generated(settings.world_seed, protocol)
-    if settings.data:
-        folder = Path(settings.data).expanduser().resolve()
-    elif source.usual:
-        folder = source.usual()
-    else:
-        raise DialogbenchError(f"Task {name} needs `data`: a folder with schema.toml and tables.")
-    if not folder.exists():
-        raise DialogbenchError(f"`data` is {folder}, which does not exist.")
-    return _game(name, folder, protocol, services, stamp(source.files(folder)))
 
 # %% ../../../nbs/tasks/acts/00_task.ipynb #f99c3fdb
 PARTNER, LEARNED = "partner", "learned:"
