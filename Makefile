@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL ?= $(BIN)/pip install --no-compile
 # Extra papermill flags for `make train`, such as ARGS="-p algo ppo".
 ARGS ?=
 REPORTS := report-simulator report-learners report-own-domain report-pairs report-sgd report-tree
@@ -35,10 +36,9 @@ public-names: .venv/.all
 fixtures: .venv/.all
 	$(BIN)/python -m scripts.write_fixtures
 
-# The notebooks run beside pytest, so that no core waits for the other's last test.
+# The checks run side by side, so that no core waits for another's last one.
 test: .venv/.all
-	$(MAKE) -j 2 compile lint check-export
-	$(MAKE) -j 2 pytest notebooks
+	$(MAKE) -j 4 pytest notebooks lint check-export
 
 lint: .venv/.all
 	$(BIN)/ruff check . && $(BIN)/ruff format --check .
@@ -58,10 +58,10 @@ compile: .venv/.all
 	$(BIN)/python -m compileall -q dialogbench
 	$(BIN)/python -c "import dialogbench; dialogbench.make(); dialogbench.make_pettingzoo().reset(); dialogbench.make('tree'); [dialogbench.make(team).step('rule') for team in ('msmtc', 'cn')]"
 
-notebooks: .venv/.all
+notebooks: compile
 	OMP_NUM_THREADS=1 $(BIN)/nbdev_test --n_workers 1
 
-pytest: .venv/.all
+pytest: compile
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
 # The engine is compiled through private parts of numba, so the lowest version in pyproject.toml is tried too.
@@ -87,9 +87,9 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/.core: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e .
+	$(INSTALL) --quiet -c constraints.txt -e .
 	touch $@
 
 .venv/.all: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e ".[all]"
+	$(INSTALL) --quiet -c constraints.txt -e ".[all]"
 	touch .venv/.core $@

@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import pickle
+import re
 import signal
 import threading
 import time
@@ -412,7 +413,8 @@ def test_the_manuals_fine_tuning_and_grpo_take_a_step_in_which_a_tool_is_called(
     tuning = tuning.replace("HuggingFaceTB/SmolLM2-135M-Instruct", tiny_model).replace(
         'Config("tuned",', f"Config({quick}"
     )
-    exec(tuning.replace("dialogues=1000", "dialogues=2"), names)
+    exec(re.sub(r"dialogues=\d+", "dialogues=2", tuning), names)
+    assert 0 < len(names["chats"]) <= 2
     assert names["trainer"].state.log_history[0]["grad_norm"] > 0
 
     def generate(self, input_ids, **_):  # a network this small would never call a tool by itself
