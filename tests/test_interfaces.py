@@ -57,7 +57,8 @@ class Mine(db.PPO):
 """
 
 
-def test_a_class_from_a_notebook_is_hashed_by_its_code():
+def test_a_class_from_a_notebook_is_hashed_by_its_code(monkeypatch):
+    monkeypatch.setattr("__main__.__file__", runpy.__file__, raising=False)  # as if a library had launched the code
     run = db.train(from_a_cell(WIDE), **QUICK)
     assert weights_of(db.load(run.path))[1]["policy"]["0.bias"].shape == (7,) and db.load(run.path).agent()
     assert db.train(from_a_cell("\n\n" + WIDE), **QUICK).path == run.path

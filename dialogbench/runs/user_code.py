@@ -113,7 +113,9 @@ _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "
 def is_own(thing: Any) -> bool:
     """Whether a class, function or module was written by the user."""
     name = thing.__name__ if inspect.ismodule(thing) else getattr(thing, "__module__", None) or "builtins"
-    if name.split(".")[0] in ("dialogbench", *sys.stdlib_module_names - {"__main__"}):
+    if name == "__main__":  # whose file is the launcher's under `python -m cProfile script.py`
+        return True
+    if name.split(".")[0] in ("dialogbench", *sys.stdlib_module_names):
         return False
     return not str(getattr(sys.modules.get(name), "__file__", None)).startswith(_LIBRARIES)
 
