@@ -688,6 +688,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                            'dialogbench/data/acts/domains.py'),
                                                'dialogbench.data.acts.domains._column': ( 'data/acts/domains.html#_column',
                                                                                           'dialogbench/data/acts/domains.py'),
+                                               'dialogbench.data.acts.domains._ends_in_its_sum': ( 'data/acts/domains.html#_ends_in_its_sum',
+                                                                                                   'dialogbench/data/acts/domains.py'),
                                                'dialogbench.data.acts.domains._kept_rows': ( 'data/acts/domains.html#_kept_rows',
                                                                                              'dialogbench/data/acts/domains.py'),
                                                'dialogbench.data.acts.domains._misgivings': ( 'data/acts/domains.html#_misgivings',

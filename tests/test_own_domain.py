@@ -5,6 +5,7 @@ import datetime
 import gzip
 import io
 import json
+import unicodedata
 import zipfile
 from pathlib import Path
 
@@ -204,8 +205,25 @@ def test_tables_of_one_name_have_a_hash_each(bike_shop):
     assert len(set(read_folder(bike_shop).hashes.values())) == 3
 
 
-def test_a_line_of_totals_is_pointed_out(bike_shop):
+@pytest.mark.parametrize(("sizes", "doubt"), [("", "has nothing to search by"), ("540", "sums the rows above")])
+def test_a_line_of_totals_is_pointed_out(bike_shop, sizes, doubt):
     with (bike_shop / "bikes.csv").open("a") as file:
-        file.write("Total,,,,380,,\n")
-    with pytest.warns(UserWarning, match="bikes.csv, row 22 has nothing to search by"):
+        file.write(f"Total,,{sizes},,380,,\n")
+    with pytest.warns(UserWarning, match=f"bikes.csv, row 22 {doubt}"):
         db.make("custom", data=bike_shop)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_last_row_with_gaps_is_no_total(bike_shop):
+    with (bike_shop / "bikes.csv").open("a") as file:
+        file.write("Wren,,28,,380,,\n")
+    assert read_folder(bike_shop).domains[0].size == 21
+
+
+def test_transcripts_with_decomposed_accents_keep_their_fingerprint(bike_shop):
+    played = db.evaluate("rule", "custom", data=bike_shop, dialogues=10)
+    assert any(d["goal"]["bike"]["info"].get("colour") == "grün" for d in played.dialogues)
+    text = "\n".join(json.dumps(dialogue, ensure_ascii=False) for dialogue in played.dialogues)
+    Path("saved.jsonl").write_text(unicodedata.normalize("NFD", text), encoding="utf-8")
+    scored = db.score("saved.jsonl", "custom", data=bike_shop).summary
+    assert (scored["success"], scored["fingerprint"]) == (1, played.summary["fingerprint"])

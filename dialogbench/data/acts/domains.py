@@ -6,12 +6,14 @@
 __all__ = []
 
 # %% ../../../nbs/data/acts/07_domains.ipynb #cc73b20d
+import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from dialogbench.core.errors import DialogbenchError, unknown
 from dialogbench.data.acts.world import MAX_DOMAINS, MAX_SLOTS, Domain, Slot
+from dialogbench.data.amounts import number
 from dialogbench.data.bounds import Ordered, read_dates, read_numbers, read_times
 from dialogbench.data.dates import date_readings
 from dialogbench.data.formats.grids import Listed
@@ -60,12 +62,21 @@ def _kept_rows(sheet: Sheet, where: Mapping[str, tuple[bool, Sequence[str]]]) ->
     return sheet.keeping(kept) if where else sheet
 
 # %% ../../../nbs/data/acts/07_domains.ipynb #8f7261be
+def _ends_in_its_sum(cells: Sequence[str]) -> bool:
+    if not (last := number(cells[-1])):
+        return False
+    return math.isclose(last, sum((number(cell) or 0) * times for cell, times in Counter(cells[:-1]).items()))
+
+
 def _point_out_strays(sheet: Sheet, described_by: Sequence[Sequence[str]]) -> None:
     def is_stray(row: int) -> bool:
         lone = len(sheet.columns) > 2 and sum(bool(cells[row]) for cells in sheet.columns.values()) == 1
         return lone or row in (0, len(sheet.rows) - 1)
 
     blank = [row for row, cells in enumerate(zip(*described_by, strict=True)) if not any(cells)]
+    has_gaps = not all(cells[-1] for cells in sheet.columns.values())
+    if has_gaps and (filled := [cells for cells in described_by if cells[-1]]) and all(map(_ends_in_its_sum, filled)):
+        sheet.doubts.append(f"{sheet.label}, row {sheet.rows[-1]} sums the rows above. If it is a total, delete it.")
     sheet.doubts.extend(
         f"{sheet.label}, row {sheet.rows[row]} has nothing to search by. If it is a total or a note, delete it."
         for row in list(filter(is_stray, blank))[:5]

@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../../nbs/tasks/acts/03_rescoring.ipynb #6561494b
 import json
+import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -51,7 +52,7 @@ def words_of(dialogues: Sequence[Transcript]) -> dict[str, str]:
 def goals_to_hash(game: Game, goals: Sequence[Goal], is_saved: bool) -> Any:
     """The goals as they go into a fingerprint."""
     if game.protocol.audits_replies:
-        return json.loads(json.dumps(goals, sort_keys=True))
+        return json.loads(unicodedata.normalize("NFC", json.dumps(goals, sort_keys=True, ensure_ascii=False)))
     for split in SPLITS[::-1] if is_saved else ():
         with suppress(DialogbenchError):  # a split may have no goal that can be met
             if game.goals(split, 1)[0] == goals[0]:
