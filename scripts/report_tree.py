@@ -174,7 +174,8 @@ if __name__ == "__main__":
         "## Raw embeddings",
         "`preset=raw` sees the paper's inputs, less the history, and no similarity feature. It adds two things to the "
         "paper's method: the oracle as a teacher, and products of embeddings. The later rows take each away, on one "
-        "seed. The example graph is invented and model-written, and uses `encoder=ngrams`.",
+        "seed. The example graph is invented and model-written, and uses `encoder=ngrams`. Success on the training "
+        "text is measured with the noise that the preset trains with, `train_noise=1`, and the test has none.",
         table(["agent", "on its training text", "success, by seed", *FIGURES.values(), "minutes"], raw),
         "The products are what is needed: without them the agent does no better than the paper's baseline. Without the "
         "teacher it still beats that baseline, but finds fewer goals and shows a free user about twice as many nodes. "
