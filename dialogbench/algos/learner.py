@@ -71,7 +71,7 @@ class Demonstrations(NamedTuple):
     user: Rollout | None = None
     """The user's side, for a learner that plays both."""
 
-
+# %% ../../nbs/algos/00_learner.ipynb #7203c83c
 @dataclass(frozen=True)
 class Phase:
     """A stretch of training. The last phase of a run is the one that `steps` budgets."""

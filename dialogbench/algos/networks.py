@@ -73,7 +73,7 @@ def compact_scores(
     scores = compact.spread(score(compact.observed(obs, topics), compact.allowed(mask, topics)), topics)
     return dict(zip(compact.flat.action_names, np.where(mask, scores, np.nan).T, strict=True))
 
-
+# %% ../../nbs/algos/12_networks.ipynb #9371556b
 def likeliest(scores: Array, mask: Array) -> Array:
     """Every allowed act with a score above 0. A reply is never empty: if there is none, the best is said."""
     scores = np.where(mask, scores, np.float32(-np.inf))

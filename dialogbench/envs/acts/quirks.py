@@ -15,7 +15,6 @@ from dialogbench.data.values import BLANKS
 
 VENUES = ("attraction", "restaurant", "train", "hotel")
 """Domains whose match counts are observed, and that `Booking` acts can refer to."""
-BOOKABLE = ("restaurant", "train", "hotel")
 DETAILS = ("people", "day", "stay", "time")
 """What the user treats as booking details. A train's day is among them, though one searches by it."""
 UNCHECKED_IN_BOOKINGS = ("departure", "destination")
