@@ -143,5 +143,6 @@ def tidy_axes(axes: Any) -> None:
 def empty_plot(message: str) -> Plot:
     """A plot that says why there is nothing to draw."""
     figure = Plot(figsize=(8, 1))
+    figure.add_subplot().set_axis_off()  # once pyplot has been used, Jupyter shows no figure that lacks axes
     figure.text(0.5, 0.5, plain(message), ha="center", va="center")
     return figure
