@@ -51,10 +51,12 @@ def configuration(source: Path) -> dict[str, Any]:
     sections = {"Manual": listed, "Notebooks to run": pages("nbs/*.ipynb"), "Reports": pages("reports/*.md")}
     contents = [{"section": name, "contents": own} for name, own in (sections | {"The source": layers}).items()]
     sidebar = {"contents": ["index.md", *contents, "reference.md"], "collapse-level": 1, "search": True}
+    html = {"toc": True, "html-math-method": "mathml", "from": "markdown+gfm_auto_identifiers"}
+    html |= {"code-overflow": "wrap", "grid": {"body-width": "1100px"}}  # lines of code have up to 120 characters
     return {
         "project": {"type": "website", "output-dir": "site", "render": pages("**/*.md") + pages("**/*.ipynb")},
         "website": {"title": "dialogbench", "sidebar": sidebar},
-        "format": {"html": {"toc": True, "html-math-method": "mathml", "from": "markdown+gfm_auto_identifiers"}},
+        "format": {"html": html},
         "execute": {"enabled": False},
     }
 
