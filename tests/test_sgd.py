@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 from conftest import shared
 from test_download import server  # noqa: F401
-from test_learners import QUICK
+from test_learners import QUICK, final_weights
 
 import dialogbench as db
+from dialogbench.core.registry import ALGORITHMS
 from dialogbench.data.acts.sgd import files, world
 from dialogbench.data.download import checksum
 from dialogbench.envs.acts.conversation import Conversation
@@ -122,7 +123,10 @@ def test_a_transaction_needs_a_confirmation_and_a_yes(teashop):
 
 @pytest.mark.parametrize("algo", ["dqn", "dqfd", "mle", "pg", "ppo", "gdpl", "madpl", "crl", "iterdpl"])
 def test_every_learner_runs(teashop, algo):
-    run = db.train(algo, **teashop | {"protocol": "grounded"}, **QUICK | {"steps": 2000})
+    settings = teashop | QUICK | {"protocol": "grounded", "steps": 2000}
+    settings |= {"critic_lead": 0} if ALGORITHMS[algo].two_sided else {}
+    run, slower = db.train(algo, **settings), db.train(algo, **settings, lr=1e-5)
+    assert not final_weights(run).equal(final_weights(slower))  # losses vary by batch even if nothing is learned
     acts = [act for dialogue in run.dialogues for turn in dialogue["turns"] for act in turn["sys"] + turn["usr"]]
     assert {act[1] for act in acts} - {"general", "Booking"} == {"Tea_1"}
     losses = [row.get("loss", row.get("grad_norm")) for row in run.metrics if row["kind"] == "train"]
