@@ -10,7 +10,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # pip is told not to compile bytecode, which takes minutes, so Python must be free to keep it for what is imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup train lab export docs public-names fixtures test test-oldest compile lint check-export notebooks pytest
+.PHONY: setup train lab export docs fixtures test test-oldest compile lint check-export notebooks pytest
 .PHONY: site pretrained bench reports report-index report-cuda report-small-model $(REPORTS)
 
 setup: .venv/.all
@@ -29,9 +29,6 @@ docs: .venv/.all
 
 site: .venv/.all
 	$(BIN)/python -m scripts.build_site
-
-public-names: .venv/.all
-	$(BIN)/python -m scripts.public_names
 
 fixtures: .venv/.all
 	$(BIN)/python -m scripts.write_fixtures

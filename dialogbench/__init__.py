@@ -5,17 +5,14 @@ The names in `__all__` are the public interface. Each is imported on first use, 
 
 __version__ = "0.2.0"
 
-import sys
 from importlib import import_module
 from typing import Any
 
 from gymnasium import register as _register
 
 from dialogbench.core.files import uncollected as _uncollected
-from dialogbench.core.moved import OldPaths as _OldPaths
 from dialogbench.tasks.registry import register_built_ins as _register_built_ins
 
-sys.meta_path.insert(0, _OldPaths())
 _register_built_ins()
 
 _HOMES = {

@@ -12,7 +12,6 @@ import pytest
 from conftest import ROOT
 
 import dialogbench as db
-from dialogbench.core.moved import MOVED
 from scripts import report_index
 
 LAYERS = ["core", "data", "envs", "nets", "language", "algos", "runs", "tasks", "studies", "views"]
@@ -42,7 +41,7 @@ def imported(module, node):
         names = [base, *(f"{base}.{alias.name}" for alias in node.names)]
     else:
         names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-    return {MOVED.get(name, name) for name in names}
+    return set(names)
 
 
 def faults(modules):

@@ -1,6 +1,5 @@
-"""What a release promises: it installs, its names stay, and what it stored still opens."""
+"""What a release promises: it installs, and what it stored still opens."""
 
-import importlib
 import importlib.metadata
 import json
 import os
@@ -16,31 +15,12 @@ from conftest import ROOT
 from packaging.requirements import Requirement
 
 import dialogbench as db
-from dialogbench.core.moved import MOVED
 from dialogbench.core.registry import TASKS
 from dialogbench.runs.checkpoint import tensors_in
 from dialogbench.runs.run import trained_task, weights_of
-from scripts.public_names import extends, public_names, with_earlier
 from scripts.write_fixtures import FIXTURES
 
 STORED = sorted(config.parent for config in FIXTURES.glob("*/*/config.json"))
-
-
-def test_the_public_names_are_those_listed():
-    listed = (ROOT / "tests/public_names.txt").read_text().splitlines()
-    found = with_earlier(list(public_names()), listed)
-    assert not [line for line in listed if line not in found], "a released name must go on working as it did"
-    assert found == listed, "if these are meant to be public for good, run: make public-names"
-
-
-def test_a_signature_may_only_gain_optional_arguments():
-    assert extends("f(a, b=1, c=2, *, d=3, e=4, **more)", "f(a, b=1, *, d=3)")
-    for changed in ("f(a)", "f(a, b=2)", "f(a, c=0, b=1)", "f(a, *, b=1)", "f(a, b=1, *, c)", "g(a, b=1)"):
-        assert not extends(changed, "f(a, b=1)")
-
-
-def test_a_module_that_has_moved_is_found_at_its_released_path():
-    assert all(importlib.import_module(old) is importlib.import_module(new) for old, new in MOVED.items())
 
 
 def test_every_family_has_a_stored_run():
