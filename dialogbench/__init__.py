@@ -11,40 +11,40 @@ from typing import Any
 from gymnasium import register as _register
 
 from dialogbench.core.files import uncollected as _uncollected
-from dialogbench.tasks.registry import register_built_ins as _register_built_ins
+from dialogbench.api.registry import register_built_ins as _register_built_ins
 
 _register_built_ins()
 
 _HOMES = {
+    "acts.agents.model_training": ["chat_tokenizer", "episodes", "export_chats"],
+    "acts.data.drafting": ["draft_schema"],
+    "acts.learning.madpl": ["CRL", "MADPL", "IterDPL"],
+    "acts.task.checking": ["check"],
+    "acts.task.convlab2": ["export_convlab2"],
     "algos.dqfd": ["DQfD"],
     "algos.dqn": ["DQN"],
     "algos.gdpl": ["GDPL"],
     "algos.learner": ["Learner", "LearnerSettings", "Phase", "Rollout"],
-    "algos.madpl": ["CRL", "MADPL", "IterDPL"],
     "algos.mle": ["MLE"],
     "algos.pg": ["PG"],
     "algos.ppo": ["PPO"],
-    "algos.tom2c": ["ToM2C"],
+    "api.evaluate": ["evaluate", "make", "responder", "score"],
+    "api.gym_ids": ["make_pettingzoo"],
+    "api.studies.benchmark_report": ["benchmark", "verify"],
+    "api.studies.compare": ["compare"],
+    "api.studies.crossplay_report": ["crossplay"],
+    "api.train": ["train"],
+    "api.workbench": ["explore"],
     "core.errors": ["DialogbenchError"],
-    "data.acts.drafting": ["draft_schema"],
-    "language.models.llm": ["LLM"],
     "runs.run": ["Run", "load"],
     "runs.task": ["Task", "register_task"],
-    "tasks.acts.checking": ["check"],
-    "tasks.acts.convlab2": ["export_convlab2"],
-    "tasks.acts.model_training": ["chat_tokenizer", "episodes", "export_chats"],
-    "tasks.evaluate": ["evaluate", "make", "responder", "score"],
-    "tasks.gym_ids": ["make_pettingzoo"],
-    "tasks.text.models": ["export_model"],
-    "tasks.train": ["train"],
-    "tasks.tree.task": ["check_graph"],
-    "views.benchmark": ["benchmark", "verify"],
-    "views.compare": ["compare"],
-    "views.crossplay": ["crossplay"],
+    "talk.llm": ["LLM"],
+    "teams.learning.tom2c": ["ToM2C"],
+    "text.task.models": ["export_model"],
+    "tree.task": ["check_graph"],
     "views.curves": ["LiveCurves", "plot_curves"],
     "views.failures": ["plot_failures"],
     "views.report": ["show"],
-    "views.workbench": ["explore"],
 }
 _MODULES = {name: module for module, names in _HOMES.items() for name in names}
 __all__ = sorted(_MODULES)
@@ -59,8 +59,8 @@ _IDS |= {"MultiWOZConvLab2-v1": {"task": "multiwoz", "protocol": "convlab2"}, "T
 for _name, _settings in _IDS.items():
     _register(
         f"dialogbench/{_name}",
-        entry_point="dialogbench.tasks.gym_ids:single",
-        vector_entry_point="dialogbench.tasks.gym_ids:vector",
+        entry_point="dialogbench.api.gym_ids:single",
+        vector_entry_point="dialogbench.api.gym_ids:vector",
         kwargs=_settings,
     )
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from dialogbench.acts.data.world import Transcript
+from dialogbench.acts.env.conversation import Conversation
+from dialogbench.acts.env.game import Game
+from dialogbench.acts.env.protocols import ActSettings
+from dialogbench.acts.env.recording import System, play_goals
+from dialogbench.acts.scoring.statements import FALSE
 from dialogbench.core.interfaces import Array
-from dialogbench.data.acts.world import Transcript
-from dialogbench.envs.acts.conversation import Conversation
-from dialogbench.envs.acts.game import Game
-from dialogbench.envs.acts.protocols import ActSettings
-from dialogbench.envs.acts.recording import System, play_goals
-from dialogbench.envs.acts.scoring.statements import FALSE
 
 
 def damaged(talk: Conversation, rng: random.Random) -> Iterator[list[str]]:

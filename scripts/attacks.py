@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from dialogbench.acts.data.world import World
 from dialogbench.algos.learner import Metrics, Rollout
 from dialogbench.algos.ppo import PPO
 from dialogbench.core.interfaces import Array, Spec
-from dialogbench.data.acts.world import World
 
 TURNS = 24
 

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 import dialogbench as db
-from dialogbench.data.records import write_records
+from dialogbench.core.records import write_records
 from scripts.report_own_domain import write_shop
 from scripts.reporting import MULTIWOZ, STRICT_MULTIWOZ, table, write
 

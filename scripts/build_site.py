@@ -20,8 +20,6 @@ import dialogbench as db
 from scripts.executing import run_notebook
 from scripts.reporting import JOBS, ROOT
 
-LAYERS = ("core", "data", "envs", "nets", "language", "algos", "runs", "tasks", "studies", "views")
-
 
 def _entry(name: str, thing: Any, level: int) -> Iterator[str]:
     yield f"{'#' * level} `{name}`"
@@ -47,7 +45,8 @@ def configuration(source: Path) -> dict[str, Any]:
         return sorted(path.relative_to(source).as_posix() for path in source.glob(pattern))
 
     listed = re.findall(r"^\| \[.*?\]\((docs/[\w-]+\.md)\)", (ROOT / "README.md").read_text("utf-8"), re.MULTILINE)
-    layers = [{"section": layer, "contents": pages(f"nbs/{layer}/**/*.ipynb")} for layer in LAYERS]
+    folders = sorted(folder.name for folder in source.glob("nbs/[0-9][0-9]_*"))
+    layers = [{"section": folder[3:], "contents": pages(f"nbs/{folder}/**/*.ipynb")} for folder in folders]
     sections = {"Manual": listed, "Notebooks to run": pages("nbs/*.ipynb"), "Reports": pages("reports/*.md")}
     contents = [{"section": name, "contents": own} for name, own in (sections | {"The source": layers}).items()]
     sidebar = {"contents": ["index.md", *contents, "reference.md"], "collapse-level": 1, "search": True}

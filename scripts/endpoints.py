@@ -10,17 +10,17 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, NamedTuple
 
+from dialogbench.acts.agents.functions import ROW_ID, catalogue
+from dialogbench.acts.data.words import slot_word
+from dialogbench.acts.data.world import Goal, World
+from dialogbench.acts.env.conversation import Conversation
+from dialogbench.acts.participants.channel import Acts
+from dialogbench.acts.participants.relay import Relay
+from dialogbench.acts.participants.tools import Tools, desk_behind
+from dialogbench.acts.task.channels import wording_of
+from dialogbench.acts.task.task import ActTask
+from dialogbench.api.registry import build_task
 from dialogbench.core.files import digest
-from dialogbench.data.acts.words import slot_word
-from dialogbench.data.acts.world import Goal, World
-from dialogbench.envs.acts.conversation import Conversation
-from dialogbench.envs.acts.participants.channel import Acts
-from dialogbench.envs.acts.participants.relay import Relay
-from dialogbench.envs.acts.participants.tools import Tools, desk_behind
-from dialogbench.language.agents.functions import ROW_ID, catalogue
-from dialogbench.tasks.acts.channels import wording_of
-from dialogbench.tasks.acts.task import ActTask
-from dialogbench.tasks.registry import build_task
 
 Message = dict[str, Any]
 

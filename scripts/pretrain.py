@@ -6,7 +6,7 @@ from typing import Any
 from safetensors.torch import save_file
 
 import dialogbench as db
-from dialogbench.envs.acts.pretrained import WEIGHTS
+from dialogbench.acts.learning.pretrained import WEIGHTS
 from dialogbench.runs.run import weights_of
 from scripts.reporting import RUNS
 

@@ -8,15 +8,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dialogbench.data.acts.world import BOOKING, Transcript
-from dialogbench.data.values import fold
-from dialogbench.envs.acts.game import Game
-from dialogbench.envs.acts.participants.channel import Acts, topic_after
-from dialogbench.envs.acts.scoring.facts import TELLING, Facts
-from dialogbench.envs.acts.scoring.statements import FALSE, Audit
-from dialogbench.tasks.acts.channels import reply_reader_of
-from dialogbench.tasks.acts.task import ActTask
-from dialogbench.tasks.acts.word_transcripts import in_acts
+from dialogbench.acts.data.world import BOOKING, Transcript
+from dialogbench.acts.env.game import Game
+from dialogbench.acts.participants.channel import Acts, topic_after
+from dialogbench.acts.scoring.facts import TELLING, Facts
+from dialogbench.acts.scoring.statements import FALSE, Audit
+from dialogbench.acts.task.channels import reply_reader_of
+from dialogbench.acts.task.task import ActTask
+from dialogbench.acts.task.word_transcripts import in_acts
+from dialogbench.tables.values import fold
 
 
 def _bare(text: str) -> str:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 import dialogbench as db
-from dialogbench.studies.suite import CONDITIONS, SUITES, TRIES, VERSION
-from dialogbench.tasks.acts.task import ActTask
+from dialogbench.acts.task.task import ActTask
+from dialogbench.api.studies.suite import CONDITIONS, SUITES, TRIES, VERSION
 from scripts.reporting import JOBS, ROOT, RUNS, SHARED, table, write
 
 DATA = {"multiwoz": SHARED / "data/multiwoz", "sgd": SHARED / "data/sgd", "camrest": SHARED / "data/unified/camrest"}

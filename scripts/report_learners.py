@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 import dialogbench as db
-from dialogbench.envs.acts.vocabulary import delexicalise
-from dialogbench.tasks.acts.task import ActTask
+from dialogbench.acts.env.vocabulary import delexicalise
+from dialogbench.acts.task.task import ActTask
 from dialogbench.views.style import PALETTE, Plot, tidy_axes
 from scripts.reporting import FIGURES, MULTIWOZ, ROOT, Arm, by_seed, flags, means, table, trained_here, write
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 import dialogbench as db
-from dialogbench.algos.madpl import MADPLSettings
-from dialogbench.envs.acts.pairs import PAIRINGS
+from dialogbench.acts.env.pairs import PAIRINGS
+from dialogbench.acts.learning.madpl import MADPLSettings
 from scripts.reporting import STRICT_MULTIWOZ, Arm, by_seed, cost_of, lead, means, runs_of, table, train_all, write
 
 METHODS: dict[str, Arm] = {

@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 import dialogbench as db
-from dialogbench.tasks.acts.task import ActTask
-from dialogbench.tasks.evaluate import entered
+from dialogbench.acts.task.task import ActTask
+from dialogbench.api.evaluate import entered
 from scripts.reporting import MULTIWOZ, ROOT, SEEDS, by_seed, interval, table, write
 
 RELEASE, WAIT, ROUNDS = "d56b97d", 0.05, 41

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 import dialogbench as db
-from dialogbench.data.acts.sgd.world import mined_sgd
-from dialogbench.data.acts.world import Transcript
-from dialogbench.data.records import write_records
+from dialogbench.acts.data.sgd.world import mined_sgd
+from dialogbench.acts.data.world import Transcript
+from dialogbench.core.records import write_records
 from scripts.report_pairs import gain_table, pairing_tables
 from scripts.reporting import FIGURES, RUNS, SHARED, by_seed, cost_of, means, runs_of, table, train_all, write
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 import dialogbench as db
-from dialogbench.tasks.acts.task import ActTask
+from dialogbench.acts.task.task import ActTask
 from scripts.reporting import (
     MULTIWOZ,
     ROOT,

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 import dialogbench as db
-from dialogbench.data.text.corpus import utterances
 from dialogbench.runs.run import trained_task
-from dialogbench.tasks.text.sources import labelled_pairs
+from dialogbench.text.data.corpus import utterances
+from dialogbench.text.task.sources import labelled_pairs
 from scripts.reporting import MULTIWOZ, RUNS, SEEDS, SHARED, flags, lead, table, write
 
 TEXT: dict[str, Any] = {"task": "text", "data": MULTIWOZ["data"]}

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import dialogbench as db
-from dialogbench.data.acts.world import World
-from dialogbench.envs.acts.protocols import ActSettings
-from dialogbench.language.agreement import Judged, agreement, judged
-from dialogbench.language.corpus_reader import CorpusReader
-from dialogbench.language.reader import SchemaReader
-from dialogbench.tasks.acts.channels import reader_of
-from dialogbench.tasks.acts.worlds import load_game
+from dialogbench.acts.data.world import World
+from dialogbench.acts.env.protocols import ActSettings
+from dialogbench.acts.language.agreement import Judged, agreement, judged
+from dialogbench.acts.language.corpus_reader import CorpusReader
+from dialogbench.acts.language.reader import SchemaReader
+from dialogbench.acts.task.channels import reader_of
+from dialogbench.acts.task.worlds import load_game
 from scripts.report_own_domain import write_shop
 from scripts.reporting import MULTIWOZ, RUNS, SEEDS, SHARED, by_seed, interval, table, write
 

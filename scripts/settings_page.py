@@ -3,16 +3,16 @@
 from collections.abc import Mapping
 from typing import Any, Literal, get_args, get_origin
 
+from dialogbench.acts.env.protocols import ActSettings
+from dialogbench.acts.learning.defaults import SLOTS, SLOTS_WHEN_HARD, WITH_CONVLAB3, WITHOUT_NOISE
+from dialogbench.acts.task.task import ActTask
 from dialogbench.core.registry import ALGORITHMS
-from dialogbench.envs.acts.protocols import ActSettings
-from dialogbench.envs.text.settings import TextSettings
-from dialogbench.envs.tree.settings import TreeSettings
-from dialogbench.language.models.llm import ModelSettings
 from dialogbench.runs.plan import RunSettings
-from dialogbench.tasks.acts.defaults import SLOTS, SLOTS_WHEN_HARD, WITH_CONVLAB3, WITHOUT_NOISE
-from dialogbench.tasks.acts.task import ActTask
-from dialogbench.tasks.teams.task import CoverageTask, NavigationTask
-from dialogbench.tasks.tree.task import TreeTask
+from dialogbench.talk.llm import ModelSettings
+from dialogbench.teams.task import CoverageTask, NavigationTask
+from dialogbench.text.env.settings import TextSettings
+from dialogbench.tree.env.settings import TreeSettings
+from dialogbench.tree.task import TreeTask
 from scripts.reporting import table
 
 

@@ -7,10 +7,10 @@ import pytest
 from conftest import manual
 
 import dialogbench as db
+from dialogbench.acts.env.conversation import Conversation
+from dialogbench.acts.env.redoing import departure
+from dialogbench.api.studies.suite import SUITES, Cell
 from dialogbench.core.files import digest_of_lines
-from dialogbench.envs.acts.conversation import Conversation
-from dialogbench.envs.acts.redoing import departure
-from dialogbench.studies.suite import SUITES, Cell
 from scripts.endpoints import RuleAgent, serving
 
 HERE = {"jobs": 0, "progress": False}

@@ -21,7 +21,7 @@ from playwright.sync_api import expect, sync_playwright
 from test_papermill import parametrised
 
 import dialogbench as db
-from dialogbench.data.records import write_records
+from dialogbench.core.records import write_records
 
 pytestmark = pytest.mark.browser
 expect.set_options(timeout=60_000)
@@ -43,8 +43,8 @@ EXECUTE = f"""async code => {{
 def checkout(tmp_path_factory):
     """Two seeds that were trained from its root, a run of another task, and a folder that is no run."""
     root = tmp_path_factory.mktemp("checkout")
-    (root / "nbs/runs").mkdir(parents=True)
-    for name in ("explore", "runs/00_task"):
+    (root / "nbs/04_runs").mkdir(parents=True)
+    for name in ("explore", "04_runs/00_task"):
         shutil.copy(ROOT / f"nbs/{name}.ipynb", root / f"nbs/{name}.ipynb")
     shutil.copytree(ROOT / "tests/fixtures/0.1.0/tree", root / "runs/tree")
     (root / "runs/model").mkdir()
@@ -169,7 +169,7 @@ def test_runs_from_the_root_are_listed_and_the_folder_can_be_changed(bench, chec
 
 
 def test_a_failure_opens_on_its_move_and_the_same_act_fails_again(bench):
-    bench.execute("from dialogbench.envs.acts import game; game.SAMPLED['dev'] = 100")  # ten times quicker
+    bench.execute("from dialogbench.acts.env import game; game.SAMPLED['dev'] = 100")  # ten times quicker
     bench.choose("Goals", "dev")
     bench.choose("System", "random")
     bench.tab("Failures")
@@ -197,7 +197,7 @@ def test_a_failure_opens_on_its_move_and_the_same_act_fails_again(bench):
 
 
 def test_all_tabs_share_the_noise(bench):
-    bench.execute("from dialogbench.envs.acts import game; game.SAMPLED['dev'] = 100")
+    bench.execute("from dialogbench.acts.env import game; game.SAMPLED['dev'] = 100")
     failed = sum(db.evaluate("rule", split="dev", noise=0.3, dialogues=100).summary["failures"].values())
     bench.choose("Goals", "dev")
     bench.choose("System", "rule")

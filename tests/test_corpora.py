@@ -9,11 +9,11 @@ import pytest
 from conftest import shared
 
 import dialogbench as db
-from dialogbench.data.acts.multiwoz import read_multiwoz
-from dialogbench.data.acts.sgd.world import read_sgd
-from dialogbench.data.acts.transcripts import goal_of
-from dialogbench.data.acts.unified import read_unified
-from dialogbench.data.tree.folder import EXAMPLE
+from dialogbench.acts.data.multiwoz import read_multiwoz
+from dialogbench.acts.data.sgd.world import read_sgd
+from dialogbench.acts.data.transcripts import goal_of
+from dialogbench.acts.data.unified import read_unified
+from dialogbench.tree.data.folder import EXAMPLE
 
 
 def write(path, value):
@@ -98,7 +98,7 @@ def sgd(slot):
 
 
 def test_sgd_with_a_slot_called_intent_and_bookings_without_a_search(monkeypatch):
-    monkeypatch.setattr("dialogbench.data.acts.sgd.world.cache_folder", Path.cwd)
+    monkeypatch.setattr("dialogbench.acts.data.sgd.world.cache_folder", Path.cwd)
     world = read_sgd(sgd("intent"), ["Tea_1"], booked_rows=True)
     assert world.domains[0].columns == {"intent": ["gift", "gift"], "tea": ["Moss", "Smoke"]}
     assert [slot.name for slot in world.domains[0].having("book")] == ["transaction", "cups"]

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import dialogbench as db
-from dialogbench.data.acts import multiwoz as reader
-from dialogbench.data.download import checksum, fetch
+from dialogbench.acts.data import multiwoz as reader
+from dialogbench.tables.download import checksum, fetch
 
 CONTENT = b"PK" + bytes(5000)
 SUMS = {"db/val.json.zip": checksum(CONTENT, "git")}

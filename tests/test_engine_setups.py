@@ -11,7 +11,7 @@ import pytest
 from gymnasium.wrappers.vector import NormalizeObservation, RecordEpisodeStatistics
 
 import dialogbench as db
-from dialogbench.envs.acts.engine import compiling
+from dialogbench.core import compiling
 
 
 def add_one(numbers):
@@ -44,9 +44,9 @@ def test_the_compile_cache_is_only_ever_a_gain_in_time(monkeypatch, tmp_path):
 
 
 PLAY = """
-from dialogbench.envs.acts.conversation import town
-from dialogbench.envs.acts.protocols import ActSettings
-from dialogbench.envs.acts.recording import play_goals
+from dialogbench.acts.env.conversation import town
+from dialogbench.acts.env.protocols import ActSettings
+from dialogbench.acts.env.recording import play_goals
 game, settings = town(), ActSettings(noise=0.2, user="mixed")
 played = [play_goals(game, settings, system, game.goals("dev", 8), 8, 2**32 - 1, 8)[1] for system in ("rule", "random")]
 """

@@ -144,7 +144,7 @@ def test_the_default_folder_follows_settings_and_code(monkeypatch):
 
 
 def test_data_may_move_but_not_change():
-    from dialogbench.data.acts.schema import TOWN
+    from dialogbench.acts.data.schema import TOWN
 
     shutil.copytree(TOWN, "here")
     db.train(task="custom", data="here", run_dir="run", **QUICK)

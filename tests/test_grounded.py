@@ -12,12 +12,12 @@ import pytest
 from conftest import BIKES, shared
 
 import dialogbench as db
-from dialogbench.envs.acts.conversation import Conversation, town
-from dialogbench.envs.acts.engine.cheats import CHEATS
-from dialogbench.envs.acts.protocols import PROFILES, ActSettings
-from dialogbench.envs.acts.recording import play_goals
-from dialogbench.envs.acts.scoring.verdict import verdict
-from dialogbench.tasks.acts.worlds import load_game
+from dialogbench.acts.engine.cheats import CHEATS
+from dialogbench.acts.env.conversation import Conversation, town
+from dialogbench.acts.env.protocols import PROFILES, ActSettings
+from dialogbench.acts.env.recording import play_goals
+from dialogbench.acts.scoring.verdict import verdict
+from dialogbench.acts.task.worlds import load_game
 from scripts.agreement import disagreements
 
 WORLDS = ["town", "multiwoz", "sgd"]

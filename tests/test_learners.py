@@ -8,11 +8,11 @@ from torch.utils._pytree import tree_leaves
 from toys import BEST, Doors, DoorsTask
 
 import dialogbench as db
+from dialogbench.acts.env.goals import solvable
+from dialogbench.acts.learning.pair_source import PairCollector
+from dialogbench.algos.mlp import mlp
 from dialogbench.core.registry import ALGORITHMS, TASKS
-from dialogbench.envs.acts.goals import solvable
-from dialogbench.nets.acts.mlp import mlp
 from dialogbench.runs.loop import Trainer
-from dialogbench.runs.pair_source import PairCollector
 from dialogbench.runs.plan import make_plan
 from dialogbench.runs.run import read_log, trained_task, weights_of
 from dialogbench.runs.sources import Collector, demonstrate

@@ -9,10 +9,10 @@ import torch
 from conftest import oracle, shared
 
 import dialogbench as db
-from dialogbench.data.acts.transcripts import goal_of
-from dialogbench.envs.acts.conversation import Conversation
-from dialogbench.envs.acts.protocols import ActSettings
-from dialogbench.tasks.acts.worlds import load_game
+from dialogbench.acts.data.transcripts import goal_of
+from dialogbench.acts.env.conversation import Conversation
+from dialogbench.acts.env.protocols import ActSettings
+from dialogbench.acts.task.worlds import load_game
 
 pytestmark = pytest.mark.oracle
 

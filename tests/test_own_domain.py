@@ -16,9 +16,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dialogbench as db
-from dialogbench.data.acts.schema import read_folder
-from dialogbench.data.tables import read_table
-from dialogbench.data.values import fold
+from dialogbench.acts.data.schema import read_folder
+from dialogbench.tables.reading import read_table
+from dialogbench.tables.values import fold
 
 
 def as_csv(rows, delimiter=",", end="\n"):

@@ -8,13 +8,13 @@ from test_learners import QUICK, final_weights
 from toys import SignalsTask
 
 import dialogbench as db
+from dialogbench.acts.env.conversation import town
+from dialogbench.acts.env.corpus import replay_corpus
+from dialogbench.acts.env.pairs import PAIRINGS, PairEnv
+from dialogbench.acts.env.protocols import ActSettings
+from dialogbench.acts.learning.pair_source import PairCollector
+from dialogbench.algos.mlp import log_prob, mlp
 from dialogbench.core.registry import TASKS
-from dialogbench.envs.acts.conversation import town
-from dialogbench.envs.acts.corpus import replay_corpus
-from dialogbench.envs.acts.pairs import PAIRINGS, PairEnv
-from dialogbench.envs.acts.protocols import ActSettings
-from dialogbench.nets.acts.mlp import log_prob, mlp
-from dialogbench.runs.pair_source import PairCollector
 from dialogbench.runs.plan import make_plan
 from dialogbench.runs.run import weights_of
 

@@ -16,7 +16,7 @@ from papermill.parameterize import parameterize_notebook
 from test_interfaces import EXAMPLE
 
 import dialogbench as db
-from dialogbench.envs.acts.game import SAMPLED
+from dialogbench.acts.env.game import SAMPLED
 from scripts.endpoints import serving
 
 

@@ -13,10 +13,10 @@ from conftest import manual
 from test_papermill import without_a_kernel
 
 import dialogbench as db
+from dialogbench.acts.task.participants import participant
+from dialogbench.api.registry import build_task
 from dialogbench.runs.loop import Trainer
 from dialogbench.runs.run import weights_of
-from dialogbench.tasks.acts.participants import participant
-from dialogbench.tasks.registry import build_task
 
 EXAMPLES = manual("participants.md")
 exec(compile("\n\n".join(EXAMPLES), "participants.md", "exec"), MANUAL := {"__name__": __name__})

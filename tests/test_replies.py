@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dialogbench as db
-from dialogbench.envs.acts.conversation import town
-from dialogbench.tasks.acts.channels import reply_reader_of
-from dialogbench.tasks.registry import build_task
+from dialogbench.acts.env.conversation import town
+from dialogbench.acts.task.channels import reply_reader_of
+from dialogbench.api.registry import build_task
 from scripts.reading_replies import human_replies, venue_values
 
 WISH = {"sys": [], "usr": [["Inform", "inn", "prices", "expensive"]]}

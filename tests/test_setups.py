@@ -11,9 +11,9 @@ import pytest
 import torch
 
 import dialogbench as db
-from dialogbench.data.tree.folder import EXAMPLE
 from dialogbench.runs.agent import find_device
 from dialogbench.runs.plan import make_plan
+from dialogbench.tree.data.folder import EXAMPLE
 
 TINY = {"preset": "smoke", "steps": 500, "eval_dialogues": 5, "test_dialogues": 5, "progress": False}
 
@@ -49,7 +49,7 @@ def test_a_gpu_that_cannot_start_is_not_chosen(monkeypatch):
 
 
 def test_emulated_bfloat16_is_not_used(monkeypatch):
-    from dialogbench.nets.text.writer import LanguageModel
+    from dialogbench.text.networks.writer import LanguageModel
 
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: including_emulation)
     assert not LanguageModel(torch.device("cuda"), mixed=True).mixed
@@ -64,7 +64,7 @@ def test_a_sentence_encoder_runs_on_the_chosen_device(monkeypatch, tmp_path):
         return SimpleNamespace(encode=lambda texts, **_: [vector] * len(texts))
 
     monkeypatch.setitem(sys.modules, "sentence_transformers", SimpleNamespace(SentenceTransformer=model))
-    monkeypatch.setattr("dialogbench.nets.encoders.cache_folder", lambda: tmp_path)
+    monkeypatch.setattr("dialogbench.talk.encoders.cache_folder", lambda: tmp_path)
     monkeypatch.setattr("dialogbench.runs.plan.find_device", torch.device)
     for name, device in (("first-model", "cpu"), ("second-model", "cuda:1")):
         make_plan({"task": "tree", "encoder": name, "device": device})

@@ -11,13 +11,13 @@ from test_download import server  # noqa: F401
 from test_learners import QUICK, final_weights
 
 import dialogbench as db
+from dialogbench.acts.data.sgd import files, world
+from dialogbench.acts.env.conversation import Conversation
+from dialogbench.acts.env.protocols import ActSettings
+from dialogbench.acts.scoring.verdict import verdict
+from dialogbench.acts.task.worlds import load_game
 from dialogbench.core.registry import ALGORITHMS
-from dialogbench.data.acts.sgd import files, world
-from dialogbench.data.download import checksum
-from dialogbench.envs.acts.conversation import Conversation
-from dialogbench.envs.acts.protocols import ActSettings
-from dialogbench.envs.acts.scoring.verdict import verdict
-from dialogbench.tasks.acts.worlds import load_game
+from dialogbench.tables.download import checksum
 
 SCHEMA = {
     "service_name": "Tea_1",

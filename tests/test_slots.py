@@ -14,20 +14,20 @@ import torch
 from conftest import ROOT, shared
 
 import dialogbench as db
-from dialogbench.data.acts.generated import generate_world
-from dialogbench.data.acts.world import Domain, World
-from dialogbench.envs.acts.conversation import Conversation
-from dialogbench.envs.acts.engine.turn import AGENDA
-from dialogbench.envs.acts.env import Dialogues
-from dialogbench.envs.acts.game import Game
-from dialogbench.envs.acts.pretrained import pretrained_logits
-from dialogbench.envs.acts.protocols import GROUNDED, ActSettings
+from dialogbench.acts.data.generated import generate_world
+from dialogbench.acts.data.world import Domain, World
+from dialogbench.acts.engine.turn import AGENDA
+from dialogbench.acts.env.conversation import Conversation
+from dialogbench.acts.env.env import Dialogues
+from dialogbench.acts.env.game import Game
+from dialogbench.acts.env.protocols import GROUNDED, ActSettings
+from dialogbench.acts.learning.pretrained import pretrained_logits
+from dialogbench.api.registry import build_task
 from dialogbench.runs.agent import Agent
 from dialogbench.runs.loop import Trainer
 from dialogbench.runs.plan import make_plan
 from dialogbench.runs.sources import collector_for, demonstrate
 from dialogbench.runs.stopwatch import time_spent
-from dialogbench.tasks.registry import build_task
 
 TINY = {"steps": 512, "num_envs": 32, "eval_every": 512, "eval_dialogues": 20, "test_dialogues": 20, "progress": False}
 

@@ -11,10 +11,10 @@ import pytest
 from conftest import shared
 
 import dialogbench as db
-from dialogbench.envs.acts.conversation import Conversation
-from dialogbench.envs.acts.protocols import STRICT, ActSettings
-from dialogbench.envs.acts.recording import play_goals
-from dialogbench.tasks.acts.worlds import load_game
+from dialogbench.acts.env.conversation import Conversation
+from dialogbench.acts.env.protocols import STRICT, ActSettings
+from dialogbench.acts.env.recording import play_goals
+from dialogbench.acts.task.worlds import load_game
 from scripts.agreement import damaged
 
 evaluate, make, about = (partial(call, protocol="strict") for call in (db.evaluate, db.make, Conversation.about))

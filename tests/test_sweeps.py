@@ -15,8 +15,8 @@ from test_learners import QUICK, final_weights
 from test_papermill import papermill
 
 import dialogbench as db
+from dialogbench.api.studies import workers
 from dialogbench.runs.run import runs_under, weights_of
-from dialogbench.studies import workers
 
 HOOKS = """
 import os, signal, time

@@ -11,8 +11,8 @@ import openpyxl
 import pytest
 
 import dialogbench as db
-from dialogbench.data.acts.schema import read_folder
-from dialogbench.data.values import magnitude
+from dialogbench.acts.data.schema import read_folder
+from dialogbench.tables.values import magnitude
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 PLAIN = 'name = "name"\nrequest = ["x"]\n'

@@ -8,12 +8,12 @@ import torch
 from test_learners import OneDevice
 
 import dialogbench as db
-from dialogbench.nets.teams.network import unpack
 from dialogbench.runs.checkpoint import state_hash
 from dialogbench.runs.loop import Trainer
 from dialogbench.runs.plan import make_plan
 from dialogbench.runs.run import weights_of
 from dialogbench.runs.sources import Collector
+from dialogbench.teams.learning.network import unpack
 
 both = pytest.mark.parametrize("task", ["msmtc", "cn"])
 TINY = {"agents": 3, "targets": 3, "num_envs": 8, "horizon": 4, "train_length": 3, "length": 4}

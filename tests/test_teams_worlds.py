@@ -10,8 +10,8 @@ from conftest import shared
 from pettingzoo.test import parallel_api_test, parallel_seed_test
 
 import dialogbench as db
-from dialogbench.envs.teams import navigation, sensors
-from dialogbench.envs.teams.env import compiled
+from dialogbench.teams.env import navigation, sensors
+from dialogbench.teams.env.env import compiled
 
 both = pytest.mark.parametrize("task", ["msmtc", "cn"])
 

@@ -7,8 +7,8 @@ import pytest
 from conftest import shared
 
 import dialogbench as db
-from dialogbench.data.text.spans import placeholders
-from dialogbench.tasks.text.corpora import load_corpus
+from dialogbench.text.data.spans import placeholders
+from dialogbench.text.task.corpora import load_corpus
 
 PUBLISHED = {"ubar": (83.4, 70.3), "pptod": (83.1, 72.7), "galaxy-e2e": (85.4, 75.7)}
 

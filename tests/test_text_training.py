@@ -5,17 +5,17 @@ import pytest
 import torch
 
 import dialogbench as db
-from dialogbench.algos.text_rl import Round, TextRL, TextRLSettings
 from dialogbench.core.interfaces import Spec
-from dialogbench.core.prompts import Episode, Prompt
-from dialogbench.envs.text.settings import TextSettings
-from dialogbench.nets.text.small_models import build_small
-from dialogbench.nets.text.vocabulary import Vocabulary
 from dialogbench.runs.checkpoint import state_hash
 from dialogbench.runs.loop import Trainer
 from dialogbench.runs.plan import make_plan
 from dialogbench.runs.run import weights_of
-from dialogbench.tasks.text.models import Scorers
+from dialogbench.text.env.prompts import Episode, Prompt
+from dialogbench.text.env.settings import TextSettings
+from dialogbench.text.learning.reinforcement import Round, TextRL, TextRLSettings
+from dialogbench.text.networks.small_models import build_small
+from dialogbench.text.networks.vocabulary import Vocabulary
+from dialogbench.text.task.models import Scorers
 
 QUICK = {
     "task": "text",

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from tree_graphs import TRIP, write_graph
 
 import dialogbench as db
-from dialogbench.data.tree.expressions import Expression, Template
-from dialogbench.data.tree.folder import EXAMPLE, read_graph_folder
-from dialogbench.data.tree.typed_values import understand
+from dialogbench.tree.data.expressions import Expression, Template
+from dialogbench.tree.data.folder import EXAMPLE, read_graph_folder
+from dialogbench.tree.data.typed_values import understand
 
 seeded = settings(max_examples=150, derandomize=True, database=None, deadline=None)
 PIECES = ["{{", "}}", "(", ")", "X", "S", "B", "T.F(", ",", ".", "+", "-", "*", "/", "0", "7", "1e999", "9" * 400, '"']

@@ -7,8 +7,8 @@ from gymnasium.utils.env_checker import check_env
 from tree_graphs import TRIP, write_graph
 
 import dialogbench as db
-from dialogbench.envs.tree.recording import play_episodes
-from dialogbench.tasks.registry import build_task
+from dialogbench.api.registry import build_task
+from dialogbench.tree.env.recording import play_episodes
 
 R = 40
 FREE, GUIDED = 0, 1

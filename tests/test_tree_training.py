@@ -6,11 +6,11 @@ import torch
 from tree_graphs import TRIP, write_graph
 
 import dialogbench as db
-from dialogbench.envs.tree.settings import TreeSettings
-from dialogbench.nets import encoders
 from dialogbench.runs.plan import make_plan
 from dialogbench.runs.run import weights_of
 from dialogbench.runs.sources import Collector
+from dialogbench.talk import encoders
+from dialogbench.tree.env.settings import TreeSettings
 
 TINY = {"num_envs": 64, "batch_size": 8, "hidden": 8, "learning_starts": 0, "updates": 1, "guided_share": 0.2}
 RAW = {"state": "raw", "tokens": 3, "history": 2, "num_envs": 4}

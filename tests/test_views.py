@@ -14,13 +14,13 @@ from matplotlib.text import Text
 from test_learners import QUICK
 
 import dialogbench as db
-from dialogbench.data.records import write_records
-from dialogbench.envs.acts import game
-from dialogbench.envs.tree.conversation import OFF_SUBJECT
-from dialogbench.tasks.evaluate import own_agent
-from dialogbench.tasks.registry import build_task
+from dialogbench.acts.env import game
+from dialogbench.acts.views.replay import replayed
+from dialogbench.api.evaluate import own_agent
+from dialogbench.api.registry import build_task
+from dialogbench.core.records import write_records
+from dialogbench.tree.env.conversation import OFF_SUBJECT
 from dialogbench.views import style
-from dialogbench.views.acts.replay import replayed
 from dialogbench.views.curves import draw_curves
 from scripts.endpoints import RuleAgent, serving
 
@@ -350,7 +350,7 @@ def test_chinese_and_japanese_names_are_drawn_in_a_font_that_has_them(monkeypatc
 
 
 def test_a_graph_of_one_s_own_is_explored_with_a_sentence_encoder():
-    from dialogbench.data.tree.folder import EXAMPLE
+    from dialogbench.tree.data.folder import EXAMPLE
 
     bench = db.explore([], "tree", data=shutil.copytree(EXAMPLE, "graph"), encoder="all-MiniLM-L6-v2+ngrams+yesno")
     stepper = bench.panel(0)

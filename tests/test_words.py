@@ -10,15 +10,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dialogbench as db
-from dialogbench.core.command import main
-from dialogbench.data.acts.schema import read_folder
-from dialogbench.data.acts.unified import read_unified
-from dialogbench.envs.acts.conversation import town
-from dialogbench.envs.acts.participants.channel import Exchange
-from dialogbench.language.agreement import agreement, judged
-from dialogbench.language.corpus_reader import CorpusReader, labelled_turns
-from dialogbench.language.reader import SchemaReader
-from dialogbench.tasks.acts.channels import people_of, reader_of, wording_of
+from dialogbench.acts.data.schema import read_folder
+from dialogbench.acts.data.unified import read_unified
+from dialogbench.acts.env.conversation import town
+from dialogbench.acts.language.agreement import agreement, judged
+from dialogbench.acts.language.corpus_reader import CorpusReader, labelled_turns
+from dialogbench.acts.language.reader import SchemaReader
+from dialogbench.acts.participants.channel import Exchange
+from dialogbench.acts.task.channels import people_of, reader_of, wording_of
+from dialogbench.api.command import main
 
 FLATS = """\
 Name,District,Bedrooms,Rent,Furnished,Pets allowed,Available from,Size,Agent,Phone
@@ -323,7 +323,7 @@ def test_camrests_people_are_read_from_the_schema_alone(camrest):
 
 
 def test_a_corpus_is_learned_once_and_its_people_speak_in_the_channel(camrest, monkeypatch, tmp_path):
-    monkeypatch.setattr("dialogbench.language.corpus_reader.cache_folder", lambda: tmp_path)
+    monkeypatch.setattr("dialogbench.acts.language.corpus_reader.cache_folder", lambda: tmp_path)
     world = {"task": "custom", "data": shared("data/unified/camrest"), "channel": "human", "dialogues": 60}
     played = db.evaluate("rule", **world)
     assert played.summary["success"] > 0.8 and played.summary["acts_in_our_words"] < 0.3

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from dialogbench.acts.env.pairs import Ending
 from dialogbench.core.interfaces import Spec, Step
-from dialogbench.envs.acts.pairs import Ending
 from dialogbench.runs.task import Evaluation, Task
 
 SPEC = Spec(("cue 0", "cue 1", "door 0", "door 1"), ("left", "right", "grab", "forbidden"))
