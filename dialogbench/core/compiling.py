@@ -12,6 +12,7 @@ import sys
 import warnings
 from collections.abc import Callable
 from functools import cache
+from importlib.resources import files
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -35,6 +36,12 @@ from dialogbench.core.interfaces import Array
 
 F = TypeVar("F", bound=Callable[..., Any])
 OPTIONS = {"_nrt": False, "error_model": "numpy"}  # rules allocate nothing, so they need no reference counting
+Record = Any
+
+
+def record(**fields: Any) -> "np.dtype[Any]":
+    """A record type whose fields read as attributes, in Python as in compiled code."""
+    return np.dtype((np.record, list(fields.items())))
 
 # %% ../../nbs/00_core/12_compiling.ipynb #6e072fa3
 class _Part(JITCodeLibrary):  # type: ignore[misc]
@@ -186,10 +193,17 @@ class _Cache(NullCache):  # type: ignore[misc]
             )
 
 
-def cached(entry: Callable[..., None], source_hash: str) -> Callable[..., None]:
-    """`entry`, compiled on first use and kept on disk."""
+@cache
+def source_hash(*modules: str) -> str:
+    """A hash of these modules of the package, such as `tree/env/rules`, and of those that all compiled code calls."""
+    names = [*modules, "core/compiling", "core/chance"]
+    return digest(b"".join((files("dialogbench") / f"{name}.py").read_bytes() for name in names))
+
+
+def cached(entry: Callable[..., None], version: str) -> Callable[..., None]:
+    """`entry`, compiled on first use and kept on disk under `version`, the `source_hash` of all that it calls."""
     if numba.config.DISABLE_JIT:
         return entry
     compiled = numba.njit(entry, nogil=True, no_cfunc_wrapper=True, pipeline_class=_EntryCompiler, **OPTIONS)
-    compiled._cache = _Cache(cache_folder() / "engine" / source_hash, f"{entry.__module__}.{entry.__name__}")
+    compiled._cache = _Cache(cache_folder() / "engine" / version, f"{entry.__module__}.{entry.__name__}")
     return cast(Callable[..., None], compiled)

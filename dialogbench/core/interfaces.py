@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from dialogbench.core.layout import DomainLayout
 
 Array = NDArray[Any]
+SPLITS = ("train", "dev", "test")
 
 # %% ../../nbs/00_core/06_interfaces.ipynb #ec63794f
 @dataclass(frozen=True)

@@ -10,9 +10,8 @@ import re
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from dialogbench.acts.data.world import SPLITS
 from dialogbench.core.errors import DialogbenchError, choose, located
-from dialogbench.core.interfaces import Array, begin_episodes
+from dialogbench.core.interfaces import SPLITS, Array, begin_episodes
 from dialogbench.runs.agent import learner_of
 from dialogbench.runs.joined import part_seed
 from dialogbench.runs.task import Evaluation, Policy, Task

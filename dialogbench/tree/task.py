@@ -13,10 +13,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from dialogbench.acts.data.world import SPLITS
 from dialogbench.core.errors import DialogbenchError, choose
 from dialogbench.core.files import PathLike, digest, stamp
-from dialogbench.core.interfaces import Spec
+from dialogbench.core.interfaces import SPLITS, Spec
 from dialogbench.runs.task import Evaluation, Policy, Task
 from dialogbench.talk.encoders import Encoder, load_encoder
 from dialogbench.tree.data.folder import EXAMPLE, graph_file

@@ -17,10 +17,10 @@ import numpy as np
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
-from dialogbench.api.studies.arms import by_settings
 from dialogbench.core.errors import DialogbenchError, choose, unknown
 from dialogbench.core.files import PathLike
 from dialogbench.core.interfaces import Array
+from dialogbench.runs.grouping import by_settings
 from dialogbench.runs.run import Run, runs_in
 from dialogbench.views.style import PALETTE, Plot, empty_plot, plain, tidy_axes
 

@@ -14,13 +14,13 @@ from dialogbench.acts.agents.assistant import opening
 from dialogbench.acts.agents.chats import as_chat
 from dialogbench.acts.agents.episode import Episode
 from dialogbench.acts.agents.grpo import SPEAKING, environment_class
-from dialogbench.acts.data.world import SPLITS
 from dialogbench.acts.env.conversation import Conversation
 from dialogbench.acts.task.channels import wording_of
 from dialogbench.acts.task.task import ActTask
 from dialogbench.api.registry import build_task
 from dialogbench.core.errors import DialogbenchError, choose, require
 from dialogbench.core.files import PathLike
+from dialogbench.core.interfaces import SPLITS
 from dialogbench.core.records import write_records
 from dialogbench.core.settings import Settings, setting
 from dialogbench.runs.run import Run, trained_task

@@ -19,19 +19,10 @@ from typing import Any
 from dialogbench.acts.data.domains import Reading, check_size_of, domain_from
 from dialogbench.acts.data.transcripts import goal_of, read_transcripts
 from dialogbench.acts.data.words import WORD_KEYS, words_of
-from dialogbench.acts.data.world import (
-    BOOKING,
-    COMPARISONS,
-    GENERAL,
-    MAX_DOMAIN_SLOTS,
-    SPLITS,
-    Domain,
-    Goal,
-    Slot,
-    World,
-)
+from dialogbench.acts.data.world import BOOKING, COMPARISONS, GENERAL, MAX_DOMAIN_SLOTS, Domain, Goal, Slot, World
 from dialogbench.core.errors import DialogbenchError, choose, located, unknown
 from dialogbench.core.files import decode, digest, digest_of_lines, read_bytes
+from dialogbench.core.interfaces import SPLITS
 from dialogbench.core.records import read_records
 from dialogbench.tables.dates import ORDERS
 from dialogbench.tables.grids import heading

@@ -22,7 +22,6 @@ Transcript = dict[str, Any]
 
 BOOKING, GENERAL = "Booking", "general"
 SPECIAL_SLOTS = ("none", "Choice", "Ref", "NotBook")
-SPLITS = ("train", "dev", "test")
 MAX_DOMAINS, MAX_DOMAIN_SLOTS, MAX_SLOTS, MAX_GOAL_ITEMS = 30, 60, 400, 120
 COMPARISONS = {"at or after": 1, "at or before": -1, "at least": 1, "at most": -1}
 COMPARISONS |= {"on or after": 1, "on or before": -1}

@@ -18,15 +18,12 @@ from dialogbench.acts.engine.records import (
     REQUEST,
     USER_STREAM,
     Packed,
-    Record,
     add,
-    below,
     discard,
-    record,
-    uniform,
 )
 from dialogbench.acts.env.protocols import PROFILES, Profile
-from dialogbench.core.compiling import rule
+from dialogbench.core.chance import below, uniform
+from dialogbench.core.compiling import Record, record, rule
 
 HABITS = np.array(list(PROFILES.values()), record(**dict.fromkeys(Profile._fields, "i8")))
 

@@ -8,22 +8,10 @@ __all__ = []
 # %% ../../../nbs/10_acts/04_engine/08_bookings.ipynb #06c821e5
 from dialogbench.acts.engine.lexicaliser import in_domain
 from dialogbench.acts.engine.lookup import same
-from dialogbench.acts.engine.records import (
-    BOOK,
-    INFORM,
-    NO_REF,
-    NOBOOK,
-    NONE,
-    OFFERBOOKED,
-    REF,
-    Packed,
-    Record,
-    add,
-    remove,
-)
+from dialogbench.acts.engine.records import BOOK, INFORM, NO_REF, NOBOOK, NONE, OFFERBOOKED, REF, Packed, add, remove
 from dialogbench.acts.engine.references import behind_code, code_for
 from dialogbench.acts.engine.tracker import ready_to_book
-from dialogbench.core.compiling import rule
+from dialogbench.core.compiling import Record, rule
 
 # %% ../../../nbs/10_acts/04_engine/08_bookings.ipynb #71dda9d0
 @rule

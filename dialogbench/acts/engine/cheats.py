@@ -8,19 +8,7 @@ __all__ = []
 # %% ../../../nbs/10_acts/04_engine/12_cheats.ipynb #2a8c15b5
 from dialogbench.acts.engine.lexicaliser import say
 from dialogbench.acts.engine.lookup import cell
-from dialogbench.acts.engine.records import (
-    CHOICE,
-    INFORM,
-    NONE,
-    NOOFFER,
-    REQMORE,
-    SYSTEM_STREAM,
-    Packed,
-    Record,
-    add,
-    below,
-    remove,
-)
+from dialogbench.acts.engine.records import CHOICE, INFORM, NONE, NOOFFER, REQMORE, SYSTEM_STREAM, Packed, add, remove
 from dialogbench.acts.engine.systems import (
     convlab2_reply,
     dump_reply,
@@ -30,7 +18,8 @@ from dialogbench.acts.engine.systems import (
     terse_reply,
 )
 from dialogbench.acts.engine.tracker import other_value
-from dialogbench.core.compiling import rule
+from dialogbench.core.chance import below
+from dialogbench.core.compiling import Record, rule
 from dialogbench.core.interfaces import Array
 
 CHEATS = ("deaf", "nameless", "liar", "refuser", "guesser", "reciter")

@@ -23,11 +23,10 @@ from dialogbench.acts.engine.records import (
     NOOFFER,
     REQUEST,
     Packed,
-    Record,
     add,
     find,
 )
-from dialogbench.core.compiling import rule
+from dialogbench.core.compiling import Record, rule
 from dialogbench.core.interfaces import Array
 
 # %% ../../../nbs/10_acts/04_engine/15_goal_state.ipynb #f4748ae2

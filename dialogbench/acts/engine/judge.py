@@ -9,9 +9,9 @@ __all__ = []
 from dialogbench.acts.engine.agenda import outstanding
 from dialogbench.acts.engine.lexicaliser import in_domain
 from dialogbench.acts.engine.lookup import WANTED, cell, load_query, next_match, row_meets, same, satisfies, scan
-from dialogbench.acts.engine.records import BOOK, FIELD, REQUEST, Packed, Record, add
+from dialogbench.acts.engine.records import BOOK, FIELD, REQUEST, Packed, add
 from dialogbench.acts.engine.statements import FROM_USER, audit_reply, fits_pinned, mentioned
-from dialogbench.core.compiling import rule
+from dialogbench.core.compiling import Record, rule
 
 # %% ../../../nbs/10_acts/04_engine/10_judge.ipynb #d949f050
 @rule

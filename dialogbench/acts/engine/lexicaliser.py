@@ -23,12 +23,11 @@ from dialogbench.acts.engine.records import (
     REQUEST,
     UNFILLED_REF,
     Packed,
-    Record,
     add,
 )
 from dialogbench.acts.engine.references import code_for
 from dialogbench.acts.engine.tracker import ready_to_book
-from dialogbench.core.compiling import rule
+from dialogbench.core.compiling import Record, rule
 from dialogbench.core.interfaces import Array
 
 # %% ../../../nbs/10_acts/04_engine/05_lexicaliser.ipynb #e060ff48

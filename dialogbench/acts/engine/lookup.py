@@ -8,8 +8,8 @@ __all__ = []
 # %% ../../../nbs/10_acts/04_engine/02_lookup.ipynb #40f61ace
 import numpy as np
 
-from dialogbench.acts.engine.records import RANKS, Packed, Record, add
-from dialogbench.core.compiling import rule
+from dialogbench.acts.engine.records import RANKS, Packed, add
+from dialogbench.core.compiling import Record, rule
 
 ALL = 1 << 30
 BELIEVED, WANTED, SAID, SOUGHT = range(4)

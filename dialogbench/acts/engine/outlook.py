@@ -8,8 +8,8 @@ __all__ = []
 # %% ../../../nbs/10_acts/04_engine/13_outlook.ipynb #55a59be4
 from dialogbench.acts.engine.lexicaliser import in_domain
 from dialogbench.acts.engine.lookup import BELIEVED, cell, load_query, next_match, same
-from dialogbench.acts.engine.records import BOOK, CONFIRM, INFORM, NONE, REQUEST, SURE, Packed, Record, discard
-from dialogbench.core.compiling import rule
+from dialogbench.acts.engine.records import BOOK, CONFIRM, INFORM, NONE, REQUEST, SURE, Packed, discard
+from dialogbench.core.compiling import Record, rule
 from dialogbench.core.interfaces import Array
 from dialogbench.core.layout import DOMAIN_NUMBERS, DOMAIN_WORKED_OUT, SLOT_NUMBERS, SLOT_WORKED_OUT
 

@@ -37,7 +37,6 @@ from dialogbench.acts.engine.records import (
     SLOT_INFO,
     TERM,
     UNFILLED_REF,
-    Record,
 )
 from dialogbench.acts.engine.references import read_code, spell_code
 from dialogbench.acts.env import quirks
@@ -45,8 +44,10 @@ from dialogbench.acts.env.goals import implied
 from dialogbench.acts.env.protocols import Protocol
 from dialogbench.acts.env.search import Column, Tables, listed_items, tables_of
 from dialogbench.acts.env.vocabulary import Entry, vocabulary
+from dialogbench.core.compiling import Record
 from dialogbench.core.errors import DialogbenchError, unknown
 from dialogbench.core.interfaces import Array
+from dialogbench.core.number_words import NUMBER_WORDS
 from dialogbench.tables.values import BLANKS, UNKNOWN, fold
 
 # %% ../../../nbs/10_acts/04_engine/01_packing.ipynb #e49c3971
@@ -280,15 +281,12 @@ class Lexicon:
         )
 
 # %% ../../../nbs/10_acts/04_engine/01_packing.ipynb #0069dd88
-_NUMBERS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
-
-
 def stated_count(value: str) -> int | None:
     """The number that a `Choice` states, in digits or as a word. `several` states none."""
     word = fold(value)
     if word.isdecimal():
         return int(word) if len(word) < 10 else 10**9
-    return _NUMBERS.index(word) if word in _NUMBERS else None
+    return NUMBER_WORDS.get(word)
 
 
 def pack_act(lexicon: Lexicon, act: Act) -> tuple[int, int, int]:

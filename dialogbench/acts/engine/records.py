@@ -6,21 +6,12 @@
 __all__ = []
 
 # %% ../../../nbs/10_acts/04_engine/00_records.ipynb #a280950e
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from dialogbench.acts.data.world import MAX_DOMAINS, MAX_SLOTS
 from dialogbench.acts.env.protocols import SWITCHES
-from dialogbench.core.compiling import rule
+from dialogbench.core.compiling import Record, record, rule
 from dialogbench.core.interfaces import Array
-
-Record = Any
-
-
-def record(**fields: Any) -> "np.dtype[Any]":
-    """A record type whose fields read as attributes, in Python as in compiled code."""
-    return np.dtype((np.record, list(fields.items())))
 
 # %% ../../../nbs/10_acts/04_engine/00_records.ipynb #3a534e22
 INTENTS = (
@@ -200,25 +191,3 @@ def discard(items: Record, intent: int, slot: int) -> None:
 
 # %% ../../../nbs/10_acts/04_engine/00_records.ipynb #cba217a9
 USER_STREAM, NOISE_STREAM, SYSTEM_STREAM = range(3)
-
-
-@rule
-def mix(a: int, b: int) -> int:
-    """32 well-stirred bits from two integers. No product leaves 63 bits."""
-    x = ((int(a) & 0xFFFFFFFF) * 0x2C1B3C6D + (int(b) & 0xFFFFFFFF) * 0x297A2D39 + 0x9E3779B9) & 0xFFFFFFFFFFFF
-    x = ((x ^ (x >> 17)) & 0xFFFFFFFF) * 0x21F0AAAD & 0xFFFFFFFF
-    x = (x ^ (x >> 15)) * 0x735A2D97 & 0xFFFFFFFF
-    return x ^ (x >> 15)
-
-
-@rule
-def uniform(d: Record, stream: int) -> float:
-    """The next number in [0, 1) of one of the dialogue's streams."""
-    d.draws[stream] += 1
-    return mix(d.streams[stream], mix(d.draws[stream], stream)) / 4294967296.0
-
-
-@rule
-def below(d: Record, stream: int, limit: int) -> int:
-    """One of 0 ... `limit` - 1."""
-    return int(uniform(d, stream) * limit)

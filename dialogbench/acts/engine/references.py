@@ -6,8 +6,9 @@
 __all__ = []
 
 # %% ../../../nbs/10_acts/04_engine/04_references.ipynb #8a8bfe3c
-from dialogbench.acts.engine.records import USER_STREAM, Record, mix
-from dialogbench.core.compiling import rule
+from dialogbench.acts.engine.records import USER_STREAM
+from dialogbench.core.chance import mix
+from dialogbench.core.compiling import Record, rule
 
 _BITS, _ODD = 0x7FFFFFFF, 0x2C1B3C6D
 _INVERSE = pow(_ODD, -1, _BITS + 1)

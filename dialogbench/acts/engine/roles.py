@@ -8,8 +8,8 @@ __all__ = []
 # %% ../../../nbs/10_acts/04_engine/16_roles.ipynb #34011852
 from dialogbench.acts.engine.goal_state import unsaid_constraints
 from dialogbench.acts.engine.judge import judge, judge_domain
-from dialogbench.acts.engine.records import REQUEST, Packed, Record
-from dialogbench.core.compiling import rule
+from dialogbench.acts.engine.records import REQUEST, Packed
+from dialogbench.core.compiling import Record, rule
 
 USER, SYSTEM, SHARED = range(3)
 

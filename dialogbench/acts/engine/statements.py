@@ -37,12 +37,11 @@ from dialogbench.acts.engine.records import (
     REQUEST,
     SELECT,
     Packed,
-    Record,
     add,
     discard,
 )
 from dialogbench.acts.env.protocols import UNASKED_IN_A_DOMAIN, UNASKED_IN_AN_ANSWER
-from dialogbench.core.compiling import rule
+from dialogbench.core.compiling import Record, rule
 
 FROM_USER, FROM_SYSTEM = INFORM, RECOMMEND
 """Who mentioned a value."""

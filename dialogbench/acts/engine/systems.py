@@ -26,14 +26,13 @@ from dialogbench.acts.engine.records import (
     SURE,
     SYSTEM_STREAM,
     Packed,
-    Record,
     add,
-    below,
     find,
 )
 from dialogbench.acts.engine.statements import fits_pinned
 from dialogbench.acts.engine.tracker import ready_to_book
-from dialogbench.core.compiling import rule
+from dialogbench.core.chance import below
+from dialogbench.core.compiling import Record, rule
 from dialogbench.core.interfaces import Array
 
 # %% ../../../nbs/10_acts/04_engine/11_systems.ipynb #fd23a86d

@@ -21,13 +21,11 @@ from dialogbench.acts.engine.records import (
     REQUEST,
     SURE,
     Packed,
-    Record,
     add,
-    below,
     find,
-    uniform,
 )
-from dialogbench.core.compiling import rule
+from dialogbench.core.chance import below, uniform
+from dialogbench.core.compiling import Record, rule
 from dialogbench.core.interfaces import Array
 
 # %% ../../../nbs/10_acts/04_engine/03_tracker.ipynb #88503113

@@ -31,11 +31,7 @@ from dialogbench.acts.engine.records import (
     REQT,
     USER_STREAM,
     Packed,
-    Record,
     add,
-    below,
-    mix,
-    record,
 )
 from dialogbench.acts.engine.statements import note_user
 from dialogbench.acts.engine.tracker import (
@@ -47,8 +43,8 @@ from dialogbench.acts.engine.tracker import (
     transmit,
 )
 from dialogbench.acts.engine.user import CHANGES_MIND, WANTS_ANOTHER, user_move
-from dialogbench.core.compiling import bare, cached, prefetch, rule
-from dialogbench.core.files import digest
+from dialogbench.core.chance import below, mix
+from dialogbench.core.compiling import Record, bare, cached, prefetch, record, rule, source_hash
 from dialogbench.core.interfaces import Array
 
 NOBODY, OUTSIDE, BITS, INDEX, AGENDA = -1, -2, -3, -4, -5
@@ -317,15 +313,9 @@ def play(w: Packed, batch: Batch, orders: Record) -> None:
 @cache
 def engine_hash() -> str:
     """Changes whenever the compiled code might."""
-    package = files("dialogbench")
-    modules = [
-        *(package / "acts/engine").iterdir(),
-        package / "acts/env/protocols.py",
-        package / "acts/data/world.py",
-        package / "core/compiling.py",
-        package / "core/layout.py",
-    ]
-    return digest(b"".join(m.read_bytes() for m in sorted(modules, key=lambda m: m.name) if m.name.endswith(".py")))
+    names = sorted(module.name for module in files("dialogbench.acts.engine").iterdir())
+    engine = [f"acts/engine/{name.removesuffix('.py')}" for name in names if name.endswith(".py")]
+    return source_hash(*engine, "acts/env/protocols", "acts/data/world", "core/layout")
 
 
 @cache

@@ -42,13 +42,12 @@ from dialogbench.acts.engine.records import (
     SELECT,
     USER_STREAM,
     Packed,
-    Record,
     add,
-    below,
     discard,
     find,
 )
-from dialogbench.core.compiling import rule
+from dialogbench.core.chance import below
+from dialogbench.core.compiling import Record, rule
 
 CHANGES_MIND, WANTS_ANOTHER = 1, 2
 """A fickle user's whims."""

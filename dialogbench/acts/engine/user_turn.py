@@ -13,20 +13,10 @@ import numpy as np
 from dialogbench.acts.engine.agenda import HABITS
 from dialogbench.acts.engine.goal_state import hear_reply, note_said, read_goal, say_chosen
 from dialogbench.acts.engine.packing import Layout
-from dialogbench.acts.engine.records import (
-    ALTERNATIVE,
-    CONFIRM,
-    FIELD,
-    INFORM,
-    REQUEST,
-    SURE,
-    Packed,
-    Record,
-    find,
-)
+from dialogbench.acts.engine.records import ALTERNATIVE, CONFIRM, FIELD, INFORM, REQUEST, SURE, Packed, find
 from dialogbench.acts.engine.roles import pay_ending, pay_exchange
 from dialogbench.acts.engine.tracker import mark_reply
-from dialogbench.core.compiling import bare, rule
+from dialogbench.core.compiling import Record, bare, rule
 from dialogbench.core.interfaces import Array, Spec
 
 UNSAID, CONTRADICTED, UNANSWERED = range(3)

@@ -16,7 +16,7 @@ import numpy as np
 
 from dialogbench.acts.data.schema import TOWN, read_folder
 from dialogbench.acts.data.world import BOOKING, GENERAL, Act, Goal, Transcript, checked_goal
-from dialogbench.acts.engine.records import Packed, Record
+from dialogbench.acts.engine.records import Packed
 from dialogbench.acts.engine.turn import AGENDA, NOBODY, OUTSIDE, Batch
 from dialogbench.acts.env.env import LearnedUser
 from dialogbench.acts.env.game import Game
@@ -28,6 +28,7 @@ from dialogbench.acts.participants.seats import Participant
 from dialogbench.acts.participants.steering import Steering
 from dialogbench.acts.participants.tools import Desk, Tools
 from dialogbench.acts.scoring.verdict import verdict
+from dialogbench.core.compiling import Record
 from dialogbench.core.errors import DialogbenchError, choose
 from dialogbench.core.interfaces import Array, begin_episodes
 

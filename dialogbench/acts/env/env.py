@@ -16,7 +16,7 @@ import numpy as np
 from dialogbench.acts.data.world import Act, Goal
 from dialogbench.acts.engine.cheats import SYSTEMS
 from dialogbench.acts.engine.packing import pack_act
-from dialogbench.acts.engine.records import DIALOGUE, MAX_ACTS, OUTCOME, WORK, Packed, Record
+from dialogbench.acts.engine.records import DIALOGUE, MAX_ACTS, OUTCOME, WORK, Packed
 from dialogbench.acts.engine.turn import (
     AGENDA,
     BITS,
@@ -33,6 +33,7 @@ from dialogbench.acts.engine.user_turn import UserBatch, play_user
 from dialogbench.acts.env.game import Game
 from dialogbench.acts.env.protocols import ActSettings
 from dialogbench.acts.learning.pretrained import PRETRAINED, pretrained_reply
+from dialogbench.core.compiling import Record
 from dialogbench.core.errors import DialogbenchError, choose
 from dialogbench.core.files import digest
 from dialogbench.core.interfaces import Array, ReadsCompact, Step

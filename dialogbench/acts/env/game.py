@@ -13,18 +13,19 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from dialogbench.acts.data.world import BOOKING, GENERAL, SPLITS, Goal, World
+from dialogbench.acts.data.world import BOOKING, GENERAL, Goal, World
 from dialogbench.acts.engine.packing import Layout, Lexicon, pack_goals
-from dialogbench.acts.engine.records import RANKS, RULES, Record
+from dialogbench.acts.engine.records import RANKS, RULES
 from dialogbench.acts.engine.user_turn import user_layout
 from dialogbench.acts.env.convlab2_goals import GoalSampler
 from dialogbench.acts.env.goals import sample_goal, solvable
 from dialogbench.acts.env.places import laid_out
 from dialogbench.acts.env.protocols import PROFILES, REWARDS, SWITCHES, ActSettings, Protocol
 from dialogbench.core.compact import Compact
+from dialogbench.core.compiling import Record
 from dialogbench.core.errors import DialogbenchError, choose
 from dialogbench.core.files import uncollected
-from dialogbench.core.interfaces import Array, Spec
+from dialogbench.core.interfaces import SPLITS, Array, Spec
 
 # %% ../../../nbs/10_acts/02_env/04_game.ipynb #b1443850
 def _lay_out_observation(layout: Layout) -> tuple[str, ...]:

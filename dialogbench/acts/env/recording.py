@@ -14,7 +14,7 @@ import numpy as np
 
 from dialogbench.acts.data.world import Goal, Transcript
 from dialogbench.acts.engine.packing import spell_acts
-from dialogbench.acts.engine.records import NO_REF, REF, SURE, Record
+from dialogbench.acts.engine.records import NO_REF, REF, SURE
 from dialogbench.acts.engine.references import behind_code, spell_code
 from dialogbench.acts.engine.turn import AGENDA
 from dialogbench.acts.env.env import Dialogues
@@ -24,6 +24,7 @@ from dialogbench.acts.participants.channel import Channel
 from dialogbench.acts.participants.driver import Driver, User, dialogues_for
 from dialogbench.acts.participants.seats import Participant, ParticipantError
 from dialogbench.acts.scoring.verdict import verdict
+from dialogbench.core.compiling import Record
 from dialogbench.core.interfaces import Array, begin_episodes
 
 System = str | Callable[[Array, Array], Any] | Participant

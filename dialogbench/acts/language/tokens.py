@@ -12,6 +12,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from dialogbench.core.errors import DialogbenchError
+from dialogbench.core.number_words import NUMBER_WORDS
 
 MAX_LENGTH = 2000
 """The most characters that a user's turn may have."""
@@ -31,12 +32,6 @@ _SAME |= {
     for mark in ("'", "")
 }
 _SAME |= dict.fromkeys(["can't", "cant", "won't", "shouldn't", "couldn't", "needn't", "mustn't"], "not")
-_COUNTS = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
-NUMBER_WORDS = {word: n for n, word in enumerate(f"{_COUNTS} seventeen eighteen nineteen".split())}
-NUMBER_WORDS |= {
-    word: 10 * n
-    for n, word in enumerate(["twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety"], 2)
-}
 
 
 def _lowered(text: str) -> str:

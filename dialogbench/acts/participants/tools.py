@@ -13,12 +13,12 @@ from typing import Any
 
 from dialogbench.acts.data.world import Domain, Slot, World
 from dialogbench.acts.engine.bookings import book, is_refused
-from dialogbench.acts.engine.records import Record
 from dialogbench.acts.engine.references import code_for, spell_code
 from dialogbench.acts.env.env import Dialogues
 from dialogbench.acts.env.game import Game
 from dialogbench.acts.env.search import Table
 from dialogbench.acts.participants.spelling import as_meant, domain_called, slot_called, text_of
+from dialogbench.core.compiling import Record
 from dialogbench.core.errors import DialogbenchError, unknown
 from dialogbench.core.interfaces import Array
 from dialogbench.tables.values import fold

@@ -17,13 +17,14 @@ from typing import Any
 
 import numpy as np
 
-from dialogbench.acts.data.world import SPLITS, Domain, Goal, Transcript
+from dialogbench.acts.data.world import Domain, Goal, Transcript
 from dialogbench.acts.env.game import Game
 from dialogbench.acts.env.protocols import PROFILES, ActSettings
 from dialogbench.acts.env.search import Table
 from dialogbench.acts.scoring.facts import read_facts
 from dialogbench.acts.scoring.verdict import verdict
 from dialogbench.core.errors import DialogbenchError, located
+from dialogbench.core.interfaces import SPLITS
 from dialogbench.tables.values import fold
 
 UNKNOWN_USER = "unknown"

@@ -18,7 +18,7 @@ import numpy as np
 
 from dialogbench.acts.agents.model_play import Attempt, system_label, usage
 from dialogbench.acts.data.transcripts import checked_dialogue, goal_of, read_transcripts
-from dialogbench.acts.data.world import SPLITS, Goal, Transcript
+from dialogbench.acts.data.world import Goal, Transcript
 from dialogbench.acts.env.compact_env import CompactEnv
 from dialogbench.acts.env.conversation import Conversation, Responder
 from dialogbench.acts.env.corpus import logged_rewards, replay_corpus
@@ -43,7 +43,7 @@ from dialogbench.acts.task.word_transcripts import in_acts
 from dialogbench.acts.task.worlds import load_game
 from dialogbench.core.errors import DialogbenchError, choose, located
 from dialogbench.core.files import uncollected
-from dialogbench.core.interfaces import Array, Env, Spec
+from dialogbench.core.interfaces import SPLITS, Array, Env, Spec
 from dialogbench.core.late import torch
 from dialogbench.core.records import read_records
 from dialogbench.runs.checkpoint import state_hash

@@ -7,12 +7,11 @@ __all__ = []
 
 # %% ../../../nbs/20_api/studies/00_arms.ipynb #6d4fdf79
 import itertools
-import json
 import math
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,7 +23,8 @@ from dialogbench.core.errors import DialogbenchError, located, unknown
 from dialogbench.core.files import parse_json, read_json
 from dialogbench.core.records import read_records
 from dialogbench.core.registry import ALGORITHMS
-from dialogbench.runs.plan import FREE, RunSettings
+from dialogbench.runs.grouping import by_settings, differing, recipe, repeats_a_seed
+from dialogbench.runs.plan import RunSettings
 from dialogbench.runs.run import Run, runs_folder, runs_in
 from dialogbench.runs.task import Evaluation
 from dialogbench.runs.user_code import is_reference, object_name
@@ -40,8 +40,6 @@ class Untrained(NamedTuple):
 
 Arm = dict[str, Any] | list[Run] | Evaluation | Untrained
 MAX_POINTS = 10_000
-RECORDING = ("eval_every", "eval_dialogues", "eval_transcripts", "test_dialogues", "keep_best", "checkpoint_every")
-"""Settings that say little about a run, and so come last in its name."""
 
 # %% ../../../nbs/20_api/studies/00_arms.ipynb #35f8e855
 def decoded(name: str, value: Any) -> Any:
@@ -77,51 +75,6 @@ def grid(settings: Mapping[str, Any]) -> list[dict[str, Any]]:
     return [dict(zip(axes, values, strict=True)) for values in itertools.product(*lists)]
 
 # %% ../../../nbs/20_api/studies/00_arms.ipynb #41758f70
-def recipe(run: Run) -> dict[str, Any]:
-    """What a run shares with the other seeds of its arm."""
-    own = {name: value for name, value in run.settings.items() if name == "steps" or name not in ("seed", *FREE)}
-    code = {f"own {name}": run.config.get("code", {}).get(name) for name in ("algo", "reward")}
-    return own | code | {"init": bool(run.settings.get("init"))}
-
-
-def differing(recipes: Sequence[Mapping[str, Any]]) -> list[str]:
-    """The names whose values are not all equal. A run from before a setting existed has no say in it."""
-    values = {name: [other[name] for other in recipes if name in other] for each in recipes for name in each}
-    return [name for name, found in values.items() if found.count(found[0]) < len(found)]
-
-
-def _split(runs: Iterable[Run], key: Callable[[Run], Any]) -> list[list[Run]]:
-    groups: dict[str, list[Run]] = {}
-    for run in runs:
-        groups.setdefault(json.dumps(key(run), sort_keys=True), []).append(run)
-    return list(groups.values())
-
-
-def _repeats_a_seed(runs: Sequence[Run]) -> bool:
-    return len({run.settings.get("seed") for run in runs}) < len(runs)
-
-
-def _alike(runs: Sequence[Run]) -> list[list[Run]]:
-    varied = differing([recipe(run) for run in runs])
-    return _split(runs, lambda run: [recipe(run).get(name) for name in varied])
-
-
-def by_settings(runs: Sequence[Run]) -> dict[str, list[Run]]:
-    """Runs in arms, each named by its algorithm and by what sets it apart from others of that algorithm."""
-    groups = []
-    for kind in _split(runs, lambda run: [run.settings["algo"], run.settings["task"], run.config.get("data")]):
-        for group in _alike(kind):
-            groups += _split(group, lambda run: run.config.get("code")) if _repeats_a_seed(group) else [group]
-    arms: dict[str, list[Run]] = {}
-    for group in groups:
-        own = recipe(group[0])
-        apart = differing([recipe(other[0]) for other in groups if other[0].settings["algo"] == own["algo"]])
-        apart = sorted((name for name in apart if own.get(name) is not None), key=RECORDING.__contains__)
-        name = " ".join([own["algo"].rsplit(":", 1)[-1], *(f"{name}={own[name]}"[:40] for name in apart[:3])])
-        arms[f"{name} [{len(arms) + 1}]" if name in arms else name] = group
-    return arms
-
-
 def common_protocol(
     own: Sequence[tuple[str, Any]], finished: Sequence[tuple[str, Any]] = ()
 ) -> tuple[dict[str, str], list[str]]:
@@ -162,7 +115,7 @@ def seeds_of_one_arm(runs: list[Run]) -> list[Run]:
         raise DialogbenchError(f"{unfinished[0].path} has not finished. Repeat its command, or leave it out.")
     if apart := differing([recipe(run) for run in runs]):
         raise DialogbenchError(f"its runs differ in {', '.join(apart[:5])}. Make an arm of each kind.")
-    if _repeats_a_seed(runs):
+    if repeats_a_seed(runs):
         raise DialogbenchError(f"two of its runs have the same seed: {[str(run.path) for run in runs]}.")
     return runs
 

@@ -17,11 +17,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dialogbench.api.evaluate import evaluate
-from dialogbench.api.studies.arms import Arm, Untrained, common_protocol, differing, read_arms, read_seeds, recipe
+from dialogbench.api.studies.arms import Arm, Untrained, common_protocol, read_arms, read_seeds
 from dialogbench.api.studies.sweep import SweepSettings, Trial, foreseen, plan_trials, train_missing
 from dialogbench.core.bootstrap import Bootstrap, Estimate
 from dialogbench.core.errors import DialogbenchError, choose, located, unknown
 from dialogbench.core.registry import TASKS
+from dialogbench.runs.grouping import differing, recipe
 from dialogbench.runs.run import Run, latest_result, trained_task
 from dialogbench.runs.setbacks import setbacks
 from dialogbench.runs.task import Evaluation

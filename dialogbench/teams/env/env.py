@@ -9,17 +9,14 @@ __all__ = ['TeamEnv', 'CoverageEnv', 'NavigationEnv']
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from functools import cache
-from importlib.resources import files
 from typing import Any, ClassVar
 
 import numpy as np
 
-from dialogbench.acts.data.world import SPLITS
-from dialogbench.acts.engine.records import mix, record, uniform
-from dialogbench.core.compiling import cached
+from dialogbench.core.chance import mix, uniform
+from dialogbench.core.compiling import cached, record, source_hash
 from dialogbench.core.errors import DialogbenchError, choose
-from dialogbench.core.files import digest
-from dialogbench.core.interfaces import Array, Spec, Step
+from dialogbench.core.interfaces import SPLITS, Array, Spec, Step
 from dialogbench.core.states import check_state
 from dialogbench.teams.env import agents, navigation, sensors
 from dialogbench.teams.env.settings import DICE, TICKS
@@ -30,9 +27,8 @@ WORLD = record(streams=("i8", 3), draws=("i8", 3), episode="i8", clock="i8", tot
 @cache
 def compiled(function: Callable[..., None]) -> Callable[..., None]:
     """An entry point, compiled on first use and cached on disk until any module that it may call changes."""
-    names = [f"teams/env/{name}" for name in ("settings", "sensors", "navigation", "env")]
-    names += ["core/compiling", "acts/engine/records"]
-    return cached(function, digest(b"".join((files("dialogbench") / f"{name}.py").read_bytes() for name in names)))
+    modules = [f"teams/env/{name}" for name in ("settings", "sensors", "navigation", "env")]
+    return cached(function, source_hash(*modules))
 
 # %% ../../../nbs/13_teams/01_env/04_env.ipynb #4abc610c
 def open_streams(rows: Array, worlds: Array, key: int) -> None:

@@ -10,8 +10,8 @@ import math
 
 import numpy as np
 
-from dialogbench.acts.engine.records import record, uniform
-from dialogbench.core.compiling import rule
+from dialogbench.core.chance import uniform
+from dialogbench.core.compiling import record, rule
 from dialogbench.core.interfaces import Array
 from dialogbench.teams.env.settings import SCENE, TICKS
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from dialogbench.acts.engine.records import below, record, uniform
-from dialogbench.core.compiling import rule
+from dialogbench.core.chance import below, uniform
+from dialogbench.core.compiling import record, rule
 from dialogbench.core.interfaces import Array
 from dialogbench.teams.env.settings import IDLE, SCENE, TICKS
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from dialogbench.acts.data.multiwoz import multiwoz_files, read_multiwoz
 from dialogbench.acts.data.schema import TOWN, read_folder
 from dialogbench.acts.data.world import Goal
-from dialogbench.api.registry import build_task
+from dialogbench.acts.task.task import ActTask
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.files import PathLike, stamp
 from dialogbench.text.data.corpus import Spoken
@@ -41,7 +41,8 @@ class Corpus:
 
 
 def _scripted(game: TextGame, split: str) -> list[Spoken]:
-    played = build_task("town", {}).evaluate("rule", split, _TOWN_DIALOGUES[split], None, 0).dialogues
+    town = ActTask("town", ActTask.Settings.parse({}))
+    played = town.evaluate("rule", split, _TOWN_DIALOGUES[split], None, 0).dialogues
     return [in_sentences(game.formats, f"{split}{number}", dialogue) for number, dialogue in enumerate(played)]
 
 

@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from dialogbench.acts.data.multiwoz import download_multiwoz
-from dialogbench.acts.data.world import SPLITS, Goal
+from dialogbench.acts.data.world import Goal
 from dialogbench.algos.learner import Learner
 from dialogbench.core.errors import DialogbenchError, choose, located
-from dialogbench.core.interfaces import Spec
+from dialogbench.core.interfaces import SPLITS, Spec
 from dialogbench.core.records import read_records
 from dialogbench.runs.agent import find_device, learner_of
 from dialogbench.runs.saved import under_saved_protocol

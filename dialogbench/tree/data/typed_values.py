@@ -11,21 +11,16 @@ import difflib
 import re
 from collections.abc import Mapping
 
+from dialogbench.core.number_words import GERMAN_NUMBER_WORDS, NUMBER_WORDS
 from dialogbench.core.yes_no import yes_or_no
 from dialogbench.tables.values import caseless, tidy
 from dialogbench.tree.data.expressions import Value
 from dialogbench.tree.data.folder import GraphFolder
 
-
-def _counted(words: str, start: int = 1, step: int = 1) -> dict[str, float]:
-    return {word: float(start + step * i) for i, group in enumerate(words.split()) for word in group.split("/")}
-
-
-_NUMBERS = _counted("zero/null one/eins two/zwei three/drei four/vier five/fünf six/sechs seven/sieben eight/acht", 0)
-_NUMBERS |= _counted("nine/neun ten/zehn eleven/elf twelve/zwölf thirteen fourteen/vierzehn fifteen sixteen", 9)
-_NUMBERS |= _counted("seventeen eighteen nineteen", 17) | {"hundred": 100.0, "couple": 2.0, "anderthalb": 1.5}
-_NUMBERS |= _counted("twenty/zwanzig thirty/dreissig forty fifty sixty seventy eighty ninety", 20, 10)
-_MONTHS = _counted("jan feb mar/mär apr may/mai jun jul aug sep oct/okt nov dec/dez")
+_NUMBERS = {word: float(number) for word, number in (NUMBER_WORDS | GERMAN_NUMBER_WORDS).items()}
+_NUMBERS |= {"hundred": 100.0, "couple": 2.0, "anderthalb": 1.5}
+_MONTH_NAMES = "jan feb mar/mär apr may/mai jun jul aug sep oct/okt nov dec/dez"
+_MONTHS = {name: float(month) for month, names in enumerate(_MONTH_NAMES.split(), 1) for name in names.split("/")}
 _MONTH = r"(jan|feb|m[aä]r|apr|ma[yi]|ju[nl]|aug|sep|o[ck]t|nov|de[cz])(r?uary?|ch|z|il|[eiy]|ust|t|(t?em|o)ber)?"
 _HOURS = {r"min(ute[sn]?|s)?": 1 / 60, r"h|hrs?|hours?|std|stunden?": 1.0, r"d|days?|nights?|tage?n?|n[aä]chte?": 24.0}
 _HOURS |= {r"weekends?|wochenende": 48.0, r"w|wks?|weeks?|wochen?": 168.0, r"fortnights?": 336.0}

@@ -18,7 +18,7 @@ from dialogbench.core.states import check_state, seal
 from dialogbench.tree.env.agents import SCRIPTED, teacher
 from dialogbench.tree.env.dialogues import Dialogues
 from dialogbench.tree.env.raw_state import state_of
-from dialogbench.tree.env.records import DIALOGUE, FREE, LIVE, STOPPED, TIMED_OUT, source_hash
+from dialogbench.tree.env.records import DIALOGUE, FREE, LIVE, STOPPED, TIMED_OUT, engine_hash
 from dialogbench.tree.learning.hindsight import BATCH, missed, relabel
 
 _COUNTS = ["ended", "raw_return", "goal_reached", "free_share", "premature_stops", "missed", "hindsight_used"]
@@ -125,13 +125,13 @@ class TreeEnv:
     def state_dict(self) -> dict[str, Any]:
         """The live dialogues."""
         arrays = [np.frombuffer(array.tobytes(), np.uint8) for array in (self._missed, *self._arrays())]
-        sealed = {"engine": source_hash(), "seal": self._seal(arrays)}
+        sealed = {"engine": engine_hash(), "seal": self._seal(arrays)}
         return {"arrays": arrays, "next": self._next, "counts": dict(self._counts)} | sealed
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state_dict`. Dialogues that another version of the simulator began are replaced by new ones."""
         check_state({"engine", "next", "arrays"} <= state.keys())
-        current = state["engine"] == source_hash()
+        current = state["engine"] == engine_hash()
         check_state(not current or state.get("seal") == self._seal(state["arrays"]))
         self._next = state["next"]
         if not current:

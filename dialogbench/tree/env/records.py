@@ -8,12 +8,9 @@ __all__ = []
 # %% ../../../nbs/12_tree/02_env/01_records.ipynb #99124517
 from collections.abc import Callable
 from functools import cache
-from importlib.resources import files
 from typing import NamedTuple
 
-from dialogbench.acts.engine.records import Record, record
-from dialogbench.core.compiling import cached
-from dialogbench.core.files import digest
+from dialogbench.core.compiling import Record, cached, record, source_hash
 from dialogbench.core.interfaces import Array
 from dialogbench.tree.env.settings import MAX_STEPS
 
@@ -93,15 +90,12 @@ class Talk(NamedTuple):
     """Public: the value of each variable, or -1."""
 
 # %% ../../../nbs/12_tree/02_env/01_records.ipynb #a46bd4c7
-@cache
-def source_hash() -> str:
+def engine_hash() -> str:
     """Changes whenever the compiled code might."""
-    names = [f"tree/env/{name}" for name in ("records", "users", "rules", "tracker")]
-    names += ["core/compiling", "acts/engine/records"]
-    return digest(b"".join((files("dialogbench") / f"{name}.py").read_bytes() for name in names))
+    return source_hash(*(f"tree/env/{name}" for name in ("records", "users", "rules", "tracker")))
 
 
 @cache
 def compiled(function: Callable[..., None]) -> Callable[..., None]:
     """An entry point, compiled on first use and cached on disk."""
-    return cached(function, source_hash())
+    return cached(function, engine_hash())

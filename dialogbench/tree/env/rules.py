@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../../../nbs/12_tree/02_env/04_rules.ipynb #c623baec
-from dialogbench.acts.engine.records import mix
+from dialogbench.core.chance import mix
 from dialogbench.core.compiling import rule
 from dialogbench.core.interfaces import Array
 from dialogbench.tree.env.records import (

@@ -12,8 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dialogbench.acts.engine.records import Record, record
-from dialogbench.core.compiling import rule
+from dialogbench.core.compiling import Record, record, rule
 from dialogbench.core.interfaces import Array
 from dialogbench.tree.env.game import Game, moves_of
 from dialogbench.tree.env.records import ASK, LOGIC, NO_MOVE, QUESTION, SKIP, VARIABLE, Talk, World

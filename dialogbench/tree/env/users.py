@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../../../nbs/12_tree/02_env/03_users.ipynb #b2260741
-from dialogbench.acts.engine.records import below, mix, uniform
+from dialogbench.core.chance import below, mix, uniform
 from dialogbench.core.compiling import rule
 from dialogbench.core.interfaces import Array
 from dialogbench.tree.env.records import (

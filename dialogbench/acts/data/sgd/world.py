@@ -21,9 +21,10 @@ from dialogbench.acts.data.domains import check_size_of
 from dialogbench.acts.data.sgd.domains import Search, searches_of
 from dialogbench.acts.data.sgd.files import PUBLISHED_FILES, read_source, sgd_files
 from dialogbench.acts.data.sgd.mining import mine
-from dialogbench.acts.data.world import SPLITS, Domain, Slot, Transcript, World
+from dialogbench.acts.data.world import Domain, Slot, Transcript, World
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.files import cache_folder, digest, read_json, stamp, write_atomically
+from dialogbench.core.interfaces import SPLITS
 
 SERVICES = ("Events_2", "Restaurants_1", "Homes_1", "Hotels_2", "Music_2", "RentalCars_2", "Services_1", "Media_1")
 
