@@ -19,8 +19,8 @@ from dialogbench.acts.participants.relay import Relay
 from dialogbench.acts.participants.tools import Tools, desk_behind
 from dialogbench.acts.task.channels import wording_of
 from dialogbench.acts.task.task import ActTask
-from dialogbench.api.registry import build_task
 from dialogbench.core.files import digest
+from dialogbench.runs.task import build_task
 
 Message = dict[str, Any]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import dialogbench as db
 from dialogbench.acts.task.task import ActTask
-from dialogbench.api.registry import build_task
+from dialogbench.runs.task import build_task
 from scripts.endpoints import APPLIES_TO, STYLES, RuleAgent, applies, serving
 from scripts.reading_replies import human_replies, precision_recall_f1, venue_values
 from scripts.reporting import MULTIWOZ, SHARED, interval, table, write

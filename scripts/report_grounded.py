@@ -10,7 +10,7 @@ import dialogbench as db
 from dialogbench.acts.engine.cheats import CHEATS
 from dialogbench.acts.env.protocols import PROFILES
 from dialogbench.acts.task.task import ActTask
-from dialogbench.api.registry import build_task
+from dialogbench.runs.task import build_task
 from scripts.agreement import disagreements
 from scripts.attacks import Timed
 from scripts.reporting import MULTIWOZ, ROOT, SHARED, Arm, by_seed, cost_of, runs_of, table, train_all, write

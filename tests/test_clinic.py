@@ -68,7 +68,7 @@ def test_the_rule_system_serves_it(clinic, protocol):
 
 @pytest.mark.parametrize("system", ["rule", "random", "dump"])
 def test_the_engine_and_the_scorer_agree_on_it(clinic, system):
-    from dialogbench.api.registry import build_task
+    from dialogbench.runs.task import build_task
 
     task = build_task("custom", {"data": "clinic", "noise": 0.2, "user": "mixed"})
     scored = [dialogue["success"] for dialogue in task.evaluate(system, "test", 200, None, 0).dialogues]

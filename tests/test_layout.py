@@ -34,7 +34,6 @@ TO_UNTIE = {
     "dialogbench.algos.mle imports acts",
     "dialogbench.algos.q_shapes imports acts",
     "dialogbench.algos.q_shapes imports tree",
-    "dialogbench.api.gym_ids imports teams",
     "dialogbench.runs.batches imports acts",
     "dialogbench.runs.starts imports teams",
 }

@@ -14,9 +14,9 @@ from test_papermill import without_a_kernel
 
 import dialogbench as db
 from dialogbench.acts.task.participants import participant
-from dialogbench.api.registry import build_task
 from dialogbench.runs.loop import Trainer
 from dialogbench.runs.run import weights_of
+from dialogbench.runs.task import build_task
 
 EXAMPLES = manual("participants.md")
 exec(compile("\n\n".join(EXAMPLES), "participants.md", "exec"), MANUAL := {"__name__": __name__})

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import dialogbench as db
 from dialogbench.acts.env.conversation import town
 from dialogbench.acts.task.channels import reply_reader_of
-from dialogbench.api.registry import build_task
+from dialogbench.runs.task import build_task
 from scripts.reading_replies import human_replies, venue_values
 
 WISH = {"sys": [], "usr": [["Inform", "inn", "prices", "expensive"]]}

@@ -22,12 +22,12 @@ from dialogbench.acts.env.env import Dialogues
 from dialogbench.acts.env.game import Game
 from dialogbench.acts.env.protocols import GROUNDED, ActSettings
 from dialogbench.acts.learning.pretrained import pretrained_logits
-from dialogbench.api.registry import build_task
 from dialogbench.runs.agent import Agent
 from dialogbench.runs.loop import Trainer
 from dialogbench.runs.plan import make_plan
 from dialogbench.runs.sources import collector_for, demonstrate
 from dialogbench.runs.stopwatch import time_spent
+from dialogbench.runs.task import build_task
 
 TINY = {"steps": 512, "num_envs": 32, "eval_every": 512, "eval_dialogues": 20, "test_dialogues": 20, "progress": False}
 

@@ -7,7 +7,7 @@ from gymnasium.utils.env_checker import check_env
 from tree_graphs import TRIP, write_graph
 
 import dialogbench as db
-from dialogbench.api.registry import build_task
+from dialogbench.runs.task import build_task
 from dialogbench.tree.env.recording import play_episodes
 
 R = 40

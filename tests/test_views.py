@@ -17,8 +17,8 @@ import dialogbench as db
 from dialogbench.acts.env import game
 from dialogbench.acts.views.replay import replayed
 from dialogbench.api.evaluate import own_agent
-from dialogbench.api.registry import build_task
 from dialogbench.core.records import write_records
+from dialogbench.runs.task import build_task
 from dialogbench.tree.env.conversation import OFF_SUBJECT
 from dialogbench.views import style
 from dialogbench.views.curves import draw_curves

@@ -15,13 +15,12 @@ import ipywidgets as widgets
 from dialogbench.acts.env.protocols import USERS
 from dialogbench.acts.task.task import ActTask
 from dialogbench.api.evaluate import own_agent
-from dialogbench.api.registry import build_task
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.files import read_json
 from dialogbench.core.records import read_records
 from dialogbench.runs.run import Run, plays, trained_task
 from dialogbench.runs.saved import under_saved_protocol
-from dialogbench.runs.task import Scores, Task
+from dialogbench.runs.task import Scores, Task, build_task
 from dialogbench.views.panel import Panel, row, show_if
 from dialogbench.views.subject import Dialogue, Stored, Subject, varied
 

@@ -19,7 +19,6 @@ from dialogbench.acts.task.channels import Channels
 from dialogbench.acts.task.participants import is_system, participant
 from dialogbench.acts.task.task import ActTask
 from dialogbench.algos.learner import Learner
-from dialogbench.api.registry import build_task
 from dialogbench.core.errors import DialogbenchError, choose, unknown
 from dialogbench.core.files import PathLike, digest
 from dialogbench.core.interfaces import Array, begin_episodes
@@ -30,7 +29,7 @@ from dialogbench.runs.agent import Agent, find_device
 from dialogbench.runs.run import Run, on_device, runs_folder, trained_task
 from dialogbench.runs.setbacks import with_setbacks
 from dialogbench.runs.sources import imported_agent
-from dialogbench.runs.task import Evaluation, ModelFolder, ReadsModels, Scores, Task, env_of, responder_of
+from dialogbench.runs.task import Evaluation, ModelFolder, ReadsModels, Scores, Task, build_task, env_of, responder_of
 from dialogbench.runs.user_code import check_call, instance, is_reference, load_reference
 from dialogbench.talk.encoders import encoding_on
 

@@ -12,13 +12,10 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from dialogbench.acts.env.pettingzoo import DialogueAEC
 from dialogbench.api.evaluate import make
-from dialogbench.api.registry import build_task
 from dialogbench.core.errors import choose
 from dialogbench.runs.gym import GymEnv, GymVectorEnv, SteppedInTurn
-from dialogbench.runs.task import env_of, user_side
-from dialogbench.teams.env.parallel import TeamParallel
+from dialogbench.runs.task import build_task
 
 # %% ../../nbs/20_api/03_gym_ids.ipynb #0d743791
 def single(actions: str = "single", render_mode: None = None, seed: int | None = None, **settings: Any) -> GymEnv:
@@ -46,10 +43,6 @@ def vector(
     return SteppedInTurn([single(actions, seed=own, **settings) for own in seeds], mode)
 
 # %% ../../nbs/20_api/03_gym_ids.ipynb #376f3382
-def make_pettingzoo(task: str = "town", *, split: str = "train", **settings: Any) -> DialogueAEC | TeamParallel:
+def make_pettingzoo(task: str = "town", *, split: str = "train", **settings: Any) -> Any:
     """A PettingZoo environment in which you play user and system, or a whole team. `settings` are the task's."""
-    built = build_task(task, settings)
-    if built.spec.team:
-        team: Any = env_of(built, 1, 0, split)
-        return TeamParallel(team)
-    return DialogueAEC(user_side(built).pair_env(1, 0, split=split))
+    return build_task(task, settings).pettingzoo(split)

@@ -7,6 +7,8 @@ __all__ = []
 
 # %% ../../nbs/00_core/09_registry.ipynb #23e49b0d
 from collections import UserDict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pkgutil import resolve_name
 from typing import Any
 
@@ -19,6 +21,24 @@ class Registry(UserDict[str, Any]):
         return resolve_name(entry) if isinstance(entry, str) else entry
 
 
-TASKS, ALGORITHMS = Registry(), Registry()
+TASKS, ALGORITHMS, SUITES = Registry(), Registry(), Registry()
+PAGES = Registry()
+"""Pages of the workbench, by the address of the task that they show."""
 OWN = "own:"
 """How the label of a participant begins that is not in a table, but written by the user."""
+
+# %% ../../nbs/00_core/09_registry.ipynb #4fca63d3
+@dataclass(frozen=True)
+class Family:
+    """What a family of tasks adds. Each address is `module:Name`, counted from `dialogbench`."""
+
+    tasks: Mapping[str, str]
+    page: str = ""
+    """How the workbench shows its episodes."""
+    algorithms: Mapping[str, str] = field(default_factory=dict)
+    suites: Mapping[str, str] = field(default_factory=dict)
+    """Choices of `suite` for `db.benchmark`."""
+    public: Sequence[str] = ()
+    """What becomes `db.Name`."""
+    gym_ids: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """The arguments of `db.make`, by Gymnasium id."""

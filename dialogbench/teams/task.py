@@ -17,6 +17,7 @@ from dialogbench.runs.joined import part_seed
 from dialogbench.runs.task import Evaluation, Policy, Task
 from dialogbench.teams.env.env import CoverageEnv, NavigationEnv, TeamEnv
 from dialogbench.teams.env.episodes import Episode, Team, moments, play, recorded, summarise
+from dialogbench.teams.env.parallel import TeamParallel
 from dialogbench.teams.env.settings import VERSION, CoverageSettings, TeamSettings
 from dialogbench.teams.learning.policy import TeamPolicy
 
@@ -40,6 +41,9 @@ class TeamTask(Task):
 
     def env(self, num_envs: int, seed: int, split: str = "train", first: int = 0) -> TeamEnv:
         return self.Env(self.settings, num_envs, seed, choose("split", split, SPLITS), first)
+
+    def pettingzoo(self, split: str) -> TeamParallel:
+        return TeamParallel(self.env(1, 0, split))
 
     def _team(self, agent: str | Policy, env: TeamEnv) -> Team:
         """Only a ToM2C team shows its edges and its guesses."""

@@ -6,20 +6,12 @@
 __all__ = []
 
 # %% ../../nbs/05_views/10_families.ipynb #520a3546
-from dialogbench.core.registry import Registry
+from dialogbench.core.registry import PAGES
 from dialogbench.runs.task import Task
 from dialogbench.views.fields import Page
-
-_FAMILIES = {"acts.task.task": "Act", "tree.task": "Tree", "text.task.task": "Text", "teams.task": "Team"}
-PAGES = Registry(
-    {
-        f"dialogbench.{module}": f"dialogbench.{module.split('.')[0]}.views.stepper:{name}Page"
-        for module, name in _FAMILIES.items()
-    }
-)
-"""By the module that defines the family's tasks."""
 
 
 def page_of(task: Task | None) -> type[Page]:
     """The page of a task's family, or the plain one."""
-    return next((PAGES[kind.__module__] for kind in type(task).__mro__ if kind.__module__ in PAGES), Page)
+    addresses = (f"{kind.__module__}:{kind.__name__}" for kind in type(task).__mro__)
+    return next((PAGES[address] for address in addresses if address in PAGES), Page)

@@ -17,14 +17,13 @@ from dialogbench.acts.agents.grpo import SPEAKING, environment_class
 from dialogbench.acts.env.conversation import Conversation
 from dialogbench.acts.task.channels import wording_of
 from dialogbench.acts.task.task import ActTask
-from dialogbench.api.registry import build_task
 from dialogbench.core.errors import DialogbenchError, choose, require
 from dialogbench.core.files import PathLike
 from dialogbench.core.interfaces import SPLITS
 from dialogbench.core.records import write_records
 from dialogbench.core.settings import Settings, setting
 from dialogbench.runs.run import Run, trained_task
-from dialogbench.runs.task import Evaluation, Task
+from dialogbench.runs.task import Evaluation, Task, build_task
 from dialogbench.talk.llm import ModelSettings
 from dialogbench.talk.local import with_tools
 

@@ -26,6 +26,7 @@ from dialogbench.acts.env.env import NAMED_SYSTEMS, ActEnv, Dialogues, LearnedUs
 from dialogbench.acts.env.game import Game
 from dialogbench.acts.env.goals import solvable
 from dialogbench.acts.env.pairs import AGENDA_USER, BOTH_LEARNED, RULE_SYSTEM, PairEnv
+from dialogbench.acts.env.pettingzoo import DialogueAEC
 from dialogbench.acts.env.protocols import USERS, ActSettings
 from dialogbench.acts.env.recording import System, play_goals
 from dialogbench.acts.env.vocabulary import composites
@@ -169,6 +170,9 @@ class ActTask(Task):
     def pair_env(self, num_envs: int, seed: int, scripted: float = 0.0, split: str = "train") -> PairEnv:
         self.user_spec()
         return PairEnv(self.game, self.settings, self.game.goals(split), num_envs, seed, scripted)
+
+    def pettingzoo(self, split: str) -> DialogueAEC:
+        return DialogueAEC(self.pair_env(1, 0, split=split))
 
     def _identified(
         self,

@@ -17,7 +17,6 @@ from dialogbench.acts.env.protocols import PROTOCOLS, USERS
 from dialogbench.acts.participants.seats import Participant
 from dialogbench.acts.task.participants import ActTaskSettings, is_participant, is_system, participant
 from dialogbench.acts.task.task import ActTask
-from dialogbench.api.registry import build_task
 from dialogbench.api.studies.arms import common_protocol, decoded, is_agent, name_of, open_runs, seeds_of_one_arm
 from dialogbench.core.errors import DialogbenchError, choose, located
 from dialogbench.core.interfaces import Array
@@ -25,6 +24,7 @@ from dialogbench.core.registry import TASKS
 from dialogbench.core.settings import Settings, setting
 from dialogbench.runs.grouping import by_settings
 from dialogbench.runs.run import Run, trained_task
+from dialogbench.runs.task import build_task
 
 Systems = dict[str, Sequence[Run | str | Participant]]
 Users = dict[str, list[dict[str, Any]]]

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple, cast
 
 from dialogbench.acts.task.task import ActTask
 from dialogbench.api.evaluate import entered, evaluate_run
-from dialogbench.api.registry import build_task
 from dialogbench.core.errors import DialogbenchError, located
 from dialogbench.core.files import write_json
 from dialogbench.runs.run import Run
+from dialogbench.runs.task import build_task
 
 # %% ../../../nbs/20_api/studies/09_suite.ipynb #f992372d
 VERSION, TRIES = 1, 4
