@@ -37,8 +37,10 @@ def _flat(record: Record) -> Record:
 def record_lines(records: Sequence[Record]) -> Iterator[Line]:
     """A header, and a line for each record."""
     spellings = {key: heading(key) for record in records for key in _flat(record)}
-    header = list(dict.fromkeys(spellings.values()))
-    yield 0, header
+    header: dict[str, str] = {}
+    for key, name in spellings.items():
+        header.setdefault(name, key)
+    yield 0, list(header.values())
     for number, record in enumerate(records, 1):
         cells = {spellings[key]: value for key, value in _flat(record).items()}
         yield number, [_cell(cells.get(name), name) for name in header]
@@ -87,3 +89,12 @@ def json_grids(path: Path, encoding: str = "") -> list[Grid]:
     encoding = encoding or encoding_of(content, path)
     tables = tables_in_json(decode(content, path, encoding), path)
     return [Grid(name, partial(record_lines, rows), encoding=encoding) for name, rows in tables.items()]
+
+
+def json_lines_grid(path: Path) -> Grid:
+    """The grid of a file with an object on each line."""
+    lines = [(number, line) for number, line in enumerate(read_bytes(path).splitlines(), 1) if line.strip()]
+    records = [parse_json(line, f"{path}, line {number}", parse_float=Stored, parse_int=str) for number, line in lines]
+    if not _all_objects(records):
+        raise NoTable(f"{path} holds no table. It needs an object on each line.")
+    return Grid("", partial(record_lines, records))

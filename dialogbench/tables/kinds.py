@@ -35,7 +35,7 @@ def kind_of(cells: Collection[str]) -> str:
     return next((kind for kind, fits in _KINDS.items() if cells and all(map(fits, cells))), "text")
 
 # %% ../../nbs/01_tables/09_kinds.ipynb #6b8c00e0
-CONTACT = re.compile(r"phone|tel\b|mail|address|post|zip|url|web")
+CONTACT = re.compile(r"phone|tel\b|mail|addr|post|zip|url|web")
 
 
 def likely_separator(column: str, distinct: Iterable[str]) -> str:

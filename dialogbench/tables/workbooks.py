@@ -11,7 +11,7 @@ import io
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache, lru_cache, partial
 from pathlib import Path
@@ -50,7 +50,8 @@ def _moment(value: datetime.datetime | datetime.time | datetime.timedelta, patte
     return clock(seconds // 60)
 
 
-def _shown(value: Any, pattern: str) -> str:
+def as_shown(value: Any, pattern: str) -> str:
+    """A stored value as text, under a spreadsheet's number format."""
     if value is None:
         return ""
     if isinstance(value, bool):
@@ -63,13 +64,14 @@ def _shown(value: Any, pattern: str) -> str:
 
 # %% ../../nbs/01_tables/05_workbooks.ipynb #64469bb2
 _UNSAVED = Unread("it is a formula with no saved value. Open the workbook in a spreadsheet, and save it again.")
+Merged = dict[int, list[tuple[range, int]]]
+"""By row number: the columns, counted from 0, and the last row of each merged range that begins there."""
 
 
 class _Marks(NamedTuple):
     """Both by row number, with columns counted from 0."""
 
-    merged: dict[int, list[tuple[range, int]]]
-    """The columns and the last row of each merged range that begins in the row."""
+    merged: Merged
     unsaved: dict[int, list[int]]
 
 
@@ -102,17 +104,12 @@ def _put(line: list[str], column: int, cell: str) -> None:
     line[column] = cell
 
 
-def _lines(sheet: Any, marks: _Marks) -> Iterator[Line]:
-    sheet.reset_dimensions()  # some programs record a wrong size
+def with_merged_cells(lines: Iterable[Line], merged: Merged) -> Iterator[Line]:
+    """The lines, with each merged cell's value in the cells that it covers."""
     covering: list[tuple[range, int, str]] = []
-    for number, row in enumerate(sheet.iter_rows(), 1):
-        line = [_shown(cell.value, cell.number_format or "") for cell in row]
-        for column in marks.unsaved.get(number, ()):
-            _put(line, column, _UNSAVED)
+    for number, line in lines:
         covering = [merge for merge in covering if merge[1] >= number]
-        covering += [
-            (span, last, line[span.start]) for span, last in marks.merged.get(number, ()) if span.start < len(line)
-        ]
+        covering += [(span, last, line[span.start]) for span, last in merged.get(number, ()) if span.start < len(line)]
         filled = [column for column, cell in enumerate(line) if cell.strip()] if covering else []
         for span, _, cell in covering:
             if any(column not in span for column in filled):
@@ -121,26 +118,45 @@ def _lines(sheet: Any, marks: _Marks) -> Iterator[Line]:
         yield number, line
 
 
+def _lines(sheet: Any, unsaved: Mapping[int, list[int]]) -> Iterator[Line]:
+    sheet.reset_dimensions()  # some programs record a wrong size
+    for number, row in enumerate(sheet.iter_rows(), 1):
+        line = [as_shown(cell.value, cell.number_format or "") for cell in row]
+        for column in unsaved.get(number, ()):
+            _put(line, column, _UNSAVED)
+        yield number, line
+
+
 @contextmanager
-def _opening(path: Path) -> Iterator[None]:
+def opening(path: Path, *faults: type[Exception]) -> Iterator[None]:
+    """Turn what a damaged workbook makes a library raise, its own `faults` included, into an error that names it."""
+    faults += LookupError, ValueError, TypeError, SyntaxError, OSError, zipfile.BadZipFile, zlib.error
     try:
         yield
-    except (LookupError, ValueError, TypeError, SyntaxError, OSError, zipfile.BadZipFile, zlib.error) as error:
+    except DialogbenchError:
+        raise
+    except faults as error:
         raise DialogbenchError(f"{path} is not a readable workbook ({error}). Save it again as xlsx.") from None
+
+
+def check_unpacked_size(path: Path) -> None:
+    """Refuse a workbook that unpacks to more than any file may hold."""
+    with reading(path), zipfile.ZipFile(path) as archive:
+        check_size(path, sum(member.file_size for member in archive.infolist()))
 
 
 def workbook_grids(path: Path) -> list[Grid]:
     """A grid for each sheet."""
     import openpyxl
 
-    with reading(path), zipfile.ZipFile(path) as archive:
-        check_size(path, sum(member.file_size for member in archive.infolist()))
+    check_unpacked_size(path)
     marks_of = cache(_marks)
 
     def lines(sheet: Any) -> Iterator[Line]:
-        with _opening(path):
-            yield from _lines(sheet, marks_of(sheet))
+        with opening(path):
+            marks = marks_of(sheet)
+            yield from with_merged_cells(_lines(sheet, marks.unsaved), marks.merged)
 
-    with _opening(path):
+    with opening(path):
         book = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
     return [Grid(sheet.title, partial(lines, sheet), sheet.sheet_state != "visible") for sheet in book.worksheets]

@@ -12,9 +12,10 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from dialogbench.acts.data.world import MAX_DOMAINS, MAX_SLOTS, Domain, Slot
-from dialogbench.core.errors import DialogbenchError, unknown
+from dialogbench.core.errors import DialogbenchError, abridged, unknown
 from dialogbench.tables.amounts import number
 from dialogbench.tables.bounds import Ordered, read_dates, read_numbers, read_times
+from dialogbench.tables.continued_rows import filled_down
 from dialogbench.tables.dates import date_readings
 from dialogbench.tables.grids import Listed
 from dialogbench.tables.kinds import likely_separator
@@ -32,6 +33,8 @@ class Reading:
     """By column: whether a row is kept for having one of some values or for having none, and those values."""
     decimal: str = ""
     dates: str = ""
+    yes_no: tuple[str, ...] = ()
+    """Columns whose 1 and 0 are answers."""
 
 # %% ../../../nbs/10_acts/01_data/01_domains.ipynb #96447c41
 _SHORT_ANSWERS = {"1": YES, "0": NO, "t": YES, "f": NO}
@@ -60,6 +63,20 @@ def _kept_rows(sheet: Sheet, where: Mapping[str, tuple[bool, Sequence[str]]]) ->
     if not any(kept):
         raise DialogbenchError(f"{sheet.path.parent / sheet.label}: `where` leaves no row.")
     return sheet.keeping(kept) if where else sheet
+
+# %% ../../../nbs/10_acts/01_data/01_domains.ipynb #3470abf6
+def _named_rows(sheet: Sheet, column: str, missing: Collection[str]) -> Sheet:
+    markers = {marker.casefold() for marker in missing}
+    named = [not is_unknown(cell) and cell.casefold() not in markers for cell in sheet.cells(column)]
+    if not any(named):
+        raise DialogbenchError(
+            f"{sheet.path.parent / sheet.label}: the column {column!r} is empty, so it names no row."
+        )
+    if all(named):
+        return sheet
+    rows = abridged([str(number) for number, has_name in zip(sheet.rows, named, strict=True) if not has_name])
+    sheet.doubts.append(f"{sheet.label}, row {rows}: with no {column}, it cannot be offered, and is left out.")
+    return sheet.keeping(named)
 
 # %% ../../../nbs/10_acts/01_data/01_domains.ipynb #8f7261be
 def _ends_in_its_sum(cells: Sequence[str]) -> bool:
@@ -143,7 +160,7 @@ def _column(sheet: Sheet, slot: Slot, reading: Reading) -> tuple[Slot, list[str]
         slot, spellings = replace(slot, unit=ordered.unit), spellings | ordered.spellings
         sheet.doubts.extend(f"{sheet.place(cells.index(doubt.cell), column)}: {doubt}" for doubt in ordered.doubts)
     else:
-        spellings |= _answers(known)
+        spellings |= _answers([*known, YES] if slot.name in reading.yes_no else known)
         sheet.doubts.extend(
             f"{sheet.place(cells.index(cell), column)}: {cell!r} {doubt}" for cell, doubt in _misgivings(slot, known)
         )
@@ -153,7 +170,11 @@ def _column(sheet: Sheet, slot: Slot, reading: Reading) -> tuple[Slot, list[str]
 def domain_from(name: str, slots: Sequence[Slot], sheet: Sheet, entity: str, reading: Reading | None = None) -> Domain:
     """Join `slots` to the columns of `sheet`. What looks wrong is added to `sheet.doubts`."""
     reading, all_rows = reading or Reading(), len(sheet.rows)
-    sheet = _kept_rows(sheet, reading.where)
+    if entity:
+        sheet = filled_down(sheet, naming := sheet.column_for(entity))
+        sheet = _named_rows(_kept_rows(sheet, reading.where), naming, reading.missing)
+    else:
+        sheet = _kept_rows(sheet, reading.where)
     own, columns, gaps = list(slots), {}, {}
     for place, slot in enumerate(slots):
         if not slot.book:
@@ -163,7 +184,8 @@ def domain_from(name: str, slots: Sequence[Slot], sheet: Sheet, entity: str, rea
     words = [slot.name for slot in slots if slot.search and not slot.compare and slot.name != entity]
     _point_out_strays(sheet, [sheet.columns[sheet.column_for(slot)] for slot in words])
     used = {sheet.column_for(slot) for slot in (*columns, *reading.where)}
-    source = [sheet.label, sheet.encoding, f"{all_rows - len(sheet.rows)} rows left out" if reading.where else ""]
+    left_out = all_rows - len(sheet.rows)
+    source = [sheet.label, sheet.encoding, f"{left_out} rows left out" if left_out else ""]
     unused = tuple(column for column in sheet.columns if column not in used)
     return Domain(name, name, tuple(own), columns, entity, unused, source=", ".join(filter(None, source)), gaps=gaps)
 

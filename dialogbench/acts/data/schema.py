@@ -30,7 +30,7 @@ from dialogbench.tables.reading import read_table
 from dialogbench.tables.values import fold, squeeze, tidy
 
 _KEYS = ["table", "name", "search", "request", "book", "compare", "several", "confirm"]
-_KEYS += ["sheet", "encoding", "where", "missing", "decimal", "dates", *WORD_KEYS]
+_KEYS += ["sheet", "encoding", "where", "missing", "decimal", "dates", "yes_no", *WORD_KEYS]
 TOWN = Path(str(files("dialogbench") / "data" / "town"))
 
 # %% ../../../nbs/10_acts/01_data/03_schema.ipynb #89b89633
@@ -128,6 +128,7 @@ def _reading(entry: Mapping[str, Any]) -> Reading:
         where,
         choose("`decimal` mark", entry["decimal"], ".,") if "decimal" in entry else "",
         choose("order of `dates`", entry["dates"], ORDERS) if "dates" in entry else "",
+        tuple(_names(entry, "yes_no")),
     )
 
 
@@ -138,11 +139,14 @@ def _domain(schema: Path, name: str, entry: Mapping[str, Any]) -> tuple[Domain, 
         sheet, encoding = _word(entry, "sheet"), _word(entry, "encoding")
         if not isinstance(confirms, bool) or (confirms and not any(slot.book for slot in slots)):
             raise DialogbenchError("`confirm` must be true or false, and needs `book`.")
+        if strays := [column for column in reading.yes_no if column not in [slot.name for slot in slots]]:
+            raise unknown("column in `yes_no`", strays[0], [slot.name for slot in slots])
     wanted = [*(slot.name for slot in slots if not slot.book), *reading.where]
     table = read_table(entry["table"], wanted, sheet, encoding, name)
     domain = domain_from(name, slots, table, "".join(_names(entry, "name")), reading)
     with located(f"{schema}, [domains.{name}]"):
-        return replace(domain, confirms=confirms, words=words_of(domain, entry)), table.doubts
+        headers = {name: table.headers[table.column_for(name)] for name in domain.columns}
+        return replace(domain, confirms=confirms, words=words_of(domain, entry, headers)), table.doubts
 
 # %% ../../../nbs/10_acts/01_data/03_schema.ipynb #eafd9524
 def read_schema(folder: Path) -> dict[str, dict[str, Any]]:

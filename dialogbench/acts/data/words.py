@@ -25,13 +25,14 @@ _SAID = {
     "closes": "closing time", "stars": "star rating", "people": "number of people", "stay": "number of nights",
     "nights": "number of nights", "phone": "phone number", "tel": "phone number", "departure": "starting point",
     "where to": "destination", "from": "starting point", "to": "destination", "directed by": "director",
-    "qty": "quantity", "url": "website", "ref": "reference", "intent": "kind of booking",
+    "qty": "quantity", "addr": "address", "desc": "description",
+    "url": "website", "ref": "reference", "intent": "kind of booking",
 }  # fmt: skip
 
 
 def spaced(name: str) -> str:
     """A name as separate words: `trainID` is `train ID`, and `has_live_music` is `has live music`."""
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|_", " ", name).split()
+    words = re.sub(r"(?<=[A-Za-z][a-z])(?=[A-Z])|_", " ", name.replace("WiFi", "Wifi")).split()
     return " ".join(word.upper() if word.lower() == "id" else word.lower() for word in words) or name
 
 
@@ -100,10 +101,13 @@ def _synonyms(domain: Domain, name: str, given: Mapping[str, Any]) -> dict[str, 
     return {fold(value): _listed(others, f"synonyms.{name}.{value}") for value, others in given.items()}
 
 
-def words_of(domain: Domain, entry: Mapping[str, Any]) -> Words:
-    """The words that one `[domains.x]` section gives."""
+def words_of(domain: Domain, entry: Mapping[str, Any], headers: Mapping[str, str] = {}) -> Words:
+    """The words that one `[domains.x]` section gives. A slot's header as it was typed may show more than its name."""
     names, example = list(domain.by_name), '{ colour = { red = ["crimson"] } }'
     others = _by_slot(entry, "words", '{ colour = ["paint"] }', [*names, domain.name], _listed)
+    for name, header in headers.items():
+        if len(spaced(header).split()) > len(spaced(name).split()):
+            others.setdefault(name, (_said(header),))
     synonyms = _by_slot(entry, "synonyms", example, names, lambda given, place: _table(given, place, example))
     asked, given = (
         [slot.name for slot in domain.having("request")],
