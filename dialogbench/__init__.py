@@ -3,7 +3,7 @@
 The names in `__all__` are the public interface. Each is imported on first use, so importing the package is quick.
 """
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 from typing import Any
 

@@ -1,7 +1,6 @@
-"""What a release promises: it installs, and what it stored still opens."""
+"""A release installs, and runs without its extras."""
 
 import importlib.metadata
-import json
 import os
 import shutil
 import subprocess
@@ -10,45 +9,10 @@ import sysconfig
 import tomllib
 from pathlib import Path
 
-import pytest
 from conftest import ROOT
 from packaging.requirements import Requirement
 
 import dialogbench as db
-from dialogbench.core.registry import TASKS
-from dialogbench.runs.checkpoint import tensors_in
-from dialogbench.runs.run import trained_task, weights_of
-from scripts.write_fixtures import FIXTURES
-
-STORED = sorted(config.parent for config in FIXTURES.glob("*/*/config.json"))
-
-
-def test_every_family_has_a_stored_run():
-    def family(task):
-        return TASKS[task].algorithms
-
-    assert {family(db.load(folder).settings["task"]) for folder in STORED} == set(map(family, TASKS))
-
-
-@pytest.mark.filterwarnings("ignore:.*begun by other dialogbench code")
-@pytest.mark.parametrize("folder", STORED, ids=lambda folder: f"{folder.parent.name}-{folder.name}")
-def test_a_stored_run_opens_whole_and_goes_on(folder):
-    run = db.load(shutil.copytree(folder, "run"), "cpu")
-    result, metrics, stored = run.result, run.metrics, run.dialogues
-    assert result == json.loads((folder / "result.json").read_text()) and db.show(run)._repr_html_()
-    assert len(metrics) == len((folder / "metrics.jsonl").read_text().splitlines())
-    assert len(stored) == result["dialogues"] and run.agent(checkpoint="last").step == result["steps"]
-    again, headline = db.evaluate(run, dialogues=len(stored)), trained_task(run).ranking[0]
-    assert again.summary["fingerprint"] == result["fingerprint"]
-    assert again.summary[headline] == pytest.approx(result[headline], abs=1e-3)
-    played = next(key for key in ("log", "turns", "goals", "steps") if key in stored[0])
-    assert [d[played] for d in again.dialogues] == [d[played] for d in stored]
-    before = dict(tensors_in(weights_of(run, "last")[1]))
-    settings = run.settings | {"run_dir": "run", "steps": 2 * result["steps"]}
-    longer = db.train(**settings | ({"reward": None} if run.spec.user else {}))  # a pair has rewards of its own
-    assert longer.result["steps"] > result["steps"] and longer.metrics[: len(metrics)] == metrics
-    assert any(not weight.equal(before[name]) for name, weight in tensors_in(weights_of(longer, "last")[1]))
-
 
 def call(*command, cwd=None):
     outside = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "VIRTUAL_ENV")}

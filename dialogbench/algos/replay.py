@@ -215,15 +215,5 @@ class Replay:
         if not self.ring:
             return
         self._tree = SumTree(self.ring["priority"].ravel())
-        if "next_obs" not in self.ring:
-            self.endings, self.ended, self.latest = state["endings"], state["ended"], state["latest"]
-            self._needed = int((self.ring["ending"] >= 0).sum())
-            return
-        next_obs, ended = (
-            self.ring.pop("next_obs"),
-            self.ring["terminated"] | self.ring["truncated"],
-        )  # as 0.1.0 saved it
-        times = np.arange(self.written, self.written + len(ended)) % len(ended)
-        self.ring["ending"], self.endings, self.ended, self._needed = np.full(ended.shape, -1), next_obs[0, :0], 0, 0
-        self._keep_endings(times, next_obs[times], ended[times])
-        self.latest = next_obs[times[-1]].copy()
+        self.endings, self.ended, self.latest = state["endings"], state["ended"], state["latest"]
+        self._needed = int((self.ring["ending"] >= 0).sum())

@@ -63,6 +63,8 @@ def evaluate_run(
         agent.partner = None
     evaluation = task.evaluate(agent, split, dialogues, goals, seed, **more)
     cost = cost or {name: value for name, value in with_setbacks(run).items() if name in ("steps", "seconds", "notes")}
+    if run.config["notes"]:
+        cost = {**cost, "notes": list(dict.fromkeys([*run.config["notes"], *cost.get("notes", ())]))}
     return Evaluation({**evaluation.summary, "checkpoint": agent.step, **cost}, evaluation.dialogues, task)
 
 

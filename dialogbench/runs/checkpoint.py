@@ -21,12 +21,10 @@ import safetensors
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.files import digest, write_atomically
 from dialogbench.core.late import torch
+from dialogbench.core.migrations import FORMAT, migrated
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-FORMAT = 1
-"""The version of run folders and checkpoints."""
 
 # %% ../../nbs/04_runs/02_checkpoint.ipynb #5c9b9333
 def _flatten(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
@@ -124,13 +122,16 @@ def load_checkpoint(path: Path, world: str, only: str | None = None) -> Any:
         with safetensors.safe_open(path, "pt") as file:
             header, names = file.metadata() or {}, file.keys()
             tensors = {name: file.get_tensor(name).clone() for name in names}
-        if int(header["dialogbench"]) > FORMAT:
+        stored = int(header["dialogbench"])
+        if stored > FORMAT:
             raise DialogbenchError(f"The checkpoint {path} was written by a later dialogbench. Upgrade to open it.")
         if header["crc32"] != _checksum(header["tree"], tensors):
             raise ValueError("its checksum is wrong")
         if header["world"] != world:
             raise DialogbenchError(f"The checkpoint {path} belongs to another world: {header['world']}, not {world}.")
-        tree = json.loads(header["tree"])
-        return _rebuild(dict(tree["dict"])[only] if only else tree, tensors)
+        parts = json.loads(header["tree"])["dict"]
+        state = {name: _rebuild(part, tensors) for name, part in parts if only in (None, name)}
+        migrated("checkpoint", state, path, stored=stored)
+        return state[only] if only else state
     except (safetensors.SafetensorError, OSError, KeyError, ValueError, TypeError, zlib.error) as error:
         raise DialogbenchError(f"The checkpoint {path} is cut short or damaged ({error}).") from None

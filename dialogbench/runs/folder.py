@@ -21,7 +21,7 @@ from filelock import FileLock, Timeout
 from dialogbench import __version__
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.files import digest, write_json
-from dialogbench.runs.checkpoint import FORMAT
+from dialogbench.core.migrations import FORMAT
 from dialogbench.runs.plan import FREE, Plan
 from dialogbench.runs.run import Run, runs_folder
 from dialogbench.runs.user_code import package_hash
@@ -32,12 +32,14 @@ def _config(plan: Plan) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "settings": plan.settings,
+        "given": plan.given,
         "versions": {"dialogbench": __version__, "python": platform.python_version(), **versions},
         "data": dict(plan.task.hashes),
         "content": plan.task._content(),
         "code": {"dialogbench": package_hash(), **plan.code},
         "saw_corpus": plan.task.saw_corpus,
         "spec": asdict(plan.spec),
+        "notes": [],
     }
 
 
@@ -82,9 +84,11 @@ def folder_in_sweep(plan: Plan, parent: Path) -> Path:
 def _check_same(folder: Path, config: Mapping[str, Any]) -> dict[str, Any]:
     """The folder's configuration, if it is that of the same experiment."""
     old = Run(folder, "cpu").config
-    before, now = (_identity(each, by_content=old.get("content") == config["content"]) for each in (old, config))
-    added_since = config["settings"].keys() - old["settings"].keys()  # by a later release
-    changed = [name for name in before | now if before.get(name) != now.get(name) and name not in added_since]
+    before, now = (_identity(each, by_content=old["content"] == config["content"]) for each in (old, config))
+    for name in old.get("unchecked", ()):
+        if old["settings"][name] == config["settings"][name] and name in config["code"]:
+            before[f"the hash of {name}"] = config["code"][name]
+    changed = [name for name in before | now if before.get(name) != now.get(name)]
     if changed:
         told = "; ".join(f"{name} was {before.get(name)!r} and is now {now.get(name)!r}" for name in changed[:5])
         raise DialogbenchError(f"{folder} holds a run with different settings: {told}. Choose another run_dir.")
@@ -94,6 +98,24 @@ def _check_same(folder: Path, config: Mapping[str, Any]) -> dict[str, Any]:
     if old["settings"]["steps"] == 0 < config["settings"]["steps"]:
         raise DialogbenchError(f"{folder} holds a run that played no steps. Give it as `init`, with another run_dir.")
     return old
+
+
+def _continue(run: Run, config: Mapping[str, Any]) -> None:
+    """Check that `config` is the run's, and record what is new. A finished run is left as it is, unless its data moved."""
+    old = _check_same(run.path, config)
+    if old["code"]["dialogbench"] != package_hash():
+        told = f"{run.path} was begun by other dialogbench code. For a fresh result, choose another run_dir."
+        warnings.warn(told, stacklevel=5)
+    extended = config["settings"]["steps"] > old["settings"]["steps"]
+    trains = extended or run.result is None
+    new = old | {part: config[part] for part in ("settings", "data", "content")}
+    if extended:
+        new["extended"] = True
+    if trains and (began := old["versions"]["dialogbench"]) != __version__:
+        note = f"The run was begun by dialogbench {began}, and trained further under the rules of {__version__}."
+        new["notes"] = list(dict.fromkeys([*old["notes"], note]))
+    if trains or new["settings"].get("data") != old["settings"].get("data"):
+        write_json(run.path / "config.json", new)
 
 
 @contextmanager
@@ -116,15 +138,9 @@ def claimed(folder: Path, plan: Plan) -> Iterator[None]:
         ) from None
     try:
         if (folder / "config.json").exists():
-            old = _check_same(folder, config)
-            if old["code"]["dialogbench"] != package_hash():
-                warnings.warn(
-                    f"{folder} was begun by other dialogbench code. For a fresh result, choose another run_dir.",
-                    stacklevel=4,
-                )
-            extended = {"extended": True} if config["settings"]["steps"] > old["settings"]["steps"] else {}
-            config = old | {part: config[part] for part in ("settings", "data", "content")} | extended
-        write_json(folder / "config.json", config)
+            _continue(Run(folder, "cpu"), config)
+        else:
+            write_json(folder / "config.json", config)
         (folder / "checkpoints").mkdir(exist_ok=True)
         yield
     finally:

@@ -101,6 +101,8 @@ class Plan:
     start: Mapping[str, Any] | None
     reward: Any
     callbacks: Sequence[Any]
+    given: Sequence[str]
+    """The names of the settings that the command gave."""
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -219,15 +221,24 @@ def _expert_hashes(learning: LearnerSettings, task: Task) -> dict[str, str]:
     return {}
 
 
-def _stored(*folders: str | None) -> dict[str, Any]:
-    """The settings of the first of these that holds a run."""
-    paths = [Path(folder).expanduser() for folder in folders if folder]
-    return next((Run(path, "cpu").settings for path in paths if (path / "config.json").is_file()), {})
+def _run_in(folder: str | None) -> Run | None:
+    path = Path(folder or "").expanduser()
+    return Run(path, "cpu") if folder and (path / "config.json").is_file() else None
 
 
-def _stored_protocol(run: RunSettings, kind: type[Task]) -> dict[str, Any]:
-    """A run that is resumed keeps its protocol, whatever the default has become. A new one takes that of its `init`."""
-    stored = _stored(run.run_dir, run.init)
+def _own_defaults(run: RunSettings) -> dict[str, Any]:
+    """The defaults with which the run in `run_dir` began. They stay its own, whatever ours have become."""
+    resumed = _run_in(run.run_dir)
+    if not resumed or any(resumed.settings[name] != getattr(run, name) for name in ("algo", "task", "preset")):
+        return {}
+    others = {*FREE, *resumed.config["code"], *resumed.config["given"]}
+    own = {name: value for name, value in resumed.settings.items() if name not in others and not is_reference(value)}
+    return own | {"steps": resumed.settings["steps"]}
+
+
+def _protocol_of_init(run: RunSettings, kind: type[Task]) -> dict[str, Any]:
+    """A run plays under the protocol of the run that it starts from."""
+    stored = start.settings if (start := _run_in(run.init)) else {}
     same_family = "protocol" in stored and stored["task"] in TASKS and TASKS[stored["task"]] is kind
     return {"protocol": stored["protocol"]} if same_family else {}
 
@@ -252,7 +263,7 @@ def _resolved(
     """The defaults that replace the settings classes' own, the values that outrank them, and the run's start."""
     with located("init"):
         start = starting_point(run.init, kind)
-    given, resumed = _stored_protocol(run, kind) | given, _stored(run.run_dir)
+    given, resumed = _protocol_of_init(run, kind) | given, _own_defaults(run)
     network = settled_network(learner, given, resumed, start)
     if run.init and start.network == "slots" and network != "slots":
         given, start = instead_of_weights(run.init, learner, given) | given, Start(None, {})
@@ -268,9 +279,7 @@ def _resolved(
     preset = presets[choose("preset", run.preset, presets)] if run.preset else {}
     if start.weights and not learner.two_sided:  # which clones whichever side is not given
         preset = {**preset, "clone_steps": 0, "pretrain_steps": 0}
-    advice = {name: value for name, value in advice.items() if name in resumed or not resumed}  # or it came later
-    kept = {name: resumed[name] for name in kind._changed_defaults if name in resumed}
-    return {**advice, **start.shape, **preset, **kept}, given | settled, start
+    return {**advice, **start.shape, **preset, **resumed}, given | settled, start
 
 
 def make_plan(settings: Mapping[str, Any]) -> Plan:
@@ -321,4 +330,5 @@ def make_plan(settings: Mapping[str, Any]) -> Plan:
         start,
         reward,
         callbacks,
+        sorted(given),
     )

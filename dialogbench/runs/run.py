@@ -16,10 +16,11 @@ from dialogbench.core.errors import DialogbenchError, abridged, choose
 from dialogbench.core.files import PathLike, digest, read_bytes, read_json
 from dialogbench.core.interfaces import Spec
 from dialogbench.core.layout import read_layout
+from dialogbench.core.migrations import migrated
 from dialogbench.core.records import read_records
 from dialogbench.core.registry import ALGORITHMS, OWN, TASKS
 from dialogbench.runs.agent import Agent, find_device, revived
-from dialogbench.runs.checkpoint import FORMAT, load_checkpoint
+from dialogbench.runs.checkpoint import load_checkpoint
 from dialogbench.runs.task import Task, responder_of
 from dialogbench.runs.user_code import is_reference, label_of, load_reference, sources_hash, split_reference
 from dialogbench.talk.encoders import encoding_on
@@ -46,7 +47,7 @@ def _frozen(value: Any) -> Any:
 
 def _spec(fields: dict[str, Any]) -> Spec:
     read = {name: _frozen(part) for name, part in fields.items() if name != "layout"}
-    return Spec(**read, layout=read_layout(fields.get("layout", ())))
+    return Spec(**read, layout=read_layout(fields["layout"]))
 
 
 def runs_folder(place: PathLike = "runs") -> Path:
@@ -84,11 +85,10 @@ class Run:
         self.path, self._device, self._algo = Path(path).expanduser().resolve(), find_device(device), algo
         if not (self.path / "config.json").is_file():
             raise DialogbenchError(f"{self.path} is not a run folder: it has no config.json.")
-        self.config: dict[str, Any] = read_json(self.path / "config.json")
-        if not isinstance(self.config, dict) or not isinstance(self.config.get("format"), int):
+        config = read_json(self.path / "config.json")
+        if not isinstance(config, dict) or "format" not in config:
             raise DialogbenchError(f"{self.path / 'config.json'} is not the configuration of a run.")
-        if self.config["format"] > FORMAT:
-            raise DialogbenchError(f"{self.path} was written by a later dialogbench. Upgrade to open it.")
+        self.config: dict[str, Any] = migrated("run", config, self.path / "config.json")
         try:
             self.settings: dict[str, Any] = {
                 name: self.config["settings"][name] for name in ("algo", "task", "steps", *self.config["settings"])
@@ -214,14 +214,7 @@ def differences(trained: Spec, given: Spec) -> str:
     """Names some of the slots that only one of two worlds has or, if they have the same, some of the acts."""
 
     def slots(spec: Spec) -> list[str]:
-        if spec.layout:
-            return [
-                f"{d.name}.{slot.name}"
-                for d in spec.layout
-                for slot in d.slots
-                if {"search", "request", "book"} & {*slot.roles}
-            ]
-        shown = [name.partition(":") for name in spec.observation_names]  # a run of 0.1.0 has no layout
+        shown = [name.partition(":") for name in spec.observation_names]
         return [slot for kind, _, slot in shown if kind in ("filled", "requested")]
 
     for named, what in ((slots, "the slots "), (lambda spec: [*spec.action_names, *spec.observation_names], "")):

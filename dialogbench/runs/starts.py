@@ -37,7 +37,7 @@ class Start(NamedTuple):
 
     @property
     def network(self) -> str:
-        """Runs from before there was a choice are flat."""
+        """A learner that has no choice of network is flat."""
         return str(self.shape.get("network", "mlp"))
 
 
@@ -59,8 +59,8 @@ def settled_network(
     """The network, unless it is left to the task. `resumed` are the settings of the run that is resumed."""
     if not issubclass(learner.Settings, NetworkSettings):
         return "mlp"
-    if "network" in given or resumed:
-        return str(learner.Settings.among({"network": given.get("network", resumed.get("network", "mlp"))}).network)
+    if "network" in given or "network" in resumed:
+        return str(learner.Settings.among({"network": given.get("network", resumed.get("network"))}).network)
     if learner not in ALGORITHMS.values():
         return str(learner.Settings.model_fields["network"].default)
     if start.weights:

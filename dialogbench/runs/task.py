@@ -66,8 +66,6 @@ class Task(ABC):
     """The figures by which checkpoints are chosen, the first being the headline."""
     world_settings: ClassVar[Sequence[str]] = ("data",)
     """The settings that say which world is meant. A run does not take them along to another task."""
-    _changed_defaults: ClassVar[tuple[str, ...]] = ()
-    """Settings whose default is not release 0.1.0's. A run that is resumed keeps the value that it stored."""
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     """Named groups of settings, beside the learner's."""
     _shipped: ClassVar[Sequence[str]] = ()

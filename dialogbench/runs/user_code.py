@@ -156,7 +156,9 @@ def _parts(thing: Any) -> Iterator[Any]:
             for name, part in vars(thing).items()
             if not name.startswith(("__", "_abc")) or inspect.isfunction(part)
         )
-        yield from ((name, field.default) for name, field in getattr(thing, "model_fields", {}).items())
+        declared = inspect.get_annotations(thing)  # an inherited setting's default is not the user's
+        fields = getattr(thing, "model_fields", {})
+        yield from ((name, field.default) for name, field in fields.items() if name in declared)
     else:
         yield from _code_parts(thing.__code__, thing.__globals__)
         yield thing.__defaults__, tuple((thing.__kwdefaults__ or {}).items())

@@ -82,7 +82,6 @@ class TreeTask(Task):
     scripted = tuple(SCRIPTED)
     ranking = ("net_success",)
     presets = {"raw": _RAW, "reference": _REFERENCE}
-    _changed_defaults = ("encoder",)
 
     def __init__(self, name: str, settings: TreeSettings) -> None:
         super().__init__(name, settings)

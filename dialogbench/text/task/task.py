@@ -49,7 +49,6 @@ class TextTask(Task):
     algorithms = ("text_sl", "text_rl")
     scripted = SCRIPTED
     ranking = ("success", "inform")
-    _changed_defaults = ("scorer_steps", "rewarded")
 
     def __init__(self, name: str, settings: TextSettings) -> None:
         super().__init__(name, settings)

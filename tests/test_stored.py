@@ -1,0 +1,58 @@
+"""What a release stored opens whole in every later one, and is never rewritten by being opened."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import dialogbench as db
+from dialogbench.core.registry import ALGORITHMS, TASKS
+from dialogbench.runs.checkpoint import tensors_in
+from dialogbench.runs.plan import RunSettings
+from dialogbench.runs.run import weights_of
+from scripts.write_fixtures import FIXTURES
+
+RUNS = sorted(config.parent for config in FIXTURES.glob("*/*/config.json"))
+each_run = pytest.mark.parametrize("folder", RUNS, ids=lambda folder: f"{folder.parent.name}-{folder.name}")
+pytestmark = pytest.mark.filterwarnings("ignore:.*begun by other dialogbench code")
+
+
+def contents(folder):
+    files = [path for path in Path(folder).rglob("*") if path.is_file() and not path.name.startswith(".")]
+    return {path.relative_to(folder): path.read_bytes() for path in files}
+
+
+@each_run
+def test_a_stored_run_has_exactly_todays_settings(folder):
+    """If this fails, a setting came or went without a step in its owner's `migrations` notebook."""
+    settings = db.load(folder, "cpu").settings
+    groups = RunSettings, TASKS[settings["task"]].Settings, ALGORITHMS[settings["algo"]].Settings
+    assert settings.keys() == {name for group in groups for name in group.model_fields}
+    for group in groups:
+        group.among(settings)
+
+
+@each_run
+def test_a_stored_run_opens_whole_and_goes_on(folder):
+    run = db.load(shutil.copytree(folder, "run"), "cpu")
+    result, metrics, stored = run.result, run.metrics, run.dialogues
+    assert result == json.loads((folder / "result.json").read_text()) and db.show(run)._repr_html_()
+    assert len(metrics) == len((folder / "metrics.jsonl").read_text().splitlines())
+    assert len(stored) == result["dialogues"] and run.agent(checkpoint="last").step == result["steps"]
+    again = db.evaluate(run, dialogues=len(stored))
+    if again.summary["fingerprint"] == result["fingerprint"]:
+        played = next(key for key in ("log", "turns", "goals", "steps") if key in stored[0])
+        assert [d[played] for d in again.dialogues] == [d[played] for d in stored]
+    else:
+        assert "protocol_version" in result, "only the rules of dialogue acts have changed"
+    command = {name: run.settings[name] for name in ("algo", "task", "device", "progress")} | {"run_dir": "run"}
+    assert db.train(**command).result == result and contents("run") == contents(folder)
+
+    before = dict(tensors_in(weights_of(run, "last")[1]))
+    longer = db.train(**command, steps=2 * result["steps"])
+    assert {name for name, value in run.settings.items() if longer.settings[name] != value} <= {"steps", "run_dir"}
+    assert longer.result["steps"] > result["steps"] and longer.metrics[: len(metrics)] == metrics
+    assert any(not weight.equal(before[name]) for name, weight in tensors_in(weights_of(longer, "last")[1]))
+    told = any(f"begun by dialogbench {folder.parent.name}" in note for note in longer.result["notes"])
+    assert told == (folder.parent.name != db.__version__)
