@@ -101,7 +101,7 @@ def _check_same(folder: Path, config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _continue(run: Run, config: Mapping[str, Any]) -> None:
-    """Check that `config` is the run's, and record what is new. A finished run is left as it is, unless its data moved."""
+    """Check `config`, and record what is new. A finished run is left as it is, unless its data moved."""
     old = _check_same(run.path, config)
     if old["code"]["dialogbench"] != package_hash():
         told = f"{run.path} was begun by other dialogbench code. For a fresh result, choose another run_dir."
