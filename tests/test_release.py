@@ -14,6 +14,7 @@ from packaging.requirements import Requirement
 
 import dialogbench as db
 
+
 def call(*command, cwd=None):
     outside = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "VIRTUAL_ENV")}
     done = subprocess.run(command, cwd=cwd, env=outside, capture_output=True, text=True)
