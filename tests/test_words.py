@@ -142,7 +142,7 @@ def test_a_text_that_is_too_long_is_refused():
 
 def test_the_wording_reads_as_english():
     said = [["Inform", "inn", "people", "1"], ["Inform", "inn", "nights", "2"], ["Inform", "inn", "day", "friday"]]
-    assert wording_of(town().world).say("usr", said, "inn", 1) == "Please book it on friday for 1 person and 2 nights."
+    assert wording_of(town().world).say("usr", said, "inn", 1) == "Please book it on Friday for 1 person and 2 nights."
     played = db.evaluate("rule", "town", channel="words", user="mixed", noise=0.2, dialogues=60).dialogues
     texts = [turn[side] for d in played for turn in d["turns"] for side in ("usr_text", "sys_text") if turn[side]]
     assert not [

@@ -7,49 +7,63 @@ __all__ = []
 
 # %% ../../../nbs/10_acts/07_language/01_phrases.ipynb #0c78ee61
 WISHES = {
-    "text": "whose {s} is {v}|where the {s} is {v}||with {v} as its {s}|that has {v} for its {s}",
-    "several": "whose {s} include {v}|that lists {v} under {s}||with {v} among its {s}",
-    "name": "called {v}|named {v}||by the name of {v}|that is known as {v}",
+    "text": "where the {s} is {v}||whose {s} is {v}",
+    "several": "where the {s} include {v}||whose {s} include {v}",
+    "name": "called {v}|named {v}||by the name of {v}",
     "area": "in the {v}|in the {v} area||somewhere in the {v}|located in the {v}",
     "town": "in {v}|somewhere in {v}||located in {v}|based in {v}",
     "food": "that serves {v} food|with {v} food||serving {v} cuisine|that does {v} food",
-    "level": "in the {v} price range|with {v} prices||that is on the {v} side|whose prices are {v}",
-    "colour": "in {v}|that is {v}||that comes in {v}|that is {v} in colour",
-    "size": "in size {v}|whose {s} is {v}||that comes in size {v}",
-    "kind": "of the {v} {s}|whose {s} is {v}||with {v} as its {s}",
-    "language": "that speaks {v}|whose {s} include {v}||where {v} is spoken",
-    "maker": "by {v}|whose {s} is {v}||with {v} as its {s}",
-    "destination": "to {v}|going to {v}||heading to {v}|that takes me to {v}",
-    "origin": "from {v}|leaving from {v}||that starts from {v}|coming from {v}",
-    "day": "on {v}||this {v}|this coming {v}",
-    "date": "on {v}||with {v} as the date",
-    "time": "at {v}||starting at {v}",
-    "count": "with {v} {u}|that has {v} {u}||having {v} {u}",
-    "booked count": "for {v} {u}||for {v} {u} in all",
-    "booked": "with {v} as the {s}||with the {s} set to {v}",
+    "level": "in the {v} price range|with {v} prices||in the {v} price bracket",
+    "colour": "in {v}||that comes in {v}",
+    "language": "that speaks {v}||where {v} is spoken",
+    "maker": "by {v}",
+    "destination": "to {v}|going to {v}||heading to {v}",
+    "origin": "from {v}",
+    "day": "on {v}||this {v}",
+    "date": "on {v}",
+    "time": "at {v}",
+    "count": "with {v} {u}",
+    "booked count": "for {v} {u}",
+    "booked": "with {v} as the {s}",
     "leaves at or after": "leaving at {v} or later|that leaves after {v}"
     "||departing no earlier than {v}|that sets off after {v}",
     "arrives at or before": "arriving by {v}|that arrives by {v}||that gets in by {v}|arriving no later than {v}",
-    "at or after": "whose {s} is {v} or later|whose {s} is not before {v}||whose {s} is no earlier than {v}",
-    "at or before": "whose {s} is {v} or earlier|whose {s} is {v} at the latest||whose {s} is no later than {v}",
-    "at least": "with a {s} of at least {v}|whose {s} is {v} or more||whose {s} is no less than {v}",
-    "at most": "with a {s} of at most {v}|whose {s} is {v} or less||whose {s} is no more than {v}",
-    "count at least": "with at least {v} {u}|with {v} {u} or more||that has no fewer than {v} {u}",
-    "count at most": "with at most {v} {u}|with {v} {u} or fewer||that has no more than {v} {u}",
+    "at or after": "where the {s} is {v} or later||whose {s} is no earlier than {v}",
+    "at or before": "where the {s} is {v} or earlier||whose {s} is no later than {v}",
+    "at least": "where the {s} is at least {v}||whose {s} is {v} or more",
+    "at most": "where the {s} is at most {v}||whose {s} is {v} or less",
+    "count at least": "with at least {v} {u}|with {v} {u} or more||with no fewer than {v} {u}",
+    "count at most": "with at most {v} {u}|with {v} {u} or fewer||with no more than {v} {u}",
     "price at most": "for at most {v}|that costs {v} or less||that costs no more than {v}|for up to {v}",
 }
+NEEDS = {
+    "text": "the {s} should be {v}|I'd like the {s} to be {v}||the {s} needs to be {v}|the {s} has to be {v}",
+    "several": "the {s} should include {v}||the {s} must include {v}",
+    "kind": "the {s} I want is {v}|the {s} should be {v}||the {s} I have in mind is {v}|the {s} needs to be {v}",
+    "at or after": "the {s} should be {v} or later||the {s} must be no earlier than {v}",
+    "at or before": "the {s} should be {v} at the latest||the {s} must be no later than {v}",
+    "at least": "the {s} should be at least {v}||the {s} needs to be {v} or more",
+    "at most": "the {s} should be at most {v}||the {s} needs to be {v} or less",
+    "label": 'under "{s}" it should say {v}||it has to say {v} under "{s}"',
+}
 FLAGS = {  # by whether the slot's name is a noun, an adjective or a verb, and then by the value
-    ("noun", "yes"): "with {s}|that has {s}||that offers {s}|that comes with {s}",
-    ("noun", "no"): "without {s}|with no {s}||that does not have {s}|that has no {s}",
+    ("noun", "yes"): "with {s}",
+    ("noun", "no"): "without {s}|with no {s}",
     ("adjective", "yes"): "that is {s}||which is {s}",
     ("adjective", "no"): "that is not {s}||which isn't {s}",
     ("verb", "yes"): "that {s}||which {s}",
     ("verb", "no"): "that does not {u}||which doesn't {u}",
 }
 QUESTIONS = {
-    "text": "What is the {s}?|Could you tell me the {s}?|I need the {s}, please."
-    "||May I have the {s}?|I'd like to know its {s}.",
-    "several": "What are the {s}?|Could you tell me the {s}?||May I have the {s}?|I'd like to know its {s}.",
+    "text": "What is the {s}?|Could you tell me the {s}?||What's its {s}?|Can you let me know the {s}?",
+    "several": "What are the {s}?|Could you tell me the {s}?||What are its {s}?|Can you let me know the {s}?",
+    "list": "Could you tell me the {s}?|I need the {s}, please."
+    "||Can you let me know the {s}?|I'd like to know the {s}.",
+    "label": 'What does it say under "{s}"?|What is listed under "{s}"?'
+    '||What do you have under "{s}"?|Can you tell me what it says under "{s}"?',
+    "included": "What is the {s} arrangement?|Could you tell me the {s} policy?"
+    "||What's the {s} policy?|Can you let me know the {s} arrangement?",
+    "spot": "Which {s} is it?||Which {s} would that be?",
     "phone": "How do I ring them?||What number can I call them on?",
     "address": "Where is it?||Where can I find it?",
     "price": "How much is it?||What does it cost?",
@@ -58,21 +72,24 @@ QUESTIONS = {
     "leaves": "When does it leave?||What time does it depart?",
     "arrives": "When does it arrive?||What time does it get in?",
     "opens": "When does it open?||What time does it open?",
-    "duration": "How long does it take?||How long is it?",
+    "duration": "How long does it take?||How long does it last?",
     "stars": "How many stars does it have?||How many stars has it got?",
-    "food": "What food do they serve?||What kind of food is it?",
+    "food": "What food do they serve?|What type of food do they have?"
+    "||What kind of food is it?|What cuisine do they do?",
     "count": "How many {u} does it have?||How many {u} has it got?",
     "noun": "Does it have {s}?|Do they have {s}?||Does it come with {s}?|Can you tell me whether it has {s}?",
-    "adjective": "Is it {s}?||Can you tell me whether it is {s}?",
-    "verb": "Does it {u}?|Can you tell me if it {s}?||Do you know whether it {s}?",
+    "adjective": "Is it {s}?|Could you tell me if it is {s}?"
+    "||Can you tell me whether it is {s}?|Do you know if it is {s}?",
+    "verb": "Does it {u}?|Can you tell me if it {s}?||Do you know whether it {s}?|Can you check if it {s}?",
 }
 USER = {
     "open": "I'm looking for a {d}{v}.|I need a {d}{v}.|Can you find me a {d}{v}?"
     "||I'm after a {d}{v}.|Could you help me find a {d}{v}?|Please look for a {d}{v}.",
     "wish": "I'd like one{v}.|I want one{v}.|Is there one{v}?"
-    "||Make it one{v}.|I would prefer one{v}.|It should be one{v}.",
+    "||Do you have one{v}?|I would prefer one{v}.|I need one{v}.",
+    "take": "I'll take {v}.|Let's go with {v}.||I'll go with {v}.|I'd like {v}, please.",
     "book": "Please book {d}{v}.|I'd like to book {d}{v}.||Could you reserve {d}{v}?|Go ahead and book {d}{v}.",
-    "any": "The {s} doesn't matter.|I don't mind about the {s}."
+    "any": "Any {s} is fine.|I don't mind about the {s}."
     "||I have no preference about the {s}.|I'm not fussy about the {s}.",
     "any flag": "I don't mind whether it {v}.||It makes no difference whether it {v}.",
     "about": "About the {d}:|As for the {d}:||Back to the {d}:",

@@ -14,8 +14,9 @@ from itertools import groupby
 
 from dialogbench.acts.data.words import spaced
 from dialogbench.acts.data.world import BOOKING, Act, World
+from dialogbench.acts.language.english import INCLUDED
 from dialogbench.acts.language.fields import DATE, FLAG, TIME, Field, Fields
-from dialogbench.acts.language.phrases import FACTS, FLAGS, QUESTIONS, SYSTEM, USER, WISHES
+from dialogbench.acts.language.phrases import FACTS, FLAGS, NEEDS, QUESTIONS, SYSTEM, USER, WISHES
 from dialogbench.tables.values import BLANKS, NO, UNKNOWN, YES, fold
 
 Valued = Sequence[tuple[Field, str]]
@@ -59,6 +60,12 @@ def _is_plural(field: Field) -> bool:
     return bool(re.search(r"^(?!number of).*[^sui]s$", field.word))
 
 
+def _is_label(field: Field) -> bool:
+    """Whether its name is no noun, so that "the released" or "the made in" would not be English."""
+    no_noun = r"\w{3,}[^e]ed|built|sleeps|speaks|serves|sells|covers|.* (in|at|on|by|of|for|to|from|with|since|until)"
+    return bool(re.fullmatch(no_noun, field.word))
+
+
 assert (listed(["a", "b", "c"]), one("inn"), one("unit")) == ("a, b and c", "an inn", "a unit")
 
 # %% ../../../nbs/10_acts/07_language/02_wording.ipynb #c3d55367
@@ -70,10 +77,10 @@ class Phrasebook:
 
     def __init__(self, world: World, held_out: bool = False) -> None:
         self.fields, self.held_out = Fields(world), held_out
-        self.options, self.wishes, self.role = cache(self._options), cache(self._wishes), cache(self._role)
+        self.options, self.keys, self.role = cache(self._options), cache(self._keys), cache(self._role)
 
     def _options(self, *entries: str) -> list[str]:
-        return [phrase for entry in entries for phrase in entry.split("||")[self.held_out].split("|")]
+        return [phrase for entry in entries for phrase in entry.split("||")[-self.held_out].split("|")]
 
     def _role(self, field: Field) -> str:
         """Its role, if that tells it apart from the rest of its domain."""
@@ -83,22 +90,42 @@ class Phrasebook:
         proper = field.role == "area" and not all(value.islower() for value in field.some)
         return "town" if proper else "" if field.slot.name in field.domain.words.others else field.role
 
-    def _wishes(self, field: Field) -> list[str]:
+    def _keys(self, field: Field) -> list[str]:
+        """The entries that could word a wish for it, the most particular first."""
         slot, role = field.slot, self.role(field)
-        if own := field.domain.words.phrases.get(slot.name):
-            return [phrase.replace("{", "{{").replace("}", "}}").replace("{{}}", "{v}") for phrase in own]
+        general = "several" if _is_plural(field) else "text"
         if compare := slot.compare.replace("on or", "at or"):
-            keys = [f"{'count' if field.unit else role} {compare}", compare]
-        elif slot.book:
-            keys = ["booked count" if field.unit else role if role in ("day", DATE, TIME) else "", "booked"]
-        elif slot.separator:
-            keys = [role if role == "language" else "", "several" if _is_plural(field) else "text"]
-        else:
-            plain = role == "language" or (role in (DATE, TIME) and field.word != role)
-            keys = ["count" if field.unit else "" if plain else role, "several" if _is_plural(field) else "text"]
-        return self.options(next(WISHES[key] for key in keys if key in WISHES))
+            return [f"{'count' if field.unit else role} {compare}", compare]
+        if slot.book:
+            return ["booked count" if field.unit else role if role in ("day", DATE, TIME) else "", "booked"]
+        if slot.separator:
+            return [role if role == "language" else "", general]
+        if role in ("language", "text") or (role in (DATE, TIME) and field.word != role):
+            return [general]
+        return ["count" if field.unit else role, general]
+
+    def wishes(self, field: Field) -> list[str]:
+        """The phrases that can follow a noun."""
+        if own := field.domain.words.phrases.get(field.slot.name):
+            return [phrase.replace("{", "{{").replace("}", "}}").replace("{{}}", "{v}") for phrase in own]
+        return self.options(next(WISHES[key] for key in self.keys(field) if key in WISHES))
+
+    def needs(self, field: Field) -> list[str]:
+        """The clauses for a field that has no phrase of its own; none for any other."""
+        key = next(key for key in self.keys(field) if key in WISHES or key in NEEDS)
+        if key not in NEEDS or field.kind == FLAG or field.slot.name in field.domain.words.phrases:
+            return []
+        return self.options(NEEDS["label" if _is_label(field) and not field.slot.compare else key])
 
 # %% ../../../nbs/10_acts/07_language/02_wording.ipynb #767cb7d0
+_ORDER = {"origin": 0, "destination": 1, TIME: 3, "leaves": 3, "arrives": 4}
+
+
+def _joined(parts: Sequence[str]) -> str:
+    """Phrases that begin with the same word, which is said once."""
+    return listed([*parts[:1], *(part.partition(" ")[2] for part in parts[1:])])
+
+
 class _Turn:
     """The parts from which both sides make their sentences."""
 
@@ -115,7 +142,7 @@ class _Turn:
         return self.fill(self.book.options(entry), v, s, d, u)
 
     def spelt(self, field: Field, value: str) -> str:
-        return spaced(value) if field.role == "purpose" else value
+        return spaced(value) if field.role == "purpose" else _capital(value) if field.role == "day" else value
 
     def wish(self, field: Field, value: str) -> str:
         if field.kind == FLAG and fold(value) in (YES, NO) and field.slot.name not in field.domain.words.phrases:
@@ -124,13 +151,16 @@ class _Turn:
         return self.fill(self.book.wishes(field), self.spelt(field, value), field.word, u=field.unit)
 
     def wishes(self, valued: Valued) -> str:
-        """With a space before them. Short phrases come first. Counts are joined by `and`, and so are clauses."""
-        parts = [self.wish(field, value) for field, value in valued]
-        clauses = [part for part in parts if part.startswith(("that ", "wh", "with"))]
-        counts = [part.removeprefix("for ") for part in parts if part.startswith("for ")]
-        others = [part for part in parts if part not in clauses and not part.startswith("for ")]
-        short = " ".join([*others, *[f"for {listed(counts)}"] * bool(counts)])
-        return "".join(f" {part}" for part in (short, listed(clauses)) if part)
+        """With a space before them: "for 2 people and 3 nights", "from Ely to Ware", "with parking and 4 stars"."""
+        parts = [self.wish(*pair) for pair in sorted(valued, key=lambda pair: _ORDER.get(pair[0].role, 2))]
+        lacking = [part for part in parts if part.startswith(("with no ", "without ")) and " than " not in part]
+        having = [part for part in parts if part.startswith("with ") and part not in lacking]
+        counts = [part for part in parts if part.startswith("for ")]
+        clauses = [part for part in parts if part.startswith(("that ", "wh"))]
+        short = [part for part in parts if part not in lacking + having + counts + clauses]
+        but = "but" if lacking and (having or clauses) else ""
+        groups = [*short, _joined(having), _joined(counts), listed(clauses), but, listed(lacking)]
+        return "".join(f" {group}" for group in groups if group)
 
     def noun(self, label: str) -> str:
         return self.fields.nouns.get(self.topic if label == BOOKING else label) or "option"
@@ -163,7 +193,10 @@ class _UserTurn(_Turn):
             return self.pick(QUESTIONS[part], s=word, u=plain)
         role = self.book.role(field)
         special = [] if role == "text" else [role] if role in QUESTIONS else ["count"] * bool(field.unit)
-        keys = ["several" if _is_plural(field) else "text", *special]
+        general = "label" if _is_label(field) else "several" if _is_plural(field) else "text"
+        if INCLUDED.intersection(map(fold, field.some)):
+            general = "included"
+        keys = special if role == "food" else [general, *special]
         return self.fill(self.book.options(*(QUESTIONS[key] for key in keys)), s=field.word, u=field.unit)
 
     def _shrugs(self, fields: Sequence[Field]) -> Iterator[str]:
@@ -173,12 +206,23 @@ class _UserTurn(_Turn):
         for part, word, _ in flags:
             yield self.pick(USER["any flag"], {"noun": "has ", "adjective": "is ", "verb": ""}[part] + word)
 
+    def _describes(self, label: str, wishes: Valued, opens: bool) -> Iterator[str]:
+        """A sentence with the wishes that follow the noun, and then the needs, two to a sentence."""
+        phrased = [(field, value) for field, value in wishes if not self.book.needs(field)]
+        if phrased or opens:
+            yield self.pick(USER["open" if opens else "wish"], self.wishes(phrased), d=self.noun(label))
+        needs = [self.fill(self.book.needs(f), self.spelt(f, v), f.word) for f, v in wishes if (f, v) not in phrased]
+        for first in range(0, len(needs), 2):
+            yield _capital(", and ".join(needs[first : first + 2])) + "."
+
     def _informs(self, label: str, acts: Sequence[Act]) -> Iterator[str]:
         valued, opens = self.valued(acts), label != self.topic or any(act[2] == "none" for act in acts)
         given = [pair for pair in valued if not _is_blank(pair[1])]
         wishes, details = ([pair for pair in given if pair[0].slot.book == booked] for booked in (False, True))
-        if wishes or (opens and not details):
-            yield self.pick(USER["open" if opens else "wish"], self.wishes(wishes), d=self.noun(label))
+        if not opens and len(wishes) == 1 and wishes[0][0].names:
+            yield self.pick(USER["take"], wishes[0][1])
+        elif wishes or (opens and not details):
+            yield from self._describes(label, wishes, opens)
         if details:
             yield self.pick(USER["book"], self.wishes(details), d=f"the {self.noun(label)}" if opens else "it")
         yield from self._shrugs([field for field, value in valued if _is_blank(value)])
@@ -187,13 +231,15 @@ class _UserTurn(_Turn):
     def _requests(self, label: str, acts: Sequence[Act]) -> Iterator[str]:
         fields = [field for field, _ in self.valued(acts)]
         plain = [
-            field for field in fields if field.kind != FLAG and field.slot.name not in field.domain.words.questions
+            field
+            for field in fields
+            if field.kind != FLAG and not _is_label(field) and field.slot.name not in field.domain.words.questions
         ]
         together = [field.word for field in plain] + ["reference" for act in acts if act[2] == "Ref"]
         if label != self.topic:
             yield self.pick(USER["about"], d=self.noun(label))
         if len(together) > 1 or together != [field.word for field in plain]:
-            yield self.pick(QUESTIONS["text"], s=listed(together))
+            yield self.pick(QUESTIONS["list"], s=listed(together))
             fields = [field for field in fields if field not in plain]
         yield from map(self._question, fields)
 
