@@ -1,5 +1,6 @@
 """What a release stored opens whole in every later one, and is never rewritten by being opened."""
 
+import contextlib
 import json
 import shutil
 from pathlib import Path
@@ -11,9 +12,11 @@ from dialogbench.core.registry import ALGORITHMS, TASKS
 from dialogbench.runs.checkpoint import tensors_in
 from dialogbench.runs.plan import RunSettings
 from dialogbench.runs.run import weights_of
+from scripts.endpoints import serving
 from scripts.write_fixtures import FIXTURES
 
 RUNS = sorted(config.parent for config in FIXTURES.glob("*/*/config.json"))
+RESULTS = FIXTURES / "0.2.0-results"
 each_run = pytest.mark.parametrize("folder", RUNS, ids=lambda folder: f"{folder.parent.name}-{folder.name}")
 pytestmark = pytest.mark.filterwarnings("ignore:.*begun by other dialogbench code")
 
@@ -56,3 +59,38 @@ def test_a_stored_run_opens_whole_and_goes_on(folder):
     assert any(not weight.equal(before[name]) for name, weight in tensors_in(weights_of(longer, "last")[1]))
     told = any(f"begun by dialogbench {folder.parent.name}" in note for note in longer.result["notes"])
     assert told == (folder.parent.name != db.__version__)
+
+
+@pytest.mark.parametrize("name", ["evaluation", "strict-evaluation", "journal"])
+def test_a_stored_evaluation_opens_as_it_was_recorded(name):
+    folder = shutil.copytree(RESULTS / name, Path(name))
+    recorded = json.loads((folder / "result.json").read_text())
+    scored = db.score(folder)
+    assert (scored.summary["success"], len(scored.dialogues)) == (1, recorded["dialogues"])
+    (row,) = db.compare({"stored": folder}, out_dir="report").rows
+    assert row["success"] == recorded["success"]
+    bench = db.explore([], transcripts=folder)
+    assert not [error for panel in (bench, *bench.panels.values()) for error in panel.errors]
+    assert contents(folder) == contents(RESULTS / name)
+
+
+def test_a_stored_journal_is_neither_paid_for_again_nor_lost():
+    """Under the rules that it was played by, a repeat is free. Under others, it is refused."""
+    folder = shutil.copytree(RESULTS / "journal", Path("journal"))
+    with serving(lambda request: {"content": ""}) as server, contextlib.suppress(db.DialogbenchError):
+        assert db.evaluate(db.LLM("m", server.url, parallel=1), dialogues=2, out_dir=folder).summary["success"] == 1
+    assert not server.requests
+    for name in ("requests.jsonl", "transcripts.jsonl"):
+        assert (folder / name).read_bytes() == (RESULTS / "journal" / name).read_bytes()
+
+
+def test_a_stored_benchmark_shows_its_recorded_score_and_notices_an_edit():
+    folder = shutil.copytree(RESULTS / "benchmark", Path("benchmark"))
+    recorded = json.loads((folder / "benchmark.json").read_text())["summary"]
+    verified = db.verify(folder)
+    assert {name: verified.summary[name] for name in recorded} == recorded and verified._repr_html_()
+    assert contents(folder) == contents(RESULTS / "benchmark")
+    cell = folder / "town/standard/transcripts.jsonl"
+    cell.write_text(cell.read_text().replace("Kelp Bay", "Kelp Cove"))
+    with pytest.raises(db.DialogbenchError, match="changed"):
+        db.verify(folder)
