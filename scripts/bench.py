@@ -19,7 +19,7 @@ import torch
 import dialogbench as db
 from dialogbench.core.records import write_records
 from scripts.report_own_domain import write_shop
-from scripts.reporting import MULTIWOZ, STRICT_MULTIWOZ, table, write
+from scripts.reporting import MULTIWOZ, table, write
 
 BATCH = 1024
 BUILD = """
@@ -75,7 +75,7 @@ def turn_rates(run: Any, device: str) -> list[str]:
 
 
 def _turns_until(start: float, end: float, env: Any = None) -> int:
-    env, turns = env or db.make(**STRICT_MULTIWOZ, num_envs=BATCH), 0
+    env, turns = env or db.make(**MULTIWOZ, num_envs=BATCH), 0
     time.sleep(max(0, start - time.monotonic()))
     while time.monotonic() < end:
         env.step("rule")
@@ -85,7 +85,7 @@ def _turns_until(start: float, end: float, env: Any = None) -> int:
 
 def scaling() -> list[list[str]]:
     """Turns in the same second, each worker with an environment of its own. The arrangements take turns."""
-    envs = [db.make(**STRICT_MULTIWOZ, num_envs=BATCH) for _ in range(2)]
+    envs = [db.make(**MULTIWOZ, num_envs=BATCH) for _ in range(2)]
     with ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as processes, ThreadPoolExecutor(2) as threads:
         ways: dict[str, Any] = {"one process": (processes, [None]), "two processes": (processes, [None] * 2)}
         ways["two threads"] = threads, envs
@@ -100,7 +100,7 @@ def scaling() -> list[list[str]]:
 
 def workbench(run: Any) -> list[list[str]]:
     """The kernel's share of the wait; the browser adds its own."""
-    played = db.evaluate("random", **STRICT_MULTIWOZ, dialogues=10_000)
+    played = db.evaluate("random", **MULTIWOZ, dialogues=10_000)
     write_records(run.path / "transcripts.jsonl", played.dialogues)
     bench = db.explore(run)
     stepper, moves = bench.panel(0), [1] * 8 + [-1] * 8
@@ -129,7 +129,7 @@ if __name__ == "__main__":
         importing = statistics.median(seconds(lambda: python("import dialogbench")) for _ in range(5))
         db.make()
         reading = seconds(lambda: db.make(**MULTIWOZ))
-        runs = [briefly_trained(Path(scratch), protocol) for protocol in ("strict", "convlab2", "grounded")]
+        runs = [briefly_trained(Path(scratch), protocol) for protocol in ("convlab2", "grounded")]
         rates = [turn_rates(run, device) for device in ["cpu"] + ["cuda"] * torch.cuda.is_available() for run in runs]
         cores = scaling()
         waits = [*workbench(runs[0]), ["reading MultiWOZ, once in a kernel", f"{reading:.2f} s"]]
@@ -146,7 +146,7 @@ if __name__ == "__main__":
         "in [the slot network's report](slots.md#time-to-a-mark).",
         table(["protocol", "device", "rule system", "network alone", "rollout", "rollout / network"], rates),
         "### On two cores",
-        "The rule system under `strict`, with an environment for each process or thread; medians of 5 seconds.",
+        "The rule system, with an environment for each process or thread; medians of 5 seconds.",
         table(["", "turns a second", "times one process"], cores),
         "## Starting",
         table(

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import dialogbench as db
 from dialogbench.acts.env.pairs import PAIRINGS
 from dialogbench.acts.learning.madpl import MADPLSettings
-from scripts.reporting import STRICT_MULTIWOZ, Arm, by_seed, cost_of, lead, means, runs_of, table, train_all, write
+from scripts.reporting import MULTIWOZ, Arm, by_seed, cost_of, lead, means, runs_of, table, train_all, write
 
 METHODS: dict[str, Arm] = {
     "cloned pair": {"algo": "madpl", "preset": "cloned"},
@@ -43,14 +43,14 @@ def gain_table(arms: Mapping[str, Arm]) -> str:
 
 
 if __name__ == "__main__":
-    arms = {label: {**method, **STRICT_MULTIWOZ, "keep_best": 11} for label, method in METHODS.items()}
+    arms = {label: {**method, **MULTIWOZ, "keep_best": 11} for label, method in METHODS.items()}
     train_all(reversed(arms.values()))
     budget = MADPLSettings()
     write(
         "pairs",
         "report-pairs",
         "User and system trained together, on MultiWOZ",
-        f"`strict`, on 1,000 test goals, with seeds 0, 1 and 2. Every method clones {budget.clone_steps:,} examples a "
+        f"`grounded`, on 1,000 test goals, seeds 0, 1 and 2. Every method clones {budget.clone_steps:,} examples a "
         f"side, and all but the cloned pair then play {budget.steps:,} exchanges. The settings were tuned on dev for "
         "MADPL, and the baselines share them. Figures other than success are means over the seeds.",
         "The published training dialogues were not at hand, so cloning used 899 dev dialogues, and checkpoints were "

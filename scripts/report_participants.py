@@ -24,7 +24,7 @@ BYE = ["bye", "general", "none", "none"]
 STEPPING = """
 import sys, time
 import dialogbench as db
-env = db.make("multiwoz", data=sys.argv[1], protocol="strict", num_envs=1024)
+env = db.make("multiwoz", data=sys.argv[1], num_envs=1024)
 for _ in sys.stdin:
     start = time.process_time()
     for _ in range(100):
@@ -166,7 +166,7 @@ if __name__ == "__main__":
             f"200 dialogues of `MySystem` and `MyUser`, each made `async` to wait {WAIT * 1000:.0f} ms a move.",
             waiting(own),
             "## The compiled path",
-            "Turns a second of the rule system in 1,024 MultiWOZ dialogues under `strict`, by processor time, "
+            "Turns a second of the rule system in 1,024 MultiWOZ dialogues, by processor time, "
             f"beside the first release; {ROUNDS} rounds in alternation.",
             compiled_path(RELEASE),
         )

@@ -1,18 +1,23 @@
 """Schema-Guided Dialogue: floors, ceiling, learners, and how the people in it score."""
 
 from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import dialogbench as db
-from dialogbench.acts.data.sgd.world import mined_sgd
-from dialogbench.acts.data.world import Transcript
-from dialogbench.core.records import write_records
+from dialogbench.acts.data.sgd.world import mined_sgd, read_sgd
+from dialogbench.acts.data.world import Transcript, World
+from dialogbench.acts.env.game import Game
+from dialogbench.acts.env.protocols import GROUNDED
+from dialogbench.acts.scoring.facts import read_facts
+from dialogbench.acts.scoring.verdict import diagnose
+from dialogbench.acts.scoring.wishes import score_wishes
 from scripts.report_pairs import gain_table, pairing_tables
-from scripts.reporting import FIGURES, RUNS, SHARED, by_seed, cost_of, means, runs_of, table, train_all, write
+from scripts.reporting import FIGURES, SHARED, by_seed, cost_of, means, runs_of, table, train_all, write
 
 SGD: dict[str, Any] = {"task": "sgd", "data": str(SHARED / "data" / "sgd")}
-LOGGED = SGD | {"protocol": "strict"}
 PPO = {"algo": "ppo", **SGD}
 PAIRS = {"MADPL": {"algo": "madpl", **SGD, "keep_best": 11}}
 MEANINGS = {
@@ -24,12 +29,20 @@ MEANINGS = {
 }
 
 
+def causes_of(world: World, logs: Iterable[Transcript]) -> Counter[str]:
+    """Whether people met their own goals. Their logs give references as row numbers, and only the wishes are judged."""
+    game, causes = Game(world, replace(GROUNDED, opaque_references=False)), Counter[str]()
+    for log in logs:
+        _, reasons = score_wishes(game, log, read_facts(game, log))
+        causes[diagnose(game, log["turns"], reasons).cause if reasons else "accepted"] += 1
+    return causes
+
+
 def human_rows() -> tuple[int, list[list[object]]]:
     """How many logged dialogues there are, and their verdicts against their own mined goals."""
-    write_records(path := RUNS / "sgd-people.jsonl", mined_sgd(Path(SGD["data"]))["dialogues"])
-    dialogues: list[Transcript] = db.score(path, **LOGGED).dialogues
-    causes = Counter(dialogue["failure"]["cause"] if dialogue["failure"] else "accepted" for dialogue in dialogues)
-    return len(dialogues), [[c, n, f"{n / len(dialogues):.1%}", MEANINGS.get(c, "")] for c, n in causes.most_common()]
+    logs = mined_sgd(Path(SGD["data"]))["dialogues"]
+    causes = causes_of(read_sgd(Path(SGD["data"])), logs)
+    return len(logs), [[c, n, f"{n / len(logs):.1%}", MEANINGS.get(c, "")] for c, n in causes.most_common()]
 
 
 if __name__ == "__main__":
@@ -52,7 +65,7 @@ if __name__ == "__main__":
         gain_table(PAIRS),
         *pairing_tables(PAIRS),
         "## The logged dialogues",
-        f"All {count:,}, each scored under `strict` against the goal that was mined from it. The explanations are "
+        f"All {count:,}, each held to the answers and bookings of its own mined goal. The explanations are "
         "model-written, from a reading of examples.",
         table(["verdict", "dialogues", "share", "what usually lies behind it"], people),
     )

@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import dialogbench as db
-from scripts.reporting import FIGURES, ROOT, SHARED, STRICT_MULTIWOZ, interval, means, table, write
+from scripts.reporting import MULTIWOZ, ROOT, SHARED, interval, means, table, write
 
 CHECKS = {
     "400 table queries give exactly the recorded rows": "oracles.py::test_every_query",
@@ -12,9 +12,11 @@ CHECKS = {
     "every user turn, state vector, reward and filled-in value of all ten recorded systems is identical, up to each "
     "dialogue's first random draw": "oracles.py::test_the_engine_replays_every_recorded_turn",
     "10,000 sampled goals fit the recorded statistics": "oracles.py::test_sampled_goals_fit_the_statistics",
-    "engine and string scorer agree on 12,000 `strict` and 2,000 `convlab2` dialogues of random and scripted "
-    "policies": "strict.py::test_engine_and_scorer_agree_on_random_policies",
-    "they agree on 1,800 and 300 more with damaged values": "strict.py::test_engine_and_scorer_agree_on_damaged_values",
+    "engine and string scorer agree on 2,000 `convlab2` dialogues of random and scripted "
+    "policies": "wishes.py::test_under_convlab2_engine_and_scorer_agree_on_random_policies",
+    "they agree on 300 more with damaged values": (
+        "wishes.py::test_under_convlab2_engine_and_scorer_agree_on_damaged_values"
+    ),
 }
 
 
@@ -27,16 +29,10 @@ def outcome(test: str) -> str:
 
 
 if __name__ == "__main__":
-    convlab2 = {**STRICT_MULTIWOZ, "protocol": "convlab2", "dialogues": 3000}
+    convlab2 = {**MULTIWOZ, "protocol": "convlab2", "dialogues": 3000}
     rule, clone = (
         db.evaluate(agent, **convlab2).summary for agent in ("rule", SHARED / "oracles/multiwoz/clone_mle.pol.mdl")
     )
-    worlds = {"town": {"protocol": "strict"}, "MultiWOZ": STRICT_MULTIWOZ}
-    floors = {
-        (w, name): db.evaluate(name, **worlds[w]).summary
-        for w in worlds
-        for name in ("rule", "dump", "random", "silent")
-    }
     write(
         "simulator",
         "report-simulator",
@@ -55,12 +51,5 @@ if __name__ == "__main__":
                     "0.370, n/a, 12.5",
                 ],
             ],
-        ),
-        "## Scripted systems under `strict`",
-        "On 1,000 test goals. `dump` fills a short reply up with facts from other domains. Without that it would be "
-        "concise on the 5% of MultiWOZ's test goals that only ask for a taxi, where every fact is wanted.",
-        table(
-            ["world", "system", "success", *FIGURES.values()],
-            [[*key, interval(s), *means([s])] for key, s in floors.items()],
         ),
     )

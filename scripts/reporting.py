@@ -23,7 +23,7 @@ ROOT = Path(__file__).parent.parent
 SHARED = Path(os.environ.get("DIALOGBENCH_SHARED", ROOT.parent / "shared")).resolve()
 RUNS = Path(os.environ.get("DIALOGBENCH_REPORT_RUNS", ROOT / "runs" / "reports"))
 MULTIWOZ: dict[str, Any] = {"task": "multiwoz", "data": str(SHARED / "data" / "multiwoz")}
-STRICT_MULTIWOZ: dict[str, Any] = {**MULTIWOZ, "protocol": "strict"}
+
 JOBS = int(os.environ.get("DIALOGBENCH_REPORT_JOBS", os.cpu_count() or 1))
 SEEDS = (0, 1, 2)
 FIGURES = {"concise_success": "concise", "precision": "precision", "turns": "turns", "acts_per_turn": "acts a turn"}

@@ -72,7 +72,7 @@ if __name__ == "__main__":
         "## The tasks `town`, `multiwoz`, `sgd`, `custom` and `generated`",
         plain(ActSettings),
         "### The learners' defaults here",
-        "The tables of the learners, below, give their defaults with the flat network under `strict` and `convlab2`. "
+        "The tables of the learners, below, give their defaults with the flat network under `convlab2`. "
         "[The slot network](slots.md) is the default, and these replace them:",
         *(f"`{algo}` has {listed(own)}" for algo, own in SLOTS.items()),
         "`noise`, `train_noise`, `train_users`, a `reticent` or `mixed` user, and the preset `noisy` each add these:",

@@ -54,15 +54,14 @@ def test_the_draft_is_read_as_it_was_meant(clinic):
     assert "doctor: languages is unknown in 1 of 6 rows (1 'not available')" in findings.warnings
 
 
-@pytest.mark.parametrize("protocol", ["grounded", "strict"])
-def test_the_rule_system_serves_it(clinic, protocol):
-    played = db.evaluate("rule", dialogues=200, protocol=protocol, **clinic)
+def test_the_rule_system_serves_it(clinic):
+    played = db.evaluate("rule", dialogues=200, **clinic)
     wishes = {d["goal"].get("doctor", {"info": {}})["info"].get("languages", "").lower() for d in played.dialogues}
     assert played.summary["success"] == 1 and wishes == {"", "english", "polish", "urdu"}
 
     info = {"languages": "polish", "next free": "9 April 2026", "fee": "£100", "step-free": True, "speciality": "eyes"}
     goals = [{"doctor": {"info": info, "reqt": ["phone"]}}]
-    (dialogue,) = db.evaluate("rule", goals=goals, protocol=protocol, **clinic).dialogues
+    (dialogue,) = db.evaluate("rule", goals=goals, **clinic).dialogues
     assert ["Inform", "doctor", "phone", "01632 960006"] in [act for turn in dialogue["turns"] for act in turn["sys"]]
 
 

@@ -15,7 +15,7 @@ from dialogbench.core.bootstrap import Bootstrap
 
 FORMULA, MARKUP = '=HYPERLINK("x");@a', "_<b>50%|$\\frac{$ [c](d)\n& *e*"
 ARMS = {FORMULA: {"algo": "mle", "lr": [1e-9, 0.01]}, MARKUP: {"algo": db.MLE, "steps": 2000, "mask": False}}
-SHARED = QUICK | {"hidden": 32, "demonstration_steps": 1000, "jobs": 0, "protocol": "strict"}
+SHARED = QUICK | {"hidden": 32, "demonstration_steps": 1000, "jobs": 0}
 
 
 @pytest.fixture(scope="module")
@@ -102,7 +102,7 @@ def test_fingerprints_are_never_mixed(swept):
     with pytest.raises(db.DialogbenchError, match="its own partner"):
         db.compare("dqn,madpl", **QUICK)
     assert not Path("runs").exists()
-    db.evaluate("rule", dialogues=50, noise=0.2, protocol="strict").save("rule")
+    db.evaluate("rule", dialogues=50, noise=0.2).save("rule")
     arms = {"learned": swept.runs[FORMULA], "rule": "rule"}
     with pytest.raises(db.DialogbenchError, match="different fingerprints"):
         db.compare(arms)
@@ -158,7 +158,7 @@ def test_intervals_cover_the_truth(monkeypatch):
 
 
 def test_crossplay_agrees_with_evaluate(swept):
-    pair = [db.train("madpl", seed=seed, hidden=16, protocol="strict", **QUICK | {"steps": 256}) for seed in (0, 1)]
+    pair = [db.train("madpl", seed=seed, hidden=16, **QUICK | {"steps": 256}) for seed in (0, 1)]
     systems = {FORMULA: swept.runs[FORMULA], "pair": pair, "rule": "rule"}
     played = db.crossplay(systems, tries=2, dialogues=40, out_dir="cross")
     cells = {(row["system"], row["user"]): row for row in played.rows}
@@ -170,7 +170,7 @@ def test_crossplay_agrees_with_evaluate(swept):
     }.items():
         for name, agents in {FORMULA: systems[FORMULA], "rule": ["rule"] * 2}.items():
             tries = [
-                outcomes([db.evaluate(agent, dialogues=40, seed=seed, protocol="strict", **own) for seed in (0, 1)])
+                outcomes([db.evaluate(agent, dialogues=40, seed=seed, **own) for seed in (0, 1)])
                 for agent, own in zip(agents, settings, strict=True)
             ]
             assert cells[name, user]["success"] == pytest.approx(np.mean(tries))

@@ -99,14 +99,12 @@ def sgd(slot):
 
 def test_sgd_with_a_slot_called_intent_and_bookings_without_a_search(monkeypatch):
     monkeypatch.setattr("dialogbench.acts.data.sgd.world.cache_folder", Path.cwd)
-    world = read_sgd(sgd("intent"), ["Tea_1"], booked_rows=True)
+    world = read_sgd(sgd("intent"), ["Tea_1"])
     assert world.domains[0].columns == {"intent": ["gift", "gift"], "tea": ["Moss", "Smoke"]}
     assert [slot.name for slot in world.domains[0].having("book")] == ["transaction", "cups"]
     assert "partial: it has 1 of the 181 files" in world.notes[0]
-    now, frozen = (
-        db.evaluate("rule", "sgd", data="sgd", services="Tea_1", protocol=p).summary for p in ("grounded", "strict")
-    )
-    assert now["success"] == 1 and now["goals_set_aside"] == 0 < frozen["goals_set_aside"]
+    summary = db.evaluate("rule", "sgd", data="sgd", services="Tea_1").summary
+    assert summary["success"] == 1 and summary["goals_set_aside"] == 0
 
     Path("sgd/train/schema.json").rename("sgd/schema.json")
     with pytest.raises(db.DialogbenchError, match="sgd is laid out as MultiWOZ 2.2"):

@@ -217,20 +217,13 @@ def test_one_item_of_a_list_is_true(bike_shop):
 
 
 def test_a_train_that_arrives_after_midnight_is_not_early():
-    counts = {}
-    for protocol in ("strict", "grounded"):
-        game = case("multiwoz", protocol=protocol)[0]
-        info = {
-            "departure": "cambridge",
-            "destination": "london liverpool street",
-            "day": "monday",
-            "arriveBy": "09:00",
-        }
-        talk = Conversation(game, ActSettings(), {"train": {"info": info, "reqt": ["price"]}})
-        talk.user_moves([["Inform", "Train", game.world.by_name["train"].by_name[s].label, v] for s, v in info.items()])
-        counts[protocol] = int(talk.worded(["Train-Inform-Choice-1"])[0][3])
-        assert counts[protocol] == len(game.tables["train"].matching(info.items()))
-    assert counts["grounded"] == counts["strict"] - 1
+    game, settings = case("multiwoz")
+    info = {"departure": "cambridge", "destination": "london liverpool street", "day": "monday", "arriveBy": "09:00"}
+    talk = Conversation(game, settings, {"train": {"info": info, "reqt": ["price"]}})
+    talk.user_moves([["Inform", "Train", game.world.by_name["train"].by_name[s].label, v] for s, v in info.items()])
+    rows = game.tables["train"].matching(info.items())
+    assert int(talk.worded(["Train-Inform-Choice-1"])[0][3]) == len(rows)
+    assert [game.tables["train"].cell(row, "leaveAt") for row in rows] == ["05:59"]
 
 
 # The dialogue.
@@ -371,26 +364,6 @@ def test_saved_verdicts_survive_a_sorted_or_extended_table(bike_shop, system):
     rewrite(bike_shop, BIKES[2:])
     with pytest.warns(UserWarning, match="played on other tables"):
         db.score("saved", "custom", data=bike_shop)
-
-
-def test_strict_transcripts_warn_on_other_tables(bike_shop):
-    played = db.evaluate("rule", "custom", data=bike_shop, protocol="strict", dialogues=50)
-    played.save("saved")
-    for name, dropped in {"released": ("tables", "protocol"), "bare": ("tables", "protocol", "success")}.items():
-        lines = [
-            {key: value for key, value in d.items() if key not in dropped} for d in copy.deepcopy(played.dialogues)
-        ]
-        for turns in (line["turns"] for line in lines if name == "bare"):  # with each name beside its reference
-            names = [act for turn in turns for act in turn["sys"] if act[2] == "model"]
-            turns[-1]["sys"] += names[-1:]
-        Path(f"{name}.jsonl").write_text("\n".join(map(json.dumps, lines)))
-    for file in ("saved", "released.jsonl", "bare.jsonl"):
-        rewrite(bike_shop, BIKES[1:])
-        with warnings.catch_warnings(action="error"):
-            assert db.score(file, "custom", data=bike_shop).summary["success"] == 1
-        rewrite(bike_shop, BIKES[:0:-1])
-        with pytest.warns(UserWarning, match="played on other tables"):
-            assert db.score(file, "custom", data=bike_shop).summary["success"] < 0.9
 
 
 def test_scoring_keeps_the_user_that_a_transcript_names():

@@ -99,9 +99,9 @@ def test_a_policy_answers_outside_the_simulator():
     assert desk.belief == {}
 
 
-@pytest.mark.filterwarnings("error", "ignore:.*is out of date")  # Gymnasium says so of any id with a later version
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("actions", ["single", "multi"])
-@pytest.mark.parametrize("name", ["Town-v1", "Town-v2", "MultiWOZ-v2", "MultiWOZConvLab2-v1", "Custom-v2"])
+@pytest.mark.parametrize("name", ["Town-v2", "MultiWOZ-v2", "MultiWOZConvLab2-v1", "Custom-v2"])
 def test_gymnasiums_checker(request, name, actions):
     data = {"T": None, "M": "multiwoz", "C": "bike_shop"}[name[0]]
     check_env(
@@ -110,7 +110,7 @@ def test_gymnasiums_checker(request, name, actions):
 
 
 def test_the_vector_adapter_matches_the_single_one():
-    one, many = gymnasium.make("dialogbench/Town-v1"), gymnasium.make_vec("dialogbench/Town-v1", num_envs=1)
+    one, many = gymnasium.make("dialogbench/Town-v2"), gymnasium.make_vec("dialogbench/Town-v2", num_envs=1)
     rng, ends = np.random.default_rng(0), 0
     (obs, info), (batch, _) = one.reset(seed=3), many.reset(seed=3)
     for _ in range(200):
@@ -129,9 +129,9 @@ def test_stable_baselines3_beats_the_random_policy(bike_shop):
     from stable_baselines3.common.env_util import make_vec_env
 
     torch.set_num_threads(1)
-    envs = make_vec_env(lambda: gymnasium.make("dialogbench/Custom-v1", data=bike_shop), n_envs=16, seed=0)
+    envs = make_vec_env(lambda: gymnasium.make("dialogbench/Custom-v2", data=bike_shop), n_envs=16, seed=0)
     model = PPO("MlpPolicy", envs, n_steps=64, batch_size=256, learning_rate=3e-3, seed=0, device="cpu").learn(8192)
-    world = {"task": "custom", "data": bike_shop, "protocol": "strict"}
+    world = {"task": "custom", "data": bike_shop}
     learned = db.evaluate(lambda obs, mask: model.predict(obs, deterministic=True)[0], **world).summary
     assert learned["success_ci"][0] > db.evaluate("random", **world).summary["success_ci"][1]
 

@@ -23,14 +23,14 @@ ASKS = {"bike": {"info": {"kind": "city"}, "reqt": ["phone"]}}
 BOOKS = {"bike": {"info": {"kind": "city"}, "book": {"day": "friday", "hours": "2"}}}
 KIND, PHONE, BYE = "bike-Inform-kind-1", "bike-Request-phone-?", "general-bye-none-none"
 DETAILS, TELL, BOOK = ["bike-Inform-day-1", "bike-Inform-hours-1"], "bike-Inform-phone-1", "Booking-Book-Ref-1"
-MORE = "general-reqmore-none-none"
+MORE, NAME = "general-reqmore-none-none", "bike-Inform-model-1"
 
 
 class Table:
     """One dialogue, played by the names of acts."""
 
-    def __init__(self, goal, protocol="strict"):
-        self.env = PairEnv(town(protocol), ActSettings(protocol=protocol), [goal], 1, 0)
+    def __init__(self, goal):
+        self.env = PairEnv(town(), ActSettings(), [goal], 1, 0)
 
     def exchange(self, user, system):
         for names, spec in ((user, self.env.user_spec), (system, self.env.spec)):
@@ -76,27 +76,27 @@ def test_2_advantages_and_targets_carry_no_gradient(learner_and_batch):
 
 
 def test_3_the_system_is_judged_on_the_reply_that_it_has_just_made():
-    assert Table(ASKS).exchange([KIND, PHONE], [TELL]) == [0, 0, 5]
+    assert Table(ASKS).exchange([KIND, PHONE], [NAME, TELL]) == [0, 0, 5]
     assert Table(ASKS).exchange([KIND, PHONE], [MORE]) == [0, -1, -1]
     assert Table(ASKS).exchange([PHONE], []) == [-1, -6, -1]
     assert Table(ASKS).exchange([], [MORE]) == [-5, 0, -1]
 
 
 def test_4_a_user_who_books_can_earn_its_final_reward():
-    assert Table(BOOKS).exchange([KIND, *DETAILS, BYE], [BOOK]) == [20, 20, 20]
+    assert Table(BOOKS).exchange([KIND, *DETAILS, BYE], [NAME, BOOK]) == [20, 20, 20]
     assert Table(BOOKS).exchange([KIND, DETAILS[0], BYE], [MORE]) == [-5, -5, -5]
 
 
 def test_5_a_phone_number_is_enough_for_the_systems_final_reward():
-    assert Table(ASKS).exchange([KIND, PHONE, BYE], [TELL]) == [20, 20, 20]
+    assert Table(ASKS).exchange([KIND, PHONE, BYE], [NAME, TELL]) == [20, 20, 20]
     assert Table(ASKS).exchange([KIND, PHONE, BYE], [MORE]) == [20, -5, -5]
 
 
 def test_under_grounded_the_final_reward_needs_a_name_too():
     name = "bike-Inform-model-1"
     for goal, move, reply in ((ASKS, [KIND, PHONE, BYE], TELL), (BOOKS, [KIND, *DETAILS, BYE], BOOK)):
-        assert Table(goal, "grounded").exchange(move, [reply]) == [20, -5, -5]
-        assert Table(goal, "grounded").exchange(move, [name, reply]) == [20, 20, 20]
+        assert Table(goal).exchange(move, [reply]) == [20, -5, -5]
+        assert Table(goal).exchange(move, [name, reply]) == [20, 20, 20]
 
 
 def test_6_every_move_is_played_and_is_the_stored_successor():
@@ -117,9 +117,9 @@ def test_6_every_move_is_played_and_is_the_stored_successor():
 
 def test_7_answers_given_in_different_turns_are_about_one_entity():
     table = Table({"bike": BOOKS["bike"] | {"reqt": ["phone", "price"]}})
-    table.exchange([KIND, PHONE], [TELL])
+    table.exchange([KIND, PHONE], [NAME, TELL])
     table.exchange(["bike-Request-price-?"], ["bike-Inform-price-1"])
-    assert table.exchange([*DETAILS, BYE], [BOOK]) == [20, 20, 20]
+    assert table.exchange([*DETAILS, BYE], [NAME, BOOK]) == [20, 20, 20]
 
 
 def test_8_values_are_checked_against_the_true_goal():
@@ -129,14 +129,14 @@ def test_8_values_are_checked_against_the_true_goal():
         and not withheld.ending.success[0]
     )
     nothing = Table({"bike": ASKS["bike"] | {"fail_info": {"kind": "flying"}}})
-    assert nothing.exchange([KIND, PHONE, BYE], [TELL])[1:] == [-5, -5]
+    assert nothing.exchange([KIND, PHONE, BYE], [NAME, TELL])[1:] == [-5, -5]
 
 
 def test_9_a_domain_is_paid_for_once():
     table = Table(ASKS)
-    assert [table.exchange([KIND, PHONE], [TELL])[2] for _ in range(3)] == [5, -1, -1]
+    assert [table.exchange([KIND, PHONE], [NAME, TELL])[2] for _ in range(3)] == [5, -1, -1]
     assert table.exchange([BYE], [])[2] == 20
-    assert table.exchange([KIND, PHONE], [TELL])[2] == 5  # the next dialogue
+    assert table.exchange([KIND, PHONE], [NAME, TELL])[2] == 5  # the next dialogue
 
 
 @pytest.mark.parametrize(("reply", "paid"), [(TELL, 20), (MORE, -5)])
@@ -174,7 +174,7 @@ def test_the_goal_state_follows_refusals_and_reveals_domains_in_order():
     assert table.seen() == {"unsaid:bike.kind", "unanswered:bike.phone"}
     table.exchange([KIND], ["bike-NoOffer-none-none"])
     assert table.seen() == {"unsaid:bike.kind", "unanswered:bike.phone", "refused:bike", "unanswered:ferry.fare"}
-    table.exchange([KIND, PHONE], [TELL])
+    table.exchange([KIND, PHONE], [NAME, TELL])
     assert table.seen() == {"unanswered:ferry.fare"}
 
 

@@ -50,9 +50,7 @@ def test_ppo_learns_to_serve_the_manuals_user():
     assert run.result["success"] > 0.95 and run.config["code"]["user"] == run.result["user"]
 
 
-@pytest.mark.parametrize(
-    ("settings", "count"), [({}, 200), ({"noise": 0.3, "user": "mixed"}, 50), ({"protocol": "strict"}, 50)]
-)
+@pytest.mark.parametrize(("settings", "count"), [({}, 200), ({"noise": 0.3, "user": "mixed"}, 50)])
 def test_the_wrapped_rule_system_plays_as_the_compiled_one(settings, count):
     compiled, wrapped = (db.evaluate(system, dialogues=count, **settings) for system in ("rule", Wrapped))
     assert wrapped.dialogues == compiled.dialogues and wrapped.summary["system"].startswith("own:Wrapped#")
@@ -362,12 +360,9 @@ def test_the_stepper_plays_branches_and_replays_them():
 
 
 def test_the_order_of_keys_does_not_change_a_fingerprint():
-    for protocol in ("grounded", "strict"):
-        played = db.evaluate("rule", dialogues=20, protocol=protocol)
-        Path("sorted.jsonl").write_text(
-            "\n".join(json.dumps(dialogue, sort_keys=True) for dialogue in played.dialogues)
-        )
-        assert db.score("sorted.jsonl").summary["fingerprint"] == played.summary["fingerprint"]
+    played = db.evaluate("rule", dialogues=20)
+    Path("sorted.jsonl").write_text("\n".join(json.dumps(dialogue, sort_keys=True) for dialogue in played.dialogues))
+    assert db.score("sorted.jsonl").summary["fingerprint"] == played.summary["fingerprint"]
 
 
 def test_a_factory_and_a_policy_are_told_apart():

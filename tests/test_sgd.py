@@ -14,10 +14,10 @@ import dialogbench as db
 from dialogbench.acts.data.sgd import files, world
 from dialogbench.acts.env.conversation import Conversation
 from dialogbench.acts.env.protocols import ActSettings
-from dialogbench.acts.scoring.verdict import verdict
 from dialogbench.acts.task.worlds import load_game
 from dialogbench.core.registry import ALGORITHMS
 from dialogbench.tables.download import checksum
+from scripts.report_sgd import causes_of
 
 SCHEMA = {
     "service_name": "Tea_1",
@@ -60,7 +60,7 @@ def teashop(monkeypatch):
     dialogues = [{"dialogue_id": f"1_{i}", "services": ["Tea_1"], "turns": TURNS} for i in range(40)]
     Path("tea/train/schema.json").write_text(json.dumps([SCHEMA]))
     Path("tea/train/dialogues_001.json").write_text(json.dumps(dialogues))
-    return {"task": "sgd", "data": "tea", "services": "tea_1", "protocol": "strict"}
+    return {"task": "sgd", "data": "tea", "services": "tea_1"}
 
 
 def game_of(settings):
@@ -69,7 +69,7 @@ def game_of(settings):
 
 def test_a_folder_and_its_archives_are_one_world_which_is_mined_once(teashop, monkeypatch):
     game = game_of(teashop)
-    assert game.goals("test")[0] == {"Tea_1": GOAL} and verdict(game, game.world.corpus()[0])["success"]
+    assert game.goals("test")[0] == {"Tea_1": GOAL} and causes_of(game.world, game.world.corpus()[:1])["accepted"]
     for kind, root in (("xztar", "tea"), ("zip", ".")):
         archive = shutil.make_archive(f"{kind}/packed", kind, root, "tea" if root == "." else ".")
         for data in (archive, kind):
@@ -108,22 +108,23 @@ def test_it_is_downloaded_when_no_data_is_given(teashop, server, monkeypatch):  
 
 def test_a_transaction_needs_a_confirmation_and_a_yes(teashop):
     game = game_of(teashop)
-    talk = Conversation(game, ActSettings(protocol="strict"), {"Tea_1": GOAL})
+    talk = Conversation(game, ActSettings(), {"Tea_1": GOAL})
     talk.user_moves()
     while not any(act[2] == "cups" for act in talk.turns[-1]["usr"]):
         talk.reply("rule")
     told = [act[3] for turn in talk.turns for act in turn["sys"] if act[2] == "name"]
-    assert told == ["Meadow", "Möss"] and not talk.mask[0, game.spec.action_names.index("Booking-Book-Ref-1")]
+    assert [*dict.fromkeys(told)] == ["Meadow", "Möss"]
+    assert not talk.mask[0, game.spec.action_names.index("Booking-Book-Ref-1")]
     hasty = talk.copy()
     hasty.reply([["Book", "Booking", "Ref", "00000001"]])
     assert not hasty.ended and not hasty.verdict()["success"]
     assert {act[0] for act in talk.reply("rule")} == {"Affirm"}
-    assert talk.play("rule").verdict()["success"] and talk.turns[-1]["sys"] == [["Book", "Booking", "Ref", "00000001"]]
+    assert talk.play("rule").verdict()["success"] and talk.transcript()["bookings"][0]["row"]["name"] == "Möss"
 
 
 @pytest.mark.parametrize("algo", ["dqn", "dqfd", "mle", "pg", "ppo", "gdpl", "madpl", "crl", "iterdpl"])
 def test_every_learner_runs(teashop, algo):
-    settings = teashop | QUICK | {"protocol": "grounded", "steps": 2000}
+    settings = teashop | QUICK | {"steps": 2000}
     settings |= {"critic_lead": 0} if ALGORITHMS[algo].two_sided else {}
     run, slower = db.train(algo, **settings), db.train(algo, **settings, lr=1e-5)
     assert not final_weights(run).equal(final_weights(slower))  # losses vary by batch even if nothing is learned
@@ -134,12 +135,12 @@ def test_every_learner_runs(teashop, algo):
 
 
 def test_the_published_files():
-    sgd = {"task": "sgd", "data": shared("data/sgd"), "protocol": "strict"}
+    sgd = {"task": "sgd", "data": shared("data/sgd")}
     game = game_of(sgd)
     sizes = [len(game.goals(split)) for split in ("train", "dev", "test")]
     assert 2800 < sum(sizes) < 3100 and [round(10 * size / sum(sizes)) for size in sizes] == [7, 1, 2]
     assert [db.evaluate(system, **sgd).summary["success"] for system in ("rule", "silent")] == [1, 0]
-    assert sum(verdict(game, log)["success"] for log in game.world.corpus()[:500]) > 425
+    assert causes_of(game.world, game.world.corpus()[:500])["accepted"] > 425
     with tarfile.open(*files.sgd_files(sgd["data"])) as archive:
         first = next(member for member in archive if member.name.endswith(".json"))
         known = json.loads(Path(files.__file__).with_name("checksums.json").read_text())

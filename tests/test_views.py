@@ -83,16 +83,15 @@ class Forgetful:
         return mask & (mask.cumsum(1) % 7 == self.turns % 7)
 
 
-@pytest.mark.parametrize("protocol", ["grounded", "strict"])
-def test_a_branch_with_the_recorded_act_gives_the_recorded_dialogue(runs, protocol):
+def test_a_branch_with_the_recorded_act_gives_the_recorded_dialogue(runs):
     """The task that replays has the standard user and no noise, so all that differs must come from the transcript."""
-    task, policy = build_task("town", {"protocol": protocol}), db.load(runs / "mle0", "cpu").agent()
+    task, policy = build_task("town", {}), db.load(runs / "mle0", "cpu").agent()
     users, refused = [*task.game.protocol.profiles, "mixed"], 0
     systems = [*task.scripted, policy, own_agent(Forgetful, task), own_agent(OWN["MySystem"], task)]
     for s, system in enumerate(systems):
         for u, user in list(enumerate(users))[s % 3 :: 3]:
             words, split = {"channel": "words"} if (s + u // 3) % 3 == 0 else {}, ("dev", "test")[s % 2]
-            played = build_task("town", {"protocol": protocol, "user": user, "noise": (0, 0.3)[(s + u) % 2]} | words)
+            played = build_task("town", {"user": user, "noise": (0, 0.3)[(s + u) % 2]} | words)
             saved = json.loads(json.dumps(played.evaluate(system, split, 1 + (s + u) % 3, None, s).dialogues[-1]))
             line, other = replayed(task, system, saved), replayed(task, "silent", saved)
             assert line.restored and line.own_replies and other.restored, (system, user)

@@ -30,9 +30,8 @@ FAMILY = Family(
     ),
     gym_ids={  # an id's version stands for its protocol, and never changes its meaning
         **{
-            f"{world}-{version}": {"task": world.lower(), "protocol": protocol}
+            f"{world}-v2": {"task": world.lower(), "protocol": "grounded", "user": "standard"}
             for world in ("Town", "MultiWOZ", "SGD", "Custom")
-            for version, protocol in (("v1", "strict"), ("v2", "grounded"))
         },
         "MultiWOZConvLab2-v1": {"task": "multiwoz", "protocol": "convlab2"},
     },

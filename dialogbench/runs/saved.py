@@ -15,7 +15,6 @@ from dialogbench.core.files import read_json
 from dialogbench.runs.task import Task
 
 T = TypeVar("T", bound=Task)
-UNRECORDED = "strict"
 
 
 def _of_the_folder(path: Path) -> Any:
@@ -24,13 +23,13 @@ def _of_the_folder(path: Path) -> Any:
     return stored.get("protocol") if isinstance(stored, dict) else None
 
 
-def under_saved_protocol(task: T, path: Path, recorded: Iterable[Any]) -> tuple[T, list[str]]:
+def under_saved_protocol(task: T, path: Path, recorded: Iterable[Any], unrecorded: str = "") -> tuple[T, list[str]]:
     """The task that should score a file whose dialogues record these protocols, or None; and notes for the result."""
     named, chosen = sorted({str(protocol or "") for protocol in recorded}), task.settings.protocol
     if "protocol" in task.settings.model_fields_set:
         others = [name for name in named if name not in ("", chosen)]
         return task, [f"Dialogues that were played under {name} were scored under {chosen}." for name in others]
-    if len(protocols := {name or _of_the_folder(path) or UNRECORDED for name in named}) > 1:
+    if len(protocols := {name or _of_the_folder(path) or unrecorded or chosen for name in named}) > 1:
         raise DialogbenchError(f"{path} mixes the protocols {sorted(protocols)}. Score each apart, or give `protocol`.")
     (protocol,) = protocols
     notes = [f"The dialogues record no protocol, and were scored under {protocol}. Give `protocol` for another."]

@@ -50,7 +50,7 @@ def system_prompt(game: Game, replies: str = "words") -> str:
     confirming = [domain.name for domain in game.world.domains if domain.confirms]
     parts = [
         _SYSTEM.format(kinds=json.dumps(kinds, ensure_ascii=False)),
-        _TO_THE_POINT * game.protocol.audits_replies,
+        _TO_THE_POINT,
         _CONFIRM.format(kinds=json.dumps(confirming, ensure_ascii=False)) * bool(confirming),
         _IN_ACTS * (replies == "acts"),
     ]

@@ -134,7 +134,7 @@ def plan(w: Packed, d: Record, k: int) -> None:
     asking = d.domains[k].questions > 0
     if has_stacked(w, d, k, REQUEST if asking else INFORM, not asking):
         return
-    if asking and w.rules.user_insists and not HABITS[d.profile].eager:
+    if asking and not w.rules.credulous_user and not HABITS[d.profile].eager:
         s = _next_question(w, d, k)
         push(w, d, REQUEST, s, w.slots[s].ask)
         return
@@ -166,7 +166,7 @@ def _limit(w: Packed, d: Record, intent: int, details: bool) -> int:
 @rule
 def pop_turn(w: Packed, d: Record) -> None:
     """Move one run of items from the agenda to what the user says."""
-    spoken, waits = d.said.n, w.rules.user_asks_first and not HABITS[d.profile].eager
+    spoken, waits = d.said.n, not w.rules.credulous_user and not HABITS[d.profile].eager
     while d.said.n == spoken:
         top = d.agenda.at[d.agenda.n - 1]
         intent, k = int(top.intent), int(w.slots[top.slot].domain)

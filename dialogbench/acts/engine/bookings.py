@@ -16,7 +16,7 @@ from dialogbench.core.compiling import Record, rule
 # %% ../../../nbs/10_acts/04_engine/08_bookings.ipynb #71dda9d0
 @rule
 def _log(w: Packed, d: Record, k: int, code: int, turn: int) -> None:
-    if w.rules.opaque_references and d.bookings.n + w.domains[k].end - w.domains[k].details < len(d.bookings.at):
+    if d.bookings.n + w.domains[k].end - w.domains[k].details < len(d.bookings.at):
         add(d.bookings, turn, w.domains[k].first + REF, code)
         for s in range(w.domains[k].details, w.domains[k].end):
             add(d.bookings, turn, s, w.work.details[s - w.domains[k].details])
@@ -52,7 +52,6 @@ def book(w: Packed, d: Record, k: int, row: int, turn: int) -> None:
         d.progress += state.books
     if w.rules.judges_form:
         return
-    state.believes_booked |= not w.rules.opaque_references  # or else it waits to hear the reference
     state.rebooked |= state.row != row
     state.refused, state.told = False, True
     for s in range(w.domains[k].details, w.domains[k].end):
@@ -73,11 +72,9 @@ def _attempt(w: Packed, d: Record, i: int, current: int) -> tuple[int, int]:
         coded, row = behind_code(d, act.value)
         fits = act.value >= 0 and coded < w.rules.domains and (k == coded or k == w.rules.booking)
         k = coded if fits and booked_with_code(w, d, act.value) < 0 else -1
-    elif w.rules.judges_form:
+    else:
         accepted = act.intent == BOOK if k == w.rules.booking else act.intent != BOOK and w.domains[k].journey
         k = -1 if not accepted else current if k == w.rules.booking else k
-    elif k == w.rules.booking:
-        k = int(d.topic)
     if k < 0 or not w.domains[k].bookable or not 0 <= row < w.domains[k].rows:
         return -1, 0
     return k if not w.domains[k].confirms or ready_to_book(w, d, k) else -1, row
@@ -98,7 +95,7 @@ def _load_details(w: Packed, d: Record, k: int) -> None:
 @rule
 def _turn_into_refusal(w: Packed, d: Record, k: int, place: int) -> None:
     """Say NoBook in place of the reference, and drop the rest of the confirmation."""
-    act, elsewhere = d.reply.at[place], w.rules.opaque_references and k != d.topic
+    act, elsewhere = d.reply.at[place], k != d.topic
     act.intent, act.slot, act.value = NOBOOK, w.domains[k if elsewhere else int(w.rules.booking)].first + NONE, 0
     for j in range(d.reply.n - 1, -1, -1):
         s = in_domain(w, d.reply.at[j].slot, d.topic)
@@ -110,8 +107,8 @@ def _turn_into_refusal(w: Packed, d: Record, k: int, place: int) -> None:
 @rule
 def make_bookings(w: Packed, d: Record) -> None:
     """Refuse what must be refused, and book the rest. In ConvLab-2, `Booking` is the last domain mentioned."""
-    limit, i, current = len(d.reply.at) if w.rules.opaque_references else int(w.rules.acts_heard), 0, int(d.current)
-    while w.rules.refuses_bookings and i < min(d.reply.n, limit):
+    i, current = 0, int(d.current)
+    while w.rules.refuses_bookings and i < d.reply.n:
         k, _ = _attempt(w, d, i, current)
         i += 1
         if k >= 0:
@@ -119,7 +116,7 @@ def make_bookings(w: Packed, d: Record) -> None:
             if is_refused(w, d, k, d.outcome.turn):
                 _turn_into_refusal(w, d, k, i - 1)
                 i = 0
-    for i in range(min(d.reply.n, limit)):
+    for i in range(d.reply.n):
         if w.slots[d.reply.at[i].slot].domain < w.rules.domains:
             current = int(w.slots[d.reply.at[i].slot].domain)
         k, row = _attempt(w, d, i, current)

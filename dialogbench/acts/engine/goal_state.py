@@ -104,7 +104,7 @@ def _hear_value(w: Packed, d: Record, intent: int, s: int, value: int) -> None:
     if intent == CONFIRM:
         slot.contradicted |= w.terms[value].text != w.terms[slot.meant if slot.meant else w.slots[s].dontcare].text
     elif d.slots[s].asked:
-        slot.answered = unsaid_constraints(w, d, k) == 0 and (slot.requested or not w.rules.user_asks_first)
+        slot.answered = unsaid_constraints(w, d, k) == 0 and (slot.requested or w.rules.credulous_user)
     elif w.terms[slot.meant].fact and not satisfies(w, s, value, slot.meant):
         slot.contradicted = True
 

@@ -43,7 +43,7 @@ def _note_form(w: Packed, d: Record, s: int, value: int) -> None:
 @rule
 def note_reply(w: Packed, d: Record) -> None:
     """Record the facts in `d.reply`."""
-    if w.rules.audits_replies:
+    if not w.rules.judges_form:
         audit_reply(w, d)
     for i in range(d.reply.n):
         act, heard = d.reply.at[i], i < w.rules.acts_heard
@@ -76,7 +76,7 @@ def _right_answers(w: Packed, d: Record, k: int, row: int) -> int:
 
 
 @rule
-def _judge_strictly(w: Packed, d: Record, k: int) -> bool:
+def _wishes_met(w: Packed, d: Record, k: int) -> bool:
     """Whether goal domain `k` is a success; adds its counts to the outcome."""
     state, asked, told, fine = d.domains[k], 0, 0, not d.domains[k].rebooked
     for s in range(w.domains[k].fields, w.domains[k].end):
@@ -153,7 +153,7 @@ def _answered_in_turn(w: Packed, d: Record, k: int) -> bool:
 @rule
 def judge_domain(w: Packed, d: Record, k: int) -> bool:
     """Whether the user got what it came for in domain `k`; adds the domain's counts to the outcome."""
-    return _judge_strictly(w, d, k) and (not w.rules.audits_replies or _is_named(w, d, k))
+    return _wishes_met(w, d, k) and _is_named(w, d, k)
 
 # %% ../../../nbs/10_acts/04_engine/10_judge.ipynb #34dfc933
 @rule
@@ -226,7 +226,7 @@ def judge(w: Packed, d: Record) -> bool:
         state = d.domains[k]
         if state.in_goal:
             fine = _judge_by_form(w, d, k) if w.rules.judges_form else judge_domain(w, d, k)
-            in_turn &= not w.rules.audits_replies or _answered_in_turn(w, d, k)
+            in_turn &= w.rules.judges_form or _answered_in_turn(w, d, k)
             current |= fine and k == d.current
             outcome.success = outcome.success and fine and (not w.rules.judges_form or _is_consistent(w, d, k))
         elif state.row >= 0 and not w.rules.judges_form:
@@ -262,10 +262,10 @@ def reward(w: Packed, d: Record) -> float:
         return (80.0 if outcome.success else -40.0) if outcome.ended else -1.0
     if rules.reward == USER_REWARD:
         return 80.0 if outcome.complete else -40.0 if outcome.ended else -1.0
-    if rules.audits_replies:
+    if not rules.judges_form:
         charged = d.surplus + (d.reply.n == 0 and outcome.turn > 0) + FAULT_WEIGHT * min(1, d.faults)
     else:
-        false_positives = outcome.fp if outcome.ended else d.unasked if rules.judges_form else outcome.extra
+        false_positives = outcome.fp if outcome.ended else d.unasked
         charged, d.paid_fp = false_positives - d.paid_fp, false_positives
     cost = rules.act_cost * max(1, d.reply.n) + rules.fact_cost * charged
     advance, d.progress = rules.progress_reward * d.progress + rules.domain_reward * settled, 0

@@ -117,7 +117,7 @@ def say(w: Packed, d: Record, intent: int, spoken: int, rank: int) -> None:
         value = _quirky_value(w, d, intent, spoken, s, rank)
     elif kind == FIELD and s >= 0:
         value = _field_value(w, d, intent, s, rank)
-    if not w.rules.omits_blanks or (s >= 0 and _worth_saying(w, d, intent, s, rank, value)):
+    if w.rules.fills_blanks or (s >= 0 and _worth_saying(w, d, intent, s, rank, value)):
         add(d.reply, intent, spoken, value)
 
 
@@ -133,7 +133,7 @@ def say_bits(w: Packed, d: Record, bits: Array) -> None:
     """Add each chosen entry, in the vocabulary's order. Where blanks are omitted: match by match, the name first."""
     waiting = 0
     for index in range(len(bits)):
-        if bits[index] and not w.rules.omits_blanks:
+        if bits[index] and w.rules.fills_blanks:
             say_entry(w, d, index)
         elif bits[index] and waiting < len(w.work.scratch):
             w.work.scratch[waiting] = index

@@ -111,13 +111,11 @@ def _serve(w: Packed, d: Record, k: int) -> None:
 
 @rule
 def _plain_reply(w: Packed, d: Record, k: int) -> None:
-    """The first of these that has something to say: confirm, refuse, serve, name a match."""
+    """Under `convlab2`, the first of these that has something to say: refuse, serve, name a match."""
     domain = w.domains[k]
-    if w.rules.noise:
-        _confirm_doubts(w, d, k)
-    if d.reply.n == 0 and d.domains[k].count == 0:
+    if d.domains[k].count == 0:
         _repeat_constraints(w, d, k, NOOFFER)
-    if d.reply.n == 0 and w.rules.credulous_user and domain.journey and domain.rows:
+    if d.reply.n == 0 and domain.journey and domain.rows:
         _ask_route(w, d, k)  # ConvLab-2's user asks about a train before it has named the day,
         if d.reply.n:  # unless a count keeps it talking
             say(w, d, INFORM, domain.first + CHOICE, 1)
@@ -196,10 +194,10 @@ def terse_reply(w: Packed, d: Record, topic: int) -> None:
     for i in range(d.understood.n):
         if d.understood.at[i].intent != AFFIRM:
             wanted |= 1 << int(w.slots[d.understood.at[i].slot].domain)
-    for k in range(w.rules.domains if w.rules.scripts_offer else 0):
+    for k in range(w.rules.domains if not w.rules.chatty_scripts else 0):
         if wanted >> k & 1:
             _offering_reply(w, d, k)
-    if not w.rules.scripts_offer:
+    if w.rules.chatty_scripts:
         _plain_reply(w, d, topic)
     if d.reply.n == 0:
         say_general(w, d, REQMORE)

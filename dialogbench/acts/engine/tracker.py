@@ -112,9 +112,9 @@ def _believe(w: Packed, d: Record, s: int, value: int, confidence: int) -> None:
 
 
 @rule
-def _clears(w: Packed, no: int, value: int) -> bool:
+def _clears(no: int, value: int) -> bool:
     """Whether a no clears a value, given the confidence in each."""
-    return bool(no == SURE or (w.rules.sure_denials_clear and no > value))
+    return bool(no == SURE or no > value)
 
 
 @rule
@@ -150,7 +150,7 @@ def track(w: Packed, d: Record, belief: Array) -> None:
             d.domains[k].skip += 1
         elif len(belief):
             pass
-        elif act.intent == DENY and not _clears(w, d.confidence[i], d.slots[act.slot].sure):
+        elif act.intent == DENY and not _clears(d.confidence[i], d.slots[act.slot].sure):
             d.slots[act.slot].sure = int(d.slots[act.slot].sure) * (SURE - int(d.confidence[i])) // SURE
         elif slot.search or slot.book:
             value = 0 if act.intent == DENY else int(w.terms[act.value].tracked)

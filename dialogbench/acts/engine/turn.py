@@ -95,7 +95,7 @@ def _clear(w: Packed, d: Record) -> None:
     outcome.ended = outcome.timed_out = outcome.success = outcome.complete = False
     outcome.gave_up = outcome.lenient_success = False
     outcome.false = outcome.pointless = outcome.empty = d.faults = d.surplus = 0
-    if w.rules.audits_replies:  # these lie far from the rest, and the other protocols need not fetch them
+    if not w.rules.judges_form:  # these lie far from the rest, and the other protocols need not fetch them
         d.mentions.n = d.bookings.n = 0
     d.focus = d.topic = d.venue = d.current = d.served = -1
     d.refusals = d.repeats = d.follow_ups = d.last_said = d.unasked = d.paid_fp = d.pushes = d.progress = 0
@@ -231,7 +231,7 @@ def _user_speaks(w: Packed, d: Record, user: int) -> None:
 @rule
 def _system_listens(w: Packed, d: Record, belief: Array) -> None:
     """From `d.understood` to the belief."""
-    if w.rules.audits_replies:
+    if not w.rules.judges_form:
         note_user(w, d)
     track(w, d, belief)
     d.unheard = False
@@ -252,7 +252,7 @@ def _warm(w: Packed, d: Record) -> None:
         prefetch(d, offset)
     for items in (d.said, d.reply, d.agenda, d.goal, d.understood):
         prefetch(items)
-    if w.rules.audits_replies:
+    if not w.rules.judges_form:
         prefetch(d.mentions)
     prefetch(d.agenda, LINE)
     prefetch(d.goal, LINE)

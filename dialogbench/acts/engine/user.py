@@ -171,7 +171,7 @@ def _endure_refusal(w: Packed, d: Record, k: int, start: int, end: int) -> bool:
 # %% ../../../nbs/10_acts/04_engine/07_user.ipynb #2d765152
 @rule
 def _hear_count(w: Packed, d: Record, k: int, count: int) -> None:
-    if count != 1 and not w.rules.user_asks_first:
+    if count != 1 and w.rules.credulous_user:
         push(w, d, INFORM, w.domains[k].first + CHOICE, ANY_COUNT)
 
 
@@ -190,8 +190,8 @@ def _plan_follow_up(w: Packed, d: Record, k: int) -> None:
 
 @rule
 def _hear_answer(w: Packed, d: Record, k: int, s: int, value: int) -> None:
-    surplus = d.surplus if w.rules.user_insists and d.outcome.pointless == 0 else 0
-    if busy(w, d, k) or surplus > 1 or (w.rules.user_asks_first and not d.slots[s].requested):
+    surplus = d.surplus if not w.rules.credulous_user and d.outcome.pointless == 0 else 0
+    if busy(w, d, k) or surplus > 1 or (not w.rules.credulous_user and not d.slots[s].requested):
         return
     awaited = is_open(w, d, s) or s == d.domains[k].follow_up
     store_answer(w, d, s, w.terms[value].stored)
@@ -212,7 +212,7 @@ def _hear_fact(w: Packed, d: Record, k: int, s: int, value: int) -> bool:
         d.domains[k].wants_name = False
     wrong = state.active != 0 and not satisfies(w, s, value, state.active)
     wrong &= state.wanted != 0 or state.first != 0 if w.rules.credulous_user else w.terms[state.active].fact
-    if (state.asked or s == d.domains[k].follow_up) and not (wrong and w.rules.user_asks_first):
+    if (state.asked or s == d.domains[k].follow_up) and not (wrong and not w.rules.credulous_user):
         _hear_answer(w, d, k, s, value)
         return False
     if not wrong:
@@ -249,7 +249,7 @@ def _hear_confirmation(w: Packed, d: Record, s: int, value: int) -> None:
 # %% ../../../nbs/10_acts/04_engine/07_user.ipynb #83c98db7
 @rule
 def _hear_options(w: Packed, d: Record, k: int, start: int, end: int) -> None:
-    """A Select group. ConvLab-2's user picks an option where it has no wish of its own; under `strict` it has none."""
+    """A Select group. ConvLab-2's user picks an option where it has no wish of its own, and ours does not."""
     options = 0
     for i in range(start, end):
         if w.slots[w.work.taken.at[i].slot].kind == CHOICE:
@@ -385,7 +385,7 @@ def _prompts_for_name(w: Packed, d: Record, habits: Record) -> bool:
     """Say "any will do", if the next item of the agenda has to wait for a name."""
     top = d.agenda.at[d.agenda.n - 1]
     k = int(w.slots[top.slot].domain)
-    if not w.rules.user_asks_first or habits.eager or (top.intent == INFORM and not w.slots[top.slot].detail):
+    if w.rules.credulous_user or habits.eager or (top.intent == INFORM and not w.slots[top.slot].detail):
         return False
     if top.intent == BYE or w.domains[k].entity < 0 or not d.domains[k].wants_name:
         return False
@@ -427,7 +427,8 @@ def user_move(w: Packed, d: Record) -> None:
     habits = HABITS[d.profile]
     d.said.n = d.pushes = 0
     d.outcome.timed_out |= d.outcome.turn >= habits.turns
-    speaks = (d.outcome.timed_out and not w.rules.user_insists) or _react(w, d)  # one that insists hears the last reply
+    unheard = d.outcome.timed_out and w.rules.credulous_user  # ConvLab-2's user does not hear the last reply
+    speaks = unheard or _react(w, d)
     if d.outcome.timed_out:
         give_up(w, d)
     if speaks or d.outcome.timed_out:
@@ -436,5 +437,5 @@ def user_move(w: Packed, d: Record) -> None:
         d.said.n = 0
         give_up(w, d)
         pop_turn(w, d)
-    if w.rules.user_asks_first:
+    if not w.rules.credulous_user:
         _remember_turn(w, d)

@@ -30,9 +30,9 @@ def playable(tables: Tables, goal: Goal) -> Goal:
 
 
 def _fewest_replies(table: Table, parts: Mapping[str, Any]) -> int:
-    """A user who insists describes its wish, and then asks one question at a time. Others hear many answers at once."""
-    questions, protocol = len(parts.get("reqt", ())), table.protocol
-    answers = bool(parts["info"]) + questions if protocol.user_insists else -(-questions // protocol.acts_heard)
+    """The user describes its wish, asks one question at a time, and books. ConvLab-2's asks everything at once."""
+    questions = len(parts.get("reqt", ()))
+    answers = min(1, questions) if table.protocol.credulous_user else bool(parts["info"]) + questions
     return answers + bool(parts.get("book"))
 
 

@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../../../nbs/10_acts/02_env/00_protocols.ipynb #cb98f6fd
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -24,12 +24,12 @@ class Protocol:
     version: int
     acts_heard: int = 8
     """How many acts of a reply the user takes in. Eight cover 99% of the human replies in MultiWOZ."""
-    profiles: tuple[str, ...] = ("standard", "terse", "talkative", "impatient", "fickle")
-    """The kinds of user that may play. They are the first of `PROFILES`, in order."""
     allows_noise: bool = True
     """The system can mishear the user."""
     refuses_bookings: bool = True
     """A booking with the goal's `fail_book` detail is refused."""
+    opaque_references: bool = True
+    """A reference is a code that reveals no row, and transcripts record what was booked."""
 
     published_layout: bool = False
     """Acts, observations and masks are ConvLab-2's, and so are its limits on who can say which slot."""
@@ -46,51 +46,28 @@ class Protocol:
     chatty_scripts: bool = False
     """`rule` volunteers facts at random, as ConvLab-2's does, and `dump` keeps to the domain under discussion."""
 
-    audits_replies: bool = False
-    """Success also needs a named entity, no false statement, and few facts that nobody asked for."""
-    user_asks_first: bool = False
-    """The user prompts for a name before it asks or books, and takes no fact as an answer until it has asked."""
-    user_insists: bool = False
-    """The user asks one question at a time, and asks more if an answer comes with facts that it did not ask for."""
-    omits_blanks: bool = False
-    """A chosen act that has no value, or that speaks of a match that the reply does not name, is not said."""
-    opaque_references: bool = False
-    """A reference is a code that reveals no row, and transcripts record what was booked."""
-    sure_denials_clear: bool = False
-    """Under noise, a no that is heard with more confidence than the value clears the value."""
-    overnight_arrivals: bool = False
-    """An arrival that is earlier on the clock than its departure is on the next day."""
-    scripts_offer: bool = False
-    """`rule` asks what the user has left out, names its offer, and serves every domain of a turn."""
-    booked_rows: bool = False
-    """SGD's tables also hold the rows that someone booked and no search found."""
+    @property
+    def audits_replies(self) -> bool:
+        """Success needs a named entity, no false statement, and few facts that nobody asked for."""
+        return not self.judges_form
+
+    @property
+    def profiles(self) -> tuple[str, ...]:
+        """The kinds of user that may play."""
+        return ("standard",) if self.credulous_user else tuple(PROFILES)
 
 
 SWITCHES = tuple(field.name for field in fields(Protocol) if field.type is bool)
 
 # %% ../../../nbs/10_acts/02_env/00_protocols.ipynb #2c33d333
-STRICT = Protocol("strict", 1)
-GROUNDED = replace(
-    STRICT,
-    name="grounded",
-    profiles=(*STRICT.profiles, "reticent"),
-    audits_replies=True,
-    user_asks_first=True,
-    user_insists=True,
-    omits_blanks=True,
-    opaque_references=True,
-    sure_denials_clear=True,
-    overnight_arrivals=True,
-    scripts_offer=True,
-    booked_rows=True,
-)
-CONVLAB2 = replace(
-    STRICT,
+GROUNDED = Protocol("grounded", 1)
+CONVLAB2 = Protocol(
     name="convlab2",
+    version=1,
     acts_heard=256,
-    profiles=("standard",),
     allows_noise=False,
     refuses_bookings=False,
+    opaque_references=False,
     published_layout=True,
     loose_values=True,
     fills_blanks=True,
@@ -99,7 +76,7 @@ CONVLAB2 = replace(
     samples_goals=True,
     chatty_scripts=True,
 )
-PROTOCOLS = {protocol.name: protocol for protocol in (GROUNDED, STRICT, CONVLAB2)}
+PROTOCOLS = {protocol.name: protocol for protocol in (GROUNDED, CONVLAB2)}
 
 UNASKED_IN_AN_ANSWER, UNASKED_IN_A_DOMAIN = 2, 7
 """Where replies are audited: the most facts that nobody asked for, in a reply to a question and in a whole domain."""
@@ -144,8 +121,8 @@ class ActSettings(Settings):
     """Settings of the tasks that are played in dialogue acts."""
 
     data: str | None = setting(None, "The folder to read. MultiWOZ and SGD are downloaded if this is left out.")
-    protocol: Literal["grounded", "strict", "convlab2"] = setting(
-        "grounded", "The rules. A stored run keeps its own, and `convlab2` is for MultiWOZ only."
+    protocol: Literal["grounded", "convlab2"] = setting(
+        "grounded", "The rules. A stored run keeps its own. `convlab2` is for MultiWOZ only."
     )
     services: str | None = setting(None, "For `sgd`: the services to use, with commas between. By default, eight.")
     world_seed: int = setting(0, "For `generated`: which world.", ge=0)
@@ -209,6 +186,17 @@ class ActSettings(Settings):
     def _listed(cls, value: Any) -> Any:
         return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
 
+    @field_validator("protocol", mode="before")
+    @classmethod
+    def _not_removed(cls, protocol: Any) -> Any:
+        if str(protocol).strip().lower() == "strict":
+            raise DialogbenchError(
+                "The protocol strict has been removed, since a script that never listens could win under it. Leave "
+                "`protocol` out to use grounded, which has the same observations and actions. In a Gymnasium id, "
+                "change -v1 to -v2."
+            )
+        return protocol
+
     @field_validator("user")
     @classmethod
     def _named_or_found(cls, user: str) -> str:
@@ -234,6 +222,4 @@ class ActSettings(Settings):
             raise DialogbenchError(
                 f"Protocol {protocol.name} has its own tracker. Use protocol grounded for `tracker`."
             )
-        if self.user in PROFILES and self.user not in protocol.profiles:
-            raise DialogbenchError(f"Protocol {protocol.name} has no {self.user} user. Use protocol grounded.")
         return protocol

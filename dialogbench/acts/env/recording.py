@@ -82,9 +82,8 @@ class Recorder:
             "usr": spelt(self.dialogues, _field(state, "said")),
         }
         if self.dialogues.settings.noise:
-            digits = 3 if self.dialogues.game.protocol.sure_denials_clear else 2  # three give the tracker's own back
             turn["understood"] = spelt(self.dialogues, state["understood"])
-            turn["confidence"] = (state["confidence"][: len(turn["understood"])] / SURE).round(digits).tolist()
+            turn["confidence"] = (state["confidence"][: len(turn["understood"])] / SURE).round(3).tolist()
         if self.dialogues.game.protocol.judges_form:
             before, self.answers = self.answers, slot_values(self.dialogues, state, "answer")
             stored = [[name, slot, value] for name, values in self.answers.items() for slot, value in values.items()]

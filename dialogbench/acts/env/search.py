@@ -92,7 +92,7 @@ class Table:
 
     def __init__(self, domain: Domain, protocol: Protocol) -> None:
         self.domain, self.protocol, self.lenient = domain, protocol, protocol.loose_values
-        self.overnight, self.numbered = protocol.overnight_arrivals, not protocol.opaque_references
+        self.numbered = not protocol.opaque_references
         self._columns: dict[str, Column] = {}
         self._met: dict[frozenset[tuple[str, str]], bool] = {}
 
@@ -128,7 +128,7 @@ class Table:
     def delays(self) -> dict[str, Array]:
         """For an arrival time, the minutes to add in each row: a day, where it is earlier than the departure."""
         bounds = {slot.compare: slot.name for slot in self.domain.slots if slot.name in self.domain.columns}
-        if not (self.overnight and {"at or after", "at or before"} <= bounds.keys()):
+        if self.lenient or not {"at or after", "at or before"} <= bounds.keys():
             return {}
         leaves, arrives = (
             np.array([minutes(tidy(cell)) for cell in column.spellings], float)[column.codes]

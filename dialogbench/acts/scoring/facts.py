@@ -80,7 +80,7 @@ class Hearing:
     def _doubt(self, key: Key, sure: int, noisy: bool) -> None:
         self.affirmed.discard(key)
         before = self._sure.get(key, 0)
-        if not noisy or (self.game.protocol.sure_denials_clear and (sure > before or sure == SURE)):
+        if not noisy or sure > before or sure == SURE:
             self.belief[key], self._sure[key] = "", 0
         else:
             self._sure[key] = before * (SURE - sure) // SURE
@@ -94,7 +94,7 @@ class Hearing:
         """Take in the user's half of a turn. The values are those that it records as `tracked`, if it does."""
         if own_tracker := "tracked" in turn:
             self._adopt(turn["tracked"])
-        confidences = turn.get("confidence", ()) if self.game.protocol.sure_denials_clear else ()
+        confidences = turn.get("confidence", ())
         for place, (intent, label, slot, value) in enumerate(as_heard(turn)):
             if label not in self.game.world.by_label:
                 continue

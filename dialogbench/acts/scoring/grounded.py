@@ -14,7 +14,7 @@ from dialogbench.acts.engine.packing import is_fact
 from dialogbench.acts.env.game import Game
 from dialogbench.acts.scoring.facts import Facts, Reason
 from dialogbench.acts.scoring.statements import POINTLESS, Audit, Subject
-from dialogbench.acts.scoring.wishes import BOOKING_FAULT, score_strictly, unmet
+from dialogbench.acts.scoring.wishes import BOOKING_FAULT, score_wishes, unmet
 from dialogbench.tables.values import fold
 
 UNNAMED = "wrong or unnamed entity"
@@ -73,7 +73,7 @@ def _out_of_turn(audit: Audit, name: str, requests: list[str], facts: Facts, las
 
 def score_grounded(game: Game, dialogue: Transcript, facts: Facts) -> tuple[dict[str, Any], list[Reason]]:
     """The scores of one dialogue, and every reason why it fails."""
-    (scores, reasons), audit = score_strictly(game, dialogue, facts), Audit(game, dialogue, facts)
+    (scores, reasons), audit = score_wishes(game, dialogue, facts), Audit(game, dialogue, facts)
     last = len(dialogue["turns"]) - 1
     reasons = audit.faults + reasons
     for name, booking in audit.unconfirmed:

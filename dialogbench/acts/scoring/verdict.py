@@ -22,7 +22,7 @@ from dialogbench.acts.scoring.grounded import UNNAMED, score_grounded
 from dialogbench.acts.scoring.misreadings import misreading
 from dialogbench.acts.scoring.statements import FALSE, POINTLESS
 from dialogbench.acts.scoring.user_faults import USER_FAULT, against_goal, never_asked
-from dialogbench.acts.scoring.wishes import BOOKING_FAULT, UNANSWERED, UNSOLVABLE, WRONG_VALUE, score_strictly
+from dialogbench.acts.scoring.wishes import BOOKING_FAULT, UNANSWERED, UNSOLVABLE, WRONG_VALUE
 from dialogbench.core.intervals import wilson
 from dialogbench.core.registry import OWN
 
@@ -103,7 +103,7 @@ def _users_share(game: Game, dialogue: Transcript, reasons: Sequence[Reason]) ->
 
 
 def _in_plain_words(game: Game, scored: dict[str, Any]) -> None:
-    """The verdicts of the frozen protocols stay as they were released."""
+    """Call the slots in each reason what the schema calls them."""
     for reason in filter(None, [*scored["reasons"], scored["failure"], scored.get("user_fault")]):
         reason["text"] = reworded(game.world.by_name[reason["domain"]], reason["text"])
 
@@ -122,7 +122,7 @@ def verdict(game: Game, dialogue: Transcript) -> dict[str, Any]:
     if game.protocol.judges_form:
         scores, reasons = score_as_convlab2(game, dialogue)
     else:
-        scores, reasons = (score_grounded if game.protocol.audits_replies else score_strictly)(game, dialogue, facts)
+        scores, reasons = score_grounded(game, dialogue, facts)
     if not scores["success"] and not reasons:
         reasons = [Reason(UNSOLVABLE, next(iter(dialogue["goal"])), None, 0, "it asks for nothing and books nothing")]
     scored: dict[str, Any] = scores | {

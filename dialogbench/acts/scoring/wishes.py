@@ -96,7 +96,7 @@ def _wrong_issues(name: str, issued: dict[str, Any], answers: dict[str, Told]) -
             yield Reason(WRONG_VALUE, name, slot, turn, f"told {slot} {value}, but {truth}")
 
 # %% ../../../nbs/10_acts/03_scoring/02_wishes.ipynb #27676a40
-def score_strictly(game: Game, dialogue: Transcript, facts: Facts) -> tuple[dict[str, Any], list[Reason]]:
+def score_wishes(game: Game, dialogue: Transcript, facts: Facts) -> tuple[dict[str, Any], list[Reason]]:
     """The scores of one dialogue, and every reason why it fails."""
     goal, last, reasons = dialogue["goal"], len(dialogue["turns"]) - 1, list[Reason]()
     if why := obstacle(game.tables, goal):

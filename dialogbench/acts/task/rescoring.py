@@ -8,7 +8,7 @@ __all__ = []
 # %% ../../../nbs/10_acts/10_task/05_rescoring.ipynb #6561494b
 import json
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import cycle, islice
@@ -21,11 +21,9 @@ from dialogbench.acts.data.world import Domain, Goal, Transcript
 from dialogbench.acts.env.game import Game
 from dialogbench.acts.env.protocols import PROFILES, ActSettings
 from dialogbench.acts.env.search import Table
-from dialogbench.acts.scoring.facts import read_facts
 from dialogbench.acts.scoring.verdict import verdict
 from dialogbench.core.errors import DialogbenchError, located
 from dialogbench.core.interfaces import SPLITS
-from dialogbench.tables.values import fold
 
 UNKNOWN_USER = "unknown"
 
@@ -94,18 +92,6 @@ def as_played(game: Game, dialogues: Sequence[Transcript]) -> tuple[Game, list[s
         game = Game(replace(game.world, domains=domains), game.protocol)
     return game, list(restored), changed
 
-# %% ../../../nbs/10_acts/10_task/05_rescoring.ipynb #7db046e0
-def _signs_of_other_tables(game: Game, saved: Transcript) -> Iterator[str]:
-    """For a failed transcript without marks, where references are row numbers."""
-    if saved.get("success"):
-        yield "it was saved as a success"
-    for name, bookings in read_facts(game, saved).bookings.items():
-        domain, first = game.world.by_name[name], bookings[0]
-        label = domain.by_name[domain.entity].label if domain.entity else None
-        named = [act[3] for act in saved["turns"][first.turn]["sys"] if act[2] == label]
-        if named and fold(booked := game.tables[name].cell(first.row, domain.entity)) not in map(fold, named):
-            yield f"its booking names {named[0]}, but that row is now {booked}"
-
 # %% ../../../nbs/10_acts/10_task/05_rescoring.ipynb #34fccbe6
 def rescored(
     game: Game, path: Path, saved: Sequence[Transcript]
@@ -129,11 +115,6 @@ def rescored(
             else "References are row numbers, so bookings"
         )
         warnings.append(f"The dialogues were played on other tables ({', '.join(changed)}). {risk} may be misjudged.")
-    elif not game.protocol.opaque_references:
-        unmarked = ((n, d) for n, d in enumerate(saved) if "tables" not in d and not scored[n]["success"])
-        if signs := [(n, sign) for n, d in unmarked for sign in _signs_of_other_tables(game, d)]:
-            told = f"dialogue {signs[0][0] + 1} fails, and {signs[0][1]}. References are row numbers"
-            warnings.append(f"The dialogues seem to have been played on other tables: {told}.")
     acts = [act for dialogue in saved for turn in dialogue["turns"] for act in turn["sys"] + turn["usr"]]
     if game.protocol.opaque_references and not any("bookings" in d for d in saved) and any(a[2] == "Ref" for a in acts):
         warnings.append(

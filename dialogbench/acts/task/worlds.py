@@ -26,8 +26,8 @@ from dialogbench.core.files import stamp, uncollected
 
 # %% ../../../nbs/10_acts/10_task/00_worlds.ipynb #37bf7887
 class _Source(NamedTuple):
-    read: Callable[[Path, tuple[str, ...], bool], World]
-    """From the folder, the setting `services` and the switch `booked_rows`."""
+    read: Callable[[Path, tuple[str, ...]], World]
+    """From the folder and the setting `services`."""
     files: Callable[[Path], Iterable[Path]]
     usual: Callable[[], Path] | None
     takes: tuple[str, ...] = ("data",)
@@ -47,7 +47,7 @@ _SOURCES = {
         lambda folder, *_: read_multiwoz(folder), lambda f: multiwoz_files(f).values(), download_multiwoz
     ),
     "sgd": _Source(
-        lambda folder, chosen, booked: read_sgd(folder, chosen or SERVICES, booked),
+        lambda folder, chosen: read_sgd(folder, chosen or SERVICES),
         sgd_files,
         download_sgd,
         ("data", "services"),
@@ -57,14 +57,14 @@ _SOURCES = {
 
 
 @lru_cache(maxsize=8)
-def _world(name: str, folder: Path, services: tuple[str, ...], booked_rows: bool, stamp: object) -> World:
-    return _SOURCES[name].read(folder, services, booked_rows)
+def _world(name: str, folder: Path, services: tuple[str, ...], stamp: object) -> World:
+    return _SOURCES[name].read(folder, services)
 
 
 @lru_cache(maxsize=12)
 def _game(name: str, folder: Path, protocol: Protocol, services: tuple[str, ...], stamp: object) -> Game:
     with uncollected():
-        return Game(_world(name, folder, services, protocol.booked_rows and name == "sgd", stamp), protocol)
+        return Game(_world(name, folder, services, stamp), protocol)
 
 
 @lru_cache(maxsize=32)

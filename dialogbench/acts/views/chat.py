@@ -56,7 +56,7 @@ def _hearing(turn: Turn) -> str:
 
 
 def plainly(world: World, reason: Turn) -> dict[str, Any]:
-    """A reason with its slots called as people call them, which the frozen protocols' are not."""
+    """A reason with its slots called as people call them, which those of `convlab2` are not."""
     domain = world.by_name.get(reason["domain"])
     return {**reason, "text": reworded(domain, reason["text"]) if domain else reason["text"]}
 

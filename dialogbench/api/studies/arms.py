@@ -75,21 +75,6 @@ def grid(settings: Mapping[str, Any]) -> list[dict[str, Any]]:
     return [dict(zip(axes, values, strict=True)) for values in itertools.product(*lists)]
 
 # %% ../../../nbs/20_api/studies/00_arms.ipynb #41758f70
-def common_protocol(
-    own: Sequence[tuple[str, Any]], finished: Sequence[tuple[str, Any]] = ()
-) -> tuple[dict[str, str], list[str]]:
-    """From arms' names and protocols: the setting under which to test them all, if any, and a flag that says so.
-
-    A policy of `strict` or `grounded` can play the other. A `finished` evaluation cannot, so it decides.
-    """
-    if {protocol for _, protocol in [*own, *finished]} != {"strict", "grounded"}:
-        return {}, []
-    chosen = finished[0][1] if finished else "grounded"
-    moved = {name: protocol for name, protocol in own if protocol != chosen}
-    told = "; ".join(f"{name} was trained under {protocol}" for name, protocol in moved.items())
-    return {"protocol": chosen}, [f"All were tested under the protocol {chosen}, though {told}."] if moved else []
-
-
 def open_runs(places: Any) -> list[Run]:
     """The runs at or under one or more places, each once, by seed."""
     runs: dict[Path, Run] = {}

@@ -17,7 +17,7 @@ from dialogbench.acts.env.protocols import PROTOCOLS, USERS
 from dialogbench.acts.participants.seats import Participant
 from dialogbench.acts.task.participants import ActTaskSettings, is_participant, is_system, participant
 from dialogbench.acts.task.task import ActTask
-from dialogbench.api.studies.arms import common_protocol, decoded, is_agent, name_of, open_runs, seeds_of_one_arm
+from dialogbench.api.studies.arms import decoded, is_agent, name_of, open_runs, seeds_of_one_arm
 from dialogbench.core.errors import DialogbenchError, choose, located
 from dialogbench.core.interfaces import Array
 from dialogbench.core.registry import TASKS
@@ -66,13 +66,6 @@ def read_systems(systems: Any) -> Systems:
     if not read:
         raise DialogbenchError("There is no finished run or script to play.")
     return read
-
-
-def one_protocol(systems: Systems, settings: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """`settings` with the protocol that all systems play, and a flag if some were trained under another."""
-    own = [(name, runs[0].settings.get("protocol")) for name, runs in systems.items() if isinstance(runs[0], Run)]
-    common, flags = ({}, []) if "protocol" in settings else common_protocol(own)
-    return {**common, **settings}, flags
 
 
 def _world(systems: Systems, settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,16 +6,15 @@
 __all__ = ['Crossplay', 'crossplay']
 
 # %% ../../../nbs/20_api/studies/08_crossplay_report.ipynb #4731c8e0
-import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from dialogbench.api.studies.crossplay import CrossSettings, cross, one_protocol, read_systems, read_users
+from dialogbench.api.studies.crossplay import CrossSettings, cross, read_systems, read_users
 from dialogbench.core.files import PathLike
 from dialogbench.views.heat import heat_maps
 from dialogbench.views.style import Plot
@@ -50,14 +49,12 @@ class Crossplay:
     rows: list[dict[str, Any]]
     """One for each system and user."""
     figure: Figure
-    flags: list[str] = field(default_factory=list, init=False)
-    """A sentence for each way in which the systems are not on equal terms."""
 
     def _repr_png_(self) -> bytes | None:
         return self.figure._repr_png_() if isinstance(self.figure, Plot) else None
 
     def __repr__(self) -> str:
-        return "\n\n".join([cross_table(self.rows).as_markdown(), *self.flags])
+        return cross_table(self.rows).as_markdown()
 
 
 def crossplay(
@@ -79,17 +76,11 @@ def crossplay(
     """
     counts = CrossSettings.parse({"tries": tries, "dialogues": dialogues})
     folder, entered = None if out_dir is None else report_folder(str(Path(out_dir))), read_systems(systems)
-    given, flags = one_protocol(entered, {name: value for name, value in settings.items() if value is not None})
-    for flag in flags:
-        warnings.warn(flag, stacklevel=2)
+    given = {name: value for name, value in settings.items() if value is not None}
     rows = cross(entered, read_users(users, entered, given), split, counts, given)
     figure, both = _heat_map(rows), cross_table(rows)
     if folder:
-        report = "\n\n".join(
-            ["# Cross-play", *map(markdown, [both.about, *flags]), both.as_markdown(), "![heat map](crossplay.png)\n"]
-        )
+        report = "\n\n".join(["# Cross-play", markdown(both.about), both.as_markdown(), "![heat map](crossplay.png)\n"])
         texts = {"crossplay.md": report, "crossplay.csv": to_csv(rows), "crossplay.tex": both.as_latex()}
         write_report(folder, texts, {"crossplay": figure})
-    found = Crossplay(rows, figure)
-    found.flags.extend(flags)
-    return found
+    return Crossplay(rows, figure)

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dialogbench.api.evaluate import evaluate
-from dialogbench.api.studies.arms import Arm, Untrained, common_protocol, read_arms, read_seeds
+from dialogbench.api.studies.arms import Arm, Untrained, read_arms, read_seeds
 from dialogbench.api.studies.sweep import SweepSettings, Trial, foreseen, plan_trials, train_missing
 from dialogbench.core.bootstrap import Bootstrap, Estimate
 from dialogbench.core.errors import DialogbenchError, choose, located, unknown
@@ -100,14 +100,6 @@ def _test(run: Run, test_on: Mapping[str, Any]) -> Evaluation:
     return Evaluation(latest_result(run), run.dialogues)
 
 
-def _one_protocol(arms: Mapping[str, Arm], trials: Sequence[Trial]) -> tuple[dict[str, str], list[str]]:
-    """As `common_protocol`, for all kinds of arm."""
-    own = [(trial.arm, trial.plan.settings.get("protocol")) for trial in trials]
-    own += [(name, arm[0].settings.get("protocol")) for name, arm in arms.items() if isinstance(arm, list)]
-    finished = [(name, arm.summary.get("protocol")) for name, arm in arms.items() if isinstance(arm, Evaluation)]
-    return common_protocol(own, finished)
-
-
 def _test_of_the_others(arms: Mapping[str, Arm], trials: Sequence[Trial], shared: Mapping[str, Any]) -> dict[str, Any]:
     """How to evaluate an untrained arm: as the first trained arm is tested, or else by the shared settings."""
     if trials:
@@ -132,11 +124,8 @@ def contenders(
         raise DialogbenchError(f"No arm is to be trained, so {unused[0]} has no use. To test anew, use `test_on`.")
     seeds = read_seeds((0, 1, 2) if seeds is None else seeds)
     trials = plan_trials(fresh, seeds, sweep)
-    common, moved = ({}, []) if "protocol" in test_on else _one_protocol(read, trials)
     if not test_on:
-        for protocol in {trial.plan.settings.get("protocol") for trial in trials} if common else [None]:
-            alike = [trial for trial in trials if protocol in (None, trial.plan.settings.get("protocol"))]
-            one_fingerprint(list(foreseen(alike).items()))
+        one_fingerprint(list(foreseen(trials).items()))
     elif trials:
         with located("test_on"):
             own = trials[0].plan.task.Settings
@@ -153,9 +142,7 @@ def contenders(
             own.among(test_on)
     for name, (agent, changes) in untrained.items():  # these first, since a fault in them shows at once
         with located(f"Arm {name!r}"):
-            read[name] = evaluate(
-                agent, **{**_test_of_the_others(read, trials, settings), **common, **changes, **test_on}
-            )
+            read[name] = evaluate(agent, **{**_test_of_the_others(read, trials, settings), **changes, **test_on})
     train_missing(trials, sweep)
     found = {}
     for name, arm in read.items():
@@ -165,13 +152,9 @@ def contenders(
                 continue
             ours = [trial for trial in trials if trial.arm == name]
             runs, grid = (arm, []) if isinstance(arm, list) else _chosen(ours, len(seeds), test_on)
-            retests = [
-                {**test_on, **common} if common and common["protocol"] != run.settings["protocol"] else test_on
-                for run in runs
-            ]
-            found[name] = Contender(runs, list(map(_test, runs, retests)), grid)
+            found[name] = Contender(runs, [_test(run, test_on) for run in runs], grid)
     one_fingerprint([(name, test.summary) for name, each in found.items() for test in each.tests])
-    return found, notes + moved
+    return found, notes
 
 # %% ../../../nbs/20_api/studies/05_findings.ipynb #671a6f84
 _AIDS = {"mask": r"mask", "reward": r"reward|_cost$", "budget": r"^(|clone_|pretrain_)steps$|^init$|^grid points$"}

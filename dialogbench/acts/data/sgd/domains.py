@@ -25,8 +25,6 @@ class Search:
     transactions: dict[str, Intent]
     entity: str = ""
     """What the system offers: the column that it most often did, but for the search's own parameters."""
-    grows: bool = False
-    """Whether a row that was booked, but that no search found, is added."""
 
     @cached_property
     def columns(self) -> list[str]:

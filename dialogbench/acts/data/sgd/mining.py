@@ -71,7 +71,7 @@ class _Task:
         if not self.searched:
             self.parts["info"], result = self._constraints(frame), dict(next(iter(frame.results), ()))
             met = [row for row in self.search.rows if _agreement(row, self.parts["info"]) == len(self.parts["info"])]
-            if not met and self.search.grows and result.keys() >= {*self.search.columns}:
+            if not met and result.keys() >= {*self.search.columns}:
                 met = [tuple((slot, result[slot]) for slot in self.search.columns)]
                 self.search.rows += met
             row = max(met, key=lambda row: _agreement(row, result), default=None)

@@ -48,9 +48,9 @@ def _described(search: Search, dialogues: Sequence[Transcript]) -> dict[str, Any
     return {"name": search.name, "entity": search.entity, "slots": slots, "columns": columns}
 
 
-def _mined(paths: Sequence[Path], services: Sequence[str], booked_rows: bool) -> dict[str, Any]:
+def _mined(paths: Sequence[Path], services: Sequence[str]) -> dict[str, Any]:
     source = read_source(paths, services)
-    searches = [replace(search, grows=booked_rows) for search in searches_of(source)]
+    searches = list(searches_of(source))
     dialogues = [{"id": key} | mine(source.dialogues[key], searches) for key in sorted(source.dialogues)]
     dialogues = [dialogue for dialogue in dialogues if dialogue["goal"]]
     content = {"domains": [_described(search, dialogues) for search in searches], "dialogues": dialogues}
@@ -64,18 +64,18 @@ def _mined(paths: Sequence[Path], services: Sequence[str], booked_rows: bool) ->
     return content | {"hash": digest(content), "note": note, "words": json.dumps(words)}
 
 
-def mined_sgd(data: Path, services: Sequence[str] = SERVICES, booked_rows: bool = False) -> dict[str, Any]:
+def mined_sgd(data: Path, services: Sequence[str] = SERVICES) -> dict[str, Any]:
     """The `domains` and the `dialogues`. They are mined again if a file, a service or this code has changed."""
     paths, modules = (
         sgd_files(data),
         sorted(files("dialogbench.acts.data.sgd").iterdir(), key=lambda module: module.name),
     )
     code = [digest(module.read_bytes()) for module in modules if module.name.endswith(".py")]
-    key = digest([stamp(paths), sorted(map(str.lower, services)), booked_rows, code])
+    key = digest([stamp(paths), sorted(map(str.lower, services)), code])
     kept = cache_folder() / "sgd-worlds" / f"{key}.json"
     with suppress(DialogbenchError):
         return dict(read_json(kept))
-    mined = _mined(paths, services, booked_rows)
+    mined = _mined(paths, services)
     with suppress(OSError):  # without a cache it is only slower
         kept.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(kept.parent / ".lock"):
@@ -100,9 +100,9 @@ def _spoken(logs: Mapping[str, Sequence[Transcript]], packed_words: str, split: 
     return dialogues
 
 
-def read_sgd(data: Path, services: Sequence[str] = SERVICES, booked_rows: bool = False) -> World:
-    """The world of some of SGD's services. With `booked_rows`, its tables also hold what only bookings brought up."""
-    mined = mined_sgd(data, services, booked_rows)
+def read_sgd(data: Path, services: Sequence[str] = SERVICES) -> World:
+    """The world of some of SGD's services."""
+    mined = mined_sgd(data, services)
     domains = [_domain(**described) for described in mined["domains"]]
     check_size_of(domains)
     logs = {split: [d for d in mined["dialogues"] if split_of(d["id"]) == split] for split in SPLITS}

@@ -1,4 +1,4 @@
-"""What the strict protocol accepts and refuses, and that its two scorers agree."""
+"""The wishes that a system must meet, the users who have them, and that the two scorers count alike."""
 
 import copy
 import json
@@ -6,18 +6,18 @@ import random
 from functools import partial
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
-from conftest import shared
 
 import dialogbench as db
 from dialogbench.acts.env.conversation import Conversation
-from dialogbench.acts.env.protocols import STRICT, ActSettings
+from dialogbench.acts.env.protocols import PROFILES, ActSettings
 from dialogbench.acts.env.recording import play_goals
 from dialogbench.acts.task.worlds import load_game
 from scripts.agreement import damaged
 
-evaluate, make, about = (partial(call, protocol="strict") for call in (db.evaluate, db.make, Conversation.about))
+evaluate, make, about = db.evaluate, db.make, Conversation.about
 
 
 @pytest.fixture(params=["town", "multiwoz"])
@@ -25,18 +25,32 @@ def world(request):
     return {"task": request.param, "data": request.getfixturevalue("multiwoz") if request.param != "town" else None}
 
 
-def test_floors_and_ceiling(world):
-    summaries = {name: evaluate(name, **world).summary for name in ("rule", "silent", "random", "dump")}
-    assert summaries["rule"]["dialogues"] == 1000 and summaries["rule"]["success"] >= 0.99
-    assert summaries["silent"]["success"] == 0
-    assert 0 < summaries["random"]["success"] < 0.3
-    assert summaries["dump"]["success"] > 0.5 and summaries["dump"]["concise_success"] < 0.05
-    for summary in summaries.values():
-        assert sum(summary["failures"].values()) == round(1000 * (1 - summary["success"]))
+def test_each_failure_has_one_cause(world):
+    for name in ("silent", "random", "dump"):
+        summary = evaluate(name, dialogues=100, **world).summary
+        assert sum(summary["failures"].values()) == round(100 * (1 - summary["success"])) > 80
+
+
+@pytest.mark.filterwarnings("ignore:.*out of date")
+def test_asking_for_strict_gives_the_upgrade_step():
+    for call in (partial(evaluate, "rule"), partial(db.train, "dqn"), make):
+        with pytest.raises(db.DialogbenchError, match="strict has been removed.*Leave `protocol` out"):
+            call(protocol="strict")
+    with pytest.raises(gymnasium.error.DeprecatedEnv, match="Town-v2"):
+        gymnasium.make("dialogbench/Town-v1")
+
+
+def test_transcripts_that_name_no_protocol_are_scored_under_the_default():
+    for system in ("rule", "nameless", "liar"):
+        played = evaluate(system, dialogues=50)
+        bare = [{key: d[key] for key in ("goal", "turns", "bookings")} for d in played.dialogues]
+        Path("bare.jsonl").write_text("\n".join(map(json.dumps, bare)))
+        summary = db.score("bare.jsonl").summary
+        assert (summary["protocol"], summary["success"]) == ("grounded", played.summary["success"])
 
 
 def test_only_three_training_goals_are_unsolvable(multiwoz):
-    game = load_game("multiwoz", ActSettings.parse({"data": multiwoz, "protocol": "strict"}))
+    game = load_game("multiwoz", ActSettings.parse({"data": multiwoz}))
     assert [game.set_aside(split) for split in ("train", "dev", "test")] == [3, 0, 0]
 
 
@@ -46,7 +60,7 @@ def played(multiwoz, goal):
     return dialogue
 
 
-def rescored(multiwoz, dialogue, change):
+def rescored(multiwoz, dialogue, change=lambda act: [act]):
     """The verdict once `change` has rewritten every act."""
     dialogue = copy.deepcopy(dialogue)
     for turn in dialogue["turns"]:
@@ -73,37 +87,31 @@ BOOKING = {"hotel": {"info": {"area": "north"}, "book": {"day": "monday", "peopl
 
 
 def test_a_booking_for_the_wrong_day_fails(multiwoz):
-    dialogue, wrong = played(multiwoz, BOOKING), {("wrong or missing booking", "day")}
-    misheard = rescored(multiwoz, dialogue, lambda act: [[*act[:3], "friday"] if act[2] == "Day" else act])
-    stated = rescored(
-        multiwoz, dialogue, lambda act: [act] + [["Book", "Booking", "Day", "friday"]] * (act[2] == "Ref")
-    )
-    assert faults(misheard) == faults(stated) == wrong
+    dialogue = played(multiwoz, BOOKING)
+    dialogue["bookings"][0]["details"]["day"] = "friday"
+    assert faults(rescored(multiwoz, dialogue)) == {("wrong or missing booking", "day")}
 
 
 def test_a_second_booking_fails_and_a_repeated_reference_does_not(multiwoz):
     dialogue = played(multiwoz, BOOKING)
     assert rescored(multiwoz, dialogue, lambda act: [act] * (1 + (act[2] == "Ref")))["success"]
-    twice = rescored(multiwoz, dialogue, lambda act: [act] + [[*act[:3], "00000000"]] * (act[2] == "Ref"))
-    assert faults(twice) == {("wrong or missing booking", None)}
+    dialogue["bookings"].append(dialogue["bookings"][0] | {"reference": "another"})
+    assert faults(rescored(multiwoz, dialogue)) == {("wrong or missing booking", None)}
 
 
 @pytest.mark.parametrize("wish", [{"book": {"people": "1"}}, {"reqt": ["trainID"]}])
 def test_a_train_that_arrives_too_late_fails(multiwoz, wish):
     info = {"departure": "cambridge", "destination": "london kings cross", "day": "monday", "arriveBy": "07:00"}
-    later = {"Ref": "00000001", "Id": "TR2289"}  # the second train of the day
-    verdict = rescored(
-        multiwoz,
-        played(multiwoz, {"train": {"info": info} | wish}),
-        lambda act: [[*act[:3], later[act[2]]] if act[2] in later and act[0] != "Request" else act],
-    )
-    assert "arriveBy" in {slot for _, slot in faults(verdict)}
+    dialogue = played(multiwoz, {"train": {"info": info} | wish})
+    dialogue["goal"]["train"]["info"]["arriveBy"] = "05:30"
+    assert "arriveBy" in {slot for _, slot in faults(rescored(multiwoz, dialogue))}
 
 
 def test_the_user_takes_in_eight_acts():
     filler = [["reqmore", "general", "none", "none"]]
     for before, heard in ((7, True), (8, False)):
         talk = about({"bike": {"info": {"kind": "city"}, "reqt": ["price"]}})
+        talk.reply(talk.worded(["bike-Inform-model-1"]))
         talk.reply(filler * before + talk.worded(["bike-Inform-price-1"]))
         assert talk.ended == talk.verdict()["success"] == heard
 
@@ -114,28 +122,14 @@ def assert_same_scores(outcome, dialogue):
     assert (outcome["success"] and not outcome["extra"]) == dialogue["concise_success"], dialogue
 
 
-CASES = [
-    ("town", {}),
-    ("town", {"noise": 0.3, "user": "mixed"}),
-    ("multiwoz", {}),
-    ("multiwoz", {"mask": False}),
-    ("multiwoz", {"noise": 0.3, "user": "mixed"}),
-    ("multiwoz", {"protocol": "convlab2"}),
-    ("sgd", {"noise": 0.1, "user": "mixed", "mask": False}),
-]
+@pytest.fixture
+def convlab2(multiwoz):
+    settings = ActSettings.parse({"protocol": "convlab2", "data": multiwoz})
+    return load_game("multiwoz", settings), settings
 
 
-def case(task, changes):
-    settings = ActSettings.parse(
-        {"protocol": "strict"} | changes | ({"data": shared(f"data/{task}")} if task != "town" else {})
-    )
-    return load_game(task, settings), settings
-
-
-@pytest.mark.parametrize(("task", "changes"), CASES)
-def test_engine_and_scorer_agree_on_random_policies(task, changes):
-    """2,000 dialogues a case, and 12,000 under strict."""
-    (game, settings), rng, successes = case(task, changes), np.random.default_rng(0), 0
+def test_under_convlab2_engine_and_scorer_agree_on_random_policies(convlab2):
+    (game, settings), rng, successes = convlab2, np.random.default_rng(0), 0
 
     def babble(acts):
         return lambda obs, mask: mask & (rng.random(mask.shape) < acts / mask.sum(1, keepdims=True))
@@ -148,9 +142,8 @@ def test_engine_and_scorer_agree_on_random_policies(task, changes):
     assert 100 < successes < 1900
 
 
-@pytest.mark.parametrize(("task", "changes"), CASES)
-def test_engine_and_scorer_agree_on_damaged_values(task, changes):
-    (game, settings), rng, successes = case(task, changes), random.Random(0), 0
+def test_under_convlab2_engine_and_scorer_agree_on_damaged_values(convlab2):
+    (game, settings), rng, successes = convlab2, random.Random(0), 0
     for episode, goal in enumerate(game.goals("dev", 300)):
         talk = Conversation(game, settings, goal, episode)
         talk.user_moves()
@@ -159,11 +152,6 @@ def test_engine_and_scorer_agree_on_damaged_values(task, changes):
         assert_same_scores(talk.state.outcome, talk.transcript())
         successes += talk.state.outcome.success
     assert 30 < successes < 290
-
-
-@pytest.mark.parametrize("user", STRICT.profiles)
-def test_the_rule_system_serves_every_profile(world, user):
-    assert evaluate("rule", split="dev", dialogues=300, user=user, **world).summary["success"] >= 0.99
 
 
 def test_profiles_talk_differently():
@@ -175,16 +163,15 @@ def test_profiles_talk_differently():
     assert len(terse) > len(standard) > len(talkative)
     assert any(act[0] == "Alternative" for turn in said("fickle") for act in turn)
     assert evaluate("silent", user="impatient", dialogues=50).summary["turns"] < 10
-    assert {dialogue["user"] for dialogue in evaluate("rule", user="mixed", dialogues=100).dialogues} == {
-        *STRICT.profiles
-    }
+    assert {dialogue["user"] for dialogue in evaluate("rule", user="mixed", dialogues=100).dialogues} == {*PROFILES}
 
 
 def test_noise_mishears_its_share_and_confirming_helps():
     turns = [turn for dialogue in evaluate("rule", noise=0.3, dialogues=400).dialogues for turn in dialogue["turns"]]
     acts = [row for turn in turns for row in zip(turn["usr"], turn["understood"], turn["confidence"], strict=True)]
     right, wrong = (
-        [sure for said, heard, sure in acts if said[2] != "none" and (said == heard) == same] for same in (1, 0)
+        [sure for said, heard, sure in acts if said[2] not in ("none", "Choice") and (said == heard) == same]
+        for same in (1, 0)
     )
     assert len(wrong) / (len(right) + len(wrong)) == pytest.approx(0.3, abs=0.03)
     assert np.mean(right) == pytest.approx(0.75, abs=0.03) and np.mean(wrong) == pytest.approx(0.25, abs=0.03)
@@ -197,12 +184,6 @@ def test_one_layout_for_every_user_and_none_of_them_under_convlab2(multiwoz):
     for change in ({"noise": 0.1}, {"user": "terse"}):
         with pytest.raises(db.DialogbenchError, match="convlab2 has one user and no noise"):
             make("multiwoz", data=multiwoz, protocol="convlab2", **change)
-
-
-def test_success_is_paid_once_at_the_end():
-    for dialogue in evaluate("dump", dialogues=200, act_cost=0, fact_cost=0).dialogues:
-        rewards = [turn["reward"] for turn in dialogue["turns"]]
-        assert rewards == [0] * (len(rewards) - 1) + [dialogue["success"]]
 
 
 def test_nothing_leaks_from_one_episode_into_the_next(world):
@@ -228,6 +209,6 @@ def test_scoring_a_file_keeps_its_user_and_noise_and_warns_of_stray_acts():
 
 def test_dontcare_is_no_booking_detail():
     talk = about({"bike": {"info": {"kind": "city"}, "book": {"day": "dontcare", "hours": "1"}}})
-    talk.reply([])
+    talk.reply(talk.worded(["bike-Inform-model-1"]))
     talk.reply([*talk.worded(["Booking-Book-Ref-1"]), ["Book", "Booking", "day", "friday"]])
     assert talk.verdict()["success"] and talk.state.outcome.success
