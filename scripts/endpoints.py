@@ -10,13 +10,13 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, NamedTuple
 
-from dialogbench.acts.agents.functions import ROW_ID, catalogue
 from dialogbench.acts.data.words import slot_word
 from dialogbench.acts.data.world import Goal, World
 from dialogbench.acts.env.conversation import Conversation
 from dialogbench.acts.participants.channel import Acts
+from dialogbench.acts.participants.functions import ROW_ID, catalogue
 from dialogbench.acts.participants.relay import Relay
-from dialogbench.acts.participants.tools import Tools, desk_behind
+from dialogbench.acts.participants.tools import Tools, state_behind
 from dialogbench.acts.task.channels import wording_of
 from dialogbench.acts.task.task import ActTask
 from dialogbench.core.files import digest
@@ -103,7 +103,7 @@ class _RemoteTools(Tools):
     """Tools whose results are read from the messages."""
 
     def __init__(self, tools: Tools, results: Sequence[Message], books: bool) -> None:
-        super().__init__(desk_behind(tools))
+        super().__init__(state_behind(tools))
         self._results, self._books, self.rows = iter(results), books, list[dict[str, str]]()
 
     def _result(self, verb: str, label: str, values: Mapping[str, Any]) -> Any:

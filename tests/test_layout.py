@@ -27,7 +27,6 @@ UNKNOWN_TO = {
     "runs": {"ipywidgets", "matplotlib"},
 }
 TO_UNTIE = {
-    "dialogbench.acts.agents.model_training imports api",
     "dialogbench.algos.dqn imports acts",
     "dialogbench.algos.dqn imports tree",
     "dialogbench.algos.gdpl imports acts",

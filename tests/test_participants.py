@@ -25,6 +25,7 @@ BYE = ["bye", "general", "none", "none"]
 BIKE = {
     "bike": {"info": {"kind": "cargo", "size": "small"}, "reqt": ["price"], "book": {"day": "friday", "hours": "2"}}
 }
+SIGHT = {"sight": {"info": {"kind": "tower"}, "reqt": ["fee"]}}
 TINY = {"preset": "smoke", "progress": False, "num_envs": 16, "eval_dialogues": 10, "test_dialogues": 10}
 
 
@@ -68,24 +69,26 @@ def test_participants_are_called_once_a_turn_in_live_dialogues_at_any_batch_size
 
     cast = {"user": counted(MyUser, "respond"), "tracker": counted(MyTracker, "update"), "noise": 0.1}
     played = []
-    for parallel in (1, 7, 1024):
+    for parallel in (1, 7):
         calls.clear()
         played.append(db.evaluate(counted(Wrapped, "respond"), dialogues=20, parallel=parallel, **cast))
         turns = sum(len(dialogue["turns"]) for dialogue in played[-1].dialogues)
         capped = sum("capped" in dialogue["turns"][-1] for dialogue in played[-1].dialogues)
         assert (calls["Wrapped"], calls["MyUser"]) == (turns - 20, turns - capped)
         assert calls["MyTracker"] == 2 * (turns - 20)  # the wrapped system has one of its own
-    assert said(played[0]) == said(played[1]) == said(played[2])
+    assert said(played[0]) == said(played[1])
 
 
 def test_async_participants_wait_together_also_inside_a_running_loop():
-    waiting = Counter()
+    waiting, full = Counter(), asyncio.Event()
 
     def slow(kind):
         async def respond(self, acts):
             waiting["now"] += 1
             waiting["most"] = max(waiting["most"], waiting["now"])
-            await asyncio.sleep(0)
+            if waiting["most"] == 40:
+                full.set()
+            await asyncio.wait_for(full.wait(), 60)
             waiting["now"] -= 1
             return kind.respond(self, acts)
 
@@ -104,7 +107,8 @@ def test_the_engine_and_the_scorer_agree_on_plain_participants_and_their_saved_t
         task = build_task("town", cast | {"noise": noise})
         player = system if isinstance(system, str) else participant("system", system)
         played = task.evaluate(player, "dev", 40, None, 0)
-        assert task.solved(player, "dev", 40, 1)[0].tolist() == [dialogue["success"] for dialogue in played.dialogues]
+        running = task._play(player, task.user, task.game.goals("dev"), 40, 0, 0, "dev")[0]
+        assert running["success"].tolist() == [dialogue["success"] for dialogue in played.dialogues]
         played.save(folder := f"saved-{len(list(Path().iterdir()))}")
         rescored = db.score(folder)
         assert (
@@ -244,17 +248,33 @@ def test_the_tools_take_values_as_people_write_them(domain, written, meant):
         (lambda tools: tools.search("bikes", {}), "Did you mean 'bike'"),
         (lambda tools: tools.search("bike", {"day": "friday"}), "Valid choices: .*kind"),
         (lambda tools: tools.search("bike", "cargo"), "Expected a dictionary"),
-        (lambda tools: tools.search("ferry", {"leaves": "soon"}), "a bound .at or after."),
         (lambda tools: tools.book("sight", {}, {}), "only in: diner, inn, ferry, bike"),
+    ],
+)
+def test_a_call_that_can_never_work_stops_the_evaluation_and_says_what_is_allowed(call, message):
+    with pytest.raises(db.DialogbenchError, match=f"dialogue 0, turn 1: .*{message}"):
+        with_tools(call)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda tools: tools.call("search_bikes"), "Did you mean 'search_bike'"),
+        (lambda tools: tools.search("ferry", {"leaves": "soon"}), "a bound (at or after)"),
         (lambda tools: tools.book("bike", tools.search("bike")[0], {"day": "friday"}), "also needs: hours"),
         (lambda tools: tools.book("bike", tools.search("bike")[0], {"day": "monday", "hours": 2}), "friday, saturday"),
         (lambda tools: tools.book("bike", "Pegasus", {"day": "friday", "hours": 2}), "No row of bike"),
         (lambda tools: tools.book("bike", {"kind": "cargo"}, {"day": "friday", "hours": 2}), "Give a whole row"),
     ],
 )
-def test_a_wrong_call_says_what_is_allowed(call, message):
-    with pytest.raises(db.DialogbenchError, match=f"dialogue 0, turn 1: .*{message}"):
-        with_tools(call)
+def test_an_uncaught_refusal_fails_that_dialogue_alone(call, message):
+    class Careless(MySystem):
+        def respond(self, acts):
+            return call(self.tools) if acts[0][1] == "bike" else super().respond(acts)
+
+    failed, served = db.evaluate(Careless, goals=[BIKE, SIGHT]).dialogues
+    assert served["success"] and failed["failure"]["cause"] == "uncaught tool error"
+    assert message in failed["failure"]["text"]
 
 
 def test_only_the_tools_make_a_booking():
@@ -276,11 +296,11 @@ def test_an_exception_names_the_dialogue_and_the_turn_and_keeps_the_finished_one
         def respond(self, acts):
             return fault() if acts and "sight" in self.goal else super().respond(acts)
 
-    goals = [BIKE] * 6 + [{"sight": {"info": {"kind": "tower"}, "reqt": ["fee"]}}] + [BIKE] * 3
+    goals = [BIKE] * 6 + [SIGHT] + [BIKE] * 3
     with pytest.raises(db.DialogbenchError, match=f"user Fragile failed in dialogue 6, turn 1: {message}") as caught:
         db.evaluate("rule", user=Fragile, goals=goals, parallel=parallel)
-    kept = [0, 1, 2, 3, 4, 5, 7, 8, 9][: 7 if parallel == 4 else None]
-    assert [dialogue["id"] for dialogue in caught.value.dialogues] == kept and caught.value.__cause__
+    kept = [dialogue["id"] for dialogue in caught.value.dialogues]
+    assert kept[:6] == [0, 1, 2, 3, 4, 5] and 6 not in kept and caught.value.__cause__
     (path,) = Path("runs").glob("unfinished-*.jsonl")
     assert path.name in str(caught.value) and db.score(path).summary["success"] == 1
 

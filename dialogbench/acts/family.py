@@ -18,9 +18,6 @@ FAMILY = Family(
         "iterdpl": "acts.learning.madpl:IterDPL",
     },
     public=(
-        "acts.agents.model_training:chat_tokenizer",
-        "acts.agents.model_training:episodes",
-        "acts.agents.model_training:export_chats",
         "acts.data.drafting:draft_schema",
         "acts.learning.madpl:CRL",
         "acts.learning.madpl:IterDPL",

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 from dialogbench.acts.participants.relay import Relay
-from dialogbench.acts.participants.seats import ParticipantError
 from dialogbench.acts.participants.tools import Tools, dialogues_behind
 from dialogbench.acts.task.channels import Channels
 from dialogbench.acts.task.participants import is_system, participant
@@ -32,6 +31,7 @@ from dialogbench.runs.sources import imported_agent
 from dialogbench.runs.task import Evaluation, ModelFolder, ReadsModels, Scores, Task, build_task, env_of, responder_of
 from dialogbench.runs.user_code import check_call, instance, is_reference, load_reference
 from dialogbench.talk.encoders import encoding_on
+from dialogbench.talk.participants import ParticipantError
 
 # %% ../../nbs/20_api/01_evaluate.ipynb #72fcf706
 class _Counts(Settings):

@@ -44,3 +44,13 @@ def settled(results: Sequence[Any]) -> list[Any]:
     finally:
         future.cancel()  # after an interrupt, nothing goes on behind the user's back
     return [values.get(place, result) for place, result in enumerate(results)]
+
+
+def awaited(result: Any) -> Any:
+    """`result`, or its value if it is awaitable."""
+    if not inspect.isawaitable(result):
+        return result
+    (value,) = settled([result])
+    if isinstance(value, BaseException):
+        raise value
+    return value

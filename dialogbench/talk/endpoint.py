@@ -78,7 +78,7 @@ class Endpoint:
             f"{self._place} {what}" + f" after {self._tries.count} retries" * bool(self._tries.count) + f": {told}"
         )
 
-    def __call__(self, request: Mapping[str, Any]) -> Completion:
+    def __call__(self, request: Mapping[str, Any], _dialogue: int) -> Completion:
         self._tries.count, failure = 0, None
         try:
             text = self._client.post("/chat/completions", body=request, cast_to=str)

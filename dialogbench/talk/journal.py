@@ -9,26 +9,42 @@ __all__ = []
 import json
 import statistics
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
+from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.files import digest, parse_json, read_bytes
 from dialogbench.talk.messages import Completion
 
+REQUESTS = "requests.jsonl"
+
 # %% ../../nbs/03_talk/03_journal.ipynb #62a244bf
 class Lines:
-    """A JSON Lines file that only grows. Without a path, it is kept in memory alone."""
+    """A JSON Lines file that only grows, whose records have these `fields`. Without a path, it is kept in memory."""
 
-    def __init__(self, path: Path | None) -> None:
+    def __init__(self, path: Path | None, fields: Mapping[str, type]) -> None:
         self._path, self._lock = path, threading.Lock()
-        *whole, torn = (read_bytes(path) if path and path.exists() else b"").split(b"\n")
-        if path and torn:
+        self.records: list[Any] = []
+        if not (path and path.exists()):
+            return
+        *whole, torn = read_bytes(path).split(b"\n")
+        for number, line in enumerate(whole, 1):
+            if line.strip():
+                self.records.append(self._checked(line, f"{path}, line {number}", fields))
+        if torn:
             with path.open("r+b") as file:
                 file.truncate(path.stat().st_size - len(torn))
-        texts = ((number, line.decode(errors="replace")) for number, line in enumerate(whole, 1) if line.strip())
-        self.records = [parse_json(text, f"{path}, line {number}") for number, text in texts]
+
+    @staticmethod
+    def _checked(line: bytes, place: str, fields: Mapping[str, type]) -> Any:
+        record = parse_json(line, place)
+        for name, kind in fields.items():
+            if not (isinstance(record, dict) and isinstance(record.get(name), kind)):
+                raise DialogbenchError(f"{place} is damaged: it has no `{name}`. Delete the line, and it is redone.")
+        return record
 
     def add(self, record: Mapping[str, Any]) -> None:
         """Append a record."""
@@ -40,60 +56,47 @@ class Lines:
 
 # %% ../../nbs/03_talk/03_journal.ipynb #f2cc3bf5
 def _completion(entry: Mapping[str, Any]) -> Completion:
-    return Completion(*(entry[name] for name in Completion._fields))
+    return Completion(**{name: entry[name] for name in Completion._fields if name in entry})
 
 
 class Journal:
-    """The answers of one evaluation. An answer belongs to one dialogue, so two tries of a goal are sampled apart."""
+    """The answers of one evaluation."""
 
     def __init__(self, path: Path | None) -> None:
-        self._lines, self._lock = Lines(path), threading.Lock()
+        self._lines = Lines(path, {"key": str, "model": str, "message": dict})
         self._known = {entry["key"]: entry for entry in self._lines.records}
-        self._tokens: dict[str, list[int]] = {}
-        self.retries = 0
         self.stopped: BaseException | None = None
         """Once it is set, nothing more is sent."""
-        for entry in self._lines.records:
-            self.count(entry["model"], _completion(entry))
-
-    def count(self, model: str, answer: Completion) -> None:
-        """Add an answer to what has been spent."""
-        with self._lock:
-            self.retries += answer.retries
-            tokens = self._tokens.setdefault(model, [0, 0])
-            tokens[0] += answer.prompt_tokens or 0
-            tokens[1] += answer.completion_tokens or 0
+        if path and (budget := BUDGET.get()):
+            budget.count_earlier(path, self._lines.records)
 
     @property
     def is_empty(self) -> bool:
         """Whether no request has ever been answered."""
         return not self._known
 
-    def tokens(self, model: str) -> list[int]:
-        """All that a model has read, and all that it has written."""
-        return self._tokens.get(model, [0, 0])
-
     def answer(
         self, model: str, dialogue: int, request: Mapping[str, Any], send: Callable[[], Completion]
     ) -> Completion:
         """The answer that was written down, or else a new one."""
-        if (entry := self._known.get(key := digest([model, dialogue, request]))) is None:
-            entry = self._known[key] = {"key": key, "model": model, "dialogue": dialogue, **send()._asdict()}
-            self._lines.add(entry)
-            self.count(model, _completion(entry))
-        return _completion(entry)
+        key = digest([model, dialogue, request])
+        if key not in self._known:
+            self._known[key] = {"key": key, "model": model, "dialogue": dialogue, **send()._asdict()}
+            self._lines.add(self._known[key])
+        return _completion(self._known[key])
 
     def usage(self, model: str) -> dict[str, Any]:
         """Figures over a model's requests. Tokens are None if the server did not count them every time."""
-        entries = [entry for entry in self._lines.records if entry["model"] == model]
-        counted = all(entry["prompt_tokens"] is not None or entry["overflow"] for entry in entries)
-        prompt, completion = self.tokens(model) if counted else (None, None)
-        seconds = sorted(entry["seconds"] for entry in entries) or [0.0]
+        answers = [_completion(entry) for entry in self._lines.records if entry["model"] == model]
+        counted = all(answer.is_counted for answer in answers)
+        seconds = sorted(answer.seconds for answer in answers) or [0.0]
         return {
-            "requests": len(entries),
-            "retries": sum(entry["retries"] for entry in entries),
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
+            "requests": len(answers),
+            "retries": sum(answer.retries for answer in answers),
+            "prompt_tokens": sum(answer.prompt_tokens or 0 for answer in answers) if counted else None,
+            "completion_tokens": sum(answer.completion_tokens or 0 for answer in answers) if counted else None,
+            "cut_by_length": sum(answer.cut == "length" for answer in answers),
+            "cut_by_filter": sum(answer.cut == "content_filter" for answer in answers),
             "latency": statistics.median(seconds),
             "latency_p95": seconds[int(0.95 * len(seconds))],
         }
@@ -101,3 +104,46 @@ class Journal:
 
 PLAYING: ContextVar[tuple[Journal, int] | None] = ContextVar("playing", default=None)
 """The journal, and the number of the dialogue that this thread is playing."""
+
+# %% ../../nbs/03_talk/03_journal.ipynb #c78f4af1
+class Budget:
+    """The tokens that each model has read and written."""
+
+    def __init__(self) -> None:
+        self._lock, self._paths = threading.Lock(), set[Path]()
+        self._tokens: dict[str, tuple[int, int]] = {}
+        self.uncounted = set[str]()
+        """The models whose server has given an answer without counting its tokens."""
+
+    def tokens(self, model: str) -> tuple[int, int]:
+        """Read, and written."""
+        return self._tokens.get(model, (0, 0))
+
+    def count(self, model: str, answer: Completion) -> None:
+        """Add an answer."""
+        with self._lock:
+            read, written = self.tokens(model)
+            self._tokens[model] = read + (answer.prompt_tokens or 0), written + (answer.completion_tokens or 0)
+
+    def count_earlier(self, path: Path, entries: Sequence[Mapping[str, Any]]) -> None:
+        """Add what a journal held when it was first opened."""
+        if path.resolve() not in self._paths:
+            self._paths.add(path.resolve())
+            for entry in entries:
+                self.count(entry["model"], _completion(entry))
+
+
+BUDGET: ContextVar[Budget | None] = ContextVar("budget", default=None)
+
+
+@contextmanager
+def one_budget(folder: Path | None = None) -> Iterator[None]:
+    """Count together all that is spent inside, and all that the journals under `folder` record. It may be nested."""
+    token = BUDGET.set(BUDGET.get() or Budget())
+    try:
+        if folder:
+            for path in folder.rglob(REQUESTS):
+                Journal(path)
+        yield
+    finally:
+        BUDGET.reset(token)

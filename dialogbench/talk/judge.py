@@ -56,7 +56,7 @@ def _ask(judge: LLM, prompt: str, data: Mapping[str, Any]) -> dict[str, Any] | N
     """The object in the model's answer, which may stand in a code block."""
     question = json.dumps(data, ensure_ascii=False)
     answer = complete(judge, [{"role": "system", "content": prompt}, {"role": "user", "content": question}])
-    text = answer.message["content"]
+    text = answer.text
     if not answer.overflow and flat(text) in ("", "null", "none", "nothing"):
         return {}
     return parsed_object(text[text.find("{") : text.rfind("}") + 1])

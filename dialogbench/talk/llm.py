@@ -20,7 +20,7 @@ from dialogbench.core.files import PathLike, digest, stamp
 from dialogbench.core.registry import OWN
 from dialogbench.core.settings import Settings, setting
 from dialogbench.talk.endpoint import Endpoint, is_loopback
-from dialogbench.talk.journal import PLAYING, Journal
+from dialogbench.talk.journal import BUDGET, PLAYING, Budget
 from dialogbench.talk.local import LocalModel
 from dialogbench.talk.messages import Completion, Message, Stopped
 
@@ -95,6 +95,11 @@ class LLM:
         """A copy makes its own connection, so the key is in no pickle."""
         return {name: value for name, value in vars(self).items() if name not in ("_backend", "_outside")}
 
+    @property
+    def is_pinned(self) -> bool:
+        """Whether `label` covers the weights, as it does for a folder. What a server holds cannot be known."""
+        return not self._url and Path(self.model).expanduser().is_dir()
+
     @cached_property
     def label(self) -> str:
         """`own:name#hash`. The hash covers all that can change an answer, but not where the model is served."""
@@ -104,57 +109,75 @@ class LLM:
         return f"{OWN}{folder.name if files else self.model}#{digest([asked, sorted(self._options.items()), files])}"
 
     @cached_property
-    def _backend(self) -> Callable[[Mapping[str, Any]], Completion]:
+    def _backend(self) -> Callable[[Mapping[str, Any], int], Completion]:
         own = self.settings
         if self._url:
             return Endpoint(self._url, own.key_variable, own.retries, own.timeout)
-        return LocalModel(os.path.expanduser(self.model), own.device)
+        return LocalModel(os.path.expanduser(self.model), own.device, self._options)
 
     @cached_property
-    def _outside(self) -> Journal:
+    def _outside(self) -> Budget:
         """Counts what is spent outside evaluations."""
-        return Journal(None)
+        return Budget()
 
     def _send(self, request: Mapping[str, Any]) -> Completion:
         with _LOADING:
             backend = self._backend
-        start = time.perf_counter()
-        return backend(request)._replace(seconds=round(time.perf_counter() - start, 4))
+        start, playing = time.perf_counter(), PLAYING.get()
+        return backend(request, playing[1] if playing else 0)._replace(seconds=round(time.perf_counter() - start, 4))
 
 # %% ../../nbs/03_talk/04_llm.ipynb #af2ff58b
-def cost_of(model: LLM, journal: Journal) -> float | None:
-    """What a model has cost so far; None without prices."""
-    (read, written), own = journal.tokens(model.label), model.settings
-    if own.input_price is None or own.output_price is None:
+def cost_of(model: LLM, read: int | None, written: int | None) -> float | None:
+    """What a model charges for reading and writing so many tokens; None if that is not known."""
+    own = model.settings
+    if read is None or written is None or own.input_price is None or own.output_price is None:
         return None
     return (read * own.input_price + written * own.output_price) / 1e6
 
 
-def _send_within_the_cap(model: LLM, journal: Journal, request: Mapping[str, Any]) -> Completion:
-    if journal.stopped:
-        raise Stopped(str(journal.stopped))
-    own = model.settings
-    spent = {"max_cost": cost_of(model, journal) or 0.0, "token_budget": sum(journal.tokens(model.label))}
-    caps = {name: cap for name in spent if (cap := getattr(own, name))}
-    for name, cap in caps.items():
-        if spent[name] >= cap:
-            raise Stopped(f"{model.model} has reached its {name} of {cap:g}, with {spent[name]:g}. Raise it to go on.")
+def _send_within_the_cap(model: LLM, request: Mapping[str, Any]) -> Completion:
+    budget = BUDGET.get() or model._outside
+    tokens = budget.tokens(model.label)
+    for name, spent in (("max_cost", cost_of(model, *tokens) or 0.0), ("token_budget", sum(tokens))):
+        cap = getattr(model.settings, name)
+        if cap and model.label in budget.uncounted:
+            raise Stopped(f"The server does not count tokens, so {name} cannot be kept.")
+        if cap and spent >= cap:
+            raise Stopped(f"{model.model} has reached its {name} of {cap:g}, with {spent:g}. Raise it to go on.")
     answer = model._send(request)
-    if caps and answer.prompt_tokens is None and not answer.overflow:
-        journal.stopped = Stopped(f"The server does not count tokens, so {next(iter(caps))} cannot be kept.")
+    budget.count(model.label, answer)
+    if not answer.is_counted:
+        budget.uncounted.add(model.label)
     return answer
 
 
-def complete(model: LLM, messages: Sequence[Message], tools: Sequence[Message] = ()) -> Completion:
-    """The model's next message. Inside an evaluation it goes through the journal."""
+def check_not_stopped() -> None:
+    """Raise if this thread's evaluation has been stopped."""
+    if (playing := PLAYING.get()) and playing[0].stopped:
+        raise Stopped(str(playing[0].stopped))
+
+
+def complete(
+    model: LLM,
+    messages: Sequence[Message],
+    tools: Sequence[Message] = (),
+    check: Callable[[Completion], None] = lambda _: None,
+) -> Completion:
+    """The model's next message. Inside an evaluation it goes through the journal, unless `check` raises at it."""
     request = {
         "model": model.model,
         "messages": list(messages),
         **({"tools": tools} if tools else {}),
         **model._options,
     }
-    if (playing := PLAYING.get()) is None:
-        model._outside.count(model.label, answer := _send_within_the_cap(model, model._outside, request))
+
+    def send() -> Completion:
+        check_not_stopped()
+        answer = _send_within_the_cap(model, request)
+        check(answer)
         return answer
+
+    if (playing := PLAYING.get()) is None:
+        return send()
     journal, dialogue = playing
-    return journal.answer(model.label, dialogue, request, lambda: _send_within_the_cap(model, journal, request))
+    return journal.answer(model.label, dialogue, request, send)

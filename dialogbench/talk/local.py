@@ -7,80 +7,107 @@ __all__ = []
 
 # %% ../../nbs/03_talk/02_local.ipynb #83807b25
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 from dialogbench.core.errors import require
 from dialogbench.core.files import digest
-from dialogbench.talk.messages import OVERFLOW, Completion, Message, Stopped, normal_message, parsed_object
+from dialogbench.talk.messages import OVERFLOW, Completion, Stopped, normal_message
+from dialogbench.talk.templates import ChatFormat
 
 # %% ../../nbs/03_talk/02_local.ipynb #f60e5075
-TOOL_TEMPLATE = (
-    "{%- for message in messages -%}"
-    "{{- '<|im_start|>' + message.role + '\n' -}}"
-    "{%- if message.role == 'assistant' -%}"
-    "{%- generation -%}{{- message.content or '' -}}"
-    "{%- for call in message.tool_calls or [] -%}"
-    '{{- \'<tool_call>{"name": "\' + call.function.name + \'", "arguments": \' -}}'
-    "{{- call.function.arguments if call.function.arguments is string else call.function.arguments | tojson -}}"
-    "{{- '}</tool_call>' -}}"
-    "{%- endfor -%}{{- '<|im_end|>' -}}{%- endgeneration -%}"
-    "{%- else -%}{{- message.content -}}"
-    "{%- if loop.first and tools -%}{{- '\nTools:' -}}"
-    "{%- for tool in tools -%}"
-    "{{- '\n' + tool.function.name + '(' -}}"
-    "{%- for name in tool.function.parameters.properties -%}{{- name + ('' if loop.last else ', ') -}}{%- endfor -%}"
-    "{{- ')' -}}"
-    "{%- endfor -%}{%- endif -%}{{- '<|im_end|>' -}}"
-    "{%- endif -%}{{- '\n' -}}"
-    "{%- endfor -%}"
-    "{%- if add_generation_prompt -%}{{- '<|im_start|>assistant\n' -}}{%- endif -%}"
-)
+class _Sampler:
+    """A logits processor after which greedy decoding samples."""
+
+    def __init__(self, seeds: Sequence[int], options: Mapping[str, Any]) -> None:
+        self._torch, transformers = require("torch", "text"), require("transformers", "text")
+        self._generators = [self._torch.Generator().manual_seed(seed) for seed in seeds]
+        self._warpers = [
+            getattr(transformers, warper)(kind(options[name]))
+            for name, (warper, kind) in _WARPERS.items()
+            if options.get(name)
+        ]
+
+    def __call__(self, ids: Any, logits: Any) -> Any:
+        for warper in self._warpers:
+            logits = warper(ids, logits)
+        draws = [self._torch.empty(logits.shape[1]).exponential_(generator=each) for each in self._generators]
+        return logits - self._torch.stack(draws).clamp_min(1e-30).log().to(logits.device)
 
 
-def with_tools(tokenizer: Any) -> Any:
-    """The tokenizer, given `TOOL_TEMPLATE` unless its own template shows tools."""
-    if "tools" not in str(tokenizer.chat_template):
-        tokenizer.chat_template = TOOL_TEMPLATE
-    return tokenizer
+_WARPERS: dict[str, tuple[str, type]] = {
+    "temperature": ("TemperatureLogitsWarper", float),
+    "top_k": ("TopKLogitsWarper", int),
+    "top_p": ("TopPLogitsWarper", float),
+    "min_p": ("MinPLogitsWarper", float),
+}
 
-
-def for_templates(message: Message) -> Message:
-    """Templates take a call's arguments as an object, where servers take them as text."""
-    calls = [
-        call | {"function": call["function"] | {"arguments": parsed_object(call["function"]["arguments"]) or {}}}
-        for call in message.get("tool_calls", ())
-    ]
-    return message | ({"tool_calls": calls} if calls else {})
-
-# %% ../../nbs/03_talk/02_local.ipynb #fe20d40f
+# %% ../../nbs/03_talk/02_local.ipynb #c825b119
 class LocalModel:
-    """Greedy unless a `temperature` is given. Sampling is seeded by the request, so it can be repeated."""
+    """Greedy unless a `temperature` is given. Sampling is seeded by the request and its dialogue."""
 
-    def __init__(self, name: str, device: str) -> None:
+    def __init__(self, name: str, device: str, options: Mapping[str, Any]) -> None:
         transformers, self._torch = require("transformers", "text"), require("torch", "text")
         device = ("cuda" if self._torch.cuda.is_available() else "cpu") if device == "auto" else device
+        self._name, self._options, self._reads_calls = name, dict(options), False
         try:
-            self._tokenizer = with_tools(transformers.AutoTokenizer.from_pretrained(name))
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+            self._format = ChatFormat(tokenizer, **self._options.pop("chat_template_kwargs", {}))
             kind = {"dtype": "float32" if device == "cpu" else "auto", "use_safetensors": True}
             self._model = transformers.AutoModelForCausalLM.from_pretrained(name, **kind).to(device)
         except (OSError, ValueError, RuntimeError) as error:
             raise Stopped(f"{name} cannot be loaded here. If it is a server's model, give base_url. {error}") from None
-        self._lock = threading.Lock()
+        self._most = self._options.pop("max_tokens", 256)
+        self._context = getattr(self._model.config.get_text_config(), "max_position_embeddings", 10**9)
+        stops = self._model.generation_config.eos_token_id
+        self._stops = sorted({tokenizer.eos_token_id, *(stops if isinstance(stops, list) else [stops])} - {None})
+        self._queue: list[tuple[list[int], int, Future[list[int]]]] = []
+        self._tokenizing, self._generating = threading.Lock(), threading.Lock()
 
-    def __call__(self, request: Mapping[str, Any]) -> Completion:
-        options = {name: value for name, value in request.items() if name not in ("model", "messages", "tools", "seed")}
-        most, heat = options.pop("max_tokens", 256), options.pop("temperature", 0)
-        options |= {"do_sample": True, "temperature": heat} if heat else {"do_sample": False}
-        with self._lock, self._torch.random.fork_rng():
-            messages = list(map(for_templates, request["messages"]))
-            inputs = self._tokenizer.apply_chat_template(
-                messages, tools=request.get("tools"), add_generation_prompt=True, return_tensors="pt"
-            ).to(self._model.device)
-            length = inputs["input_ids"].shape[1]
-            if (room := getattr(self._model.config, "max_position_embeddings", length + most) - length) < 1:
+    def __call__(self, request: Mapping[str, Any], dialogue: int) -> Completion:
+        tools, written = request.get("tools"), Future[list[int]]()
+        with self._tokenizing:
+            if tools and not self._reads_calls:
+                self._format.check_calls(self._name)
+                self._reads_calls = True
+            prompt = self._format.prompt(request["messages"], tools)
+            if len(prompt) >= self._context:
                 return OVERFLOW
-            self._torch.manual_seed(int(digest(dict(request))[:8], 16))
-            new = self._model.generate(**inputs, **options, max_new_tokens=min(most, room))[0, length:]
-            text = self._tokenizer.decode(new, skip_special_tokens=True)
-        return Completion(normal_message({"content": text}, len(messages)), length, len(new))
+            self._queue.append((prompt, int(digest([dialogue, dict(request)])[:8], 16), written))
+        with self._generating:
+            while not written.done():
+                self._answer_the_queue()
+        ids = written.result()
+        with self._tokenizing:
+            message = normal_message(self._format.message(prompt, ids, tools), len(request["messages"]))
+        return Completion(message, len(prompt), len(ids), cut="" if ids[-1] in self._stops else "length")
+
+    def _room(self, prompt: Sequence[int]) -> int:
+        return int(min(self._most, self._context - len(prompt)))
+
+    def _answer_the_queue(self) -> None:
+        """A prompt near the end of the context has less room than the others, and so a batch of its own."""
+        with self._tokenizing:
+            room = self._room(self._queue[0][0])
+            batch = [each for each in self._queue if self._room(each[0]) == room]
+            self._queue = [each for each in self._queue if self._room(each[0]) != room]
+        prompts, seeds, futures = zip(*batch, strict=True)
+        try:
+            for future, ids in zip(futures, self._generate(prompts, seeds, room), strict=True):
+                future.set_result(ids)
+        except Exception as error:
+            for future in futures:
+                future.set_exception(error)
+
+    def _generate(self, prompts: Sequence[list[int]], seeds: Sequence[int], room: int) -> list[list[int]]:
+        width, pad, device = max(map(len, prompts)), self._stops[0], self._model.device
+        ids = self._torch.tensor([[pad] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
+        mask = self._torch.tensor(
+            [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=device
+        )
+        sampler = [_Sampler(seeds, self._options)] if self._options.get("temperature") else []
+        options = {name: value for name, value in self._options.items() if name not in (*_WARPERS, "seed")}
+        options |= {"do_sample": False, "max_new_tokens": room, "eos_token_id": self._stops, "pad_token_id": pad}
+        rows = self._model.generate(ids, attention_mask=mask, logits_processor=sampler, **options)[:, width:].tolist()
+        return [row[: next((n + 1 for n, token in enumerate(row) if token in self._stops), None)] for row in rows]

@@ -6,27 +6,23 @@
 __all__ = []
 
 # %% ../../../nbs/10_acts/09_agents/06_chats.ipynb #dc8f1429
-import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from dialogbench.acts.agents.assistant import REPLY, TOLD, opening
-from dialogbench.acts.agents.functions import REFUSED, ROW_ID, catalogue, found
 from dialogbench.acts.data.world import Domain, Transcript
 from dialogbench.acts.env.game import Game
 from dialogbench.acts.language.wording import Wording
 from dialogbench.acts.participants.channel import topic_after
+from dialogbench.acts.participants.functions import REFUSED, REPLY, ROW_ID, TOLD, catalogue, found
 from dialogbench.acts.scoring.facts import Hearing, Statement, read_facts, statements
 from dialogbench.tables.values import BLANKS, fold
-from dialogbench.talk.llm import ModelSettings
-from dialogbench.talk.messages import Message, parsed_object
+from dialogbench.talk.tools import as_json
 
 Call = dict[str, Any]
 
 # %% ../../../nbs/10_acts/09_agents/06_chats.ipynb #034e6f2e
 def _call(tool: str, arguments: Mapping[str, Any], result: Mapping[str, Any]) -> Call:
-    texts = (json.dumps(part, ensure_ascii=False) for part in (arguments, result))
-    return dict(zip(("tool", "arguments", "result"), (tool, *texts), strict=True))
+    return {"tool": tool, "arguments": as_json(arguments), "result": as_json(result)}
 
 
 class _Calls:
@@ -100,29 +96,21 @@ class _Calls:
         ]
 
 # %% ../../../nbs/10_acts/09_agents/06_chats.ipynb #a819501a
-def _messages(call: Call, place: int) -> list[Message]:
-    function = {"name": call["tool"], "arguments": call["arguments"] if parsed_object(call["arguments"]) else "{}"}
-    asked = {"id": f"call_{place}", "type": "function", "function": function}
-    answered = {"role": "tool", "tool_call_id": asked["id"], "content": call["result"]}
-    return [{"role": "assistant", "content": "", "tool_calls": [asked]}, answered]
-
-
-def as_chat(game: Game, wording: Wording, dialogue: Transcript, settings: ModelSettings, seed: int) -> dict[str, Any]:
-    """`messages` and `tools`, as a model would have met them. The user's goodbye gets no reply, and is left out."""
-    (prompt, tools), calls = opening(game, settings), _Calls(game, dialogue, settings.rows)
-    messages, topic, turns = [prompt], "", dialogue["turns"]
-    for number in range(1, len(turns)):
-        heard, turn, key = turns[number - 1], turns[number], (seed << 24) + 2 * number
-        words = heard.get("usr_text") or wording.say("usr", heard.get("understood", heard["usr"]), topic, key)
-        messages.append({"role": "user", "content": words})
-        topic = topic_after(topic, heard["usr"])
-        for call in calls.before(number):
-            messages += _messages(call, len(messages))
-        if settings.replies == "acts":
+def turns_in_words(
+    game: Game, wording: Wording, dialogue: Transcript, rows: int, replies: str, seed: int
+) -> list[dict[str, Any]]:
+    """Each turn's `calls`, `sys_text` and `usr_text`. With `replies="acts"`, a reply is its turn's last call."""
+    calls, topic, turns = _Calls(game, dialogue, rows), "", list[dict[str, Any]]()
+    for number, turn in enumerate(dialogue["turns"]):
+        key, worded = (seed << 24) + 2 * number, dict[str, Any](calls=calls.before(number) if number else [])
+        if replies == "acts":
             acts = [dict(zip(("intent", "domain", "slot", "value"), act, strict=True)) for act in turn["sys"]]
-            messages += _messages(_call(REPLY, {"acts": acts}, json.loads(TOLD)), len(messages))
+            worded["calls"].append(_call(REPLY, {"acts": acts}, TOLD))
         else:
-            words = turn["sys_text"] if "sys_text" in turn else wording.say("sys", turn["sys"], topic, key + 1)
-            messages.append({"role": "assistant", "content": words})
+            said = turn.get("sys_text")
+            worded["sys_text"] = wording.say("sys", turn["sys"], topic, key + 1) if said is None else said
         topic = topic_after(topic, turn["sys"])
-    return {"messages": messages, "tools": tools}
+        heard = turn.get("understood", turn["usr"])
+        turns.append(worded | {"usr_text": turn.get("usr_text") or wording.say("usr", heard, topic, key + 2)})
+        topic = topic_after(topic, turn["usr"])
+    return turns

@@ -12,6 +12,7 @@ from dialogbench.acts.agents.prompts import DONE, REWORDING, USER, goal_text
 from dialogbench.acts.data.world import Act, Goal, World
 from dialogbench.acts.language.mentions import SURE, Index
 from dialogbench.acts.language.tokens import MAX_LENGTH, key_of, tokenise
+from dialogbench.talk.assistant import History
 from dialogbench.talk.llm import LLM, complete
 
 # %% ../../../nbs/10_acts/09_agents/03_users.ipynb #d78c254e
@@ -20,17 +21,15 @@ class ModelUser:
 
     def __init__(self, model: LLM, world: World, goal: Goal) -> None:
         self._model = model
-        self._messages = [
-            {"role": "system", "content": f"{model.settings.prompt_or(USER)}\n\n{goal_text(world, goal)}"}
-        ]
+        self._history = History(f"{model.settings.prompt_or(USER)}\n\n{goal_text(world, goal)}")
 
     def chat(self, text: str) -> str:
         """The user's next words."""
-        opening = "Hello. How can I help?" if len(self._messages) == 1 else "(The desk says nothing.)"
-        self._messages.append({"role": "user", "content": text or opening})
-        answer = complete(self._model, self._messages)
-        self._messages.append({"role": "assistant", "content": (words := answer.message["content"])})
-        return "Goodbye." if answer.overflow or DONE in words else str(words[:MAX_LENGTH])
+        opening = "Hello. How can I help?" if len(self._history.messages) == 1 else "(The desk says nothing.)"
+        self._history.add_user(text or opening)
+        answer = complete(self._model, self._history.messages)
+        self._history.add_assistant(answer.message)
+        return "Goodbye." if answer.overflow or DONE in answer.text else answer.text[:MAX_LENGTH]
 
 # %% ../../../nbs/10_acts/09_agents/03_users.ipynb #714c7898
 _KEPT_CUES = {"not": "not", "indifferent": "any", "any": "any", "more": "more", "or more": "more", "less": "less"}
@@ -65,5 +64,5 @@ def survives(index: Index, acts: Sequence[Act], original: str, reworded: str) ->
 def reworded(model: LLM, index: Index, acts: Sequence[Act], text: str) -> str:
     """The model's words for a user's turn, or else `text`."""
     messages = [{"role": "system", "content": model.settings.prompt_or(REWORDING)}, {"role": "user", "content": text}]
-    words = str(complete(model, messages).message["content"])
+    words = complete(model, messages).text
     return words if survives(index, acts, text, words) else text

@@ -24,13 +24,14 @@ from dialogbench.acts.env.protocols import PROTOCOLS, ActSettings
 from dialogbench.acts.env.recording import Recorder, System, slot_values, spelt
 from dialogbench.acts.participants.channel import Acts, Channel, Exchange, checked_text, topic_after
 from dialogbench.acts.participants.driver import BYE, Driver, User
-from dialogbench.acts.participants.seats import Participant
 from dialogbench.acts.participants.steering import Steering
-from dialogbench.acts.participants.tools import Desk, Tools
+from dialogbench.acts.participants.tool_state import ToolState
+from dialogbench.acts.participants.tools import Tools
 from dialogbench.acts.scoring.verdict import verdict
 from dialogbench.core.compiling import Record
 from dialogbench.core.errors import DialogbenchError, choose
 from dialogbench.core.interfaces import Array, begin_episodes
+from dialogbench.talk.participants import Participant
 
 # %% ../../../nbs/10_acts/02_env/07_conversation.ipynb #912e0e57
 @cache
@@ -105,7 +106,7 @@ class Conversation:
         """Answer as the simulated user, or with the given acts, which were read from `text` if that is given."""
         if acts is not None:
             self._dialogues.load("said", 0, acts)
-            self._dialogues.scripts[0].typed |= {} if text is None else {"said": text}
+            self._dialogues.histories[0].typed |= {} if text is None else {"said": text}
         batch = self._play(NOBODY, AGENDA if acts is None else OUTSIDE)
         self._recorder.note(self.state, batch.rewards[0] if self.turns else 0.0, self._dialogues.take_notes(0))
         return list(self.turns[-1]["usr"])
@@ -115,14 +116,14 @@ class Conversation:
         """The label of the domain that the system last heard of, or nothing."""
         return self.world.domains[self.state.topic].label if self.state.topic >= 0 else ""
 
-    def ruled_out(self, acts: Sequence[Act], desk: Desk | None = None) -> list[Act]:
+    def ruled_out(self, acts: Sequence[Act], desk: ToolState | None = None) -> list[Act]:
         """The booking details among a person's acts that the schema does not allow."""
         if desk is None:
-            desk = Desk()
+            desk = ToolState()
             desk.dialogues, desk.state = self._dialogues, self.state
         return list(filter(desk.rules_out, acts))
 
-    def understand(self, channel: Channel, text: str, desk: Desk | None = None) -> tuple[Acts, str]:
+    def understand(self, channel: Channel, text: str, desk: ToolState | None = None) -> tuple[Acts, str]:
         """A person's words as acts, and an apology if there are none or a detail is ruled out. That one is denied."""
         reply, turn = self.last_reply(), self.turns[-1] if self.turns else {"usr": []}
         last = Exchange(turn.get("understood", turn["usr"]), reply, topic_after(self.topic, reply))
@@ -212,7 +213,7 @@ class Conversation:
 
     def reply_text(self) -> str:
         """The words of a reply that has just been made in words."""
-        return self._dialogues.scripts[0].typed.get("reply", "")
+        return self._dialogues.histories[0].typed.get("reply", "")
 
     def observed(self) -> dict[str, float]:
         """The parts of the observation that are not zero."""
@@ -262,7 +263,7 @@ class Responder:
     ) -> None:
         self._tracker, self._channel = _tracker, _channel
         self._game, self._system, self._settings = game, system, settings.model_copy(update={"noise": 0.0})
-        self._chats, self._desk = isinstance(system, Participant) and system.chats, cast(Desk | None, None)
+        self._chats, self._desk = isinstance(system, Participant) and system.chats, cast(ToolState | None, None)
         self.reset()
 
     def reset(self) -> None:

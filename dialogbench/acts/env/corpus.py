@@ -22,9 +22,9 @@ from dialogbench.acts.env.goals import playable
 from dialogbench.acts.env.protocols import ActSettings
 from dialogbench.acts.env.vocabulary import Entry, delexicalise
 from dialogbench.acts.participants.driver import Driver, dialogues_for
-from dialogbench.acts.participants.seats import Participant
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.interfaces import Array
+from dialogbench.talk.participants import Participant
 
 BATCH = 1024
 

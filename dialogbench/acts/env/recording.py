@@ -22,10 +22,10 @@ from dialogbench.acts.env.game import Game
 from dialogbench.acts.env.protocols import PROFILES, ActSettings
 from dialogbench.acts.participants.channel import Channel
 from dialogbench.acts.participants.driver import Driver, User, dialogues_for
-from dialogbench.acts.participants.seats import Participant, ParticipantError
 from dialogbench.acts.scoring.verdict import verdict
 from dialogbench.core.compiling import Record
 from dialogbench.core.interfaces import Array, begin_episodes
+from dialogbench.talk.participants import Participant
 
 System = str | Callable[[Array, Array], Any] | Participant
 """A scripted system's name, a function from observations and masks to actions, or a system in plain Python."""
@@ -139,9 +139,6 @@ def play_goals(
     outcomes, transcripts = [], []
     size = min(settings.parallel, count)
     dialogues = dialogues_for(game, settings, goals, size, seed, False, user, tracker, system, channel)
-    failures: dict[int, ParticipantError] = {}
-    if isinstance(dialogues, Driver):
-        dialogues.failures = failures
     for start in range(0, count, dialogues.size):
         batch = dialogues.begin(start, count=(size := min(dialogues.size, count - start)))
         recorders = [Recorder(dialogues) for _ in range(min(size, recorded - start))]
@@ -154,8 +151,5 @@ def play_goals(
             if len(live):
                 batch = dialogues.play(dialogues.choose(dialogues.consult(system, batch)), AGENDA)
         outcomes.append(batch.outcomes[:size])
-        transcripts += [r.transcript(dialogues.states[i]) for i, r in enumerate(recorders) if start + i not in failures]
-        if failures:
-            (first := failures[min(failures)]).dialogues = transcripts
-            raise first
+        transcripts += [r.transcript(dialogues.states[i]) for i, r in enumerate(recorders)]
     return np.concatenate(outcomes), transcripts

@@ -12,7 +12,7 @@ from typing import Any
 from dialogbench.acts.data.world import Act, Transcript
 from dialogbench.acts.engine.references import behind_code, read_code
 from dialogbench.acts.env.conversation import Conversation
-from dialogbench.acts.participants.tools import Desk
+from dialogbench.acts.participants.tool_state import ToolState
 from dialogbench.acts.scoring.ledger import Booking, recorded_bookings, recorded_searches
 
 # %% ../../../nbs/10_acts/02_env/08_redoing.ipynb #7789f33b
@@ -29,7 +29,7 @@ def _row_booked(talk: Conversation, name: str, booking: Booking) -> int:
 
 
 def _redo_tools(talk: Conversation, dialogue: Transcript, number: int) -> None:
-    desk, domains = Desk(), talk.world.by_name
+    desk, domains = ToolState(), talk.world.by_name
     desk.dialogues, desk.state, desk.notes = talk._dialogues, talk.state, {}
     for name, constraints in recorded_searches(talk.game, dialogue["turns"][number]).items():
         desk.note_search(domains[name], constraints)
@@ -46,7 +46,7 @@ def redo_reply(talk: Conversation, dialogue: Transcript, number: int, with_tools
     if with_tools:
         _redo_tools(talk, dialogue, number)
     if isinstance(words := dialogue["turns"][number].get("sys_text"), str) and talk._dialogues.channel:
-        talk._dialogues.scripts[0].typed["reply"] = words
+        talk._dialogues.histories[0].typed["reply"] = words
     talk.system_moves(known(talk, dialogue["turns"][number]["sys"]))
 
 # %% ../../../nbs/10_acts/02_env/08_redoing.ipynb #59d49324

@@ -8,7 +8,6 @@ __all__ = []
 # %% ../../../nbs/10_acts/06_participants/04_driver.ipynb #0bfd5ff9
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
 
@@ -21,15 +20,18 @@ from dialogbench.acts.engine.turn import AGENDA, NOBODY, OUTSIDE, Batch, engine_
 from dialogbench.acts.env.env import Dialogues, LearnedUser
 from dialogbench.acts.env.game import Game
 from dialogbench.acts.env.protocols import PROFILES, ActSettings
-from dialogbench.acts.participants.channel import Acts, Channel, Exchange, checked_text, topic_after
-from dialogbench.acts.participants.seats import Call, Participant, ParticipantError, Seat, blamed
+from dialogbench.acts.participants.channel import Acts, Channel, checked_text
+from dialogbench.acts.participants.history import History, Instance
 from dialogbench.acts.participants.spelling import labelled_act, labelled_goal, read_belief, split_acts
-from dialogbench.acts.participants.tools import Desk, Tools, described
+from dialogbench.acts.participants.tool_state import described
+from dialogbench.acts.participants.tools import Tools
+from dialogbench.acts.participants.words import last_exchange, note_reply, read_reply, word_reply, word_user
 from dialogbench.core.awaiting import settled
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.files import uncollected
 from dialogbench.core.interfaces import Array
 from dialogbench.core.states import check_state, seal
+from dialogbench.talk.participants import Participant, blamed
 
 User = LearnedUser | Participant | None
 """None is the agenda user."""
@@ -37,58 +39,27 @@ PLAIN = -9
 """Who moves, beside the engine's own numbers: a system in plain Python."""
 BYE = ["bye", "general", "none", "none"]
 
-# %% ../../../nbs/10_acts/06_participants/04_driver.ipynb #d1013323
-@dataclass
-class Script:
-    """What the driver keeps for one dialogue. Its branches share the seats and the desk."""
+# %% ../../../nbs/10_acts/06_participants/04_driver.ipynb #8c86dd67
+class Driver(Dialogues):
+    """`Dialogues`, played step by step."""
 
-    replies: list[list[list[Any]]] = field(default_factory=list)
-    """What the user heard before each of its turns."""
-    heard: list[list[list[Any]]] = field(default_factory=list)
-    """What the system heard of each."""
-    texts: list[str] = field(default_factory=list)
-    """Where there is a channel: the words of each of the user's turns."""
-    reply_texts: list[str] = field(default_factory=list)
-    """And of each reply before them. One that nobody needs is left empty."""
-    said: list[list[list[Any]]] = field(default_factory=list)
-    """And the acts that the user meant."""
-    topic: str = ""
-    """And the domain under discussion, as the system heard it."""
-    stated: list[float] | None = None
-    """The confidences that came with the user's next turn."""
-    typed: dict[str, str] = field(default_factory=dict)
-    """By side: the words of its next move, if it came in words."""
-    notes: dict[str, Any] = field(default_factory=dict)
-    """For the transcript's current turn."""
-    seats: dict[Participant, Seat] = field(default_factory=dict)
-    desk: Desk = field(default_factory=Desk)
-
-    def calls(self, role: str, chats: bool = False) -> list[Call]:
-        """All that a participant in this role has been given, or is about to be."""
-        if chats:
-            return [(text,) for text in (self.texts if role == "system" else self.reply_texts)]
-        given = {"system": [self.heard], "user": [self.replies], "tracker": [self.heard, self.replies]}[role]
-        return list(zip(*given, strict=True))
-
-    def kept(self) -> dict[str, Any]:
-        """Copies of the fields that outlast a turn."""
-        lists = "replies", "heard", "texts", "reply_texts", "said"
-        return {name: list(getattr(self, name)) for name in lists} | {"topic": self.topic}
-
-    def branch(self) -> Self:
-        """A copy that goes on by itself."""
-        return replace(self, **self.kept(), typed=dict(self.typed), notes=dict(self.notes))
-
-# %% ../../../nbs/10_acts/06_participants/04_driver.ipynb #329613cc
-class Stage(Dialogues):
-    """Dialogues whose turns can be read and written as acts, and whose participants can be asked."""
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.scripts = [Script() for _ in range(self.size)]
-        self.channel: Channel | None = None
-        self.failures: dict[int, ParticipantError] | None = None
-        """By episode."""
+    def __init__(
+        self,
+        game: Game,
+        settings: ActSettings,
+        goals: Sequence[Goal],
+        size: int,
+        seed: int,
+        shuffle: bool,
+        user: User = None,
+        tracker: Participant | None = None,
+        channel: Channel | None = None,
+    ) -> None:
+        super().__init__(game, settings, goals, size, seed, shuffle, user if isinstance(user, LearnedUser) else None)
+        self.own_user, self.tracker = user if isinstance(user, Participant) else None, tracker
+        self.user_label, self.channel = user.label if user else None, channel
+        self.beliefs = np.zeros((size, len(game.layout.pairs) if tracker else 0, 2), np.int32)
+        self.histories = [History() for _ in range(size)]
         self._packed_acts: dict[tuple[str, ...], tuple[int, int, int]] = {}
 
     def _pack(self, act: tuple[str, ...]) -> tuple[int, int, int]:
@@ -108,7 +79,7 @@ class Stage(Dialogues):
         items = self.states[side]
         items["at"][row, : len(plain)], items["n"][row] = list(map(self._pack, plain)), len(plain)
         if side == "said":
-            self.scripts[row].stated = confidences
+            self.histories[row].stated = confidences
 
     def _read(self, side: str, rows: Sequence[int]) -> list[list[list[Any]]]:
         lengths = self.states[side]["n"][rows].tolist()
@@ -118,26 +89,28 @@ class Stage(Dialogues):
     def _given(self, role: str, row: int) -> Any:
         if role == "user":
             return labelled_goal(self.game.world, self.goals[self.states["outcome"]["goal"][row]])
-        return Tools(self.scripts[row].desk) if role == "system" else described(self.game.world)
+        return Tools(self.histories[row].tool_state) if role == "system" else described(self.game.world)
 
     def _call(self, who: Participant, row: int) -> Any:
         """While a system catches up, its tools work on a copy of the dialogue, so that nothing is booked twice."""
-        script = self.scripts[row]
-        seat, desk = script.seats.get(who), script.desk
-        if seat and not seat.leads_up_to(script.calls(who.role, seat.chats)):
-            seat = None
-        missed = len(script.heard if who.role == "system" else script.replies) - 1 - len(seat.told if seat else ())
+        history = self.histories[row]
+        instance, tool_state = history.instances.get(who), history.tool_state
+        if instance and not instance.leads_up_to(history.calls(who.role, instance.chats)):
+            instance = None
+        missed = (
+            len(history.heard if who.role == "system" else history.replies) - 1 - len(instance.told if instance else ())
+        )
         if who.role == "system":
-            desk.dialogues, desk.notes = self, {}
-            desk.state = self.states[row : row + 1].copy()[0] if missed else self.states[row]
-        seat = script.seats[who] = seat or Seat(who, self._given(who.role, row))
-        if seat.chats and not self.channel:
+            tool_state.dialogues, tool_state.notes = self, {}
+            tool_state.state = self.states[row : row + 1].copy()[0] if missed else self.states[row]
+        instance = history.instances[who] = instance or Instance(who, self._given(who.role, row))
+        if instance.chats and not self.channel:
             raise DialogbenchError("it has only chat(text). Give the class itself, or set channel='words'.")
-        calls = script.calls(who.role, seat.chats)
+        calls = history.calls(who.role, instance.chats)
         if missed:
-            seat.catch_up(calls[:-1])
-            desk.state, desk.notes = self.states[row], {}
-        return seat.ask(calls[-1])
+            instance.catch_up(calls[:-1])
+            tool_state.state, tool_state.notes = self.states[row], {}
+        return instance.ask(calls[-1])
 
     def _ask(self, who: Participant, rows: Sequence[int], take: Callable[[int, Any], None]) -> None:
         """Call a participant in each of these dialogues, wait for them all, and `take` each answer."""
@@ -155,71 +128,25 @@ class Stage(Dialogues):
             except Exception as error:
                 outcomes = self.states["outcome"]
                 episode, turn = int(outcomes["episode"][row]), int(outcomes["turn"][row]) + (who.role == "system")
-                if self.failures is None:
-                    raise blamed(who, episode, turn, error) from error
-                self.failures[episode], outcomes["ended"][row] = blamed(who, episode, turn, error), True
-
-# %% ../../../nbs/10_acts/06_participants/04_driver.ipynb #353f8707
-class SpokenStage(Stage):
-    """A stage on which moves may be made in words."""
-
-    def last_exchange(self, row: int, reply: list[list[Any]] | None = None) -> Exchange:
-        """What the user's next words answer."""
-        script = self.scripts[row]
-        reply = self._read("reply", [row])[0] if reply is None else reply
-        return Exchange(script.heard[-1] if script.heard else [], reply, topic_after(script.topic, reply))
+                raise blamed(who, episode, turn, error) from error
 
     def load_words(self, side: str, row: int, text: Any) -> None:
         """As `load`, for a move in words."""
-        script, text = self.scripts[row], checked_text(text)
+        history, text = self.histories[row], checked_text(text)
         assert self.channel
         if side == "said":
-            self.load(side, row, self.channel.read_user(text, self.last_exchange(row)))
-        elif self.channel.read_system:
-            moves = zip(script.replies, script.reply_texts, script.said, script.texts, strict=True)
-            turns = [dict(zip(("sys", "sys_text", "usr", "usr_text"), move, strict=True)) for move in moves]
-            self.load(side, row, self.channel.read_system(text, turns))
+            acts = self.channel.read_user(text, last_exchange(history, self._read("reply", [row])[0]))
         else:
-            raise DialogbenchError("nothing here can read a system's words. Give it the method respond(acts).")
-        script.typed[side] = text
+            acts = read_reply(self.channel, history, text)
+        self.load(side, row, acts)
+        history.typed[side] = text
 
-    def _voice(self, side: str, row: int, acts: list[list[Any]], topic: str) -> str:
-        """The words depend on the seed, the episode and the turn, and on nothing else."""
-        assert self.channel
-        key = (self._seed << 96) + (int(self._episodes[row]) << 24) + 2 * len(self.scripts[row].replies)
-        return self.channel.say(side, acts, topic, key + (side == "usr"))
-
-    def _note_episodes(self) -> None:
-        self._seed, self._episodes = int(self.orders["seed"]), self.states["outcome"]["episode"]
+    def _key(self, row: int) -> int:
+        return (int(self.orders["seed"]) << 96) + (int(self.states["outcome"]["episode"][row]) << 24)
 
     def _word_reply(self, row: int) -> None:
-        """A reply in acts is put into words only when a user in plain Python, or a transcript, needs them."""
-        script = self.scripts[row]
-        if (unworded := script.notes.pop("unworded", None)) is not None:
-            script.reply_texts[-1] = script.notes["sys_text"] = self._voice("sys", row, *unworded)
-
-    def _note_reply(self, row: int, reply: list[list[Any]]) -> None:
-        script = self.scripts[row]
-        typed = script.typed.pop("reply", None)
-        script.reply_texts.append(typed or "")
-        script.notes |= {"unworded": (reply, script.topic)} if typed is None else {"sys_text": typed}
-
-    def _through_words(self, row: int, said: Acts, acts: Acts) -> Acts | None:
-        """Word `acts`, which are the user's after any noise, and return what was read if the system needs that."""
-        script, channel, typed = self.scripts[row], self.channel, self.scripts[row].typed.pop("said", None)
-        assert channel
-        last, read = self.last_exchange(row, script.replies[-1]), None
-        text = self._voice("usr", row, [act[:4] for act in acts], last.topic) if typed is None else typed
-        if typed is None and channel.reads:
-            noise = {(act[1], act[2]): act[4] for act in acts if act[4:]}
-            read = [
-                self._as_held(act, noise.get((act[1], act[2]), 1.0)) for act in channel.read_user(text, last)[:MAX_ACTS]
-            ]
-            script.notes |= {"understood": [act[:4] for act in read], "confidence": [act[4] for act in read]}
-        script.texts.append(text)
-        script.said.append(said)
-        script.notes["usr_text"], script.topic = text, topic_after(last.topic, acts if read is None else read)
-        return read
+        if self.channel:
+            word_reply(self.channel, self.histories[row], self._key(row))
 
     def _as_held(self, act: list[Any], through_noise: float) -> list[Any]:
         """An act that was read, with its spelling and its confidence as the engine will hold them."""
@@ -236,27 +163,6 @@ class SpokenStage(Stage):
             understood["at"][rows, places] = np.array(packed, understood["at"].dtype)
             self.states["confidence"][rows, places] = [round(SURE * act[4]) for act in acts]
 
-# %% ../../../nbs/10_acts/06_participants/04_driver.ipynb #8c86dd67
-class Driver(SpokenStage):
-    """`Dialogues`, played step by step."""
-
-    def __init__(
-        self,
-        game: Game,
-        settings: ActSettings,
-        goals: Sequence[Goal],
-        size: int,
-        seed: int,
-        shuffle: bool,
-        user: User = None,
-        tracker: Participant | None = None,
-        channel: Channel | None = None,
-    ) -> None:
-        super().__init__(game, settings, goals, size, seed, shuffle, user if isinstance(user, LearnedUser) else None)
-        self.own_user, self.tracker = user if isinstance(user, Participant) else None, tracker
-        self.user_label, self.channel = user.label if user else None, channel
-        self.beliefs = np.zeros((size, len(game.layout.pairs) if tracker else 0, 2), np.int32)
-
     def choose(self, actions: Any) -> int:
         if isinstance(actions, Participant):
             self.system = actions
@@ -267,26 +173,26 @@ class Driver(SpokenStage):
         return list(np.flatnonzero(~self.states["outcome"]["ended"] & among).tolist())
 
     def _take_users_move(self, who: Participant, row: int, move: Any) -> None:
-        load = self.load_words if self.scripts[row].seats[who].chats else self.load
+        load = self.load_words if self.histories[row].instances[who].chats else self.load
         load("said", row, move)
 
     def take_reply(self, row: int, move: Any) -> None:
-        """Load a system's reply, in acts or words, with what it has noted at its desk."""
-        script = self.scripts[row]
+        """Load a system's reply, in acts or words, with what it has noted in its tools."""
+        history = self.histories[row]
         (self.load_words if self.channel and not isinstance(move, list | tuple) else self.load)("reply", row, move)
-        script.notes, script.desk.notes = script.notes | script.desk.notes, {}
+        history.notes, history.tool_state.notes = history.notes | history.tool_state.notes, {}
 
     def tools(self, row: int) -> Tools:
         """For a system that is not called, but makes its moves through `take_reply`."""
-        desk = self.scripts[row].desk
-        desk.dialogues, desk.state, desk.notes = self, self.states[row], {}
-        return Tools(desk)
+        tool_state = self.histories[row].tool_state
+        tool_state.dialogues, tool_state.state, tool_state.notes = self, self.states[row], {}
+        return Tools(tool_state)
 
     def _user_speaks(self, user: int, rows: list[int], opening: bool) -> None:
         for row, reply in zip(rows, self._read("reply", rows), strict=True):
-            self.scripts[row].replies.append(reply[: self.game.protocol.acts_heard])
+            self.histories[row].replies.append(reply[: self.game.protocol.acts_heard])
             if self.channel:
-                self._note_reply(row, reply)
+                note_reply(self.histories[row], reply)
             if self.own_user:
                 self._word_reply(row)
         if user == AGENDA and self.own_user:
@@ -296,7 +202,7 @@ class Driver(SpokenStage):
             )
             for row in (row for row in rows if capped[row]):
                 self.load("said", row, [BYE])
-                self.states["outcome"]["timed_out"][row] = self.scripts[row].notes["capped"] = True
+                self.states["outcome"]["timed_out"][row] = self.histories[row].notes["capped"] = True
         elif user == AGENDA and self.user:
             self.speak(self.user.act(*self.listen()), np.isin(np.arange(self.size), rows))
         self.run(user=OUTSIDE if self.user_label else user, opening=opening, hold=True)
@@ -306,17 +212,19 @@ class Driver(SpokenStage):
         heard, read = self._read("understood", rows), dict[int, Acts]()
         meant = self._read("said", rows) if self.channel and self.settings.noise else heard
         for row, said, acts in zip(rows, meant, heard, strict=True):
-            script = self.scripts[row]
-            if script.stated or self.settings.noise:
+            history = self.histories[row]
+            if history.stated or self.settings.noise:
                 sure = self.states["confidence"][row, : len(acts)]
-                sure[:] = np.maximum(1, (sure * np.array(script.stated or 1.0)).round())
+                sure[:] = np.maximum(1, (sure * np.array(history.stated or 1.0)).round())
                 confidences = (sure / SURE).round(3).tolist()
-                script.notes |= {"understood": acts, "confidence": confidences} if script.stated else {}
+                history.notes |= {"understood": acts, "confidence": confidences} if history.stated else {}
                 acts = [[*act, confidence] for act, confidence in zip(acts, confidences, strict=True)]
-            if self.channel and (own := self._through_words(row, said, acts)) is not None:
-                acts = read[row] = own
-            script.heard.append(acts)
-            script.stated = None
+            if self.channel:
+                own = word_user(self.channel, history, self._key(row), said, acts, self._as_held)
+                if own is not None:
+                    acts = read[row] = own
+            history.heard.append(acts)
+            history.stated = None
         if read:
             self._put_read(read)
 
@@ -326,11 +234,10 @@ class Driver(SpokenStage):
             _, s, term = self._pack(("Inform", domain.label, slot.label, value))
             self.beliefs[row, s] = term, round(SURE * confidence)
             noted.setdefault(domain.name, {})[slot.name] = value
-        self.scripts[row].notes["tracked"] = noted
+        self.histories[row].notes["tracked"] = noted
 
     def _users_half(self, user: int, restart: bool, opening: bool = False) -> Batch:
         rows = self._live(~self.states["opened"] if opening else True)
-        self._note_episodes()
         self._user_speaks(user, rows, opening)
         unheard = self.states["unheard"]
         with uncollected():
@@ -342,7 +249,7 @@ class Driver(SpokenStage):
     def _open(self, rows: Array, user: int, batch: Batch) -> Batch:
         """Give the dialogues that have just begun their first turn."""
         for row in rows.tolist():
-            self.scripts[row], self.beliefs[row] = Script(), 0
+            self.histories[row], self.beliefs[row] = History(), 0
         if user == NOBODY or not len(rows):
             return batch
         opened = self._users_half(user, restart=False, opening=True)
@@ -366,18 +273,18 @@ class Driver(SpokenStage):
 
     def take_notes(self, row: int) -> dict[str, Any]:
         self._word_reply(row)
-        notes, self.scripts[row].notes = self.scripts[row].notes, {}
+        notes, self.histories[row].notes = self.histories[row].notes, {}
         return notes
 
     def branch(self) -> Self:
         other = super().branch()
         other.beliefs = self.beliefs.copy()
-        other.scripts = [script.branch() for script in self.scripts]
+        other.histories = [history.branch() for history in self.histories]
         return other
 
     def state_dict(self) -> dict[str, Any]:
         """The states refer to values by number, so the acts that brought new values are kept too, in their order."""
-        told = json.dumps({"acts": list(self._packed_acts), "scripts": [script.kept() for script in self.scripts]})
+        told = json.dumps({"acts": list(self._packed_acts), "scripts": [history.kept() for history in self.histories]})
         state: dict[str, Any] = super().state_dict() | {"beliefs": self.beliefs.copy(), "told": told}
         return state | {"told_seal": seal(state["seal"] + told, [self.beliefs.ravel()])}
 
@@ -391,7 +298,7 @@ class Driver(SpokenStage):
         told, self.lexicon, self._packed_acts = json.loads(state["told"]), self.game.packed(self.goals)[0], {}
         for act in told["acts"]:
             self._pack(tuple(act))
-        self.scripts, self.beliefs = [Script(**script) for script in told["scripts"]], np.array(state["beliefs"])
+        self.histories, self.beliefs = [History(**history) for history in told["scripts"]], np.array(state["beliefs"])
         return True
 
 

@@ -14,8 +14,9 @@ from dialogbench.acts.data.world import Act, Domain
 from dialogbench.acts.env.conversation import Conversation, Responder
 from dialogbench.acts.env.recording import System
 from dialogbench.acts.participants.channel import Channel
-from dialogbench.acts.participants.seats import Participant
-from dialogbench.acts.participants.tools import Tools, desk_behind, dialogues_behind, reference_of
+from dialogbench.acts.participants.tool_state import reference_of
+from dialogbench.acts.participants.tools import Tools, dialogues_behind, state_behind
+from dialogbench.talk.participants import Participant
 
 # %% ../../../nbs/10_acts/06_participants/05_relay.ipynb #9e551757
 class Relay(Responder):
@@ -26,7 +27,7 @@ class Relay(Responder):
     ) -> None:
         self._tools, self._references, outer = tools, dict[str, str](), dialogues_behind(tools)
         super().__init__(outer.game, outer.settings, system, tracker, channel)
-        self._desk = desk_behind(tools)
+        self._desk = state_behind(tools)
 
     def _book(self, k: int) -> bool:
         """Make the booking that has just been made in domain `k` of our own conversation."""

@@ -6,7 +6,6 @@
 __all__ = []
 
 # %% ../../../nbs/10_acts/03_scoring/08_verdict.ipynb #15d06cca
-import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -25,10 +24,10 @@ from dialogbench.acts.scoring.user_faults import USER_FAULT, against_goal, never
 from dialogbench.acts.scoring.wishes import BOOKING_FAULT, UNANSWERED, UNSOLVABLE, WRONG_VALUE
 from dialogbench.core.intervals import wilson
 from dialogbench.core.registry import OWN
+from dialogbench.talk.dialogue import OVERFLOWED, UNCAUGHT, agent_fault
 
 FALSE_NO_OFFER, LOOP, GAVE_UP = "false no-offer", "loop", "user gave up"
 CAUSES = (UNANSWERED, WRONG_VALUE, BOOKING_FAULT, FALSE_NO_OFFER, LOOP, GAVE_UP, UNSOLVABLE)
-OVERFLOW = "context overflow"
 AUDITED_CAUSES = (UNNAMED, FALSE, POINTLESS)
 
 # %% ../../../nbs/10_acts/03_scoring/08_verdict.ipynb #42f325d1
@@ -134,10 +133,8 @@ def verdict(game: Game, dialogue: Transcript) -> dict[str, Any]:
         scored |= _users_share(game, dialogue, reasons)
     if reasons and game.protocol.audits_replies:
         _in_plain_words(game, scored)
-    overflows = (number for number, turn in enumerate(dialogue["turns"]) if turn.get("overflow"))
-    if reasons and (turn := next(overflows, None)) is not None:
-        text = "the conversation grew too long for the model, which said no more"
-        scored["failure"] = Reason(OVERFLOW, scored["failure"]["domain"], None, turn, text)._asdict()
+    if reasons and (fault := agent_fault(dialogue["turns"])):
+        scored["failure"] = Reason(domain=scored["failure"]["domain"], slot=None, **fault)._asdict()
     if reasons and "channel" in dialogue:
         _note_misreading(game, dialogue, scored["failure"])
     return scored
@@ -187,7 +184,7 @@ def summarise(game: Game, dialogues: Sequence[Transcript], goals: int) -> dict[s
     known = CAUSES + AUDITED_CAUSES * game.protocol.audits_replies
     others = ("book_rate", "complete") if game.protocol.judges_form else ("book_rate", "match")
     causes = Counter(d["failure"]["cause"] for d in dialogues if d["failure"])
-    known += (OVERFLOW,) * (OVERFLOW in causes)
+    known += tuple(cause for cause in (OVERFLOWED, UNCAUGHT) if cause in causes)
     means = {name: _mean([d[name] for d in dialogues]) for name in others}
     if any("user_fault" in d for d in dialogues):
         known, fair = (*known, USER_FAULT), [d["success"] for d in dialogues if not d.get("user_fault")]
@@ -195,13 +192,3 @@ def summarise(game: Game, dialogues: Sequence[Transcript], goals: int) -> dict[s
     if any("channel" in d for d in dialogues):
         means |= {"failures_from_misreading": sum("misreading" in (d["failure"] or ()) for d in dialogues)}
     return figures(game, columns, goals) | means | {"failures": {cause: causes[cause] for cause in known}}
-
-# %% ../../../nbs/10_acts/03_scoring/08_verdict.ipynb #69cb51f5
-def pass_k(dialogues: Sequence[Transcript], goals: int, tries: int) -> dict[str, float | None]:
-    """`pass^1` up to `pass^tries`, for dialogues whose numbers go round the goals."""
-    played = Counter(dialogue["id"] % goals for dialogue in dialogues)
-    won = Counter(dialogue["id"] % goals for dialogue in dialogues if dialogue["success"])
-    return {
-        f"pass^{k}": _mean([math.comb(won[goal], k) / math.comb(n, k) for goal, n in played.items() if n >= k])
-        for k in range(1, tries + 1)
-    }

@@ -24,14 +24,14 @@ from dialogbench.acts.language.reader import SchemaReader
 from dialogbench.acts.language.tokens import check_length
 from dialogbench.acts.language.wording import Wording
 from dialogbench.acts.participants.channel import Acts, Channel, Exchange, checked_text
-from dialogbench.acts.participants.seats import Participant
 from dialogbench.acts.participants.spelling import labelled_act, split_acts
-from dialogbench.acts.participants.tools import described
+from dialogbench.acts.participants.tool_state import described
 from dialogbench.acts.replies.reader import ReplyReader
 from dialogbench.acts.task.participants import is_participant, participant
 from dialogbench.core.errors import DialogbenchError, located
 from dialogbench.core.files import digest, uncollected
 from dialogbench.talk.encoders import load_encoder
+from dialogbench.talk.participants import Participant
 
 VERSION = 1
 """Of our wording and our readers. It is part of a fingerprint, so raise it when either reads or speaks otherwise."""

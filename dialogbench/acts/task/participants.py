@@ -6,47 +6,43 @@
 __all__ = []
 
 # %% ../../../nbs/10_acts/10_task/01_participants.ipynb #3b0c7b8b
-import copy
 import inspect
-from contextlib import suppress
 from functools import partial
 from typing import Any, cast
 
 from pydantic import ValidationInfo, field_validator
 
-from dialogbench.acts.agents.assistant import ModelSystem
 from dialogbench.acts.agents.users import ModelUser
 from dialogbench.acts.data.world import World
 from dialogbench.acts.env.conversation import Responder
 from dialogbench.acts.env.protocols import ActSettings
-from dialogbench.acts.participants.seats import METHODS, Participant, only_chats
+from dialogbench.acts.participants.history import METHODS
 from dialogbench.core.errors import DialogbenchError, choose
 from dialogbench.core.registry import OWN
 from dialogbench.runs.user_code import is_reference, label_of, load_reference, split_reference
 from dialogbench.talk.llm import LLM
+from dialogbench.talk.participants import (
+    Participant,
+    accepts,
+    as_system,
+    is_chat_function,
+    only_chats,
+    own_participant,
+    unwrapped,
+)
 
 _KNOWN: dict[str, Any] = {}
 """The users' own objects that this process has been given, by label."""
 
-# %% ../../../nbs/10_acts/10_task/01_participants.ipynb #401ef08a
-def _unwrapped(code: Any) -> Any:
-    return _unwrapped(code.func) if isinstance(code, partial) else code
-
-
-def _accepts(function: Any, count: int) -> bool:
-    with suppress(TypeError, ValueError):
-        return bool(inspect.signature(function).bind(*range(count)) is not None)
-    return False
-
-
+# %% ../../../nbs/10_acts/10_task/01_participants.ipynb #3173718a
 def is_system(code: Any) -> bool:
     """Whether `code` is a system in plain Python, and not a policy over arrays or a learner."""
     code = load_reference(code) if is_reference(code) else code
-    if isinstance(code, LLM):
+    if isinstance(code, LLM) or is_chat_function(code):
         return True
-    if isinstance(inner := _unwrapped(code), type) or not callable(code):
+    if isinstance(inner := unwrapped(code), type) or not callable(code):
         return (hasattr(inner, METHODS["system"]) or only_chats(inner)) and not hasattr(inner, "act")
-    return inspect.isroutine(inner) and _accepts(code, 1) and not _accepts(code, 2)
+    return inspect.isroutine(inner) and accepts(code, 1) and not accepts(code, 2)
 
 
 def _unfit(role: str, code: Any) -> DialogbenchError:
@@ -55,8 +51,8 @@ def _unfit(role: str, code: Any) -> DialogbenchError:
     return DialogbenchError(f"A {role} is a class with the method {call}, or `file.py:Name`. Got {code!r}.")
 
 
-def _builder(role: str, code: Any) -> Any:
-    inner, method = _unwrapped(code), METHODS[role]
+def _check_fits(role: str, code: Any) -> None:
+    inner, method = unwrapped(code), METHODS[role]
     if not (
         inspect.isroutine(inner)
         or callable(getattr(inner, method, None))
@@ -67,11 +63,8 @@ def _builder(role: str, code: Any) -> Any:
         raise DialogbenchError(
             "A responder has its own conversation. Give the script or the run that it was made from."
         )
-    if isinstance(inner, type) or inspect.isroutine(inner):
-        return code if _accepts(code, 1) else lambda _: code()
-    if role == "user":
+    if role == "user" and not (isinstance(inner, type) or inspect.isroutine(inner)):
         raise DialogbenchError(f"A user is built anew with each goal. Give the class {type(code).__name__} itself.")
-    return lambda _: copy.deepcopy(code)
 
 
 def _not_at_hand(role: str, _: Any) -> Any:
@@ -80,10 +73,9 @@ def _not_at_hand(role: str, _: Any) -> Any:
 
 def _played_by(model: LLM, role: str, world: World | None) -> Participant:
     """A wording is never built: the channel asks its model directly."""
-    if role not in ("system", "user", "wording"):
+    if role not in ("user", "wording"):
         raise DialogbenchError(f"A language model can be the system, the `user` or the `wording`, but not the {role}.")
-    build = partial(ModelSystem, model) if role == "system" else partial(ModelUser, model, cast(World, world))
-    return Participant(role, model.label, build, True, model)
+    return Participant(role, model.label, partial(ModelUser, model, cast(World, world)), True, model)
 
 
 def participant(role: str, code: Any, world: World | None = None) -> Participant:
@@ -94,9 +86,12 @@ def participant(role: str, code: Any, world: World | None = None) -> Participant
         label, loaded = code, _KNOWN[code]
     else:
         label, loaded = label_of(code), load_reference(code) if is_reference(code) else code
+    if role == "system" and (isinstance(loaded, LLM) or is_chat_function(loaded)):
+        return as_system(loaded, label)
     if isinstance(loaded, LLM):
         return _played_by(loaded, role, world)
-    return Participant(role, label, _builder(role, loaded), only_chats(_unwrapped(loaded)))
+    _check_fits(role, loaded)
+    return own_participant(role, loaded, label)
 
 
 def is_participant(setting: object) -> bool:

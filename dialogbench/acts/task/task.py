@@ -9,14 +9,16 @@ __all__ = []
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
-from itertools import cycle, islice
+from contextlib import nullcontext
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 
-from dialogbench.acts.agents.model_play import Attempt, system_label, usage
+from dialogbench.acts.agents.chats import turns_in_words
+from dialogbench.acts.agents.dialogue import ActDialogue
+from dialogbench.acts.agents.model_play import claimed, system_label
 from dialogbench.acts.data.transcripts import checked_dialogue, goal_of, read_transcripts
 from dialogbench.acts.data.world import Goal, Transcript
 from dialogbench.acts.env.compact_env import CompactEnv
@@ -33,10 +35,11 @@ from dialogbench.acts.env.vocabulary import composites
 from dialogbench.acts.learning.defaults import SLOTS_WHEN_HARD, learner_defaults
 from dialogbench.acts.learning.mixing import conditions, other_worlds, shares
 from dialogbench.acts.learning.pretrained import PRETRAINED, pretrained_weights
+from dialogbench.acts.participants.channel import Channel
 from dialogbench.acts.participants.driver import User, dialogues_for
-from dialogbench.acts.participants.seats import Participant
-from dialogbench.acts.scoring.verdict import figures, pass_k, summarise
-from dialogbench.acts.task.channels import Channels
+from dialogbench.acts.participants.tools import Tools
+from dialogbench.acts.scoring.verdict import figures, summarise
+from dialogbench.acts.task.channels import Channels, wording_of
 from dialogbench.acts.task.convlab2 import check_world, read_policy
 from dialogbench.acts.task.participants import ActTaskSettings, is_participant, participant
 from dialogbench.acts.task.rescoring import UNKNOWN_USER, goals_to_hash, met_by, rescored, words_of
@@ -52,9 +55,18 @@ from dialogbench.runs.joined import JoinedEnv, part_seed
 from dialogbench.runs.run import Run, check_user, weights_of
 from dialogbench.runs.saved import under_saved_protocol
 from dialogbench.runs.task import Evaluation, Policy, Task, Transitions
+from dialogbench.talk.dialogue import Scenarios, of_try
+from dialogbench.talk.participants import Participant
+from dialogbench.talk.runner import play_scenarios, usual_parallel
+from dialogbench.talk.summaries import summarised
 
 # %% ../../../nbs/10_acts/10_task/03_task.ipynb #f99c3fdb
-PARTNER, LEARNED = "partner", "learned:"
+PARTNER, LEARNED, GIVEN = "partner", "learned:", "given"
+
+
+def _words_for(split: str) -> str:
+    """Goals that the caller gives are said in the test's phrasings."""
+    return "test" if split == GIVEN else split
 
 
 def learned_user(game: Game, source: str | Run) -> LearnedUser:
@@ -194,29 +206,74 @@ class ActTask(Task):
         channel = self.channels.between(system, user, split)
         return play_goals(self.game, self.settings, system, pool, count, seed, recorded, user, self.tracker, channel)
 
-    def _models(self, system: System, user: User) -> dict[str, Any]:
-        """The language models in a dialogue, by the part that they play."""
-        parts = {"system": system, "user": user, "wording": self.channels.own_wording}
-        return {part: who.model for part, who in parts.items() if isinstance(who, Participant) and who.model}
+    def _participants(self, system: System | None, user: User) -> list[Participant]:
+        """Those who are Python objects. If there are any, the runner plays the dialogues."""
+        cast = system, user, self.tracker, self.channels.own_reader, self.channels.own_wording
+        return [who for who in cast if isinstance(who, Participant)]
 
-    def _transcripts(
-        self, system: System, user: User, goals: Sequence[Goal], seed: int, split: str, folder: Path | None
-    ) -> tuple[list[Transcript], dict[str, Any]]:
-        """A dialogue for each goal and, if language models take part, what they used."""
-        if not (models := self._models(system, user)):
-            return self._play(system, user, goals, len(goals), seed, len(goals), split)[1], {}
-        channel = self.channels.between(system, user, split)
-        assert channel
-        setup = self._identified(
-            self.game, {}, [], user.label if user else self.settings.user, self.settings.noise, channel.setup
-        )
-        setup = {"system": system_label(system), "seed": seed, "split": split, **self.partners, **setup}
-        parallel = self.settings.parallel if self.settings.parallel != ActSettings().parallel else None
-        attempt, cast = Attempt(models, folder, setup, parallel), (user, self.tracker, channel)
-        dialogues = attempt.play(
-            lambda n: Conversation(self.game, self.settings, goals[n], n, seed, *cast), system, goals
-        )
-        return dialogues, usage(attempt, dialogues)
+    def _pool(self, split: str, dialogues: int | None, goals: Any) -> tuple[str, Sequence[Goal], int]:
+        """The name of the split, its goals, and how many more were set aside."""
+        if goals is None:
+            split = choose("split", split, SPLITS)
+            return split, self.game.goals(split, dialogues), self.game.set_aside(split)
+        given = self.given_goals(goals)
+        pool = given if self.game.protocol.samples_goals else solvable(self.game.tables, given)
+        if not pool:
+            raise DialogbenchError(f"None of the {len(given)} goals can be met by the tables.")
+        return GIVEN, pool, len(given) - len(pool)
+
+    def _scenarios(
+        self,
+        split: str,
+        pool: Sequence[Goal],
+        set_aside: int,
+        count: int,
+        seed: int,
+        user: User,
+        channel: Channel | None,
+    ) -> Scenarios:
+        """Try t of a goal is its episode under the seed + t."""
+
+        def goal(number: int) -> Goal:
+            return pool[number % len(pool)]
+
+        def begin(number: int, attempt: int) -> ActDialogue:
+            cast = user, self.tracker, channel
+            return ActDialogue(Conversation(self.game, self.settings, goal(number), number, seed + attempt, *cast))
+
+        def summary_of(transcripts: Sequence[Transcript]) -> dict[str, Any]:
+            summary = summarise(self.game, transcripts, min(count, len(pool)))
+            summary |= {"split": split, "goals_set_aside": set_aside}
+            if self.settings.channel == "human":
+                summary["acts_in_our_words"] = self.channels.share_in_our_words(_words_for(split), transcripts)
+            met = user.label if user else self.settings.user, self.settings.noise, words_of(transcripts)
+            return self._identified(self.game, summary, [each["goal"] for each in transcripts], *met)
+
+        models = {who.role: who.model for who in self._participants(None, user) if who.model}
+        return Scenarios(count, goal, begin, summary_of, models)
+
+    def scenarios(self, split: str, dialogues: int | None, goals: Any, seed: int, replies: str = "words") -> Scenarios:
+        """The dialogues of an agent that reads the user's words for itself."""
+        split, pool, set_aside = self._pool(split, dialogues, goals)
+        channel = self.channels.for_a_model(_words_for(split), replies)
+        return self._scenarios(split, pool, set_aside, dialogues or len(pool), seed, self.user, channel)
+
+    def open_tools(self) -> Tools:
+        """Tools that belong to no user."""
+        return Conversation(self.game, self.settings, {}).tools()
+
+    def turns_in_words(self, dialogue: Transcript, rows: int, replies: str, seed: int) -> list[dict[str, Any]]:
+        """A dialogue's turns, with the words and the calls of a language model that did the same."""
+        return turns_in_words(self.game, wording_of(self.game.world), dialogue, rows, replies, seed)
+
+    def _in_the_runner(
+        self, scenarios: Scenarios, system: System, user: User, tries: int, folder: Path | None
+    ) -> tuple[dict[str, Any], list[Transcript]]:
+        participants, parallel = self._participants(system, user), self.settings.parallel
+        if parallel == ActSettings().parallel:
+            parallel = usual_parallel([who.model for who in participants if who.model], participants)
+        play = partial(ActDialogue.play, in_a_thread=parallel > 1)
+        return play_scenarios(scenarios, system, tries, parallel, folder, play)
 
     def _pairings(self, agent: System) -> dict[str, tuple[System, User]]:
         if (partner := getattr(agent, "partner", None)) is None:
@@ -249,27 +306,25 @@ class ActTask(Task):
         tries: int = 1,
         folder: Path | None = None,
     ) -> Evaluation:
-        """Each goal is played `tries` times. Language models keep their journal in `folder`."""
-        if goals is None:
-            split = choose("split", split, SPLITS)
-            pool, set_aside = self.game.goals(split, dialogues), self.game.set_aside(split)
-        else:
-            split, given = "given", self.given_goals(goals)
-            pool = given if self.game.protocol.samples_goals else solvable(self.game.tables, given)
-            if not pool:
-                raise DialogbenchError(f"None of the {len(given)} goals can be met by the tables.")
-            set_aside = len(given) - len(pool)
-        count, played, words = dialogues or len(pool), {}, "test" if split == "given" else split
+        """Each goal is played `tries` times. The runner keeps its journal in `folder`."""
+        split, pool, set_aside = self._pool(split, dialogues, goals)
+        count, played = dialogues or len(pool), dict[str, tuple[dict[str, Any], list[Transcript]]]()
         for name, (system, user) in self._pairings(agent).items():
-            in_order = list(islice(cycle(pool), count)) * tries
-            transcripts, used = self._transcripts(system, user, in_order, seed, words, folder)
-            summary = summarise(self.game, transcripts, min(count, len(pool)))
-            summary |= pass_k(transcripts, count, tries) if tries > 1 else {}
-            summary |= used | {"split": split, "goals_set_aside": set_aside}
-            if self.settings.channel == "human":
-                summary["acts_in_our_words"] = self.channels.share_in_our_words(words, transcripts)
-            met = user.label if user else self.settings.user, self.settings.noise, words_of(transcripts)
-            played[name] = self._identified(self.game, summary, [t["goal"] for t in transcripts], *met), transcripts
+            channel = self.channels.between(system, user, _words_for(split))
+            scenarios = self._scenarios(split, pool, set_aside, count, seed, user, channel)
+            if self._participants(system, user):
+                setup = {"system": system_label(system), "seed": seed, "split": split, **self.partners}
+                setup |= self._identified(
+                    self.game, {}, [], self.settings.user, self.settings.noise, channel.setup if channel else {}
+                )
+                with claimed(folder, setup) if folder else nullcontext():
+                    played[name] = self._in_the_runner(scenarios, system, user, tries, None if played else folder)
+                continue
+            transcripts = []
+            for attempt in range(tries):
+                batch = self._play(system, user, pool, count, seed + attempt, count, _words_for(split))[1]
+                transcripts += [of_try(each, attempt) for each in batch]
+            played[name] = summarised(scenarios, transcripts, tries), transcripts
         summary, transcripts = next(iter(played.values()))
         pairings = {"pairings": {name: both[0] for name, both in played.items()}} if len(played) > 1 else {}
         own = {who.role: who.label for who in (agent, self.tracker) if isinstance(who, Participant)}
@@ -291,12 +346,12 @@ class ActTask(Task):
         return Evaluation(first.summary | rest, first.dialogues)
 
     def solved(self, system: System, split: str, dialogues: int | None, tries: int) -> Array:
-        """`(tries, dialogues)`: whether each goal was met, by the engine's own score, under the seeds from 0 up."""
+        """`(tries, dialogues)`: whether each goal was met, under the seeds from 0 up."""
         pool = self.game.goals(split, dialogues)
         count = dialogues or len(pool)
-        if self._models(system, self.user):
+        if self._participants(system, self.user):
             played = self.evaluate(system, split, count, None, 0, tries)
-            if played.summary["transport_errors"]:
+            if played.summary.get("transport_errors"):
                 raise DialogbenchError(played.summary["notes"][-1])
             return np.array([dialogue["success"] for dialogue in played.dialogues]).reshape(tries, count)
         plays = [self._play(system, self.user, pool, count, seed, 0, split) for seed in range(tries)]

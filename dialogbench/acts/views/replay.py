@@ -13,10 +13,10 @@ from dialogbench.acts.data.transcripts import checked_dialogue
 from dialogbench.acts.data.world import Transcript
 from dialogbench.acts.env.recording import System
 from dialogbench.acts.env.redoing import answered_alike, ended_alike, known, redo_reply
-from dialogbench.acts.participants.seats import Participant
 from dialogbench.acts.task.task import ActTask
 from dialogbench.acts.views.timeline import Timeline
 from dialogbench.core.errors import DialogbenchError
+from dialogbench.talk.participants import Participant
 from dialogbench.views.subject import varied
 
 # %% ../../../nbs/10_acts/11_views/04_replay.ipynb #164a5053

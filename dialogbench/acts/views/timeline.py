@@ -16,10 +16,10 @@ from dialogbench.acts.data.world import Act, Goal, Transcript
 from dialogbench.acts.env.conversation import Conversation
 from dialogbench.acts.env.recording import System
 from dialogbench.acts.participants.channel import Channel
-from dialogbench.acts.participants.seats import Participant
 from dialogbench.acts.scoring.verdict import verdict
 from dialogbench.acts.task.task import ActTask
 from dialogbench.core.interfaces import Array, begin_episodes
+from dialogbench.talk.participants import Participant
 
 MAX_MOVES = 200
 OF_THE_REPLY = ("sys", "sys_text", "calls", "searches")

@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 from dialogbench.acts.env.protocols import PROTOCOLS, USERS
-from dialogbench.acts.participants.seats import Participant
 from dialogbench.acts.task.participants import ActTaskSettings, is_participant, is_system, participant
 from dialogbench.acts.task.task import ActTask
 from dialogbench.api.studies.arms import decoded, is_agent, name_of, open_runs, seeds_of_one_arm
@@ -25,6 +24,7 @@ from dialogbench.core.settings import Settings, setting
 from dialogbench.runs.grouping import by_settings
 from dialogbench.runs.run import Run, trained_task
 from dialogbench.runs.task import build_task
+from dialogbench.talk.participants import Participant
 
 Systems = dict[str, Sequence[Run | str | Participant]]
 Users = dict[str, list[dict[str, Any]]]
