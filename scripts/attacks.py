@@ -1,7 +1,5 @@
 """Systems that look for holes in a protocol: a learner that cannot hear, and deaf scripts with good timing."""
 
-from typing import Any
-
 import numpy as np
 
 from dialogbench.acts.data.world import World
@@ -35,8 +33,8 @@ class MaskOnly(PPO):
     def explore(self, obs: Array, mask: Array, progress: float) -> Array:
         return super().explore(_blinded(obs, mask), mask, progress)
 
-    def _clone(self, examples: Rollout, progress: float, optimizer: Any = None) -> Metrics:
-        return super()._clone(_blinded_rollout(examples), progress, optimizer)
+    def _clone(self, examples: Rollout, progress: float) -> Metrics:
+        return super()._clone(_blinded_rollout(examples), progress)
 
     def update(self, rollout: Rollout, progress: float) -> Metrics:
         return super().update(_blinded_rollout(rollout), progress)

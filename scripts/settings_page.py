@@ -6,12 +6,14 @@ from typing import Any, Literal, get_args, get_origin
 from dialogbench.acts.env.protocols import ActSettings
 from dialogbench.acts.learning.defaults import SLOTS, SLOTS_WHEN_HARD, WITH_CONVLAB3, WITHOUT_NOISE
 from dialogbench.acts.task.task import ActTask
+from dialogbench.algos.dqn import DQNSettings
 from dialogbench.core.registry import ALGORITHMS
 from dialogbench.runs.plan import RunSettings
 from dialogbench.talk.llm import ModelSettings
 from dialogbench.teams.task import CoverageTask, NavigationTask
 from dialogbench.text.env.settings import TextSettings
 from dialogbench.tree.env.settings import TreeSettings
+from dialogbench.tree.learning.dqn import TreeDQNSettings
 from dialogbench.tree.task import TreeTask
 from scripts.reporting import table
 
@@ -23,11 +25,12 @@ def meaning(field: Any) -> str:
     return str(field.description) + f" One of {', '.join(f'`{choice}`' for choice in choices)}." * unnamed
 
 
-def plain(group: Any) -> str:
-    """One settings class."""
+def plain(group: Any, without: Any = None) -> str:
+    """One settings class, or what it adds to its parent."""
     rows = [
         [f"`{name}`", "" if f.default is None else f"`{f.default}`", meaning(f)]
         for name, f in group.model_fields.items()
+        if not without or name in group.__annotations__
     ]
     return table(["setting", "default", "meaning"], rows)
 
@@ -91,7 +94,9 @@ if __name__ == "__main__":
         plain(ModelSettings),
         "## The task `tree`",
         plain(TreeSettings),
-        "Here `dqn` has other defaults: " + listed(TreeTask.learner_defaults("tree", "dqn", {})),
+        "Here `dqn` has these settings too:",
+        plain(TreeDQNSettings, without=DQNSettings),
+        "It has other defaults: " + listed(TreeTask.learner_defaults("tree", "dqn", {})),
         "The preset `reference` sets " + listed(TreeTask.presets["reference"]),
         "## The task `text`",
         plain(TextSettings),

@@ -26,16 +26,6 @@ UNKNOWN_TO = {
     "talk": {"torch"},
     "runs": {"ipywidgets", "matplotlib"},
 }
-TO_UNTIE = {
-    "dialogbench.algos.dqn imports acts",
-    "dialogbench.algos.dqn imports tree",
-    "dialogbench.algos.gdpl imports acts",
-    "dialogbench.algos.mle imports acts",
-    "dialogbench.algos.q_shapes imports acts",
-    "dialogbench.algos.q_shapes imports tree",
-    "dialogbench.runs.batches imports acts",
-    "dialogbench.runs.starts imports teams",
-}
 
 
 def sources():
@@ -78,7 +68,7 @@ def faults(modules):
 
 def test_imports_point_only_up_the_layers_with_no_cycle_and_none_in_a_function():
     assert {path.name[3:] for path in ROOT.glob("nbs/[0-9][0-9]_*")} == set(MAY_IMPORT)
-    assert len(sources()) > 150 and set(faults(sources())) <= TO_UNTIE
+    assert len(sources()) > 150 and not list(faults(sources()))
 
 
 @pytest.mark.parametrize(

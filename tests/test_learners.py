@@ -9,13 +9,14 @@ from toys import BEST, Doors, DoorsTask
 
 import dialogbench as db
 from dialogbench.acts.env.goals import solvable
-from dialogbench.acts.learning.pair_source import PairCollector
 from dialogbench.algos.mlp import mlp
+from dialogbench.algos.networks import Networks
 from dialogbench.core.registry import ALGORITHMS, TASKS
+from dialogbench.runs.demonstrations import demonstrate
 from dialogbench.runs.loop import Trainer
 from dialogbench.runs.plan import make_plan
 from dialogbench.runs.run import read_log, trained_task, weights_of
-from dialogbench.runs.sources import Collector, demonstrate
+from dialogbench.runs.sources import Collector, PairCollector
 
 VARIANTS = [(name, {"critic_lead": 0} if ALGORITHMS[name].two_sided else {}) for name in TASKS["town"].algorithms] + [
     ("dqn", {"actions": "composite", "duelling": True, "replay": "prioritised", "munchausen": 0}),
@@ -63,7 +64,7 @@ def test_finds_the_toy_optimum(doors, monkeypatch, algo, changes):
 
     They start from fair coins: the usual 3% for each act suits hundreds of acts, and would hardly ever reach a door.
     """
-    monkeypatch.setattr(db.MLE, "network", lambda self, inputs, outputs: mlp(inputs, 32, 2, outputs))
+    monkeypatch.setattr(Networks, "policy", lambda self, inputs, outputs: mlp(inputs, 32, 2, outputs))
     settings = {"steps": 16_000, "num_envs": 32, "hidden": 32, "lr": 5e-3} | changes | {"actions": None}
     fields = ALGORITHMS[algo].Settings.model_fields
     settings |= {
@@ -189,10 +190,11 @@ def test_truncation_bootstraps_from_the_final_observation():
     learner = plan.learner(plan.spec, plan.learning, torch.device("cpu"), np.random.default_rng(0))
     reqmore = plan.spec.action_names.index("general-reqmore-none-none")
     rollout = Collector(plan.task.env(1, 0)).collect(lambda obs, mask: learner.choices.action(np.array([reqmore])), 21)
-    learner._remember(learner.replay, rollout)
+    learner._store(rollout)
     last = learner._fields(learner.replay, np.array([19]))
     assert rollout.truncated[19, 0] and last["discount"] == pytest.approx(plan.learning.gamma)
-    assert last["far_obs"][0, plan.spec.observation_names.index("turn")] == 120  # twenty turns in, not a new dialogue
+    turn = learner.replay.observations(torch.tensor(last["far_obs"]))[0, plan.spec.observation_names.index("turn")]
+    assert turn == pytest.approx(120 / 255)  # twenty turns in, not a new dialogue
 
 
 def test_the_replay_outlives_episodes_and_holds_the_choice_that_was_made():

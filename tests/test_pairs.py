@@ -12,11 +12,11 @@ from dialogbench.acts.env.conversation import town
 from dialogbench.acts.env.corpus import replay_corpus
 from dialogbench.acts.env.pairs import PAIRINGS, PairEnv
 from dialogbench.acts.env.protocols import ActSettings
-from dialogbench.acts.learning.pair_source import PairCollector
 from dialogbench.algos.mlp import log_prob, mlp
 from dialogbench.core.registry import TASKS
 from dialogbench.runs.plan import make_plan
 from dialogbench.runs.run import weights_of
+from dialogbench.runs.sources import PairCollector
 
 TINY = QUICK | {"critic_lead": 0}
 ASKS = {"bike": {"info": {"kind": "city"}, "reqt": ["phone"]}}

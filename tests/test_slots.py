@@ -23,9 +23,10 @@ from dialogbench.acts.env.game import Game
 from dialogbench.acts.env.protocols import GROUNDED, ActSettings
 from dialogbench.acts.learning.pretrained import pretrained_logits
 from dialogbench.runs.agent import Agent
+from dialogbench.runs.demonstrations import demonstrate
 from dialogbench.runs.loop import Trainer
 from dialogbench.runs.plan import make_plan
-from dialogbench.runs.sources import collector_for, demonstrate
+from dialogbench.runs.sources import collector_for
 from dialogbench.runs.stopwatch import time_spent
 from dialogbench.runs.task import build_task
 
@@ -188,7 +189,7 @@ def test_a_memory_is_trained_on_the_sequences_that_it_played(network):
     collector = collector_for(plan.task, learner, 8, 0, None, [learner])
     for _ in range(3):  # the later rollouts begin in the middle of dialogues
         rollout = collector.collect(lambda obs, mask: learner.explore(obs, mask, 0.0), 12)
-        played, replayed = torch.cat([turn[1] for turn in learner._played]), learner._tensors(rollout)
+        played, replayed = torch.cat([turn[1] for turn in learner._played]), learner._to_batch(rollout)
         torch.testing.assert_close(learner._heads(replayed)[0], played, atol=1e-4, rtol=1e-4)
         assert not torch.allclose(learner.policy(replayed["obs"]), played, atol=1e-3)
         learner.update(rollout, 0.0)

@@ -12,6 +12,7 @@ from dialogbench.core.registry import ALGORITHMS, TASKS
 from dialogbench.runs.checkpoint import tensors_in
 from dialogbench.runs.plan import RunSettings
 from dialogbench.runs.run import weights_of
+from dialogbench.runs.variants import for_task
 from scripts.endpoints import serving
 from scripts.write_fixtures import FIXTURES
 
@@ -30,7 +31,8 @@ def contents(folder):
 def test_a_stored_run_has_exactly_todays_settings(folder):
     """If this fails, a setting came or went without a step in its owner's `migrations` notebook."""
     settings = db.load(folder, "cpu").settings
-    groups = RunSettings, TASKS[settings["task"]].Settings, ALGORITHMS[settings["algo"]].Settings
+    task = TASKS[settings["task"]]
+    groups = RunSettings, task.Settings, for_task(ALGORITHMS[settings["algo"]], task).Settings
     assert settings.keys() == {name for group in groups for name in group.model_fields}
     for group in groups:
         group.among(settings)

@@ -8,9 +8,9 @@ from tree_graphs import TRIP, write_graph
 import dialogbench as db
 from dialogbench.runs.plan import make_plan
 from dialogbench.runs.run import weights_of
-from dialogbench.runs.sources import Collector
 from dialogbench.talk import encoders
 from dialogbench.tree.env.settings import TreeSettings
+from dialogbench.tree.learning.rollouts import TreeCollector
 
 TINY = {"num_envs": 64, "batch_size": 8, "hidden": 8, "learning_starts": 0, "updates": 1, "guided_share": 0.2}
 RAW = {"state": "raw", "tokens": 3, "history": 2, "num_envs": 4}
@@ -35,7 +35,7 @@ def learner_after(rounds, device="cpu", **settings):
     torch.manual_seed(0)
     with torch.device(device):
         learner = plan.learner(plan.spec, plan.learning, torch.device(device), np.random.default_rng(0))
-    collector, logged = Collector(plan.task.env(plan.learning.num_envs, 0)), {}
+    collector, logged = TreeCollector(plan.task.env(plan.learning.num_envs, 0)), {}
     for done in range(rounds):
         rollout = collector.collect(lambda obs, mask: collector.env.advice("random"), plan.learning.horizon)
         logged = learner.update(rollout, done / rounds)
@@ -143,7 +143,7 @@ def test_it_trains_on_cuda():
     ("settings", "message"),
     [
         ({"algo": "ppo"}, "cannot learn task tree"),
-        ({"task": "town", "replay": "hindsight"}, "need task tree"),
+        ({"task": "town", "replay": "hindsight"}, "Unknown replay 'hindsight'"),
         ({"two_trunks": True, "actions_in": "action_space"}, "two_trunks needs"),
         ({"pooling": "maxx"}, "Did you mean 'max'"),
         ({"inputs": "replies"}, "Did you mean 'reply'"),

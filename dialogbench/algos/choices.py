@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/02_algos/06_choices.ipynb #28c1ea74
 import numpy as np
+import torch
 from torch import Tensor
 
 from dialogbench.core.interfaces import Array, Spec
@@ -14,8 +15,24 @@ from dialogbench.core.interfaces import Array, Spec
 FORBIDDEN = -1e9
 
 # %% ../../nbs/02_algos/06_choices.ipynb #885bf3bd
+def double_q_value(target_q: Tensor, online_q: Tensor) -> Tensor:
+    """What the target network makes of the choice that the online one likes best. Both are `(n, choices)`."""
+    return target_q.gather(1, online_q.max(1, keepdim=True).indices).squeeze(1)
+
+
+def soft_value(target_q: Tensor, online_q: Tensor, temperature: float) -> Tensor:
+    """The soft maximum. With two networks it keeps the online one's policy and entropy, with the target's values."""
+    soft = torch.logsumexp(online_q / temperature, 1) * temperature
+    if online_q is target_q:
+        return soft
+    return soft + ((online_q / temperature).softmax(1) * (target_q - online_q)).sum(1)
+
+# %% ../../nbs/02_algos/06_choices.ipynb #ad343a44
 class Choices:
     """Translates between choices and the environment's actions and masks."""
+
+    exclusive = True
+    """Whether choices are rivals, of which exactly one is made."""
 
     def __init__(self, spec: Spec) -> None:
         sets = [(act,) for act in range(spec.actions)] + list(spec.composites)
@@ -23,7 +40,7 @@ class Choices:
         self.table = np.zeros((len(sets), spec.actions), bool)
         for choice, acts in enumerate(sets):
             self.table[choice, list(acts)] = True
-        self.sizes = self.table.sum(1)
+        self.sizes, self.outputs = self.table.sum(1), len(sets)
         widest = self.sizes.max()
         self._members = np.array([(acts * widest)[:widest] for acts in spec.composites], int).reshape(-1, widest).T
 
@@ -46,9 +63,25 @@ class Choices:
         """Choices as the environment takes them."""
         return self.table.take(choice, axis=0) if self.spec.multi_binary else choice
 
+    def checked(self, choice: Array) -> tuple[Array, Array]:
+        """What `nearest` gave, fit for `taken`, and whether each is a choice at all."""
+        return choice.clip(0), choice >= 0
+
+    def candidates(self, choice: Array) -> Array:
+        """`(n, choices)`: an expert's choice, as its only candidate."""
+        return np.asarray(choice[:, None] == np.arange(self.outputs))
+
     def best(self, values: Array, allowed: Array) -> Array:
         """The greedy choices."""
         return np.asarray(np.where(allowed, values, np.float32(-np.inf)).argmax(1))
+
+    def jittered(self, values: Array, temperature: float, rng: np.random.Generator) -> Array:
+        """The values by which an exploring learner chooses."""
+        return values
+
+    def each(self, values: Array, allowed: Array) -> Array:
+        """The value of each choice, or NaN where it is forbidden."""
+        return np.where(allowed, values, np.nan)
 
     def stray(self, choice: Array, allowed: Array, rng: np.random.Generator) -> Array:
         """Random choices in place of these."""
@@ -57,6 +90,17 @@ class Choices:
     def taken(self, values: Tensor, action: Tensor, mask: Tensor) -> Tensor:
         """`(n,)` values of the choices that were made."""
         return values.gather(1, action[:, None]).squeeze(1)
+
+    def state_value(self, target_q: Tensor, online_q: Tensor | None, mask: Tensor, temperature: float) -> Tensor:
+        """`(n,)` values of the best choices. They are double if there is an `online_q`, and soft at a temperature."""
+        target_q = target_q.masked_fill(~mask, FORBIDDEN)
+        online_q = target_q if online_q is None else online_q.masked_fill(~mask, FORBIDDEN)
+        return soft_value(target_q, online_q, temperature) if temperature else double_q_value(target_q, online_q)
+
+    def shortfall(self, values: Tensor, action: Tensor, mask: Tensor, temperature: float) -> Tensor:
+        """`(n,)`: the value of the choice that was made, less the state's. This is its scaled log-probability."""
+        log_policy = (values.masked_fill(~mask, FORBIDDEN) / temperature).log_softmax(1)
+        return temperature * self.taken(log_policy, action, mask)
 
     def gaps(self, values: Tensor, action: Tensor, candidates: Tensor, mask: Tensor, margin: float) -> Tensor:
         """`(n,)`: by how much the choice made falls short of leading all but the `candidates` by a `margin`."""

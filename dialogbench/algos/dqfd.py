@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from dialogbench.algos.choices import FORBIDDEN
-from dialogbench.algos.dqn import DQN, Batch, DQNSettings
-from dialogbench.algos.learner import Demonstrations, Metrics, Phase
+from dialogbench.algos.dqn import DQN, DQNSettings
+from dialogbench.algos.learner import Batch, Demonstrations, Metrics, Phase
 from dialogbench.algos.mle import are_played
 from dialogbench.algos.replay import Replay
 from dialogbench.core.errors import DialogbenchError
@@ -72,73 +72,15 @@ class DQfD(DQN):
     def setup(self) -> None:
         if not (self.settings.steps or self.settings.pretrain_steps):
             raise DialogbenchError("steps and pretrain_steps are both 0, so nothing would be learned. Raise one.")
-        if self._compact and self.settings.candidates > 1:
-            raise DialogbenchError("Several candidates are rivals for one choice, and need network mlp.")
         super().setup()
-        self.expert = Replay(self.settings, 1, self.spec.byte_valued)
+        if self.settings.candidates > 1 and not self.choices.exclusive:
+            raise DialogbenchError("Several candidates are rivals for one choice, and need network mlp.")
+        self.expert = Replay(self.settings, 1, self.spec, self.device)
         self.rewarded = True
-
-    def wanted_demonstrations(self) -> tuple[str, int]:
-        return self.settings.demonstrations, self.settings.demonstration_steps
-
-    def imitate(self, action: Array, scores: Array | None, mask: Array) -> tuple[Array, Array]:
-        """The expert plays our nearest choice, so that what follows in the demonstration really follows from it."""
-        choice = self.choices.nearest(action)
-        if self._compact:
-            return choice, choice
-        candidates = choice[:, None] == np.arange(len(self.choices.names))
-        if scores is not None and self.settings.candidates > 1:
-            by_choice = np.nan_to_num(scores) @ self.choices.table.T / self.choices.sizes
-            candidates = self._best_few(np.where(self.choices.within(mask), by_choice, FORBIDDEN))
-            choice = (self.rng.random(candidates.shape) + candidates).argmax(1)
-        return self.choices.action(choice) & (choice >= 0)[:, None], candidates
-
-    def _best_few(self, scores: Array) -> Array:
-        best = -np.sort(-scores, axis=1)[:, : self.settings.candidates]
-        lowest = np.where(best[:, 0] - best[:, -1] > self.settings.candidate_gap, best[:, :3][:, -1], best[:, -1])
-        return np.asarray((scores >= lowest[:, None]) & (scores > FORBIDDEN))
-
-    def teach(self, demonstrations: Demonstrations) -> None:
-        assert demonstrations.candidates is not None
-        self.rewarded = demonstrations.rewarded
-        self._remember(self.expert, demonstrations.rollout, candidates=demonstrations.candidates)
-
-    def phases(self) -> list[Phase]:
-        return [
-            Phase("pretrain", self.settings.pretrain_steps, self._pretrain, "replay", self.settings.batch_size),
-            *super().phases(),
-        ]
-
-    def _pretrain(self, _: Any, progress: float) -> Metrics:
-        """One gradient step, on demonstrations alone since nothing has been played."""
-        return self._replay_updates(1, 0.0 if self.settings.steps else progress)
-
-    def _sources(self) -> Sequence[tuple[Replay, int]]:
-        size = self.settings.batch_size
-        shown = round(size * self.settings.demonstration_share) if len(self.replay) else size
-        return [(self.expert, shown), (self.replay, size - shown)]
-
-    def rate_share(self, progress: float) -> float:
-        return self._floored(super().rate_share(progress) * max(1e-4, self.settings.lr_decay ** (100 * progress)))
-
-    def _fields(self, replay: Replay, places: Array) -> dict[str, Array]:
-        """An empty reply is no choice of ours, so it teaches nothing; a corpus teaches only through the margin."""
-        fields = super()._fields(replay, places)
-        fields |= {name: replay.take(name, places) for name in ("reward", "terminated", "next_obs", "next_mask")}
-        shown, valid = (
-            replay is self.expert,
-            np.asarray(fields["action"].any(1) if self._compact else fields["action"] >= 0),
-        )
-        return fields | {
-            "action": fields["action"] if self._compact else fields["action"].clip(0),
-            "candidates": replay.take("candidates", places) if shown else fields["mask"],
-            "shown": valid & shown,
-            "rewarded": valid & (self.rewarded or not shown),
-        }
 
     def loss(self, batch: Batch) -> Tensor | Mapping[str, Tensor]:
         s, values = self.settings, self.q(batch["obs"])
-        chosen = self.choices.taken(values, batch["action"], batch["mask"])
+        chosen = self.chosen(values, batch)
         near = {"total": batch["reward"], "discount": s.gamma * ~batch["terminated"]}
         near |= {"far_obs": batch["next_obs"], "far_mask": batch["next_mask"]}
         weights, errors = batch["weight"] * batch["rewarded"], chosen - self.targets(batch)
@@ -154,4 +96,59 @@ class DQfD(DQN):
             "margin_loss": margin,
             "q_mean": chosen.mean(),
             "errors": torch.where(batch["rewarded"], errors, gaps),
+        }
+
+    def wanted_demonstrations(self) -> tuple[str, int]:
+        return self.settings.demonstrations, self.settings.demonstration_steps
+
+    def imitate(self, action: Array, scores: Array | None, mask: Array) -> tuple[Array, Array]:
+        """The expert plays our nearest choice, so that what follows in the demonstration really follows from it."""
+        choice = self.choices.nearest(action)
+        candidates = self.choices.candidates(choice)
+        if scores is not None and self.settings.candidates > 1:
+            by_choice = np.nan_to_num(scores) @ self.choices.table.T / self.choices.sizes
+            candidates = self._best_few(np.where(self.choices.within(mask), by_choice, FORBIDDEN))
+            choice = (self.rng.random(candidates.shape) + candidates).argmax(1)
+        choice, valid = self.choices.checked(choice)
+        return self.choices.action(choice) & valid[:, None], candidates
+
+    def _best_few(self, scores: Array) -> Array:
+        best = -np.sort(-scores, axis=1)[:, : self.settings.candidates]
+        lowest = np.where(best[:, 0] - best[:, -1] > self.settings.candidate_gap, best[:, :3][:, -1], best[:, -1])
+        return np.asarray((scores >= lowest[:, None]) & (scores > FORBIDDEN))
+
+    def teach(self, demonstrations: Demonstrations) -> None:
+        assert demonstrations.candidates is not None
+        self.rewarded = demonstrations.rewarded
+        self.expert.add(self._as_choices(demonstrations.rollout), candidates=demonstrations.candidates)
+
+    def phases(self) -> list[Phase]:
+        return [
+            Phase("pretrain", self.settings.pretrain_steps, self._pretrain, "replay", self.settings.batch_size),
+            *super().phases(),
+        ]
+
+    def _pretrain(self, _: Any, progress: float) -> Metrics:
+        """One gradient step, on demonstrations alone since nothing has been played."""
+        return self._learn(1, 0.0 if self.settings.steps else progress)
+
+    def _sources(self) -> Sequence[tuple[Replay, int]]:
+        size = self.settings.batch_size
+        shown = round(size * self.settings.demonstration_share) if len(self.replay) else size
+        return [(self.expert, shown), (self.replay, size - shown)]
+
+    def rate_share(self, progress: float) -> float:
+        return self._floored(super().rate_share(progress) * max(1e-4, self.settings.lr_decay ** (100 * progress)))
+
+    def _fields(self, replay: Replay, places: Array) -> dict[str, Array]:
+        """An empty reply is no choice of ours, so it teaches nothing; a corpus teaches only through the margin."""
+        fields = super()._fields(replay, places)
+        fields |= {name: replay.take(name, places) for name in ("reward", "terminated", "next_mask")}
+        shown, (action, valid) = replay is self.expert, self.choices.checked(fields["action"])
+        return fields | {
+            "action": action,
+            "next_obs": replay.successors(places),
+            "candidates": replay.take("candidates", places) if shown else fields["mask"],
+            "shown": valid & shown,
+            "rewarded": valid & (self.rewarded or not shown),
         }

@@ -8,49 +8,30 @@ __all__ = ['DQN']
 # %% ../../nbs/02_algos/08_dqn.ipynb #488652ad
 import copy
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Literal, cast
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dialogbench.acts.learning.sets import Sets, have_values
-from dialogbench.algos.choices import FORBIDDEN, Choices
-from dialogbench.algos.learner import AnnotatedRollout, Learner, LearnerSettings, Metrics, Rollout, averaged, named
-from dialogbench.algos.networks import NetworkSettings, compact_scores, in_either_form, reads_slots
-from dialogbench.algos.q_shapes import QShapeSettings, q_network
-from dialogbench.algos.replay import LAP, Replay, ReplaySettings, SharedVectors
+from dialogbench.algos.learner import (
+    Batch,
+    Learner,
+    LearnerSettings,
+    Metrics,
+    Rollout,
+    averaged,
+    named,
+    trains_compactly,
+)
+from dialogbench.algos.networks import Networks, NetworkSettings, in_either_form
+from dialogbench.algos.replay import Draw, Replay, ReplaySettings
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.interfaces import Array
 from dialogbench.core.settings import Need, setting
-from dialogbench.tree.learning.q_networks import QNetwork
-
-Batch = Mapping[str, Tensor]
-
-# %% ../../nbs/02_algos/08_dqn.ipynb #60209b13
-def greedy_value(judged: Tensor, chooser: Tensor) -> Tensor:
-    """What `judged` makes of the choice that `chooser` likes best. Both are `(n, choices)`."""
-    return judged.gather(1, chooser.max(1, keepdim=True).indices).squeeze(1)
-
-# %% ../../nbs/02_algos/08_dqn.ipynb #825c5426
-def soft_value(judged: Tensor, chooser: Tensor, temperature: float) -> Tensor:
-    """The soft maximum. With two networks it keeps the chooser's policy and entropy, and takes the judge's values."""
-    soft = torch.logsumexp(chooser / temperature, 1) * temperature
-    return soft if chooser is judged else soft + ((chooser / temperature).softmax(1) * (judged - chooser)).sum(1)
-
-
-def munchausen_bonus(values: Tensor, action: Tensor, temperature: float, lowest: float) -> Tensor:
-    """The scaled log-probability of each choice that was made."""
-    log_policy = (values / temperature).log_softmax(1).gather(1, action[:, None]).squeeze(1)
-    return (temperature * log_policy).clamp(min=lowest)
-
-# %% ../../nbs/02_algos/08_dqn.ipynb #83856376
-def teacher_loss(values: Tensor, taught: Tensor) -> Tensor:
-    """The mean over `(n, choices)` values. Where `taught` is -1, it counts as 0."""
-    return nn.functional.cross_entropy(values / 0.1, taught, ignore_index=-1, reduction="none").mean()
 
 # %% ../../nbs/02_algos/08_dqn.ipynb #b7d3d357
-class DQNSettings(QShapeSettings, NetworkSettings, ReplaySettings):
+class DQNSettings(NetworkSettings, ReplaySettings):
     """Settings of `dqn`."""
 
     steps: int = setting(400_000, "The budget: transitions summed over the batch.", gt=0)
@@ -63,6 +44,12 @@ class DQNSettings(QShapeSettings, NetworkSettings, ReplaySettings):
     )
     double: bool = setting(False, "Let the online network pick the next action.")
     duelling: bool = setting(False, "Learn a state's value apart from its actions' advantages.")
+    widths: str | None = setting(
+        None, "Layers of the trunk, the value and the advantage stream, such as `256,128/64/128`, instead of `hidden`."
+    )
+    activation: Literal["relu", "selu", "tanh"] = setting("relu", "Of the hidden layers.")
+    dropout: float = setting(0.0, "The share of hidden units dropped in a gradient step.", ge=0, lt=1)
+    weight_norm: bool = setting(False, "Normalise the weights of the hidden layers.")
     updates: int = setting(1, "Gradient steps after each rollout.", gt=0)
     target_every: int = setting(10, "Gradient steps between refreshes of the target network.", gt=0)
     learning_starts: int = setting(1000, "Transitions to gather before the first gradient step.", ge=0)
@@ -74,7 +61,6 @@ class DQNSettings(QShapeSettings, NetworkSettings, ReplaySettings):
     temperature: float = setting(
         0.003, "The temperature of Munchausen's soft policy, or of a slot network's exploration.", gt=0
     )
-    teacher_weight: float = setting(0.0, "In `tree`: the weight of a loss that imitates the oracle's actions.", ge=0)
     explorations: int = setting(1, "How many times the schedules of ε and β are gone through.", gt=0)
     q_max: float | None = setting(None, "A cap on the values that are bootstrapped from.")
     max_grad_value: float | None = setting(
@@ -82,6 +68,7 @@ class DQNSettings(QShapeSettings, NetworkSettings, ReplaySettings):
     )
     lr_floor: float = setting(0.0, "The learning rate never falls below this.", ge=0)
     _needs = [
+        Need("hidden layers", "widths to be left out", lambda s: not s.widths),
         Need("munchausen_clip", "munchausen above 0", lambda s: s.munchausen),
         Need("temperature", "munchausen above 0, or network slots", lambda s: s.munchausen or s.network == "slots"),
         Need("double duelling", "network mlp", lambda s: s.network == "mlp"),
@@ -99,46 +86,106 @@ class DQN(Learner):
 
     Settings: ClassVar[type[LearnerSettings]] = DQNSettings
     presets = {"noisy": _NOISY}
-    training_only: ClassVar[tuple[str, ...]] = ("replay", "relabelled", "relabelled_lately", "gradient_steps")
-
-    @classmethod
-    def uses_composites(cls, settings: Any) -> bool:
-        return settings.actions == "composite" and not reads_slots(settings)
+    networks_class = Networks
+    shape_settings: ClassVar[tuple[str, ...]] = (
+        "network", "hidden", "layers", "actions", "duelling", "widths", "activation", "dropout", "weight_norm",
+    )  # fmt: skip
+    training_only: ClassVar[tuple[str, ...]] = ("replay", "gradient_steps")
 
     def setup(self) -> None:
-        if self.settings.learning_starts > max(self.settings.steps, 1000):
-            raise DialogbenchError("learning_starts is above steps, so nothing would be learned. Lower it.")
         s = self.settings
-        if (s.replay == "hindsight" or s.intent_weight or s.teacher_weight) and not self.spec.annotated:
-            raise DialogbenchError("The teacher, hindsight replay and the intent head need task tree.")
-        self.choices: Any
-        if self._compact:
-            self.choices = Sets(several=self.settings.actions == "composite")
-            self.q = self.network(self._compact.spec.observations, 1 + self._compact.spec.actions).to(self.device)
-        else:
-            self.choices = Choices(self.spec)
-            self.q = self.network(self.spec.observations, len(self.choices.names)).to(self.device)
-        if self.settings.intent_weight and not hasattr(self.q, "heads"):
-            raise DialogbenchError("Your network has no `heads` that give values and intents. Set intent_weight to 0.")
+        if s.learning_starts > max(s.steps, 1000):
+            raise DialogbenchError("learning_starts is above steps, so nothing would be learned. Lower it.")
+        self.choices = self.networks.choices()
+        self.q = self.network(self.networks.spec.observations, self.choices.outputs).to(self.device)
         self.target = copy.deepcopy(self.q).requires_grad_(False).eval()
         self.optimizer = self.optimizer_for(self.q.parameters())
-        self.replay, self.gradient_steps = self._memory(), 0
-        if self.settings.replay == "hindsight":
-            self.relabelled, self.relabelled_lately = self._memory(), 0.0
-
-    def _memory(self) -> Replay:
-        vectors = sum(length for _, length in self.spec.texts)
-        shared = SharedVectors(vectors, self.spec.text_width) if vectors else None
-        return Replay(self.settings, self.settings.replay_size, self.spec.byte_valued, shared)
+        self.replay, self.gradient_steps = Replay(s, s.replay_size, self.spec, self.device), 0
 
     def network(self, inputs: int, outputs: int) -> nn.Module:
         """From `(n, inputs)` observations to `(n, outputs)` values."""
-        return q_network(self.spec, self.settings, inputs, outputs)
+        return self.networks.q(inputs, outputs)
 
-    def start_from(self, weights: Mapping[str, Any]) -> None:
-        if self._compact and "policy" in weights:
-            weights = dict.fromkeys(("q", "target"), weights["policy"])
-        super().start_from(weights)
+    def update(self, rollout: Rollout, progress: float) -> Metrics:
+        s = self.settings
+        self._store(rollout)
+        ready = len(self.replay) >= min(s.learning_starts, s.replay_size)
+        return {**self._schedules(progress), **(self._learn(s.updates, progress) if ready else {})}
+
+    def _learn(self, updates: int, progress: float) -> dict[str, Tensor]:
+        """Several gradient steps."""
+        s, steps, errors = self.settings, [], []
+        draw = Draw(self._sources(), updates, self.rng, self._exploration(progress)[1])
+        for batch in draw.batches(self._fields, self.device):
+            out = named(self.loss(batch))
+            error = out.pop("errors", None)
+            if s.replay != "uniform":
+                errors.append(named(DQN.loss(self, batch))["errors"] if error is None else error)
+            if s.replay == "prioritised":
+                out["replay_weight"] = batch["weight"].mean()
+            steps.append(out | {"grad_norm": self.descend(self.optimizer, out["loss"], progress)})
+            self.gradient_steps += 1
+            if self.gradient_steps % s.target_every == 0:
+                self.target.load_state_dict(self.q.state_dict())
+        if errors:
+            draw.reprioritise(errors)
+        return averaged(steps)
+
+    def loss(self, batch: Batch) -> Tensor | Mapping[str, Tensor]:
+        """The loss of one batch, alone or with scalars to log. `errors`, if given, set the priorities."""
+        chosen = self.chosen(self.q(batch["obs"]), batch)
+        errors = chosen - self.targets(batch)
+        return {"loss": self._td_loss(errors, batch["weight"]), "q_mean": chosen.mean(), "errors": errors}
+
+    def chosen(self, values: Tensor, batch: Batch) -> Tensor:
+        """`(n,)`: what a Q-network's `values` make of the actions that were taken."""
+        return self.choices.taken(values, batch["action"], batch["mask"])
+
+    @torch.no_grad()
+    def targets(self, batch: Batch) -> Tensor:
+        """`(n,)`: what the actions that were taken should be worth."""
+        s = self.settings
+        target_q = self.target(batch["far_obs"])
+        if s.q_max is not None:
+            target_q = target_q.clamp(max=s.q_max)
+        online_q = self._undropped(batch["far_obs"]) if s.double else None
+        later = self.choices.state_value(target_q, online_q, batch["far_mask"], s.temperature if s.munchausen else 0.0)
+        targets = batch["total"] + batch["discount"] * later
+        if s.munchausen:
+            bonus = self.choices.shortfall(self.target(batch["obs"]), batch["action"], batch["mask"], s.temperature)
+            targets += s.munchausen * bonus.clamp(s.munchausen_clip, 0)
+        return targets
+
+    def _td_loss(self, errors: Tensor, weights: Tensor) -> Tensor:
+        """The weighted mean squared error; for LAP, a Huber loss that equals it near 0."""
+        if self.settings.lap:
+            huber = nn.functional.huber_loss(errors, torch.zeros_like(errors), "none", self.settings.lap_threshold)
+            return (2 * huber * weights).mean()
+        return (errors.square() * weights).mean()
+
+    @in_either_form
+    def act(self, obs: Array, mask: Array) -> Array:
+        allowed = self.choices.within(self.networks.worth_saying(obs, mask))
+        return self.choices.action(self.choices.best(self._values(obs), allowed))
+
+    @in_either_form
+    def explore(self, obs: Array, mask: Array, progress: float) -> Array:
+        allowed = self.choices.within(mask)
+        values = self.choices.jittered(self._values(obs), self.settings.temperature, self.rng)
+        choice = self.choices.best(values, allowed)
+        random = self.rng.random(len(obs)) < self._epsilon(progress)
+        choice[random] = self.choices.stray(choice[random], allowed[random], self.rng)
+        return self.choices.action(choice)
+
+    def scores(self, obs: Array, mask: Array) -> dict[str, Array]:
+        def score(obs: Array, mask: Array) -> Array:
+            return self.choices.each(self._values(obs), self.choices.within(mask))
+
+        return self.networks.scores(score, obs, mask, self.choices.names)
+
+    @torch.no_grad()
+    def _values(self, obs: Array) -> Array:
+        return np.asarray(self._undropped(self.observations(obs)).cpu().numpy())
 
     def _undropped(self, obs: Tensor) -> Tensor:
         """The online network's values, without dropout."""
@@ -147,33 +194,6 @@ class DQN(Learner):
         if dropping:
             self.q.train()
         return values
-
-    def _heads(self, obs: Tensor) -> tuple[Tensor, Tensor | None]:
-        return cast(QNetwork, self.q).heads(obs) if self.settings.intent_weight else (self.q(obs), None)
-
-    def _values(self, obs: Array) -> Array:
-        with torch.no_grad():
-            return np.asarray(self._undropped(self.tensor(obs)).cpu().numpy())
-
-    def intents(self, obs: Array) -> Array | None:
-        logits = self._heads(self.tensor(obs))[1] if self.settings.intent_weight else None
-        return None if logits is None else logits.detach().sigmoid().cpu().numpy()
-
-    @in_either_form
-    def act(self, obs: Array, mask: Array) -> Array:
-        allowed = mask & have_values(obs) if self._compact else self.choices.within(mask)
-        return np.asarray(self.choices.action(self.choices.best(self._values(obs), allowed)))
-
-    def _values_alone(self, obs: Array, mask: Array) -> Array:
-        """From a slot network: the state's value plus each act's advantage."""
-        values = self._values(obs)
-        return np.asarray(values[:, :1] + values[:, 1:])
-
-    def scores(self, obs: Array, mask: Array) -> dict[str, Array]:
-        if self._compact:
-            return compact_scores(self._compact, self._values_alone, obs, mask)
-        values = np.where(self.choices.within(mask), self._values(obs), np.nan)
-        return dict(zip(self.choices.names, values.T, strict=True))
 
     def _exploration(self, progress: float) -> tuple[int, float]:
         """Which exploration phase this is, from 0, and the share of it that is done."""
@@ -185,155 +205,51 @@ class DQN(Learner):
         s = self.settings
         return float(np.interp(self._exploration(progress)[1], [0, s.epsilon_share], [s.epsilon_start, s.epsilon_end]))
 
-    @in_either_form
-    def explore(self, obs: Array, mask: Array, progress: float) -> Array:
-        allowed = self.choices.within(mask)
-        values = self._values(obs)
-        if self._compact:  # an act whose advantage is near 0 is tried often, and so is soon settled
-            chances = self.rng.random(values.shape, np.float32).clip(1e-7)
-            values += self.settings.temperature * np.log(chances / (1 - chances))
-        choice = self.choices.best(values, allowed)
-        random = self.rng.random(len(obs)) < self._epsilon(progress)
-        choice[random] = self.choices.stray(choice[random], allowed[random], self.rng)
-        return np.asarray(self.choices.action(choice))
+    def _schedules(self, progress: float) -> dict[str, float]:
+        """Where they stand, for the log."""
+        phase, share = self._exploration(progress)
+        logged = {"epsilon": self._epsilon(progress), "replay_items": len(self.replay)}
+        if self.settings.explorations > 1:
+            logged["exploration"] = phase + 1
+        if self.settings.replay == "prioritised":
+            logged["beta"] = self.replay.beta(share)
+        return logged
 
-    @torch.no_grad()
-    def _state_value(self, obs: Tensor, mask: Tensor) -> Tensor:
-        """What the target network thinks of the states that are bootstrapped from."""
-        judged: Tensor = self.target(obs)[:, 0] if self._compact else self.target(obs).masked_fill(~mask, FORBIDDEN)
-        if self.settings.q_max is not None:
-            judged = judged.clamp(max=self.settings.q_max)
-        if self._compact:
-            return judged
-        chooser = self._undropped(obs).masked_fill(~mask, FORBIDDEN) if self.settings.double else judged
-        if not self.settings.munchausen:
-            return greedy_value(judged, chooser)
-        return soft_value(judged, chooser, float(self.settings.temperature))
+    def _store(self, rollout: Rollout) -> None:
+        self.replay.add(self._as_choices(rollout))
 
-    @torch.no_grad()
-    def targets(self, batch: Batch) -> Tensor:
-        """`(n,)` values for the chosen actions. Munchausen (Vieillard et al. 2020) adds their scaled log-policy."""
-        targets = batch["total"] + batch["discount"] * self._state_value(batch["far_obs"], batch["far_mask"])
-        if self.settings.munchausen and self._compact:
-            shortfall = self.choices.shortfall(self.target(batch["obs"]), batch["action"], batch["mask"])
-            targets += self.settings.munchausen * shortfall.clamp(self.settings.munchausen_clip, 0)
-        elif self.settings.munchausen:
-            s, values = self.settings, self.target(batch["obs"]).masked_fill(~batch["mask"], FORBIDDEN)
-            targets += s.munchausen * munchausen_bonus(values, batch["action"], s.temperature, s.munchausen_clip)
-        return targets
+    def _as_choices(self, rollout: Rollout) -> Rollout:
+        return rollout._replace(
+            action=self.choices.nearest(rollout.action),
+            mask=self.choices.within(rollout.mask),
+            next_mask=self.choices.within(rollout.next_mask),
+            reward=rollout.reward / self.settings.reward_unit,
+        )
 
-    def _td_loss(self, errors: Tensor, weights: Tensor) -> Tensor:
-        """The weighted mean squared error; for LAP, a Huber loss that equals it near 0."""
-        if self.settings.replay in LAP:
-            huber = nn.functional.huber_loss(errors, torch.zeros_like(errors), "none", self.settings.lap_threshold)
-            return (2 * huber * weights).mean()
-        return (errors.square() * weights).mean()
+    def _sources(self) -> Sequence[tuple[Replay, int]]:
+        """The memories that a batch is drawn from, and how many transitions from each."""
+        return [(self.replay, self.settings.batch_size)]
 
-    def loss(self, batch: Batch) -> Tensor | Mapping[str, Tensor]:
-        """The loss of one batch, alone or with scalars to log. `errors`, if given, set the priorities."""
-        values, intent = self._heads(batch["obs"])
-        chosen = self.choices.taken(values, batch["action"], batch["mask"])
-        errors = chosen - self.targets(batch)
-        out = {"loss": self._td_loss(errors, batch["weight"]), "q_mean": chosen.mean(), "errors": errors}
-        s, q_loss = self.settings, out["loss"]
-        if intent is not None:
-            missed = nn.functional.binary_cross_entropy_with_logits(intent, batch["intent"].float(), batch["weight"])
-            out |= {"loss": out["loss"] + s.intent_weight * missed, "q_loss": q_loss, "intent_loss": missed}
-        if s.teacher_weight:
-            missed = teacher_loss(values.masked_fill(~batch["mask"], FORBIDDEN), batch["taught"])
-            out |= {"loss": out["loss"] + s.teacher_weight * missed, "q_loss": q_loss, "teacher_loss": missed}
-        return out
-
-    def _remember(self, replay: Replay, rollout: Rollout, **notes: Array) -> None:
-        """Store a rollout in terms of choices."""
-        masks = {"mask": self.choices.within(rollout.mask), "next_mask": self.choices.within(rollout.next_mask)}
-        action, reward = self.choices.nearest(rollout.action), rollout.reward / self.settings.reward_unit
-        replay.add(rollout._replace(action=action, reward=reward, **masks), **notes)
-
-    def _floored(self, share: float) -> float:
-        return float(max(share, min(1.0, self.settings.lr_floor / self.settings.lr)))
+    def _fields(self, replay: Replay, places: Array) -> dict[str, Array]:
+        """What a batch holds."""
+        far = replay.take("far", places)
+        own = {name: replay.take(name, places) for name in ("mask", "action", "total", "discount")}
+        return own | {"obs": places, "far_obs": replay.successors(far), "far_mask": replay.take("next_mask", far)}
 
     def rate_share(self, progress: float) -> float:
         return self._floored(super().rate_share(progress))
+
+    def _floored(self, share: float) -> float:
+        return float(max(share, min(1.0, self.settings.lr_floor / self.settings.lr)))
 
     def _clip(self, parameters: list[Tensor], max_norm: float) -> Tensor:
         if self.settings.max_grad_value:
             nn.utils.clip_grad_value_(parameters, self.settings.max_grad_value)
         return super()._clip(parameters, max_norm)
 
-    def _sources(self) -> Sequence[tuple[Replay, int]]:
-        """The memories that a batch is drawn from, and how many transitions from each."""
-        if self.settings.replay != "hindsight":
-            return [(self.replay, self.settings.batch_size)]
-        size, lately = self.settings.batch_size, self.relabelled_lately
-        relabelled = round(size * lately / max(1, lately + len(self.replay)))
-        return [(self.replay, size - relabelled), (self.relabelled, relabelled)]
+    @classmethod
+    def uses_composites(cls, settings: Any) -> bool:
+        return settings.actions == "composite" and not trains_compactly(cls)
 
-    def _fields(self, replay: Replay, places: Array) -> dict[str, Array]:
-        """What a batch holds. `total` sums the next rewards, and `far_obs` follows them, `discount` away."""
-        far = replay.take("far", places)
-        names = ["obs", "mask", "action", "total", "discount"] + [n for n in ("intent", "taught") if n in replay.ring]
-        own = {name: replay.take(name, places) for name in names}
-        return own | {"far_obs": replay.take("next_obs", far), "far_mask": replay.take("next_mask", far)}
-
-    def _gradient_step(self, drawn: Sequence[tuple[Replay, Array, Array]], progress: float) -> dict[str, Tensor]:
-        """One gradient step on the transitions drawn: (memory, places, weights)."""
-        parts = [self._fields(replay, places) | {"weight": weights} for replay, places, weights in drawn]
-        joined = parts[0] if len(parts) == 1 else {name: np.concatenate([p[name] for p in parts]) for name in parts[0]}
-        batch = {name: self.tensor(array) for name, array in joined.items()}
-        for name in batch:
-            if name.endswith("obs") and self.spec.byte_valued and not self._compact:
-                batch[name] = batch[name].float().mul_(1 / 255)
-        out = named(self.loss(batch))
-        if "errors" not in out and self.settings.replay != "uniform":
-            out["errors"] = named(DQN.loss(self, batch))["errors"]
-        out["grad_norm"] = self.descend(self.optimizer, out["loss"], progress)
-        if self.settings.replay == "prioritised":
-            out["replay_weight"] = batch["weight"].mean()
-        self.gradient_steps += 1
-        if self.gradient_steps % self.settings.target_every == 0:
-            self.target.load_state_dict(self.q.state_dict())
-        return out
-
-    def _replay_updates(self, updates: int, progress: float) -> dict[str, Tensor]:
-        """Several gradient steps. Priorities are written after the last, so the host waits only once."""
-        share = self._exploration(progress)[1]
-        draws = [
-            [(replay, *replay.sample(count, self.rng, share)) for replay, count in self._sources() if count]
-            for _ in range(updates)
-        ]
-        steps = [self._gradient_step(drawn, progress) for drawn in draws]
-        for drawn, errors in zip(draws, [step.pop("errors", None) for step in steps], strict=True):
-            if errors is not None and self.settings.replay != "uniform":
-                sizes = np.cumsum([len(places) for _, places, _ in drawn])
-                for (replay, places, _), part in zip(
-                    drawn, np.split(errors.detach().abs().cpu().numpy(), sizes), strict=False
-                ):
-                    replay.reprioritise(places, part)
-        return averaged(steps)
-
-    def _store(self, rollout: Rollout) -> None:
-        if not isinstance(rollout, AnnotatedRollout):
-            self._remember(self.replay, rollout)
-            return
-        taught = {"taught": rollout.taught} if self.settings.teacher_weight else {}
-        self._remember(self.replay, rollout, intent=rollout.intent, **taught)
-        if self.settings.replay != "hindsight":
-            return
-        # Relabelled transitions get about the share that they would have in one ring, so it falls as failures do.
-        self.relabelled_lately *= max(0.0, 1 - rollout.reward.size / self.settings.replay_size)
-        if again := rollout.hindsight():
-            again = Rollout(*(array[-max(1, self.settings.replay_size - self.settings.n_step) :] for array in again))
-            untaught = {name: np.full_like(again.action, -1) for name in taught}
-            self._remember(self.relabelled, again, intent=np.ones_like(again.terminated), **untaught)
-            self.relabelled_lately += again.reward.size
-
-    def update(self, rollout: Rollout, progress: float) -> Metrics:
-        self._store(rollout)
-        s, (phase, share) = self.settings, self._exploration(progress)
-        ready = len(self.replay) >= min(s.learning_starts, s.replay_size)
-        items = len(self.replay) + (len(self.relabelled) if s.replay == "hindsight" else 0)
-        logged = {"epsilon": self._epsilon(progress), "replay_items": items}
-        logged |= {"exploration": phase + 1} if s.explorations > 1 else {}
-        logged |= {"beta": self.replay.beta(share)} if s.replay == "prioritised" else {}
-        return {**logged, **self._replay_updates(s.updates if ready else 0, progress)}
+    def start_from(self, weights: Mapping[str, Any]) -> None:
+        super().start_from(self.networks.inherited(weights))

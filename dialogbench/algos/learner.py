@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Rollout', 'AnnotatedRollout', 'Demonstrations', 'Phase', 'LearnerSettings', 'Learner']
+__all__ = ['Rollout', 'Exchanges', 'Demonstrations', 'Phase', 'LearnerSettings', 'Learner']
 
 # %% ../../nbs/02_algos/00_learner.ipynb #d39e53eb
 import inspect
@@ -18,8 +18,6 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
-from dialogbench.algos.networks import compact_form
-from dialogbench.core.compact import Compact
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.interfaces import Array, Spec
 from dialogbench.core.late import torch
@@ -28,7 +26,10 @@ from dialogbench.core.settings import Settings, setting
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
+    from dialogbench.algos.networks import Networks
+
 Metrics = Mapping[str, "Tensor | float"]
+Batch = Mapping[str, "Tensor"]
 
 # %% ../../nbs/02_algos/00_learner.ipynb #c0d9ca60
 class Rollout(NamedTuple):
@@ -49,15 +50,20 @@ class Rollout(NamedTuple):
         return Rollout(*(array.reshape(-1, *array.shape[2:]) for array in self))
 
 
-class AnnotatedRollout(Rollout):
-    """A rollout from an environment that knows more than it lets a policy see."""
+class Exchanges(NamedTuple):
+    """For a learner that plays both sides: consecutive exchanges, on the axes `(time, dialogues)`.
 
-    intent: Array
-    """`(time, episodes)`: a label to predict, such as whether the user is free."""
-    taught: Array
-    """`(time, episodes)`: the action that an oracle would have taken, or -1 where it has no advice."""
-    hindsight: Callable[[], Rollout | None]
-    """Gives any relabelled episodes that are ready, end to end, as one column. Their label is always true."""
+    The observations go on for one more step, so each exchange's successor is the one that was really played.
+    """
+
+    user_obs: Array
+    user_mask: Array
+    user_action: Array
+    system_obs: Array
+    system_mask: Array
+    system_action: Array
+    rewards: Array
+    ended: Array
 
 
 class Demonstrations(NamedTuple):
@@ -167,15 +173,15 @@ class Learner:
 
     two_sided: ClassVar[bool] = False
     """Whether it plays the user too. It then gets `spec.user`, and its rollouts are exchanges."""
-    _compact: Compact | None = None
-    """With a slot network: the translation from flat arrays."""
-    _recurrent = False
-    """Whether a built-in learner has a state for each dialogue, which `_clear` forgets."""
+    shape_settings: ClassVar[tuple[str, ...]] = ("hidden", "layers")
+    """The settings that go with its weights. A run takes them over from its `init`."""
+    networks_class: ClassVar[type[Networks] | None] = None
+    """If it has one, `self.networks` builds its networks. The task may put its own in this place."""
 
     def __init__(self, spec: Spec, settings: Any, device: torch.device, rng: np.random.Generator) -> None:
         self.spec, self.settings, self.device, self.rng = spec, settings, device, rng
-        if compact := compact_form(spec, settings):
-            self._compact = compact
+        if self.networks_class:
+            self.networks = self.networks_class(spec, settings)
         self.setup()
 
     def setup(self) -> None:
@@ -195,11 +201,6 @@ class Learner:
 
     def reset(self, ended: Array | None = None) -> None:
         """Forget the state kept for each dialogue: where the `(n,)` flags `ended` are true, or with None for all."""
-        if self._recurrent:
-            self._clear(ended)
-
-    def _clear(self, ended: Array | None) -> None:
-        raise NotImplementedError
 
     def scores(self, obs: Array, mask: Array) -> dict[str, Array]:
         """`(n,)` probabilities or values by the name of each choice, NaN where it is forbidden."""
@@ -227,6 +228,11 @@ class Learner:
         return [Phase("train", self.settings.steps, self.update, size=self.settings.horizon)]
 
     @classmethod
+    def variant(cls, settings: Any) -> type[Learner] | None:
+        """A subclass that these settings call for, such as one with a memory."""
+        return None
+
+    @classmethod
     def uses_composites(cls, settings: Any) -> bool:
         """Whether the task should fill in `spec.composites`."""
         return False
@@ -245,6 +251,10 @@ class Learner:
     def tensor(self, array: Array, dtype: torch.dtype | None = None) -> Tensor:
         """`array` on this learner's device."""
         return torch.as_tensor(array).to(self.device, dtype)
+
+    def observations(self, obs: Array) -> Tensor:
+        """`obs` on this learner's device, as a network reads them."""
+        return as_numbers(self.tensor(obs))
 
     def optimizer_for(self, parameters: Iterable[nn.Parameter], lr: float | None = None) -> torch.optim.Optimizer:
         """An optimiser as the settings describe it."""
@@ -279,7 +289,8 @@ class Learner:
         for group in optimizer.param_groups:
             group["lr"] = group.setdefault("initial_lr", group["lr"]) * self.rate_share(progress)
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        self._step(optimizer, norm := self._clip(parameters, max_norm or self.settings.max_grad_norm))
+        norm = self._clip(parameters, max_norm or self.settings.max_grad_norm)
+        self._step(optimizer, norm)
         return norm
 
     def _clip(self, parameters: list[Tensor], max_norm: float) -> Tensor:
@@ -317,9 +328,14 @@ class Learner:
             setattr(self, name, _restored(getattr(self, name, None), saved, self.device))
 
 # %% ../../nbs/02_algos/00_learner.ipynb #d5b94c76
+def trains_compactly(learner: Learner | type[Learner]) -> bool:
+    """Whether a learner's networks read the task's compact form, and not its flat arrays."""
+    return bool(learner.networks_class and learner.networks_class.compact)
+
+
 def has_memory(learner: Learner) -> bool:
     """Whether a learner keeps a state for each dialogue."""
-    return learner._recurrent or type(learner).reset is not Learner.reset
+    return type(learner).reset is not Learner.reset
 
 
 def forget(learner: Learner, ended: Array | None = None) -> None:
@@ -335,6 +351,11 @@ def forget(learner: Learner, ended: Array | None = None) -> None:
 def named(losses: Tensor | Mapping[str, Tensor]) -> dict[str, Tensor]:
     """A loss in its dictionary form."""
     return {"loss": losses} if isinstance(losses, torch.Tensor) else dict(losses)
+
+
+def as_numbers(obs: Tensor) -> Tensor:
+    """Observations as floats. Bytes stand for 0, 1/255, ... 1."""
+    return obs.float().mul_(1 / 255) if obs.dtype == torch.uint8 else obs.float()
 
 
 def averaged(steps: list[dict[str, Tensor]]) -> dict[str, Tensor]:

@@ -27,6 +27,18 @@ def add_settings_of_0_2_0(config: dict[str, Any]) -> None:
     if "estimator_hidden" in settings:  # GDPL
         add_missing(settings, standardise=False, turn_cost=0.0, clone_weight=0.0, sampling_offset=0.0)
 
+# %% ../../nbs/02_algos/20_migrations.ipynb #400e501d
+@migration("run", to=2)
+def leave_its_settings_to_the_tree(config: dict[str, Any]) -> None:
+    """Drop them from the runs of other tasks."""
+    settings = config["settings"]
+    if settings["task"] != "tree" and {"munchausen", "two_trunks"} <= settings.keys():
+        for name in (
+            "actions_in", "two_trunks", "intent_weight", "intent_hidden", "pooling", "products", "gru_hidden",
+            "attention", "attend_to", "attention_activation", "attention_merge", "teacher_weight",
+        ):  # fmt: skip
+            settings.pop(name, None)
+
 # %% ../../nbs/02_algos/20_migrations.ipynb #09995fca
 @migration("checkpoint", to=2)
 def keep_only_final_observations(state: dict[str, Any]) -> None:

@@ -13,20 +13,35 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dialogbench.acts.learning.slots import SlotNetwork
 from dialogbench.algos.learner import Learner, LearnerSettings, Metrics, Phase, Rollout
-from dialogbench.algos.mlp import mlp
-from dialogbench.algos.networks import NetworkSettings, compact_scores, in_either_form, likeliest
-from dialogbench.core.interfaces import Array, Spec
+from dialogbench.algos.networks import Networks, NetworkSettings, in_either_form
+from dialogbench.core.interfaces import Array
 from dialogbench.core.settings import Need, setting
-
-Batch = Mapping[str, Tensor]
 
 # %% ../../nbs/02_algos/09_mle.ipynb #49194001
 def cloning_loss(logits: Tensor, said: Tensor, positive_weight: float) -> Tensor:
     """The mean over examples and acts."""
     weight = said.new_full((1,), positive_weight)
     return nn.functional.binary_cross_entropy_with_logits(logits, said, pos_weight=weight)
+
+# %% ../../nbs/02_algos/09_mle.ipynb #8472d64f
+def sampled_reply(logits: Tensor, mask: Array, rng: np.random.Generator) -> Array:
+    """`(n, acts)` bits."""
+    return np.asarray((rng.random(mask.shape, np.float32) < logits.sigmoid().cpu().numpy()) & mask)
+
+
+def chances(logits: Tensor, mask: Array) -> Array:
+    """`(n, acts)` probabilities, NaN where an act is forbidden."""
+    return np.where(mask, logits.sigmoid().cpu().numpy(), np.nan)
+
+
+def clone(
+    learner: Learner, policy: nn.Module, optimizer: torch.optim.Optimizer, examples: Rollout, progress: float
+) -> Metrics:
+    """One gradient step on a flat batch of demonstrations. It ignores the mask, so a clone can do without one."""
+    logits, said = policy(learner.observations(examples.obs)), learner.tensor(examples.action, torch.float32)
+    loss = cloning_loss(logits, said, learner.settings.positive_weight)
+    return {"cloning_loss": loss.detach(), "grad_norm": learner.descend(optimizer, loss, progress)}
 
 # %% ../../nbs/02_algos/09_mle.ipynb #203ae5c1
 def are_played(demonstrations: str) -> bool:
@@ -60,60 +75,41 @@ class MLE(Learner):
     """Behaviour cloning. Override `network` to change just that."""
 
     Settings: ClassVar[type[LearnerSettings]] = MLESettings
-
-    @property
-    def _trained_spec(self) -> Spec:
-        """Of the arrays that the networks read."""
-        return self._compact.spec if self._compact else self.spec
+    networks_class = Networks
+    shape_settings: ClassVar[tuple[str, ...]] = ("network", "hidden", "layers")
 
     def setup(self) -> None:
-        self.policy = self.network(self._trained_spec.observations, self._trained_spec.actions).to(self.device)
+        self.policy = self.network(self.networks.spec.observations, self.networks.spec.actions).to(self.device)
         self.optimizer = self.optimizer_for(self.policy.parameters())
 
     def network(self, inputs: int, outputs: int) -> nn.Module:
-        """From `(n, inputs)` observations to `(n, outputs)` logits. A new policy says few of its acts."""
-        if self._compact:
-            return SlotNetwork(self.settings.hidden, self.settings.layers, bias=-2.5)
-        return mlp(inputs, self.settings.hidden, self.settings.layers, outputs, bias=-3.5)
-
-    def start_from(self, weights: Mapping[str, Any]) -> None:
-        super().start_from({"policy": weights["q"]} if self._compact and "q" in weights else weights)
-
-    def _logits(self, obs: Array, purpose: str = "") -> Tensor:
-        """`purpose` is `act` or `explore` if the turn is really played, which matters to a policy with a memory."""
-        with torch.no_grad():
-            logits: Tensor = self.policy(self.tensor(obs))
-        return logits
-
-    @in_either_form
-    def act(self, obs: Array, mask: Array) -> Array:
-        logits = self._logits(obs, "act").cpu().numpy()
-        return likeliest(logits, mask) if self._compact else np.asarray((logits > 0) & mask)
-
-    @in_either_form
-    def explore(self, obs: Array, mask: Array, progress: float) -> Array:
-        chances = self._logits(obs, "explore").sigmoid().cpu().numpy()
-        return np.asarray((self.rng.random(mask.shape, np.float32) < chances) & mask)
-
-    def _chances(self, obs: Array, mask: Array) -> Array:
-        return np.asarray(self._logits(obs).sigmoid().cpu().numpy())
-
-    def scores(self, obs: Array, mask: Array) -> dict[str, Array]:
-        if self._compact:
-            return compact_scores(self._compact, self._chances, obs, mask)
-        return dict(zip(self.spec.action_names, np.where(mask, self._chances(obs, mask), np.nan).T, strict=True))
+        """From `(n, inputs)` observations to `(n, outputs)` logits."""
+        return self.networks.policy(inputs, outputs)
 
     def wanted_demonstrations(self) -> tuple[str, int] | None:
         return self.settings.demonstrations, self.settings.demonstration_steps
 
-    def _cloning_loss(self, obs: Tensor, action: Tensor) -> Tensor:
-        """The mean over examples and acts. It ignores the mask, so a clone also learns to do without one."""
-        return cloning_loss(self.policy(obs), action, self.settings.positive_weight)
-
-    def _clone(self, examples: Rollout, progress: float, optimizer: torch.optim.Optimizer | None = None) -> Metrics:
-        """One gradient step on a flat batch of demonstrations."""
-        loss = self._cloning_loss(self.tensor(examples.obs), self.tensor(examples.action, torch.float32))
-        return {"cloning_loss": loss.detach(), "grad_norm": self.descend(optimizer or self.optimizer, loss, progress)}
-
     def phases(self) -> list[Phase]:
-        return [Phase("clone", self.settings.steps, self._clone, "demonstrations", self.settings.batch_size)]
+        return [Phase("clone", self.settings.steps, self.update, "demonstrations", self.settings.batch_size)]
+
+    def update(self, rollout: Rollout, progress: float) -> Metrics:
+        return clone(self, self.policy, self.optimizer, rollout, progress)
+
+    @torch.no_grad()
+    def _logits(self, obs: Array) -> Tensor:
+        logits: Tensor = self.policy(self.observations(obs))
+        return logits
+
+    @in_either_form
+    def act(self, obs: Array, mask: Array) -> Array:
+        return self.networks.reply(self._logits(obs).cpu().numpy(), mask)
+
+    @in_either_form
+    def explore(self, obs: Array, mask: Array, progress: float) -> Array:
+        return sampled_reply(self._logits(obs), mask, self.rng)
+
+    def scores(self, obs: Array, mask: Array) -> dict[str, Array]:
+        return self.networks.scores(lambda obs, mask: chances(self._logits(obs), mask), obs, mask)
+
+    def start_from(self, weights: Mapping[str, Any]) -> None:
+        super().start_from(self.networks.inherited(weights))

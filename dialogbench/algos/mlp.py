@@ -35,6 +35,27 @@ class Duelling(nn.Module):
         advantages = out[..., 1:]
         return advantages + (out[..., :1] - advantages.mean(-1, keepdim=True))
 
+# %% ../../nbs/02_algos/04_mlp.ipynb #2df6242c
+class SharedLayers(nn.Module):
+    """A policy that gives the state's value too."""
+
+    context_width: int
+
+    def encode(self, obs: Tensor) -> tuple[Tensor, Tensor]:
+        """The `(n, context_width)` context, and whatever else `decode` needs."""
+        raise NotImplementedError
+
+    def decode(self, context: Tensor, rest: Tensor) -> tuple[Tensor, Tensor]:
+        """The `(n, acts)` logits and the `(n,)` values."""
+        raise NotImplementedError
+
+    def heads(self, obs: Tensor) -> tuple[Tensor, Tensor]:
+        """Logits and values."""
+        return self.decode(*self.encode(obs))
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return self.heads(obs)[0]
+
 # %% ../../nbs/02_algos/04_mlp.ipynb #c20c35e0
 class HybridValues(nn.Module):
     """`(n, 3)` values: from the user's state, from the system's, and from both. The heads share two encoders."""

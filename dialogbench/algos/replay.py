@@ -7,23 +7,23 @@ __all__ = []
 
 # %% ../../nbs/02_algos/02_replay.ipynb #27a1517b
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from dialogbench.algos.learner import LearnerSettings, Rollout
+from dialogbench.algos.learner import LearnerSettings, Rollout, as_numbers
 from dialogbench.algos.returns import n_step
-from dialogbench.core.interfaces import Array
+from dialogbench.core.interfaces import Array, Spec
 from dialogbench.core.settings import Need, setting
-
-LAP = ("lap", "hindsight")
 
 # %% ../../nbs/02_algos/02_replay.ipynb #f3e4fecc
 class ReplaySettings(LearnerSettings):
     """Settings of learners that replay."""
 
-    replay: Literal["uniform", "prioritised", "lap", "hindsight"] = setting("uniform", "How transitions are sampled.")
+    replay: Literal["uniform", "prioritised", "lap"] = setting("uniform", "How transitions are sampled.")
     replay_size: int = setting(50_000, "Transitions kept.", gt=0)
     n_step: int = setting(3, "Rewards summed before bootstrapping.", gt=0, le=100)
     priority_alpha: float = setting(0.6, "How strongly errors decide the sampling.", ge=0, le=1)
@@ -32,8 +32,13 @@ class ReplaySettings(LearnerSettings):
     _needs = [
         Need("priority_alpha", "a replay other than uniform", lambda s: s.replay != "uniform"),
         Need("priority_beta", "replay prioritised", lambda s: s.replay == "prioritised"),
-        Need("lap_threshold", "replay lap or hindsight", lambda s: s.replay in LAP),
+        Need("lap_threshold", "replay lap", lambda s: s.replay not in ("uniform", "prioritised")),
     ]
+
+    @property
+    def lap(self) -> bool:
+        """Whether priorities and the loss are LAP's."""
+        return self.replay not in ("uniform", "prioritised")
 
 
 def _check_memory(size: int) -> None:
@@ -42,11 +47,30 @@ def _check_memory(size: int) -> None:
         raise MemoryError(f"the replay needs {size / 2**30:.0f} GiB")
 
 # %% ../../nbs/02_algos/02_replay.ipynb #b2a9803d
+def in_one_copy(arrays: Sequence[Array], device: torch.device) -> list[Tensor]:
+    """The arrays on a device."""
+    starts = np.cumsum([0, *(array.nbytes + -array.nbytes % 8 for array in arrays)]).tolist()
+    parcel = np.zeros(starts[-1], np.uint8)
+    for array, start in zip(arrays, starts, strict=False):
+        parcel[start : start + array.nbytes] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    sent = torch.from_numpy(parcel).to(device, non_blocking=True)
+    return [
+        sent[start : start + array.nbytes].view(getattr(torch, array.dtype.name)).view(array.shape)
+        for array, start in zip(arrays, starts, strict=False)
+    ]
+
+
+def to_device(arrays: Sequence[Array], device: torch.device) -> list[Tensor]:
+    """On the CPU, nothing needs copying."""
+    return list(map(torch.from_numpy, arrays)) if device.type == "cpu" else in_one_copy(arrays, device)
+
+# %% ../../nbs/02_algos/02_replay.ipynb #06fd2536
 class SharedVectors:
     """Observations may end with `count` text vectors, of which few are distinct. Each is kept once, and numbered."""
 
     def __init__(self, count: int, width: int) -> None:
         self.count, self.table, self.numbers = count, np.zeros((0, width), np.float32), dict[int, int]()
+        self._on_device = torch.from_numpy(self.table)
         self._salt = np.random.default_rng(0).integers(2**63, size=width, dtype=np.uint64) * np.uint64(2) + np.uint64(1)
 
     def number(self, vectors: Array) -> Array:
@@ -63,10 +87,12 @@ class SharedVectors:
         numbers = self.number(vectors.reshape(-1, self.table.shape[1])).reshape(*obs.shape[:-1], -1)
         return np.concatenate([plain, numbers], -1, dtype=np.float32)
 
-    def unpack(self, packed: Array) -> Array:
+    def unpack(self, packed: Tensor) -> Tensor:
         """The observations again."""
-        vectors = self.table.take(packed[:, -self.count :].astype(int), axis=0)
-        return np.concatenate([packed[:, : -self.count], vectors.reshape(len(packed), -1)], 1)
+        if len(self._on_device) != len(self.table):
+            self._on_device = torch.from_numpy(self.table).to(packed.device)
+        vectors = self._on_device.index_select(0, packed[:, -self.count :].long().flatten())
+        return torch.cat([packed[:, : -self.count], vectors.view(len(packed), -1)], 1)
 
     def restore(self, table: Array) -> None:
         """Go on from a saved `table`."""
@@ -99,75 +125,88 @@ class SumTree:
 
 # %% ../../nbs/02_algos/02_replay.ipynb #05d605b1
 class Replay:
-    """Holds about `capacity` transitions. Observations that are `byte_valued` take a byte a number."""
+    """Holds about `capacity` transitions of a task with this `spec`."""
 
-    def __init__(
-        self, settings: ReplaySettings, capacity: int, byte_valued: bool, shared: SharedVectors | None = None
-    ) -> None:
-        self.settings, self.capacity, self.byte_valued, self.shared = settings, capacity, byte_valued, shared
+    def __init__(self, settings: ReplaySettings, capacity: int, spec: Spec, device: torch.device) -> None:
+        self.settings, self.capacity, self.byte_valued, self.device = settings, capacity, spec.byte_valued, device
+        vectors = sum(length for _, length in spec.texts)
+        self.shared = SharedVectors(vectors, spec.text_width) if vectors else None
         self.ring: dict[str, Array] = {}
-        self.written, self.top_priority = 0, 1.0
-        self.endings, self.ended, self._needed = np.zeros(0), 0, 0
-        """A ring for the last observations of episodes; how many there have been, and how many still count."""
-        self.latest, self._tree = np.zeros(0), SumTree(np.zeros(1))
+        self.written, self.top_priority, self._tree = 0, 1.0, SumTree(np.zeros(1))
+        self.obs = self.spare = torch.zeros(0)
+        self.ended, self._needed = 0, 0
+        """How many episodes have ended, and how many of their last observations still count."""
 
     def __len__(self) -> int:
-        return min(self.written, len(self.ring["reward"])) * self.ring["reward"].shape[1] if self.ring else 0
+        return min(self.written, len(self.ring["reward"])) * self.width if self.ring else 0
 
-    def _allocate(self, fields: Mapping[str, Array]) -> None:
+    @property
+    def width(self) -> int:
+        """The number of episodes side by side."""
+        return int(self.ring["reward"].shape[1])
+
+    def _allocate(self, fields: Mapping[str, Array], obs: Array) -> None:
         steps, width = fields["reward"].shape
         depth = max(-(-self.capacity // width), steps + self.settings.n_step)
-        _check_memory(depth * sum(array[0].nbytes for array in fields.values()))
+        _check_memory(depth * sum(array[0].nbytes for array in (obs, *fields.values())))
         self.ring = {name: np.zeros((depth, *array.shape[1:]), array.dtype) for name, array in fields.items()}
         kinds = {"total": np.float32, "discount": np.float32, "far": np.int64, "priority": np.float64}
         self.ring |= {name: np.zeros((depth, width), kind) for name, kind in kinds.items()}
         self.ring["ending"], self._tree = np.full((depth, width), -1), SumTree(self.ring["priority"].ravel())
-        self.endings = np.zeros((0, *fields["obs"].shape[2:]), fields["obs"].dtype)
+        self.obs = torch.from_numpy(np.zeros((depth * width, *obs.shape[2:]), obs.dtype)).to(self.device)
+        self.spare = torch.zeros_like(self.obs[:width])
 
-    def _keep_endings(self, times: Array, next_obs: Array, ended: Array) -> None:
-        """`ring["ending"]` numbers them. Their ring grows if it would overwrite one that is still needed."""
+    def _spare_rows(self, numbers: Any) -> Any:
+        """Where the last observations of the episodes with these numbers lie in `spare`."""
+        return self.width + numbers % max(1, len(self.spare) - self.width)
+
+    def _number_endings(self, times: Array, ended: Array) -> Array:
+        """Number the episodes that end at these times. `spare` grows if it would overwrite a row that still counts."""
         numbers, count = self.ring["ending"], int(ended.sum())
         self._needed += count - int((numbers[times] >= 0).sum())
-        if self._needed > len(old := self.endings):
-            kept = np.arange(self.ended - len(old), self.ended)
-            self.endings = np.zeros((2 * self._needed, *old.shape[1:]), old.dtype)
-            self.endings[kept % len(self.endings)] = old[kept % max(1, len(old))]
+        if self._needed > (room := len(self.spare) - self.width):
+            kept = torch.arange(self.ended - room, self.ended, device=self.device)
+            endings = self.spare[self._spare_rows(kept)]
+            self.spare = self.spare.new_zeros(self.width + 2 * self._needed, *self.spare.shape[1:])
+            self.spare[self._spare_rows(kept)] = endings
         numbers[times] = np.where(ended, self.ended + ended.cumsum().reshape(ended.shape) - 1, -1)
-        self.endings[numbers[times][ended] % max(1, len(self.endings))] = next_obs[ended]
         self.ended += count
+        return np.asarray(numbers[times][ended])
 
-    def _next_obs(self, places: Array) -> Array:
-        (depth, width), obs = self.ring["reward"].shape, self.ring["obs"]
-        taken = obs.reshape(-1, *obs.shape[2:]).take((places + width) % (depth * width), axis=0)
-        newest, numbers = places // width == (self.written - 1) % depth, self.ring["ending"].ravel()[places]
-        taken[newest] = self.latest[places[newest] % width]
-        taken[numbers >= 0] = self.endings[numbers[numbers >= 0] % max(1, len(self.endings))]
-        return np.asarray(taken)
+    def _packed(self, obs: Array) -> Array:
+        if self.byte_valued and obs.dtype != np.uint8:
+            obs = (obs * 255 + 0.5).astype(np.uint8)
+        return self.shared.pack(obs) if self.shared else obs
+
+    def _sum_rewards(self, times: Array) -> None:
+        """The n-step returns from these times. `far` is the place of the last transition in each."""
+        s, ring = self.settings, self.ring
+        terminated, ended = ring["terminated"][times], ring["terminated"][times] | ring["truncated"][times]
+        total, discount, ahead = n_step(ring["reward"][times], terminated, ended, s.gamma, s.n_step)
+        ring["total"][times], ring["discount"][times] = total, discount
+        ring["far"][times] = (times[:, None] + ahead) % len(ring["far"]) * self.width + np.arange(self.width)
 
     def add(self, rollout: Rollout, **notes: Array) -> None:
         """Store a rollout that follows on from the last, with any `notes` of the same leading shape."""
         fields = rollout._asdict() | notes
-        for name in ("obs", "next_obs") if self.byte_valued and rollout.obs.dtype != np.uint8 else ():
-            fields[name] = (fields[name] * 255 + 0.5).astype(np.uint8)
-        if self.shared:
-            fields |= {name: self.shared.pack(fields[name]) for name in ("obs", "next_obs")}
-        next_obs = fields.pop("next_obs")
+        obs, next_obs = self._packed(fields.pop("obs")), self._packed(fields.pop("next_obs"))
         if not self.ring:
-            self._allocate(fields)
-        (depth, width), steps = self.ring["reward"].shape, len(rollout.reward)
-        times = np.arange(max(0, self.written - self.settings.n_step + 1), self.written + steps) % depth
+            self._allocate(fields, obs)
+        depth, steps, ended = len(self.ring["reward"]), len(obs), rollout.terminated | rollout.truncated
+        changed = np.arange(max(0, self.written - self.settings.n_step + 1), self.written + steps) % depth
+        times, self.written = changed[-steps:], self.written + steps
+        places = (times[:, None] * self.width + np.arange(self.width)).ravel()
         for name, array in (fields | {"priority": self.top_priority}).items():
-            self.ring[name][times[-steps:]] = array
-        self._keep_endings(times[-steps:], next_obs, rollout.terminated | rollout.truncated)
-        self.written, self.latest = self.written + steps, next_obs[-1].copy()
+            self.ring[name][times] = array
         if self.settings.replay != "uniform":
-            self._tree.put((times[-steps:, None] * width + np.arange(width)).ravel(), self.top_priority)
-        reward, terminated, truncated = (self.ring[name][times] for name in ("reward", "terminated", "truncated"))
-        total, discount, ahead = n_step(
-            reward, terminated, terminated | truncated, self.settings.gamma, self.settings.n_step
-        )
-        self.ring["total"][times], self.ring["discount"][times] = total, discount
-        self.ring["far"][times] = (times[:, None] + ahead) % depth * width + np.arange(width)
+            self._tree.put(places, self.top_priority)
+        self._sum_rewards(changed)
+        ending_rows = self._spare_rows(self._number_endings(times, ended))
+        new = [places, obs.reshape(-1, *obs.shape[2:]), ending_rows, next_obs[ended], next_obs[-1]]
+        rows, observed, spare_rows, endings, latest = to_device(new, self.device)
+        self.obs.index_copy_(0, rows, observed)
+        self.spare.index_copy_(0, spare_rows, endings)
+        self.spare[: self.width] = latest
 
     def sample(self, count: int, rng: np.random.Generator, progress: float) -> tuple[Array, Array]:
         """The places of `count` transitions, and their weights in the loss."""
@@ -185,26 +224,36 @@ class Replay:
 
     def take(self, name: str, places: Array) -> Array:
         """One field of the transitions at `places`."""
-        if name == "next_obs":
-            taken = self._next_obs(places)
-        else:
-            taken = self.ring[name].reshape(-1, *self.ring[name].shape[2:]).take(places, axis=0)
-        return self.shared.unpack(taken) if self.shared and name.endswith("obs") else taken
+        return self.ring[name].reshape(-1, *self.ring[name].shape[2:]).take(places, axis=0)
+
+    def successors(self, places: Array) -> Array:
+        """The rows of the observations that these transitions led to."""
+        newest = places // self.width == (self.written - 1) % len(self.ring["reward"])
+        rows = np.where(newest, -1 - places % self.width, (places + self.width) % len(self.obs))
+        numbers = self.take("ending", places)
+        return np.where(numbers >= 0, -1 - self._spare_rows(numbers), rows)
+
+    def observations(self, rows: Tensor) -> Tensor:
+        """The observations in some rows, as a network reads them."""
+        in_ring, spare = self.obs.index_select(0, rows.clamp(min=0)), self.spare.index_select(0, (~rows).clamp(min=0))
+        obs = torch.where((rows < 0)[:, None], spare, in_ring)
+        return self.shared.unpack(obs) if self.shared else as_numbers(obs)
 
     def reprioritise(self, places: Array, errors: Array) -> None:
         """Note the latest absolute errors. New transitions get the highest priority so far."""
-        lap = self.settings.replay in LAP
-        priorities = (
-            np.maximum(errors, self.settings.lap_threshold) if lap else errors + 1e-3
-        ) ** self.settings.priority_alpha
+        s = self.settings
+        priorities = (np.maximum(errors, s.lap_threshold) if s.lap else errors + 1e-3) ** s.priority_alpha
         self.ring["priority"].ravel()[places] = priorities
         self._tree.put(places, self.ring["priority"].ravel()[places])
         self.top_priority = max(self.top_priority, float(priorities.max(initial=0)))
 
     def state_dict(self) -> dict[str, Any]:
         """The ring and its counters."""
-        state = {"ring": self.ring, "written": self.written, "top_priority": self.top_priority}
-        state |= {"endings": self.endings, "ended": self.ended, "latest": self.latest}
+        state = {"ring": self.ring, "written": self.written, "top_priority": self.top_priority, "ended": self.ended}
+        if self.ring:
+            obs, spare = self.obs.cpu().numpy(), self.spare.cpu().numpy()
+            state["ring"] = self.ring | {"obs": obs.reshape(-1, self.width, *obs.shape[1:])}
+            state["latest"], state["endings"] = spare[: self.width], spare[self.width :]
         return state | ({"vectors": self.shared.table} if self.shared else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -212,8 +261,46 @@ class Replay:
         self.ring, self.written, self.top_priority = dict(state["ring"]), state["written"], state["top_priority"]
         if self.shared:
             self.shared.restore(state["vectors"])
-        if not self.ring:
-            return
-        self._tree = SumTree(self.ring["priority"].ravel())
-        self.endings, self.ended, self.latest = state["endings"], state["ended"], state["latest"]
-        self._needed = int((self.ring["ending"] >= 0).sum())
+        if self.ring:
+            self.obs = torch.from_numpy(self.ring.pop("obs")).flatten(0, 1).to(self.device)
+            self.spare = torch.from_numpy(np.concatenate([state["latest"], state["endings"]])).to(self.device)
+            self.ended, self._needed = state["ended"], int((self.ring["ending"] >= 0).sum())
+            self._tree = SumTree(self.ring["priority"].ravel())
+
+# %% ../../nbs/02_algos/02_replay.ipynb #85e4bb13
+Fields = Callable[[Replay, Array], dict[str, Array]]
+"""What a batch holds of the transitions at some places. A name that ends in `obs` has the rows of observations."""
+
+
+class Draw:
+    """`count` batches, each with so many transitions from each of the `sources`."""
+
+    def __init__(
+        self, sources: Sequence[tuple[Replay, int]], count: int, rng: np.random.Generator, progress: float
+    ) -> None:
+        self.count = count
+        self.parts = [
+            (replay, *replay.sample(size, rng, progress)) for _ in range(count) for replay, size in sources if size
+        ]
+
+    def batches(self, fields: Fields, device: torch.device) -> Iterator[dict[str, Tensor]]:
+        """One after the other."""
+        described = [fields(replay, places) | {"weight": weights} for replay, places, weights in self.parts]
+        sent = iter(to_device([array for part in described for array in part.values()], device))
+        pieces = []
+        for (replay, _, _), names in zip(self.parts, described, strict=True):
+            pieces.append(
+                {name: replay.observations(next(sent)) if name.endswith("obs") else next(sent) for name in names}
+            )
+            if len(pieces) == len(self.parts) // self.count:
+                yield (
+                    {name: torch.cat([piece[name] for piece in pieces]) for name in names} if pieces[1:] else pieces[0]
+                )
+                pieces = []
+
+    def reprioritise(self, errors: Sequence[Tensor]) -> None:
+        """Give each transition the priority of its error. `errors` are those of each batch."""
+        sizes = torch.cat(list(errors)).detach().abs().cpu().numpy()
+        for replay, places, _ in self.parts:
+            replay.reprioritise(places, sizes[: len(places)])
+            sizes = sizes[len(places) :]

@@ -25,9 +25,9 @@ from dialogbench.core.records import write_records
 from dialogbench.core.registry import TASKS
 from dialogbench.core.settings import Settings, as_typed, setting, warn_of_idle
 from dialogbench.runs.agent import Agent, find_device
+from dialogbench.runs.demonstrations import imported_agent
 from dialogbench.runs.run import Run, on_device, runs_folder, trained_task
 from dialogbench.runs.setbacks import with_setbacks
-from dialogbench.runs.sources import imported_agent
 from dialogbench.runs.task import Evaluation, ModelFolder, ReadsModels, Scores, Task, build_task, env_of, responder_of
 from dialogbench.runs.user_code import check_call, instance, is_reference, load_reference
 from dialogbench.talk.encoders import encoding_on

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from dialogbench.algos.learner import Learner, forget, has_memory
+from dialogbench.algos.learner import Learner, forget, has_memory, trains_compactly
 from dialogbench.core.compact import is_compact
 from dialogbench.core.errors import DialogbenchError, unknown
 from dialogbench.core.interfaces import Array, Spec
@@ -59,7 +59,7 @@ class Agent:
         self._learner, self.spec, self.step = learner, learner.spec, step
         self.partner = Agent(learner.side("user"), step) if learner.spec.user else None
         """The user that this system was trained with, if it was learned too."""
-        self.reads_compact, self.remembers = learner._compact is not None, has_memory(learner)
+        self.reads_compact, self.remembers = trains_compactly(learner), has_memory(learner)
 
     def _checked(self, obs: Array, mask: Array | None) -> tuple[Array, Array]:
         flat = (self.spec.observations,), (self.spec.actions,)
@@ -119,7 +119,7 @@ class Agent:
         forget(self._learner)
 
 # %% ../../nbs/04_runs/03_agent.ipynb #4745f21f
-def revived(
+def learner_from_weights(
     kind: type[Learner], spec: Spec, settings: Any, device: torch.device, weights: Mapping[str, Any]
 ) -> Learner:
     """A new learner with these weights, and no dialogue in its memory. torch's random state is left as it was."""
@@ -130,10 +130,12 @@ def revived(
     return learner
 
 
-def agent_apart(learner: Learner) -> Agent:
+def evaluation_copy(learner: Learner) -> Agent:
     """An agent for a learner in training, whose play leaves the learner's own dialogues alone."""
     if has_memory(learner):
-        learner = revived(type(learner), learner.spec, learner.settings, learner.device, copied(learner.weights()))
+        learner = learner_from_weights(
+            type(learner), learner.spec, learner.settings, learner.device, copied(learner.weights())
+        )
     return Agent(learner)
 
 

@@ -13,13 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from dialogbench.acts.learning.pair_source import PairCollector
 from dialogbench.algos.learner import Learner, Phase, Rollout
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.interfaces import Array
+from dialogbench.runs.demonstrations import demonstrate, means_corpus
 from dialogbench.runs.plan import Plan
 from dialogbench.runs.run import Run
-from dialogbench.runs.sources import Collector, collector_for, demonstrate, means_corpus
+from dialogbench.runs.sources import Collector, PairCollector, collector_for
 from dialogbench.runs.stopwatch import Stopwatch
 from dialogbench.runs.task import HasSource, Source, TakesTurns, has_corpus, user_side
 

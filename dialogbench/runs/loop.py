@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/04_runs/10_loop.ipynb #0f16f30a
+import math
 import time
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from tqdm.auto import tqdm
 
 from dialogbench.algos.learner import Learner, Metrics, Phase, forget
 from dialogbench.core.errors import DialogbenchError, located
-from dialogbench.runs.agent import agent_apart
+from dialogbench.runs.agent import evaluation_copy
 from dialogbench.runs.batches import Batches
 from dialogbench.runs.plan import Plan
 from dialogbench.runs.recorder import LOGS, Recorder
@@ -72,7 +73,7 @@ class Trainer(Recorder):
         run, position = self.plan.run, self.position
         self._healthy_weights()
         check = self.watch.timed("evaluating", self.plan.task.check)(
-            agent_apart(self.learner), run.eval_dialogues, run.eval_transcripts
+            evaluation_copy(self.learner), run.eval_dialogues, run.eval_transcripts
         )
         entry = [*(check.summary[name] if phase.ranked else 0 for name in self.plan.task.ranking), position.step]
         position.best = _ranked(position.best, entry, run.keep_best)
@@ -91,31 +92,36 @@ class Trainer(Recorder):
         return steps
 
     def _train(self, phase: Phase, interruption: Interruption, bar: Any) -> None:
+        """One phase. Only the last is `main`, and counts towards the run's steps."""
         run, position, main = self.plan.run, self.position, phase is self.phases[-1]
-        eval_every = (run.eval_every or -(-phase.steps // 10)) if main else None
+        log_every = math.ceil(phase.steps / (100 if main else 20))
+        eval_every = (run.eval_every or math.ceil(phase.steps / 10)) if main else None
+        evaluated_at_end = main or (phase is self.phases[-2] and phase.ranked)
         done = logged = position.done.setdefault(phase.name, 0)
         since = time.perf_counter()
         while done < phase.steps:
-            before, done = done, done + self._update(phase, done / phase.steps)
+            before = done
+            done += self._update(phase, done / phase.steps)
             position.done[phase.name], position.step = done, done if main else 0
             bar.update(min(done, phase.steps) - before)
-            ended = done >= phase.steps
-            judged = main or (phase is self.phases[-2] and phase.ranked)
-            due = _crossed(before, done, eval_every) or (ended and judged)
-            periodic = main and _crossed(before, done, run.checkpoint_every)
-            stop = interruption.requested
-            if due or periodic or stop or _crossed(before, done, -(-phase.steps // (100 if main else 20))):
-                self._log_training(phase, done - logged, time.perf_counter() - since)
-                if periodic:
-                    position.periodic.append(done)
-                    self.watch.timed("saving", self._save_weights)()
-                if due:
-                    bar.set_postfix_str(f"dev {self.plan.task.ranking[0]} {self._evaluate(phase):.3f}")
-                if due or periodic or stop or ended:
-                    self.watch.timed("saving", self._save_last)()
-                logged, since = done, time.perf_counter()
+
+            ended, stop = done >= phase.steps, interruption.requested
+            evaluate = _crossed(before, done, eval_every) or (ended and evaluated_at_end)
+            keep = main and _crossed(before, done, run.checkpoint_every)
+            save = evaluate or keep or stop or ended
+            if not (save or _crossed(before, done, log_every)):
+                continue
+            self._log_training(phase, done - logged, time.perf_counter() - since)
+            if keep:
+                position.periodic.append(done)
+                self.watch.timed("saving", self._save_weights)()
+            if evaluate:
+                bar.set_postfix_str(f"dev {self.plan.task.ranking[0]} {self._evaluate(phase):.3f}")
+            if save:
+                self.watch.timed("saving", self._save_last)()
             if stop:
                 raise KeyboardInterrupt(f"Saved in {self.folder}. Repeat the command to go on.")
+            logged, since = done, time.perf_counter()
 
     def fit(self) -> None:
         """Train to the end of the budget, from wherever the folder has got to."""

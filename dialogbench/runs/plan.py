@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
-from dialogbench.algos.learner import Learner, LearnerSettings
-from dialogbench.algos.networks import NetworkSettings, reads_slots
+from dialogbench.algos.learner import Learner, LearnerSettings, trains_compactly
+from dialogbench.algos.networks import NetworkSettings
 from dialogbench.core.errors import DialogbenchError, choose, located, unknown
 from dialogbench.core.files import digest, digest_of_lines, read_bytes
 from dialogbench.core.interfaces import Spec
@@ -23,8 +23,8 @@ from dialogbench.core.registry import ALGORITHMS, TASKS
 from dialogbench.core.settings import Need, Settings, as_typed, given_values, setting, warn_of_idle
 from dialogbench.runs.agent import find_device
 from dialogbench.runs.checkpoint import state_hash
+from dialogbench.runs.demonstrations import is_checkpoint, log_file
 from dialogbench.runs.run import OWN_LEARNERS, Run, check_user, differences, plays, weights_of
-from dialogbench.runs.sources import is_checkpoint, log_file
 from dialogbench.runs.starts import Start, instead_of_weights, settled_network, starting_point
 from dialogbench.runs.task import HasCompactForm, HasLogs, ReadsLogs, ReadsWeights, Task, has_corpus, user_side
 from dialogbench.runs.trackers import chosen_trackers
@@ -38,6 +38,7 @@ from dialogbench.runs.user_code import (
     sources_hash,
     split_reference,
 )
+from dialogbench.runs.variants import built_in_parent, for_task, trained_class
 from dialogbench.talk.encoders import encoding_on
 
 # %% ../../nbs/04_runs/06_plan.ipynb #7be42e7f
@@ -193,9 +194,9 @@ def _foreign(what: str, trained: Spec, spec: Spec) -> DialogbenchError:
     return DialogbenchError(f"{what} belongs to another world or protocol than this run's.{differences(trained, spec)}")
 
 
-def _mixture_hashes(task: Task, learning: LearnerSettings) -> dict[str, str]:
+def _mixture_hashes(task: Task, learner: type[Learner]) -> dict[str, str]:
     others = task.other_worlds() if isinstance(task, HasCompactForm) else []
-    if others and not reads_slots(learning):
+    if others and not trains_compactly(learner):
         raise DialogbenchError("A flat network belongs to one world. For `train_worlds`, use network slots.")
     return {"train_worlds": digest(others)} if others else {}
 
@@ -262,7 +263,7 @@ def _resolved(
 ) -> tuple[dict[str, Any], dict[str, Any], Start]:
     """The defaults that replace the settings classes' own, the values that outrank them, and the run's start."""
     with located("init"):
-        start = starting_point(run.init, kind)
+        start = starting_point(run.init, kind, learner)
     given, resumed = _protocol_of_init(run, kind) | given, _own_defaults(run)
     network = settled_network(learner, given, resumed, start)
     if run.init and start.network == "slots" and network != "slots":
@@ -271,7 +272,7 @@ def _resolved(
         raise DialogbenchError(
             f"init: {run.init} is a flat network. Leave `network` out, or learn from its `demonstrations`."
         )
-    family = next((algo for parent in learner.__mro__ for algo, known in ALGORITHMS.items() if parent is known), "")
+    family = built_in_parent(learner)
     settled = {"network": network} if network and issubclass(learner.Settings, NetworkSettings) else {}
     advice = kind.learner_defaults(run.task, family, given | ({"network": network} if network else {}))
     own = kind._learner_presets(family, network or advice.get("network", "mlp"))
@@ -289,12 +290,14 @@ def make_plan(settings: Mapping[str, Any]) -> Plan:
     name = given["task"] = choose("task", given.get("task", RunSettings().task), TASKS)
     given["algo"], learner, hashes = _learner_class(given.get("algo", RunSettings().algo), name)
     kind = TASKS[name]
+    learner = for_task(learner, kind)
     given = _with_full_paths(given, kind)
     given |= given_values({key: None for key in settings if settings[key] is None}, [kind.Settings, learner.Settings])
     code |= {"task": code_hash(kind)} if is_own(kind) else {}
     _checked_names(given, [RunSettings, kind.Settings, learner.Settings], given["algo"])
     defaults, chosen, (start, _, start_spec) = _resolved(RunSettings.among(given), kind, learner, given)
     values = defaults | chosen
+    learner = trained_class(learner, kind, values)
     hashes |= {"init": state_hash(start)} if start else {}
     run, learning, task_settings = (
         RunSettings.among(values),
@@ -309,7 +312,7 @@ def make_plan(settings: Mapping[str, Any]) -> Plan:
     spec = replace(task.spec, composites=_composites(task)) if learner.uses_composites(learning) else task.spec
     if run.init and start and start_spec is None:
         task.check_weights(Path(run.init))
-    elif start_spec and not start_spec.fits(spec) and not reads_slots(learning):
+    elif start_spec and not start_spec.fits(spec) and not trains_compactly(learner):
         raise _foreign(f"init: {run.init}", start_spec, spec)
     elif start_spec and start_spec.composites and spec.composites:
         spec = start_spec
@@ -326,7 +329,7 @@ def make_plan(settings: Mapping[str, Any]) -> Plan:
         learning,
         spec,
         device,
-        code | hashes | dict(task.partners) | _expert_hashes(learning, task) | _mixture_hashes(task, learning),
+        code | hashes | dict(task.partners) | _expert_hashes(learning, task) | _mixture_hashes(task, learner),
         start,
         reward,
         callbacks,

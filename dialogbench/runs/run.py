@@ -19,10 +19,11 @@ from dialogbench.core.layout import read_layout
 from dialogbench.core.migrations import migrated
 from dialogbench.core.records import read_records
 from dialogbench.core.registry import ALGORITHMS, OWN, TASKS
-from dialogbench.runs.agent import Agent, find_device, revived
+from dialogbench.runs.agent import Agent, find_device, learner_from_weights
 from dialogbench.runs.checkpoint import load_checkpoint
 from dialogbench.runs.task import Task, responder_of
 from dialogbench.runs.user_code import is_reference, label_of, load_reference, sources_hash, split_reference
+from dialogbench.runs.variants import trained_class
 from dialogbench.talk.encoders import encoding_on
 
 OWN_LEARNERS: dict[str, type[Learner]] = {}
@@ -148,9 +149,10 @@ class Run:
         """The `system`, or a learned `user`, at a checkpoint: `best` on dev, `last`, or a step."""
         if (side := choose("side", side, ["system", "user"])) == "user":
             check_user(self)
-        kind, (step, weights) = self._learner_class(), weights_of(self, checkpoint)
+        kind = trained_class(self._learner_class(), TASKS.get(self.settings["task"], Task), self.settings)
+        step, weights = weights_of(self, checkpoint)
         try:
-            learner = revived(kind, self.spec, kind.Settings.among(self.settings), self._device, weights)
+            learner = learner_from_weights(kind, self.spec, kind.Settings.among(self.settings), self._device, weights)
         except RuntimeError as error:
             raise DialogbenchError(
                 f"The checkpoint of step {step} in {self.path} does not fit its settings: {error}"

@@ -13,17 +13,11 @@ from typing import Any, NamedTuple
 
 from dialogbench.algos.learner import Learner
 from dialogbench.algos.networks import NetworkSettings
-from dialogbench.algos.q_shapes import QShapeSettings
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.interfaces import Spec
 from dialogbench.core.registry import ALGORITHMS
 from dialogbench.runs.run import Run, weights_of
 from dialogbench.runs.task import ReadsWeights, Task
-from dialogbench.teams.learning.network import TeamShape
-
-_WIDTHS = ("hidden", "layers", "critic_hidden", "estimator_hidden")
-_FLAT_SHAPE = (*_WIDTHS, "duelling", "actions", *QShapeSettings.model_fields)
-_SHAPE = (*_FLAT_SHAPE, "network", "memory", "layout", "context", *TeamShape.model_fields)
 
 # %% ../../nbs/04_runs/05_starts.ipynb #1b58f80e
 class Start(NamedTuple):
@@ -41,7 +35,7 @@ class Start(NamedTuple):
         return str(self.shape.get("network", "mlp"))
 
 
-def starting_point(init: str | None, kind: type[Task]) -> Start:
+def starting_point(init: str | None, kind: type[Task], learner: type[Learner]) -> Start:
     """From a run folder, or from what the task can read."""
     if init is None:
         return Start(None, {})
@@ -50,7 +44,8 @@ def starting_point(init: str | None, kind: type[Task]) -> Start:
             raise DialogbenchError(f"{init} is not a run folder.")
         return Start(*kind.read_weights(Path(init)))
     run = Run(init, "cpu")
-    return Start(weights_of(run)[1], {name: run.settings[name] for name in _SHAPE if name in run.settings}, run.spec)
+    shape = {name: run.settings[name] for name in ("network", *learner.shape_settings) if name in run.settings}
+    return Start(weights_of(run)[1], shape, run.spec)
 
 
 def settled_network(
@@ -65,7 +60,7 @@ def settled_network(
         return str(learner.Settings.model_fields["network"].default)
     if start.weights:
         return start.network
-    return "mlp" if given.keys() & {*_FLAT_SHAPE, "candidates"} else None
+    return "mlp" if given.keys() & {*learner.shape_settings, "candidates"} - {"memory"} else None
 
 # %% ../../nbs/04_runs/05_starts.ipynb #d96724c7
 def instead_of_weights(init: str, learner: type[Learner], given: Mapping[str, Any]) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from dialogbench.core.errors import DialogbenchError, choose
 from dialogbench.core.files import PathLike, digest, write_json
 from dialogbench.core.interfaces import Array, Env, Spec
 from dialogbench.core.records import write_records
-from dialogbench.core.registry import TASKS
+from dialogbench.core.registry import TASKS, Registry
 from dialogbench.core.settings import Settings
 
 if TYPE_CHECKING:
@@ -68,6 +68,10 @@ class Task(ABC):
     """The settings that say which world is meant. A run does not take them along to another task."""
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     """Named groups of settings, beside the learner's."""
+    networks: ClassVar[Registry] = Registry({"mlp": "dialogbench.algos.networks:Networks"})
+    """What builds its learners' networks, for each value of the setting `network`."""
+    variants: ClassVar[Mapping[str, Any]] = {}
+    """By the name of a built-in learner: a subclass that takes its place here."""
     _shipped: ClassVar[Sequence[str]] = ()
     """The names of weights that come with the package, for `init`."""
     spec: Spec
@@ -225,6 +229,14 @@ class ReadsWeights(Protocol):
 
     def check_weights(self, path: Path) -> None:
         """Refuse them if they do not fit this task's settings."""
+
+
+@runtime_checkable
+class Collects(Protocol):
+    """A task whose rollouts hold more than transitions."""
+
+    def collector(self, env: Any, reward: Any, players: Sequence["Learner"]) -> Any:
+        """A `Collector` of its own."""
 
 
 @runtime_checkable

@@ -16,6 +16,7 @@ from typing import Any
 from dialogbench.core.errors import DialogbenchError, choose
 from dialogbench.core.files import PathLike, digest, stamp
 from dialogbench.core.interfaces import SPLITS, Spec
+from dialogbench.core.registry import Registry
 from dialogbench.runs.task import Evaluation, Policy, Task
 from dialogbench.talk.encoders import Encoder, load_encoder
 from dialogbench.tree.data.folder import EXAMPLE, graph_file
@@ -29,6 +30,7 @@ from dialogbench.tree.env.metrics import judged, summarise
 from dialogbench.tree.env.raw_state import RawState
 from dialogbench.tree.env.recording import play_episodes
 from dialogbench.tree.env.settings import VERSION, TreeSettings
+from dialogbench.tree.learning.rollouts import TreeCollector
 
 # %% ../../nbs/12_tree/04_task.ipynb #397eb50b
 _DQN: dict[str, Any] = {
@@ -79,6 +81,7 @@ class TreeTask(Task):
 
     Settings = TreeSettings
     algorithms = ("dqn",)
+    variants = Registry({"dqn": "dialogbench.tree.learning.dqn:TreeDQN"})
     scripted = tuple(SCRIPTED)
     ranking = ("net_success",)
     presets = {"raw": _RAW, "reference": _REFERENCE}
@@ -110,6 +113,9 @@ class TreeTask(Task):
 
     def env(self, num_envs: int, seed: int, split: str = "train") -> TreeEnv:
         return TreeEnv(Dialogues(self.game, self.settings, choose("split", split, SPLITS), num_envs, seed, False))
+
+    def collector(self, env: TreeEnv, reward: Any, players: Any) -> TreeCollector:
+        return TreeCollector(env, reward, players)
 
     def play(self, agent: str | Policy, split: str, episodes: range, seed: int = 0) -> list[dict[str, Any]]:
         """Some episodes of a split, judged."""

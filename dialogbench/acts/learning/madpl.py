@@ -8,14 +8,24 @@ __all__ = ['MADPL', 'CRL', 'IterDPL']
 # %% ../../../nbs/10_acts/05_learning/05_madpl.ipynb #0b481562
 import copy
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dialogbench.algos.learner import Demonstrations, Learner, LearnerSettings, Metrics, Phase, Rollout, averaged
-from dialogbench.algos.mle import MLE, Batch, CloningSettings
+from dialogbench.algos.learner import (
+    Batch,
+    Demonstrations,
+    Exchanges,
+    Learner,
+    LearnerSettings,
+    Metrics,
+    Phase,
+    Rollout,
+    averaged,
+)
+from dialogbench.algos.mle import MLE, CloningSettings, cloning_loss
 from dialogbench.algos.mlp import HybridValues, entropy, log_prob
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.interfaces import Array
@@ -28,22 +38,6 @@ _CRITICS = {  # for each head the weights of the rewards, and for each side the 
     "summed": ([[1, 1, 1], [1, 1, 1], [0, 0, 0]], [[1, 0, 0], [0, 1, 0]]),
     "central": ([[0, 0, 0], [0, 0, 0], [1, 1, 1]], [[0, 0, 1], [0, 0, 1]]),
 }
-
-
-class Exchanges(NamedTuple):
-    """Consecutive exchanges of a batch of dialogues, on the axes `(time, dialogues)`.
-
-    The observations go on for one more step, so each exchange's successor is the one that was really played.
-    """
-
-    user_obs: Array
-    user_mask: Array
-    user_action: Array
-    system_obs: Array
-    system_mask: Array
-    system_action: Array
-    rewards: Array
-    ended: Array
 
 # %% ../../../nbs/10_acts/05_learning/05_madpl.ipynb #d03e35df
 Learning = Literal["both", "user", "system", "in turn", "neither"]
@@ -113,6 +107,7 @@ class MADPL(MLE):
         "scripted": {"scripted_share": 0.5, "demonstrations": "rule"},
     }
     two_sided = True
+    shape_settings = ("hidden", "layers", "critic_hidden")
     training_only: ClassVar[tuple[str, ...]] = ("target", "gradient_steps", "updates", "started", "mixing", "crediting")
 
     def setup(self) -> None:
@@ -171,7 +166,7 @@ class MADPL(MLE):
             assert isinstance(side, MLE)
             places = self.rng.integers(len(shown.obs), size=self.settings.clone_batch_size)
             obs, action = (self.tensor(array[places], torch.float32) for array in (shown.obs, shown.action))
-            losses[f"{name}_cloning_loss"] = side._cloning_loss(obs, action)
+            losses[f"{name}_cloning_loss"] = cloning_loss(side.policy(obs), action, side.settings.positive_weight)
         return {**losses, "grad_norm": self.descend(self.clone_optimizer, torch.stack([*losses.values()]).sum())}
 
     def phases(self) -> list[Phase]:

@@ -10,17 +10,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dialogbench.algos.choices import FORBIDDEN
-from dialogbench.algos.networks import likeliest
-from dialogbench.core.interfaces import Array
+from dialogbench.algos.choices import FORBIDDEN, Choices
+from dialogbench.core.interfaces import Array, Spec
 from dialogbench.core.layout import DOMAIN_ACTS, DOMAIN_NUMBERS, SLOT_NUMBERS
 
 # %% ../../../nbs/10_acts/05_learning/01_sets.ipynb #2e67427e
-class Sets:
-    """`Choices`, for a slot network. A choice is a row of bits, and a row of values holds $V$ and then each $A$."""
+def likeliest(scores: Array, mask: Array) -> Array:
+    """Every allowed act with a score above 0. A reply is never empty: if there is none, the best is said."""
+    scores = np.where(mask, scores, np.float32(-np.inf))
+    chosen = scores > 0
+    chosen[np.arange(len(chosen)), scores.argmax(1)] = True
+    return np.asarray(chosen & mask)
 
-    def __init__(self, several: bool) -> None:
-        self.several = several
+# %% ../../../nbs/10_acts/05_learning/01_sets.ipynb #ccff2e13
+class Sets(Choices):
+    """A choice is a row of bits, and a row of values holds $V$ and then each $A$."""
+
+    exclusive = False
+
+    def __init__(self, spec: Spec, several: bool) -> None:
+        self.names, self.outputs, self.several = list(spec.action_names), 1 + spec.actions, several
 
     def within(self, bits: Array) -> Array:
         """A mask needs no translation."""
@@ -34,10 +43,25 @@ class Sets:
         """Nor does a choice."""
         return choice
 
+    def checked(self, choice: Array) -> tuple[Array, Array]:
+        return choice, np.asarray(choice.any(1))
+
+    def candidates(self, choice: Array) -> Array:
+        return choice
+
     def best(self, values: Array, allowed: Array) -> Array:
         """The greedy choices."""
         advantages = values[:, 1:]
         return likeliest(advantages if self.several else advantages - advantages.max(1, keepdims=True), allowed)
+
+    def jittered(self, values: Array, temperature: float, rng: np.random.Generator) -> Array:
+        """With logistic noise, so that an act whose advantage is near 0 is tried often, and is soon settled."""
+        chances = rng.random(values.shape, np.float32).clip(1e-7)
+        return np.asarray(values + temperature * np.log(chances / (1 - chances)))
+
+    def each(self, values: Array, allowed: Array) -> Array:
+        """The state's value plus each act's advantage."""
+        return np.where(allowed, values[:, :1] + values[:, 1:], np.nan)
 
     def stray(self, choice: Array, allowed: Array, rng: np.random.Generator) -> Array:
         """One act at random is added or dropped, or is said in place of the choice."""
@@ -45,7 +69,11 @@ class Sets:
         kept = choice & (rng.random((len(choice), 1)) < 0.5 * self.several)
         return np.asarray(kept ^ drawn)
 
-    def shortfall(self, values: Tensor, action: Tensor, mask: Tensor) -> Tensor:
+    def state_value(self, target_q: Tensor, online_q: Tensor | None, mask: Tensor, temperature: float) -> Tensor:
+        """The network gives the maximum directly."""
+        return target_q[:, 0]
+
+    def shortfall(self, values: Tensor, action: Tensor, mask: Tensor, temperature: float = 0.0) -> Tensor:
         """`(n,)`: $Q - V$."""
         advantages = values[:, 1:]
         top = advantages.masked_fill(~mask, FORBIDDEN).amax(1)

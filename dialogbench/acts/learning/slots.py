@@ -6,21 +6,33 @@
 __all__ = []
 
 # %% ../../../nbs/10_acts/05_learning/00_slots.ipynb #3e5b28ac
+from collections.abc import Mapping
 from itertools import pairwise
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dialogbench.acts.learning.sets import Sets, have_values, likeliest
+from dialogbench.algos.layers import Layers
+from dialogbench.algos.learner import as_numbers
+from dialogbench.algos.mlp import SharedLayers
+from dialogbench.algos.networks import ArrayFunction, Networks
+from dialogbench.core.compact import Compact, compact_spec, is_compact
+from dialogbench.core.errors import DialogbenchError
+from dialogbench.core.interfaces import Array, Spec
 from dialogbench.core.layout import DOMAIN_ACTS, DOMAIN_NUMBERS, SLOT_ACTS, SLOT_NUMBERS
 
 SUMMARIES = 16
 
 # %% ../../../nbs/10_acts/05_learning/00_slots.ipynb #52a67877
-class SlotNetwork(nn.Module):
+class SlotNetwork(SharedLayers):
     """From `(n, numbers)` compact observations to a logit for each compact act. These start close to `bias`."""
 
     def __init__(self, hidden: int, layers: int = 2, bias: float = 0.0) -> None:
         super().__init__()
+        self.context_width = 2 * hidden
         self.summary = nn.Linear(len(SLOT_NUMBERS), SUMMARIES, bias=False)  # so that empty slots give zeros
         widths = [SUMMARIES + len(DOMAIN_NUMBERS)] + [2 * hidden] * (layers - 1)
         self.context = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(widths))
@@ -35,9 +47,7 @@ class SlotNetwork(nn.Module):
 
     def encode(self, obs: Tensor) -> tuple[Tensor, Tensor]:
         """The `(n, 2 * hidden)` context, and the `(n, slots, numbers)` of the slots."""
-        domain, slots = obs[:, : len(DOMAIN_NUMBERS)], obs[:, len(DOMAIN_NUMBERS) :]
-        if obs.dtype == torch.uint8:
-            domain, slots = domain.float().mul_(1 / 255), slots.float().mul_(1 / 255)
+        domain, slots = as_numbers(obs[:, : len(DOMAIN_NUMBERS)]), as_numbers(obs[:, len(DOMAIN_NUMBERS) :])
         slots = slots.reshape(len(obs), slots.shape[1] // len(SLOT_NUMBERS), len(SLOT_NUMBERS))
         context = torch.cat([self.summary(slots).max(1).values.relu(), domain], 1)
         for layer in self.context:
@@ -48,13 +58,6 @@ class SlotNetwork(nn.Module):
         """The `(n, acts)` logits and the `(n,)` values."""
         each, whole = self.each(self.slot(slots).add_(self.advice(context)[:, None]).relu_()), self.whole(context)
         return torch.cat([whole[:, 1:], each.flatten(1)], 1), whole[:, 0]
-
-    def heads(self, obs: Tensor) -> tuple[Tensor, Tensor]:
-        """Logits and values."""
-        return self.decode(*self.encode(obs))
-
-    def forward(self, obs: Tensor) -> Tensor:
-        return self.heads(obs)[0]
 
 # %% ../../../nbs/10_acts/05_learning/00_slots.ipynb #d5d8eff1
 class SlotValues(SlotNetwork):
@@ -75,3 +78,57 @@ class SlotEstimator(SlotNetwork):
     def forward(self, obs: Tensor, action: Tensor, next_obs: Tensor) -> Tensor:  # type: ignore[override]
         (rewards, value), (_, next_value) = self.heads(obs), self.heads(next_obs)
         return (rewards * action).sum(1) + self.gamma * next_value - value
+
+# %% ../../../nbs/10_acts/05_learning/00_slots.ipynb #39351ea7
+class SlotNetworks(Networks):
+    """The networks of `network=slots`."""
+
+    compact = True
+
+    def __init__(self, spec: Spec, settings: Any) -> None:
+        if settings.layers < 2:
+            raise DialogbenchError("Network slots has at least 2 `layers`.")
+        self.forms = Compact(spec)
+        super().__init__(self.forms.spec, settings)
+
+    def choices(self) -> Sets:
+        return Sets(self.spec, several=self.settings.actions == "composite")
+
+    def q(self, inputs: int, outputs: int) -> nn.Module:
+        s = self.settings
+        if Layers(s.activation, s.dropout, s.weight_norm) != Layers() or s.widths:
+            raise DialogbenchError("widths, activation, dropout and weight_norm belong to network mlp.")
+        return SlotValues(s.hidden, s.layers, bias=-0.5)
+
+    def policy(self, inputs: int, outputs: int) -> nn.Module:
+        return SlotNetwork(self.settings.hidden, self.settings.layers, bias=-2.5)
+
+    def estimator(self) -> nn.Module:
+        return SlotEstimator(self.settings.estimator_hidden, self.settings.gamma)
+
+    def reply(self, logits: Array, mask: Array) -> Array:
+        return likeliest(logits, mask)
+
+    def worth_saying(self, obs: Array, mask: Array) -> Array:
+        return np.asarray(mask & have_values(obs))
+
+    def actions(self, choose: ArrayFunction, obs: Array, mask: Array) -> Array:
+        if is_compact(obs):
+            return choose(obs, mask)
+        topics = self.forms.topics(obs)
+        action = choose(self.forms.observed(obs, topics), self.forms.allowed(mask, topics))
+        return self.forms.expanded(action, topics)
+
+    def scores(self, score: ArrayFunction, obs: Array, mask: Array, names: Any = None) -> dict[str, Array]:
+        if is_compact(obs):  # perhaps of another world
+            spec = compact_spec((mask.shape[1] - len(DOMAIN_ACTS)) // len(SLOT_ACTS))
+            return super().scores(score, obs, mask, spec.action_names)
+        topics = self.forms.topics(obs)
+        scores = self.forms.spread(score(self.forms.observed(obs, topics), self.forms.allowed(mask, topics)), topics)
+        return dict(zip(self.forms.flat.action_names, scores.T, strict=True))
+
+    def inherited(self, weights: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A policy and a Q-network have the same layers, so either can start the other."""
+        if "policy" in weights:
+            return {**weights, "q": weights["policy"], "target": weights["policy"]}
+        return {**weights, "policy": weights["q"]} if "q" in weights else weights

@@ -50,6 +50,7 @@ from dialogbench.core.files import uncollected
 from dialogbench.core.interfaces import SPLITS, Array, Env, Spec
 from dialogbench.core.late import torch
 from dialogbench.core.records import read_records
+from dialogbench.core.registry import Registry
 from dialogbench.runs.checkpoint import state_hash
 from dialogbench.runs.joined import JoinedEnv, part_seed
 from dialogbench.runs.run import Run, check_user, weights_of
@@ -86,6 +87,7 @@ class ActTask(Task):
     Settings = ActTaskSettings
     algorithms = ("dqn", "dqfd", "mle", "pg", "ppo", "gdpl", "madpl", "crl", "iterdpl")
     scripted = NAMED_SYSTEMS
+    networks = Task.networks | Registry({"slots": "dialogbench.acts.learning.slots:SlotNetworks"})
     _shipped = (PRETRAINED,)
     world_settings = ("data", "services", "world_seed")
     ranking = ("success", "concise_success")

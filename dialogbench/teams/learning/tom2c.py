@@ -107,6 +107,7 @@ def mean_where(values: Tensor, where: Tensor, axes: tuple[int, ...] | None = Non
 class ToM2C(TeamPolicy):
     """A team with one set of weights. It remembers each episode, so call `act` once a step, in order."""
 
+    shape_settings = (*TeamPolicy.shape_settings, *TeamShape.model_fields)
     Settings: ClassVar[type[LearnerSettings]] = ToM2CSettings
     training_only = (*TeamPolicy.training_only, "unstudied", "finished", "reward_sums", "teacher", "updates", "skipped")
 

@@ -37,6 +37,7 @@ class TextLearner(Learner):
     """The names of the simulator and of the scorers that go with it begin with `user_`, so `user_init` brings them."""
 
     Settings: ClassVar[type[LearnerSettings]] = TextLearnerSettings
+    shape_settings = (*Learner.shape_settings, "layout", "context")
     training_only: ClassVar[tuple[str, ...]] = ("optimizers",)
 
     def setup(self) -> None:

@@ -90,7 +90,7 @@ class TreeEnv:
         """Whether each live user is free: a label to learn from, which a policy must not read."""
         return np.asarray(self._talks.d["user"] == FREE)
 
-    def _labels(self) -> tuple[Array, Array]:
+    def labels(self) -> tuple[Array, Array]:
         """`intents`, and what an oracle would teach in each live dialogue."""
         return self.intents(), teacher(self._talks)
 

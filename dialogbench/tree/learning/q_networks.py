@@ -7,55 +7,13 @@ __all__ = []
 
 # %% ../../../nbs/12_tree/03_learning/01_q_networks.ipynb #ed5d827f
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 
+from dialogbench.algos.layers import Joined, Layers
 from dialogbench.core.interfaces import Spec
-from dialogbench.tree.learning.texts import ACTIVATIONS, QUERIES, TextReader, with_noise
-
-# %% ../../../nbs/12_tree/03_learning/01_q_networks.ipynb #a7dcc777
-@dataclass(frozen=True)
-class Layers:
-    """Builds hidden layers: linear, activation, dropout."""
-
-    activation: str = "relu"
-    dropout: float = 0.0
-    weight_norm: bool = False
-
-    def linear(self, inputs: int, outputs: int) -> nn.Module:
-        layer = nn.Linear(inputs, outputs)
-        return nn.utils.parametrizations.weight_norm(layer) if self.weight_norm else layer
-
-    def after(self) -> list[nn.Module]:
-        return [ACTIVATIONS[self.activation](), *[nn.Dropout(self.dropout)] * bool(self.dropout)]
-
-    def body(self, *widths: int) -> nn.Sequential:
-        return nn.Sequential(*(part for pair in pairwise(widths) for part in (self.linear(*pair), *self.after())))
-
-    def head(self, *widths: int) -> nn.Sequential:
-        """The last width is that of the output, which starts close to 0."""
-        out = nn.Linear(widths[-2], widths[-1])
-        with torch.no_grad():
-            out.weight.mul_(0.1)
-            out.bias.zero_()
-        return self.body(*widths[:-1]).append(out)
-
-
-class Joined(nn.Module):
-    """Layers over a state and one of its actions. The state's share of the first is worked out once, not once a row."""
-
-    def __init__(self, layers: Layers, state: int, action: int, first: int, rest: nn.Module) -> None:
-        super().__init__()
-        self.state, self.action = layers.linear(state, first), layers.linear(action, first) if action else None
-        self.rest = nn.Sequential(*layers.after(), rest)
-
-    def forward(self, state: Tensor, rows: Tensor | None, owners: Tensor | None) -> Tensor:
-        hidden = self.state(state)
-        out: Tensor = self.rest(hidden.index_select(0, owners) + self.action(rows) if self.action else hidden)
-        return out
+from dialogbench.tree.learning.texts import QUERIES, TextReader, with_noise
 
 # %% ../../../nbs/12_tree/03_learning/01_q_networks.ipynb #6765014e
 def products_with(texts: Mapping[str, Tensor], other: Tensor) -> list[Tensor]:

@@ -11,8 +11,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from dialogbench.algos.layers import ACTIVATIONS
+
 POOLINGS = ("mean", "first", "max", "none", "gru")
-ACTIVATIONS = {"relu": nn.ReLU, "selu": nn.SELU, "tanh": nn.Tanh, "sigmoid": nn.Sigmoid, "none": nn.Identity}
 QUERIES, SAID = ("reply", "opening"), ("opening", "reply", "history")
 USUAL_MERGE = {"node": "sum", "history": "max"}
 
