@@ -13,4 +13,4 @@ dependencies:
   - papermill
   - pip
   - pip:
-      - -e .[tree,text,llm,cluster,dev]
+      - -e .[all]

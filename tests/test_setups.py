@@ -1,7 +1,6 @@
 """Settings as other programs hand them over, machines as they are, and files that are saved again."""
 
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -24,16 +23,8 @@ def test_off_and_none_as_yaml_and_papermill_hand_them_over():
     assert settings["baseline"] == "none" and settings["lr"] == make_plan({"algo": "pg"}).settings["lr"]
 
 
-def test_a_name_that_looks_like_a_number_keeps_its_spelling():
-    kernel = (
-        "from dialogbench.core.settings import as_typed; print(as_typed('run_dir', 202612261900), as_typed('a', 7))"
-    )
-    papermill = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {kernel!r}])"
-    flags = ["-p", "seed", "007", "-p", "run_dir", "20261226_1900"]
-    assert subprocess.check_output([sys.executable, "-c", papermill, *flags], text=True).split() == [
-        "20261226_1900",
-        "7",
-    ]
+def test_a_name_that_papermill_took_for_a_number_is_text():
+    assert make_plan({"run_dir": 2026}).run.run_dir == "2026"
 
 
 def test_a_gpu_that_cannot_start_is_not_chosen(monkeypatch):

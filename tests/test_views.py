@@ -335,13 +335,12 @@ def test_chinese_and_japanese_names_are_drawn_in_a_font_that_has_them(monkeypatc
     font.setupGlyf(dict.fromkeys(names, pen.glyph()))
     font.setupHorizontalMetrics(dict.fromkeys(names, (1000, 0)))
     font.setupHorizontalHeader(ascent=800, descent=-200)
-    font.setupNameTable({"familyName": "Triangles", "styleName": "Regular"})
+    font.setupNameTable({"familyName": style.FALLBACK_FONTS[-1], "styleName": "Regular"})
     font.setupOS2()
     font.setupPost()
     font.save("triangles.ttf")
     monkeypatch.setattr(font_manager.fontManager, "ttflist", list(font_manager.fontManager.ttflist))
-    monkeypatch.setattr(style, "_system_fonts", lambda: [str(Path("triangles.ttf").resolve())])
-    monkeypatch.setattr(style, "_font_with", style._font_with.__wrapped__)
+    font_manager.fontManager.addfont("triangles.ttf")
     with warnings.catch_warnings(action="error"):  # matplotlib warns of each glyph that it lacks
         db.plot_failures([{"success": False, "failure": {"cause": "すし", "domain": "旅館"}}])._repr_png_()
     with pytest.warns(UserWarning, match="missing from font"):

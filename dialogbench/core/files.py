@@ -11,7 +11,6 @@ import gzip
 import hashlib
 import json
 import os
-import sys
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
@@ -19,12 +18,25 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import chardet
+import platformdirs
 
 from dialogbench.core.errors import DialogbenchError
 
-# %% ../../nbs/00_core/02_files.ipynb #dde4e0e7
+# %% ../../nbs/00_core/02_files.ipynb #953c70a6
 PathLike = str | os.PathLike[str]
+
+
+def user_path(place: PathLike | float) -> Path:
+    """The absolute path that a user means. papermill hands over a name such as 2026 as a number."""
+    path = Path(place if isinstance(place, os.PathLike) else str(place)).expanduser()
+    if path.parts[:1] == ("runs",):
+        for folder in (Path.cwd(), *Path.cwd().parents):
+            if folder.name == "nbs" and (folder / "04_runs").is_dir():
+                path = folder.parent / path
+                break
+    return path.resolve()
+
+# %% ../../nbs/00_core/02_files.ipynb #dde4e0e7
 MAX_BYTES = 1 << 30
 
 
@@ -71,18 +83,9 @@ def read_member(path: Path, name: str) -> bytes:
     raise DialogbenchError(f"{path} holds no {name}.")
 
 # %% ../../nbs/00_core/02_files.ipynb #3295c35d
-def encoding_of(content: bytes, place: object) -> str:
-    """The likeliest encoding of `content`; `place` names its source in errors."""
-    era = chardet.EncodingEra.MODERN_WEB
-    encoding = chardet.detect(content, encoding_era=era, max_bytes=len(content) or 1)["encoding"]
-    if encoding is None:
-        raise DialogbenchError(f"{place} is not text in a known encoding. Save it as UTF-8.")
-    return encoding
-
-
 def decode(content: bytes, place: object, encoding: str = "") -> str:
-    """Bytes as text, in the `encoding` given or else the likeliest."""
-    encoding = encoding or encoding_of(content, place)
+    """Bytes as text, in the `encoding` given or else as `json.loads` would read them."""
+    encoding = encoding or json.detect_encoding(content)
     try:
         return content.decode(encoding).removeprefix("\ufeff")
     except UnicodeDecodeError as error:
@@ -146,8 +149,7 @@ def cache_folder() -> Path:
     """Where downloads and compiled code are kept: `$DIALOGBENCH_CACHE`, or else the platform's cache folder."""
     if chosen := os.environ.get("DIALOGBENCH_CACHE"):
         return Path(chosen).expanduser()
-    usual = {"darwin": "~/Library/Caches", "win32": "~/AppData/Local"}.get(sys.platform, "~/.cache")
-    return Path(os.environ.get("XDG_CACHE_HOME") or usual).expanduser() / "dialogbench"
+    return platformdirs.user_cache_path("dialogbench", appauthor=False)
 
 # %% ../../nbs/00_core/02_files.ipynb #cb8516db
 @contextmanager

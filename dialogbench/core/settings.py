@@ -10,11 +10,9 @@ import numbers
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any, ClassVar, Literal, NamedTuple, Self, get_args, get_origin
 
-import psutil
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from dialogbench.core.errors import DialogbenchError, choose, unknown
@@ -26,16 +24,8 @@ def setting(default: Any, about: str, **limits: Any) -> Any:
 
 # %% ../../nbs/00_core/01_settings.ipynb #200d3413
 def as_typed(name: str, value: Any) -> Any:
-    """The text that a number was given as; any other value as it is."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        return value
-    for parent in psutil.Process().parents()[:2]:  # on Windows a launcher stands between
-        with suppress(psutil.Error, ValueError):
-            words = parent.cmdline()
-            for flag, key, text in zip(words, words[1:], words[2:], strict=False):
-                if flag in ("-p", "--parameters") and key == name and float(text) == float(value):
-                    return text
-    return str(value)
+    """A number as text; any other value as it is."""
+    return str(value) if isinstance(value, numbers.Real) and not isinstance(value, bool) else value
 
 # %% ../../nbs/00_core/01_settings.ipynb #fa4e9904
 _WORDS = {None: ("none",), False: ("off", "no", "none"), True: ("on", "yes")}

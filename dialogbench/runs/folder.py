@@ -20,10 +20,10 @@ from filelock import FileLock, Timeout
 
 from dialogbench import __version__
 from dialogbench.core.errors import DialogbenchError
-from dialogbench.core.files import digest, write_json
+from dialogbench.core.files import digest, user_path, write_json
 from dialogbench.core.migrations import FORMAT
 from dialogbench.runs.plan import FREE, Plan
-from dialogbench.runs.run import Run, runs_folder
+from dialogbench.runs.run import Run
 from dialogbench.runs.user_code import package_hash
 
 # %% ../../nbs/04_runs/07_folder.ipynb #532115e8
@@ -67,8 +67,8 @@ def _stored(folder: Path) -> dict[str, Any]:
 def folder_for(plan: Plan) -> Path:
     """The folder that was asked for, or the default. A smaller budget than the default folder's gets its own."""
     if plan.run.run_dir:
-        return Path(plan.run.run_dir).expanduser().resolve()
-    usual, own = _default_folders(plan, runs_folder())
+        return user_path(plan.run.run_dir)
+    usual, own = _default_folders(plan, user_path("runs"))
     steps, wanted = _stored(usual)["settings"]["steps"], plan.learning.steps
     return own if steps > wanted or (steps < wanted and own.exists()) else usual
 

@@ -16,8 +16,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import chardet
+
 from dialogbench.core.errors import DialogbenchError
-from dialogbench.core.files import decode, encoding_of, read_bytes
+from dialogbench.core.files import decode, read_bytes
 from dialogbench.tables.grids import HEADER_WITHIN, Grid, Line, hits
 
 # %% ../../nbs/01_tables/04_delimited.ipynb #6de71e16
@@ -60,10 +62,19 @@ def _lines(path: Path, text: str, delimiter: str) -> Iterator[Line]:
         raise DialogbenchError(f"{path}, row {number + 1}: {error}. Check the quotation marks.") from None
 
 
+def _likeliest_encoding(content: bytes, path: Path) -> str:
+    """`chardet` is given the whole file, because the one accent may come in the last line."""
+    era = chardet.EncodingEra.MODERN_WEB
+    encoding = chardet.detect(content, encoding_era=era, max_bytes=len(content) or 1)["encoding"]
+    if encoding is None:
+        raise DialogbenchError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+    return encoding
+
+
 def text_grid(path: Path, wanted: Collection[str] = (), encoding: str = "") -> Grid:
     """The grid of a text file. Excel may name the delimiter in a first line such as `sep=;`."""
     content = read_bytes(path)
-    encoding = encoding or encoding_of(content, path)
+    encoding = encoding or _likeliest_encoding(content, path)
     text = decode(content, path, encoding)
     named = re.match(r'"?sep=([^"\r\n])"?[\r\n]+', text)
     text = text[named.end() :] if named else text

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dialogbench.core.files import decode, encoding_of, parse_json, read_bytes
+from dialogbench.core.files import decode, parse_json, read_bytes
 from dialogbench.tables.grids import Grid, Line, Listed, NoTable, Stored, Unread, heading
 
 Record = Mapping[str, Any]
@@ -85,9 +85,7 @@ def tables_in_json(text: str, place: object) -> dict[str, Sequence[Record]]:
 
 def json_grids(path: Path, encoding: str = "") -> list[Grid]:
     """A grid for each table in a JSON file."""
-    content = read_bytes(path)
-    encoding = encoding or encoding_of(content, path)
-    tables = tables_in_json(decode(content, path, encoding), path)
+    tables = tables_in_json(decode(read_bytes(path), path, encoding), path)
     return [Grid(name, partial(record_lines, rows), encoding=encoding) for name, rows in tables.items()]
 
 

@@ -9,13 +9,10 @@ __all__ = []
 import html
 import io
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from functools import cache
 from typing import Any
 
 from matplotlib import font_manager
 from matplotlib.figure import Figure
-from matplotlib.ft2font import FT2Font
 from matplotlib.text import Text
 
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
@@ -96,33 +93,22 @@ def section(title: str, body: str) -> str:
     return f"<h4>{text(title)}</h4>{body}"
 
 # %% ../../nbs/05_views/00_style.ipynb #6dbf32e1
-@cache
-def _font_with(character: str) -> str | None:
-    """The family of an installed font that has a character. None if the usual one has it too, or if none does."""
-    if font_manager.get_font(font_manager.findfont("DejaVu Sans")).get_char_index(ord(character)):
-        return None
-    for path in _system_fonts():
-        with suppress(OSError, RuntimeError, NotImplementedError):  # a damaged font, or one of bitmaps
-            if (font := FT2Font(path)).get_char_index(ord(character)):
-                if font.family_name not in font_manager.get_font_names():  # it is newer than matplotlib's list
-                    font_manager.fontManager.addfont(path)
-                return font.family_name
-    return None
-
-
-@cache
-def _system_fonts() -> list[str]:
-    return sorted(font_manager.findSystemFonts())
+FALLBACK_FONTS = [
+    *("Noto Sans CJK JP", "Noto Sans CJK SC", "WenQuanYi Zen Hei", "Noto Sans Devanagari", "Noto Sans Thai"),  # Linux
+    *("Hiragino Sans", "PingFang SC", "Arial Unicode MS"),  # macOS
+    *("Microsoft YaHei", "Yu Gothic", "Malgun Gothic", "Nirmala UI", "Leelawadee UI"),  # Windows
+]
 
 
 class Plot(Figure):
     """A figure that displays as a PNG."""
 
     def draw(self, renderer: Any) -> None:
+        installed = font_manager.get_font_names()  # naming any other would be warned of
         ticks = [label for axes in self.axes for label in (*axes.get_xticklabels(), *axes.get_yticklabels())]
         for label in (*ticks, *self.findobj(Text)):  # a tick has no text until it is asked for
             if not label.get_text().isascii():
-                fallbacks = filter(None, map(_font_with, label.get_text()))
+                fallbacks = [name for name in FALLBACK_FONTS if name in installed]
                 label.set_fontfamily(list(dict.fromkeys([*label.get_fontfamily(), *fallbacks])))
         super().draw(renderer)
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from matplotlib.figure import Figure
 
 from dialogbench.core.errors import DialogbenchError
-from dialogbench.core.files import write_atomically
+from dialogbench.core.files import user_path, write_atomically
 
 # %% ../../nbs/05_views/01_tables.ipynb #d33a9e9a
 def one_line(value: object) -> str:
@@ -83,7 +83,7 @@ class Table(NamedTuple):
 
 def report_folder(place: str) -> Path:
     """A folder that a report may be written to."""
-    folder = Path(place).expanduser().resolve()
+    folder = user_path(place)
     if (folder / "config.json").exists() or folder.is_file():
         raise DialogbenchError(f"{folder} is a run folder or a file. Choose another out_dir.")
     return folder

@@ -46,6 +46,20 @@ _SERVE = (
 )
 
 
+def _start_process(threads: int) -> subprocess.Popen[bytes]:
+    """It has a process group of its own, so Ctrl-C reaches it through us alone, and only once. Its log is in UTF-8."""
+    pools = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
+    return subprocess.Popen(
+        [sys.executable, "-c", _SERVE, *sys.path],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        bufsize=0,
+        env=os.environ | pools | {"PYTHONIOENCODING": "utf-8:backslashreplace"},
+        start_new_session=True,
+        creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # the same, on Windows
+    )
+
+
 class Worker:
     """One process at a time, started when it is needed. Runs that would take any GPU get `gpu`."""
 
@@ -57,15 +71,7 @@ class Worker:
         if self._gpu is not None and job.settings["device"] in ("auto", "cuda"):
             job = job._replace(settings=job.settings | {"device": f"cuda:{self._gpu}"})
         if self._process is None:
-            pools = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", _SERVE, *sys.path],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                bufsize=0,
-                env=os.environ | dict.fromkeys(pools, str(job.settings["threads"])),
-                start_new_session=True,  # Ctrl-C reaches it through us alone, and so only once
-            )
+            self._process = _start_process(job.settings["threads"])
         with contextlib.suppress(OSError):
             self._process.stdin.write(json.dumps(job).encode() + b"\n")
 
