@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 import dialogbench as db
+from dialogbench.acts.task.suites import CONDITIONS, FULL, VERSION
 from dialogbench.acts.task.task import ActTask
-from dialogbench.api.studies.suite import CONDITIONS, SUITES, TRIES, VERSION
+from dialogbench.runs.suite import TRIES
 from scripts.reporting import JOBS, ROOT, RUNS, SHARED, table, write
 
 DATA = {"multiwoz": SHARED / "data/multiwoz", "sgd": SHARED / "data/sgd", "camrest": SHARED / "data/unified/camrest"}
@@ -32,7 +33,14 @@ def ranked(found: Any) -> list[str]:
     """One system's row."""
     summary = found.summary
     score = "{:.3f} ({:.3f} to {:.3f})".format(summary["score"], *summary["score_ci"])
-    return [f"`{summary['system']}`", score, f"{summary['pass^4']:.3f}", next(iter(summary["failures"]), "")]
+    return [
+        f"`{summary['system']}`",
+        score,
+        f"{summary['pass^4']:.3f}",
+        f"{summary['turns']:.1f}",
+        f"{summary['empty_replies']:.0%}",
+        next(iter(summary["failures"]), ""),
+    ]
 
 
 def by_condition(found: Any) -> list[str]:
@@ -46,7 +54,7 @@ if __name__ == "__main__":
         db.benchmark(name, data=DATA, out_dir=FOLDER / name, jobs=JOBS * (JOBS > 1), progress=False)
         for name in ActTask.scripted
     ]
-    seconds, cells = timed(), SUITES["full"]  # after the suite has been played, so that every cache is filled
+    seconds, cells = timed(), FULL.cells  # after the suite has been played, so that every cache is filled
     played.sort(key=lambda found: -found.summary["score"])
     assert len({found.summary["fingerprint"] for found in played}) == 1
     shutil.copy(played[0].path / "benchmark.png", ROOT / "reports/leaderboard.png")
@@ -58,7 +66,7 @@ if __name__ == "__main__":
         f"{cells[0].goals} goals, each played {TRIES} times. Intervals are 95%, over goals. The fingerprint is "
         f"{played[0].summary['fingerprint']}. It is of a partial copy of SGD, and of a reader that learned from part "
         "of MultiWOZ's training dialogues, so scores on the whole corpora will differ a little.",
-        table(["system", "score", "pass^4", "commonest failure"], map(ranked, played)),
+        table(["system", "score", "pass^4", "turns", "empty replies", "commonest failure"], map(ranked, played)),
         "## By condition",
         "Mean success over the worlds. Only the three corpora have people's sentences.",
         table(["system", *CONDITIONS], map(by_condition, played)),

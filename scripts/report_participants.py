@@ -16,7 +16,7 @@ from typing import Any
 
 import dialogbench as db
 from dialogbench.acts.task.task import ActTask
-from dialogbench.api.evaluate import entered
+from dialogbench.runs.resolving import resolve_agent
 from scripts.reporting import MULTIWOZ, ROOT, SEEDS, by_seed, interval, table, write
 
 RELEASE, WAIT, ROUNDS = "d56b97d", 0.05, 41
@@ -92,7 +92,8 @@ def same_as_compiled(own: dict[str, str]) -> str:
 
 def turns_a_second(system: Any, user: Any) -> list[str]:
     """Medians of five: of play that the engine scores, and of whole evaluations."""
-    task, player = entered(system, "town", "best", "auto", {"user": user} if user else {})
+    agent = resolve_agent(system)
+    player = agent.player(task := agent.task("town", {"user": user} if user else {}))
     assert isinstance(task, ActTask)
     turns = sum(len(dialogue["turns"]) for dialogue in db.evaluate(system, user=user).dialogues)
 

@@ -96,11 +96,14 @@ def test_agents_goes_from_a_spreadsheet_to_a_scored_model_and_a_repeat_sends_not
     (bike_shop / "schema.toml").unlink()
     with serving(lambda request: {"content": "Try Möwe 1."}) as server:
         given = {"model": "m", "base_url": server.url, "data": str(bike_shop), "dialogues": 2, "user": "impatient"}
-        for _ in range(2):
-            _, html = without_a_kernel("agents", **given, temperature=0, parallel=2)
-        (saved,) = Path("runs").glob("agent-*/result.json")
+        for out_dir in (None, "runs/agent"):
+            _, html = without_a_kernel("agents", **given, temperature=0, parallel=2, out_dir=out_dir)
+        (saved,) = Path("runs").glob("*/result.json")
         assert len(server.requests) == json.loads(saved.read_text())["requests"] and "Möwe 1" in html
         assert server.requests[0]["temperature"] == 0
+        schema = bike_shop / "schema.toml"
+        schema.write_text(schema.read_text().replace("[domains.bike", "[domains.cycle"))
+        assert "Möwe 1" in without_a_kernel("agents", **given)[1] and Path("runs/agent-2/result.json").exists()
         assert "Möwe 1" in without_a_kernel("evaluate", **given, task="custom")[1]
 
 

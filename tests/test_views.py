@@ -16,8 +16,8 @@ from test_learners import QUICK
 import dialogbench as db
 from dialogbench.acts.env import game
 from dialogbench.acts.views.replay import replayed
-from dialogbench.api.evaluate import own_agent
 from dialogbench.core.records import write_records
+from dialogbench.runs.resolving import resolve_agent
 from dialogbench.runs.task import build_task
 from dialogbench.tree.env.conversation import OFF_SUBJECT
 from dialogbench.views import style
@@ -87,7 +87,12 @@ def test_a_branch_with_the_recorded_act_gives_the_recorded_dialogue(runs):
     """The task that replays has the standard user and no noise, so all that differs must come from the transcript."""
     task, policy = build_task("town", {}), db.load(runs / "mle0", "cpu").agent()
     users, refused = [*task.game.protocol.profiles, "mixed"], 0
-    systems = [*task.scripted, policy, own_agent(Forgetful, task), own_agent(OWN["MySystem"], task)]
+    systems = [
+        *task.scripted,
+        policy,
+        resolve_agent(Forgetful).player(task),
+        resolve_agent(OWN["MySystem"]).player(task),
+    ]
     for s, system in enumerate(systems):
         for u, user in list(enumerate(users))[s % 3 :: 3]:
             words, split = {"channel": "words"} if (s + u // 3) % 3 == 0 else {}, ("dev", "test")[s % 2]

@@ -17,12 +17,13 @@ FAMILY = Family(
         "crl": "acts.learning.madpl:CRL",
         "iterdpl": "acts.learning.madpl:IterDPL",
     },
+    suites={"full": "acts.task.suites:FULL", "offline": "acts.task.suites:OFFLINE", "small": "acts.task.suites:SMALL"},
+    check="acts.task.checking:check",
     public=(
         "acts.data.drafting:draft_schema",
         "acts.learning.madpl:CRL",
         "acts.learning.madpl:IterDPL",
         "acts.learning.madpl:MADPL",
-        "acts.task.checking:check",
         "acts.task.convlab2:export_convlab2",
     ),
     gym_ids={  # an id's version stands for its protocol, and never changes its meaning

@@ -12,12 +12,10 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from dialogbench.acts.env.protocols import USERS
-from dialogbench.acts.task.task import ActTask
-from dialogbench.api.evaluate import own_agent
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.files import read_json
 from dialogbench.core.records import read_records
+from dialogbench.runs.resolving import resolve_agent
 from dialogbench.runs.run import Run, plays, trained_task
 from dialogbench.runs.saved import under_saved_protocol
 from dialogbench.runs.task import Scores, Task, build_task
@@ -110,16 +108,16 @@ class Choices:
         mine, others = (
             {k: r for k, r in each.items() if r.checkpoints and plays(r, task.spec)} for each in (mine, others)
         )
-        own = None if self.own is None else own_agent(self.own, task)
+        own = None if self.own is None else resolve_agent(self.own, task.name).player(task)
         scripts = {name: name for name in sorted(task.scripted, key=lambda name: name not in ("rule", "human"))}
         self.systems = ({getattr(own, "name", "your policy"): own} if own else {}) | mine | scripts | others
         self.panel.offer(self.system, list(self.systems))
         self.users: dict[str, str] = {}
-        if isinstance(task, ActTask) and task.game.protocol.allows_noise:
-            self.users = {name: name for name in (*task.game.protocol.profiles, "mixed")}
+        if profiles := task.variations().get("user"):
+            self.users = {name: name for name in profiles}
             self.users |= {f"user of {label}": str(run.path) for label, run in (mine | others).items() if run.spec.user}
-            if task.settings.user not in USERS:
-                self.users[getattr(task.user, "name", "learned")] = task.settings.user
+            if task.settings.user not in profiles:
+                self.users[getattr(getattr(task, "user", None), "name", "learned")] = task.settings.user
         self.panel.offer(self.user, list(self.users))
 
     def _own_task(self) -> Task:
@@ -129,17 +127,15 @@ class Choices:
         run, given = self.run.value, {} if self.task else self.settings
         task = trained_task(run, **given) if run else build_task(self.task or "town", self.settings)
         self._offer_players(task)
-        fields, partner = task.Settings.model_fields, f"user of {THIS_RUN}"
+        variations, partner = task.variations(), f"user of {THIS_RUN}"
         user = next((label for label, user in self.users.items() if user == task.settings.user), None)
         self.panel.offer(self.system, list(self.systems), next(iter(self.systems), None))
         self.panel.offer(
             self.user, list(self.users), partner if partner in self.users and "user" not in given else user
         )
-        spoken = isinstance(task, ActTask) and task.game.world.spoken
-        channels = ["acts", "words", *["human"] * bool(spoken)] * bool(self.users)
-        self.panel.offer(self.channel, channels, getattr(task.settings, "channel", None))
+        self.panel.offer(self.channel, list(variations.get("channel", ())), getattr(task.settings, "channel", None))
         self.panel.offer(self.split, SPLITS, "test" if run and run.result else "dev")
-        self.is_noisy = "noise" in fields and (bool(self.users) or not isinstance(task, ActTask))
+        self.is_noisy = "noise" in variations
         with self.panel.quietly():
             self.noise.value = task.settings.noise if self.is_noisy else 0
         self._task, self._as_tested = task, self._chosen() if given.keys() <= set(task.world_settings) else None

@@ -11,7 +11,7 @@ from importlib import import_module
 
 import gymnasium
 
-from dialogbench.core.registry import ALGORITHMS, PAGES, SUITES, TASKS, Family, Registry
+from dialogbench.core.registry import ALGORITHMS, CHECKS, PAGES, SUITES, TASKS, Family, Registry
 
 # %% ../../nbs/20_api/00_registry.ipynb #48afe0ab
 FAMILIES = [
@@ -42,6 +42,7 @@ SHARED = Family(
         "algos.mle:MLE",
         "algos.pg:PG",
         "algos.ppo:PPO",
+        "api.evaluate:check",
         "api.evaluate:evaluate",
         "api.evaluate:make",
         "api.evaluate:responder",
@@ -81,6 +82,8 @@ def register_built_ins() -> Registry:
         TASKS.update(tasks := _in_full(family.tasks))
         ALGORITHMS.update(_in_full(family.algorithms))
         SUITES.update(_in_full(family.suites))
+        if family.check:
+            CHECKS.update(_in_full({family.check.partition(".")[0]: family.check}))
         if family.page:
             PAGES.update(_in_full(dict.fromkeys(tasks.values(), family.page)))
         public.update(_in_full({address.partition(":")[2]: address for address in family.public}))

@@ -13,14 +13,15 @@ from typing import Any
 import torch
 
 from dialogbench.algos.learner import Learner
-from dialogbench.api.evaluate import evaluate_run
 from dialogbench.runs.folder import claimed, folder_for
 from dialogbench.runs.loop import Trainer
 from dialogbench.runs.plan import Plan, make_plan
+from dialogbench.runs.playing import play
+from dialogbench.runs.resolving import resolve_agent
+from dialogbench.runs.results import write_result
 from dialogbench.runs.run import Run, weights_of
 from dialogbench.runs.setbacks import setbacks
 from dialogbench.runs.stopping import explained
-from dialogbench.runs.task import write_evaluation
 
 # %% ../../nbs/20_api/02_train.ipynb #b182ba96
 @contextmanager
@@ -58,6 +59,6 @@ def train(algo: str | type[Learner] | None = None, task: str | None = None, **se
                 position = trainer.position
                 notes = setbacks(run, weights_of(run)[0]) + plan.task.notes()
                 cost = {"steps": position.step, "seconds": round(position.seconds, 1), "notes": notes}
-                tested = evaluate_run(run, plan.task, "best", "test", plan.run.test_dialogues, cost=cost)
-                write_evaluation(tested, folder)
+                tested = play(resolve_agent(run, plan.task.name), plan.task, "test", plan.run.test_dialogues, cost=cost)
+                write_result(folder, tested.summary, tested.dialogues)
     return run

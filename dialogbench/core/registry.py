@@ -22,6 +22,8 @@ class Registry(UserDict[str, Any]):
 
 
 TASKS, ALGORITHMS, SUITES = Registry(), Registry(), Registry()
+CHECKS = Registry()
+"""What `db.check` asks, by family."""
 PAGES = Registry()
 """Pages of the workbench, by the address of the task that they show."""
 OWN = "own:"
@@ -38,6 +40,8 @@ class Family:
     algorithms: Mapping[str, str] = field(default_factory=dict)
     suites: Mapping[str, str] = field(default_factory=dict)
     """Choices of `suite` for `db.benchmark`."""
+    check: str = ""
+    """For `db.check`: a function that reports on a user's world, or returns None if that is another family's."""
     public: Sequence[str] = ()
     """What becomes `db.Name`."""
     gym_ids: Mapping[str, Mapping[str, str]] = field(default_factory=dict)

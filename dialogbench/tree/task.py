@@ -82,6 +82,7 @@ class TreeTask(Task):
     Settings = TreeSettings
     algorithms = ("dqn",)
     variants = Registry({"dqn": "dialogbench.tree.learning.dqn:TreeDQN"})
+    encodes_text = True
     scripted = tuple(SCRIPTED)
     ranking = ("net_success",)
     presets = {"raw": _RAW, "reference": _REFERENCE}

@@ -8,8 +8,7 @@ __all__ = []
 # %% ../../../nbs/10_acts/10_task/03_task.ipynb #1b2ee2bf
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, cast
@@ -18,7 +17,6 @@ import numpy as np
 
 from dialogbench.acts.agents.chats import turns_in_words
 from dialogbench.acts.agents.dialogue import ActDialogue
-from dialogbench.acts.agents.model_play import claimed, system_label
 from dialogbench.acts.data.transcripts import checked_dialogue, goal_of, read_transcripts
 from dialogbench.acts.data.world import Goal, Transcript
 from dialogbench.acts.env.compact_env import CompactEnv
@@ -37,12 +35,14 @@ from dialogbench.acts.learning.mixing import conditions, other_worlds, shares
 from dialogbench.acts.learning.pretrained import PRETRAINED, pretrained_weights
 from dialogbench.acts.participants.channel import Channel
 from dialogbench.acts.participants.driver import User, dialogues_for
-from dialogbench.acts.participants.tools import Tools
+from dialogbench.acts.participants.relay import Relay
+from dialogbench.acts.participants.tools import Tools, dialogues_behind
 from dialogbench.acts.scoring.verdict import figures, summarise
 from dialogbench.acts.task.channels import Channels, wording_of
 from dialogbench.acts.task.convlab2 import check_world, read_policy
-from dialogbench.acts.task.participants import ActTaskSettings, is_participant, participant
+from dialogbench.acts.task.participants import ActTaskSettings, is_participant, is_system, participant
 from dialogbench.acts.task.rescoring import UNKNOWN_USER, goals_to_hash, met_by, rescored, words_of
+from dialogbench.acts.task.verifying import departures
 from dialogbench.acts.task.word_transcripts import in_acts
 from dialogbench.acts.task.worlds import load_game
 from dialogbench.core.errors import DialogbenchError, choose, located
@@ -53,6 +53,7 @@ from dialogbench.core.records import read_records
 from dialogbench.core.registry import Registry
 from dialogbench.runs.checkpoint import state_hash
 from dialogbench.runs.joined import JoinedEnv, part_seed
+from dialogbench.runs.resolving import resolve_agent
 from dialogbench.runs.run import Run, check_user, weights_of
 from dialogbench.runs.saved import under_saved_protocol
 from dialogbench.runs.task import Evaluation, Policy, Task, Transitions
@@ -315,12 +316,7 @@ class ActTask(Task):
             channel = self.channels.between(system, user, _words_for(split))
             scenarios = self._scenarios(split, pool, set_aside, count, seed, user, channel)
             if self._participants(system, user):
-                setup = {"system": system_label(system), "seed": seed, "split": split, **self.partners}
-                setup |= self._identified(
-                    self.game, {}, [], self.settings.user, self.settings.noise, channel.setup if channel else {}
-                )
-                with claimed(folder, setup) if folder else nullcontext():
-                    played[name] = self._in_the_runner(scenarios, system, user, tries, None if played else folder)
+                played[name] = self._in_the_runner(scenarios, system, user, tries, None if played else folder)
                 continue
             transcripts = []
             for attempt in range(tries):
@@ -415,6 +411,34 @@ class ActTask(Task):
         """A user can be cloned only from logs that hold its goal. A scripted dialogue has about eight turns."""
         logs = [log for log in self._logs if log.get("goal")] if from_corpus else []
         return replay_corpus(self.game, self.settings, logs or self._scripted_logs(-(-steps // 8)), "user")
+
+    @staticmethod
+    def participant(code: Any) -> Participant | None:
+        return participant("system", code) if is_system(code) else None
+
+    def variations(self) -> Mapping[str, Sequence[Any]]:
+        protocol = self.game.protocol
+        if not protocol.allows_noise:
+            return {}
+        channels = ("acts", "words", "human") if self.game.world.spoken else ("acts", "words")
+        return {"user": (*protocol.profiles, "mixed"), "noise": (0.15, 0.3), "channel": channels}
+
+    def departures(self, dialogues: Sequence[Transcript], goals: int, fingerprint: str) -> Iterator[str]:
+        yield from departures(self.game, self.settings, self.channels, dialogues, goals)
+        met = [dialogue["goal"] for dialogue in dialogues], self.settings.user, self.settings.noise, words_of(dialogues)
+        if self._identified(self.game, {}, *met)["fingerprint"] != fingerprint:
+            yield "its fingerprint is not that of this data and these rules"
+
+    @staticmethod
+    def responder_behind(tools: Tools, system: Any, checkpoint: str | int, device: str, **settings: Any) -> Relay:
+        """For `db.responder` inside a system of the user's: it plays in the world of these tools."""
+        played = dialogues_behind(tools)
+        if system in NAMED_SYSTEMS and not settings:  # this is called for every dialogue, and so reads no files
+            return Relay(tools, system, played.tracker, Channels(played.game, played.settings).in_words())
+        name, settings = played.game.world.name, played.settings.model_dump() | {"user": "standard"} | settings
+        agent = resolve_agent(system, name, checkpoint, device)
+        task = cast(ActTask, agent.task(name, {k: value for k, value in settings.items() if value is not None}, device))
+        return Relay(tools, agent.player(task), task.tracker, task.channels.in_words())
 
     def responder(self, agent: System) -> Responder:
         return Responder(self.game, self.settings, agent, self.tracker, self.channels.in_words())

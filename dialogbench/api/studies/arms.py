@@ -17,18 +17,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dialogbench.acts.task.participants import is_system
-from dialogbench.acts.task.task import ActTask
 from dialogbench.core.errors import DialogbenchError, located, unknown
-from dialogbench.core.files import parse_json, read_json
-from dialogbench.core.records import read_records
+from dialogbench.core.files import parse_json
 from dialogbench.core.registry import ALGORITHMS
 from dialogbench.runs.grouping import by_settings, differing, recipe, repeats_a_seed
 from dialogbench.runs.plan import RunSettings
+from dialogbench.runs.resolving import is_untrained_system, name_of
+from dialogbench.runs.results import read_result
 from dialogbench.runs.run import Run, runs_folder, runs_in
 from dialogbench.runs.task import Evaluation
-from dialogbench.runs.user_code import is_reference, object_name
-from dialogbench.talk.llm import LLM
+from dialogbench.runs.user_code import is_reference
 
 
 class Untrained(NamedTuple):
@@ -109,35 +107,19 @@ def _is_algo(value: Any) -> bool:
     return isinstance(value, type) or is_reference(value) or (isinstance(value, str) and value.lower() in ALGORITHMS)
 
 
-def is_agent(value: Any) -> bool:
-    """Whether `value` is an act-level script's name, or a system in plain Python."""
-    return (
-        (value in ActTask.scripted and not Path(value).exists())
-        if isinstance(value, str) and not is_reference(value)
-        else is_system(value)
-    )
-
-
-def name_of(code: Any) -> str:
-    """What a class, a reference or a name is called in a table."""
-    if isinstance(code, LLM):
-        return code.model
-    return code.rsplit(":", 1)[-1] if isinstance(code, str) else object_name(code)
-
-
 def _arm(value: Any) -> Arm:
     if isinstance(value, Evaluation):
         return value
     if isinstance(value, Mapping) and "agent" in value:
         return Untrained(value["agent"], {name: each for name, each in value.items() if name != "agent"})
-    if is_agent(value):
+    if is_untrained_system(value):
         return Untrained(value, {})
     if isinstance(value, Mapping) or _is_algo(value):
         return dict(value) if isinstance(value, Mapping) else {"algo": value}
     if isinstance(value, str | os.PathLike):
         folder = Path(value).expanduser()
         if (folder / "result.json").is_file() and not (folder / "config.json").exists():
-            return Evaluation(read_json(folder / "result.json"), read_records(folder / "transcripts.jsonl", dict))
+            return Evaluation(*read_result(folder))
         if isinstance(value, str) and not folder.exists() and folder.name == value:
             raise DialogbenchError(f"There is no such folder. {unknown('algo', value, ALGORITHMS)}")
     return seeds_of_one_arm(open_runs(value))
@@ -145,7 +127,7 @@ def _arm(value: Any) -> Arm:
 
 def _named(items: Sequence[Any]) -> tuple[dict[str, Any], list[str]]:
     """Algorithms and systems are named after themselves, and runs after their settings."""
-    algos = [item for item in items if _is_algo(item) or is_agent(item)]
+    algos = [item for item in items if _is_algo(item) or is_untrained_system(item)]
     places = [item for item in items if not any(item is algo for algo in algos)]
     for place in places:
         if isinstance(place, str) and not Path(place).expanduser().exists():

@@ -7,34 +7,33 @@ __all__ = []
 
 # %% ../../../nbs/20_api/studies/10_benchmark.ipynb #0af33197
 import contextlib
-import os
 import re
+import statistics
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from filelock import FileLock, Timeout
 from tqdm.auto import tqdm
 
 from dialogbench import __version__
-from dialogbench.acts.task.task import ActTask
-from dialogbench.api.evaluate import entered
-from dialogbench.api.studies.arms import decoded, name_of
+from dialogbench.api.studies.arms import decoded
 from dialogbench.api.studies.crossplay import pass_rates
-from dialogbench.api.studies.suite import CORPORA, SUITES, TRIES, UNPLAYED, VERSION, Cell, is_settled
+from dialogbench.api.studies.suite import UNPLAYED, is_settled
 from dialogbench.api.studies.sweep import SweepSettings, job_for, outcomes_of
 from dialogbench.core.errors import DialogbenchError, choose, located
-from dialogbench.core.files import digest, digest_of_lines, read_bytes, read_json, write_json
+from dialogbench.core.files import digest, digest_of_lines, read_bytes, write_json
 from dialogbench.core.interfaces import Array
 from dialogbench.core.intervals import wilson
-from dialogbench.core.records import read_records
-from dialogbench.runs.checkpoint import state_hash
-from dialogbench.runs.run import Run, runs_folder, weights_of
-from dialogbench.runs.user_code import is_reference, label_of, package_hash, split_reference
-
-RECORD, SETUP = "benchmark.json", "setup.json"
+from dialogbench.core.registry import ALGORITHMS, SUITES
+from dialogbench.runs.resolving import ResolvedAgent, resolve_agent
+from dialogbench.runs.results import RESULT, SETUP, TRANSCRIPTS, claimed, read_object, read_result, unused_folder
+from dialogbench.runs.run import runs_folder
+from dialogbench.runs.suite import TRIES, Cell, Data, Suite
+from dialogbench.runs.user_code import package_hash
+from dialogbench.talk.journal import one_budget
+from dialogbench.views.benchmark import RECORD
 
 # %% ../../../nbs/20_api/studies/10_benchmark.ipynb #bc90c333
 def mean_with_interval(solved: Mapping[Cell, Array]) -> tuple[float, list[float]]:
@@ -49,6 +48,17 @@ def mean_with_interval(solved: Mapping[Cell, Array]) -> tuple[float, list[float]
     return score, [max(0.0, score - margin), min(1.0, score + margin)]
 
 # %% ../../../nbs/20_api/studies/10_benchmark.ipynb #88884eed
+def checksum(folder: Path) -> str:
+    """Of a cell's transcripts."""
+    return digest_of_lines(read_bytes(folder / TRANSCRIPTS))
+
+
+def _is_scored(dialogue: Mapping[str, Any]) -> bool:
+    turns, failure = dialogue.get("turns"), dialogue.get("failure")
+    has_verdict = dialogue.get("success") or (isinstance(failure, dict) and isinstance(failure.get("cause"), str))
+    return bool(has_verdict) and isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns)
+
+
 class Played(NamedTuple):
     """One cell's dialogues."""
 
@@ -57,142 +67,141 @@ class Played(NamedTuple):
     checksum: str
 
     @classmethod
-    def read(cls, folder: Path) -> "Played":
-        """As they were saved."""
-        path = folder / "transcripts.jsonl"
-        fingerprint = str(dict(read_json(folder / "result.json")).get("fingerprint"))
-        return cls(read_records(path, lambda dialogue: dialogue), fingerprint, digest_of_lines(read_bytes(path)))
+    def read(cls, cell: Cell, folder: Path) -> "Played":
+        """As they were saved in the cell's `folder`."""
+        summary, dialogues = read_result(folder)
+        if len(dialogues) != TRIES * cell.goals or not all(map(_is_scored, dialogues)):
+            raise DialogbenchError(f"{folder / TRANSCRIPTS} must hold {TRIES * cell.goals} scored dialogues.")
+        return cls(dialogues, str(summary.get("fingerprint")), checksum(folder))
 
     @property
     def solved(self) -> Array:
         """`(tries, goals)`."""
-        return np.array([dialogue["success"] for dialogue in self.dialogues], float).reshape(TRIES, -1)
+        return np.array([bool(dialogue.get("success")) for dialogue in self.dialogues], float).reshape(TRIES, -1)
 
     @property
     def causes(self) -> Counter[str]:
         """Of its failures."""
-        return Counter(dialogue["failure"]["cause"] for dialogue in self.dialogues if not dialogue["success"])
-
-
-def _row(cell: Cell, played: Played | str) -> dict[str, Any]:
-    row = {"world": cell.world, "condition": cell.condition, "goals": cell.goals}
-    if isinstance(played, str):
-        return row | {"success": None, "pass^4": None, "unplayed": played}
-    solved, causes = played.solved, played.causes
-    row["success"], row["pass^4"] = pass_rates(solved)
-    row |= {"commonest_failure": max(causes, key=causes.__getitem__, default=None)}
-    return row | {"fingerprint": played.fingerprint, "checksum": played.checksum}
-
-
-def tallied(setup: Mapping[str, Any], cells: Mapping[Cell, Played | str]) -> dict[str, Any]:
-    """The `summary` and the `rows`. A cell that was not played comes as the reason why."""
-    played = {cell: own for cell, own in cells.items() if isinstance(own, Played)}
-    if not played:
-        raise DialogbenchError(f"No cell could be played. {next(iter(cells.values()))}")
-    rows, (score, interval) = (
-        [_row(*pair) for pair in cells.items()],
-        mean_with_interval({c: p.solved for c, p in played.items()}),
-    )
-    figures = {
-        "score": score,
-        "score_ci": interval,
-        "pass^4": float(np.mean([r["pass^4"] for r in rows if "unplayed" not in r])),
-    }
-    if len(played) < len(cells):
-        figures = dict.fromkeys(figures) | {f"partial_{name}": value for name, value in figures.items()}
-    summary = {**setup, **figures, "cells": len(cells), "unplayed": [cell.name for cell in cells if cell not in played]}
-    summary["dialogues"] = sum(len(own.dialogues) for own in played.values())
-    summary["failures"] = dict(sum((own.causes for own in played.values()), Counter[str]()).most_common())
-    summary["fingerprint"] = digest([setup["suite"], VERSION, [row.get("fingerprint") for row in rows]])
-    return {"summary": summary, "rows": rows}
-
-# %% ../../../nbs/20_api/studies/10_benchmark.ipynb #5121a577
-def read_data(data: Any) -> dict[str, str | None]:
-    """The folder of each corpus that is at hand. None stands for a download."""
-    given, read = decoded("data", data) or {}, dict[str, str | None]()
-    if not isinstance(given, Mapping):
-        raise DialogbenchError(
-            f'`data` maps {", ".join(CORPORA)} to their folders, as in {{"multiwoz": "data/multiwoz"}}.'
-        )
-    for name, place in ((choose("corpus", name, CORPORA), place) for name, place in given.items() if place is not None):
-        downloads = place == "download" and name != "camrest"
-        if not (downloads or Path(str(place)).expanduser().exists()):
-            raise DialogbenchError(f"The data of {name} is {place}, which does not exist.")
-        read[name] = None if downloads else str(Path(str(place)).expanduser().resolve())
-    return read
-
-
-def _identified(system: Any) -> tuple[Any, str, str]:
-    """The system in the form that travels best, its name, and its hash."""
-    if isinstance(system, str) and system.lower() in ActTask.scripted:
-        return system.lower(), system.lower(), digest([system.lower(), package_hash()])
-    if is_reference(system):
-        return "{}:{}".format(*split_reference(system)), name_of(system), label_of(system)
-    if not isinstance(system, str | os.PathLike):
-        return system, name_of(system), label_of(system)
-    if not Path(system).expanduser().is_dir():
-        raise DialogbenchError(f"There is no run folder at {system}. The scripts are {', '.join(ActTask.scripted)}.")
-    run = system if isinstance(system, Run) else Run(system, "cpu")
-    return run, run.path.name, state_hash(weights_of(run)[1])
-
-
-def _claim(folder: Path, setup: Mapping[str, Any]) -> None:
-    if (folder / SETUP).exists():
-        saved = read_json(folder / SETUP)
-        if apart := [name for name in ("suite", "version", "system_hash") if saved.get(name) != setup[name]]:
-            raise DialogbenchError(f"{folder} holds another benchmark: its {apart[0]} differs. Choose another out_dir.")
-    elif any(not path.name.startswith(".") for path in folder.iterdir()):
-        raise DialogbenchError(f"{folder} is not empty, and holds no benchmark. Choose another out_dir.")
-    write_json(folder / SETUP, setup)
-
-
-def _play_missing(job: Mapping[str, Any], folder: Path, sweep: SweepSettings) -> None:
-    """The worlds with a corpus take longest, so they go first."""
-    cells = [cell for cell in SUITES[job["suite"]] if cell.world in job["data"] or cell.world not in CORPORA]
-    worlds = dict.fromkeys(cell.world for cell in cells if not is_settled(cell, folder))
-    jobs = [
-        job_for("benchmark", {**job, "world": world}, folder / "logs" / f"{world}.log") for world in reversed(worlds)
-    ]
-    with contextlib.closing(outcomes_of(jobs, sweep)) as outcomes:
-        ended = tqdm(outcomes, "worlds", len(jobs), unit="world", disable=not (sweep.progress and jobs))
-        failures = [f"{failure} See {job.log}" for job, failure in ended if failure]
-    if failures:
-        raise DialogbenchError("\n".join(["The finished cells are kept, and a repeat goes on from there.", *failures]))
+        return Counter(dialogue["failure"]["cause"] for dialogue in self.dialogues if not dialogue.get("success"))
 
 
 def saved_cell(cell: Cell, folder: Path) -> Played | str:
     """A cell's dialogues, or why there are none."""
-    if (folder / cell.place / "result.json").exists():
-        with located(f"The cell {cell.name}"):
-            return Played.read(folder / cell.place)
-    if (folder / cell.place / UNPLAYED).exists():
-        return str(read_json(folder / cell.place / UNPLAYED)["why"])
+    place = folder / cell.place
+    with located(f"The cell {cell.name}"):
+        if (place / RESULT).exists():
+            return Played.read(cell, place)
+        if (place / UNPLAYED).exists():
+            return str(read_object(place / UNPLAYED).get("why"))
     return f"`data` names no folder for {cell.world}."
+
+# %% ../../../nbs/20_api/studies/10_benchmark.ipynb #5121a577
+def _has_empty_reply(dialogue: Mapping[str, Any]) -> bool:
+    return any(not turn.get("sys") and not str(turn.get("sys_text", "")).strip() for turn in dialogue["turns"][1:])
+
+
+def _row(cell: Cell, played: Played | str) -> dict[str, Any]:
+    row: dict[str, Any] = {"world": cell.world, "condition": cell.condition, "goals": cell.goals}
+    if isinstance(played, str):
+        return row | dict.fromkeys(("success", "pass^4", "turns", "empty_replies")) | {"unplayed": played}
+    row["success"], row["pass^4"] = pass_rates(played.solved)
+    row["turns"] = statistics.fmean(len(dialogue["turns"]) for dialogue in played.dialogues)
+    row["empty_replies"] = statistics.fmean(map(_has_empty_reply, played.dialogues))
+    row["commonest_failure"] = next((cause for cause, _ in played.causes.most_common(1)), None)
+    return row | {"fingerprint": played.fingerprint, "checksum": played.checksum}
+
+
+def tallied(setup: Mapping[str, Any], suite: Suite, cells: Mapping[Cell, Played | str]) -> dict[str, Any]:
+    """The `summary` and the `rows`. A cell that was not played comes as the reason why."""
+    rows = {cell: _row(cell, own) for cell, own in cells.items()}
+    played = {cell: own for cell, own in cells.items() if isinstance(own, Played)}
+    scored = [cell for cell in played if cell.condition not in suite.apart]
+    if not scored:
+        raise DialogbenchError(f"No cell could be played. {next(iter(cells.values()))}")
+
+    def mean(figure: str, among: Sequence[Cell]) -> float | None:
+        return statistics.fmean(rows[cell][figure] for cell in among) if among else None
+
+    score, interval = mean_with_interval({cell: played[cell].solved for cell in scored})
+    figures: dict[str, Any] = {"score": score, "score_ci": interval, "pass^4": mean("pass^4", scored)}
+    if len(played) < len(cells):
+        figures = dict.fromkeys(figures) | {f"partial_{name}": value for name, value in figures.items()}
+    figures |= {name: mean(name, scored) for name in ("turns", "empty_replies")}
+    figures |= {name: mean("success", [cell for cell in played if cell.condition == name]) for name in suite.apart}
+    summary = {**setup, **figures, "cells": len(cells), "unplayed": [cell.name for cell in cells if cell not in played]}
+    summary["dialogues"] = sum(len(own.dialogues) for own in played.values())
+    summary["failures"] = dict(sum((own.causes for own in played.values()), Counter[str]()).most_common())
+    summary["fingerprint"] = digest([setup["suite"], suite.version, [row.get("fingerprint") for row in rows.values()]])
+    return {"summary": summary, "rows": list(rows.values())}
+
+# %% ../../../nbs/20_api/studies/10_benchmark.ipynb #761409fe
+def read_data(data: Any, suite: Suite) -> Data:
+    """The user's `data`, checked."""
+    given, read = decoded("data", data) or {}, dict[str, str | None]()
+    if not isinstance(given, Mapping):
+        names = ", ".join(suite.corpora)
+        raise DialogbenchError(f'`data` maps {names} to their folders, as in {{"NAME": "path/to/its/folder"}}.')
+    for name, place in given.items():
+        if place is None:
+            continue
+        corpus, path = choose("corpus", name, suite.corpora), Path(str(place)).expanduser()
+        if place == "download" and corpus in suite.downloads:
+            read[corpus] = None
+        elif path.exists():
+            read[corpus] = str(path.resolve())
+        else:
+            raise DialogbenchError(f"The data of {corpus} is {place}, which does not exist.")
+    return read
+
+
+def _default_folder(agent: ResolvedAgent, suite: str) -> Path:
+    word = re.sub(r"[^\w.-]+", "-", agent.name)[:40]
+    folder = runs_folder() / f"benchmark-{suite}-{word}-{digest([agent.identity, package_hash()])[:8]}"
+    return folder if agent.is_certain else unused_folder(folder)
+
+
+def _check_worlds(suite: Suite, data: Data, folder: Path) -> None:
+    """Cells that were played on one copy of a corpus must not be reported for another."""
+    played = {
+        cell.world: cell for cell in suite.cells if cell.world in data and (folder / cell.place / RESULT).exists()
+    }
+    for world, cell in played.items():
+        if read_object(folder / cell.place / SETUP).get("data_hash") != cell.task(data)._content():
+            raise DialogbenchError(f"{folder} was played on other data for {world}. Choose another out_dir.")
+
+
+def _play_missing(job: Mapping[str, Any], suite: Suite, sweep: SweepSettings) -> None:
+    """The worlds with a corpus come last in a suite and take longest, so they go first."""
+    folder = Path(job["run_dir"])
+    cells = [cell for cell in suite.cells if cell.world in job["data"] or cell.world not in suite.corpora]
+    worlds = reversed(dict.fromkeys(cell.world for cell in cells if not is_settled(cell, folder)))
+    jobs = [job_for("benchmark", {**job, "world": world}, folder / "logs" / f"{world}.log") for world in worlds]
+    with contextlib.closing(outcomes_of(jobs, sweep)) as outcomes:
+        ended = tqdm(outcomes, "worlds", len(jobs), unit="world", disable=not (sweep.progress and jobs))
+        failures = [f"{failure} See {job.log}" for job, failure in ended if failure]
+    if failures:
+        kept = f"What was finished is kept. A repeat with out_dir={str(folder)!r} goes on from there."
+        raise DialogbenchError("\n".join([kept, *failures]))
 
 
 def play_suite(
-    system: Any, suite: str, data: Any, out_dir: Path | None, device: str, sweep: SweepSettings
+    system: Any, name: str, data: Any, out_dir: Path | None, device: str, sweep: SweepSettings
 ) -> tuple[Path, dict[str, Any]]:
     """Play what is missing. Returns the folder, and the record that is written there."""
     sweep.check()
-    suite, data, (system, name, mark) = choose("suite", suite, SUITES), read_data(data), _identified(system)
-    if not isinstance(system, os.PathLike):
-        entered(system, "town", "best", "cpu", {})  # what is no system at all is refused at once
-    setup = {"system": name, "system_hash": mark, "suite": suite, "version": VERSION, "dialogbench": __version__}
-    word = re.sub(r"[^\w.-]+", "-", name)[:40]
-    folder = out_dir or runs_folder() / f"benchmark-{suite}-{word}-{digest([mark, package_hash()])[:8]}"
-    if isinstance(system, Run) and system.settings["algo"] not in ActTask.algorithms and not sweep.scheduler:
+    suite: Suite = SUITES[name := choose("suite", name, SUITES)]
+    data, agent = read_data(data, suite), resolve_agent(system, suite.cells[0].given["task"], device="cpu")
+    if not agent.run:
+        agent.player(suite.cells[0].task(data))  # what is no system at all is refused at once
+    elif agent.run.settings["algo"] not in ALGORITHMS and not sweep.scheduler:
         sweep = sweep.model_copy(update={"jobs": 0})  # only this process may know the learner's class
-    job = {"system": system, "suite": suite, "data": data, "run_dir": str(folder), "device": device, "threads": 1}
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / ".benchmark.lock", timeout=0):
-            _claim(folder, setup)
-            _play_missing(job, folder, sweep)
-            record = tallied(setup, {cell: saved_cell(cell, folder) for cell in SUITES[suite]})
-            write_json(folder / RECORD, record)
-    except Timeout:
-        raise DialogbenchError(f"Another benchmark is writing to {folder}. Wait for it.") from None
-    except OSError as error:
-        raise DialogbenchError(f"Cannot write to {folder}: {error.strerror}. Choose another out_dir.") from None
+    folder = out_dir or _default_folder(agent, name)
+    owner = {"suite": name, "version": suite.version, "system_hash": agent.identity}
+    about = {"system": agent.name, "dialogbench": __version__}
+    job = {"system": agent.source, "identity": agent.identity, "suite": name, "data": data, "run_dir": str(folder)}
+    with claimed(folder, owner, about, "benchmark"), one_budget(folder):
+        _check_worlds(suite, data, folder)
+        _play_missing(job | {"device": device, "threads": 1}, suite, sweep)
+        record = tallied(about | owner, suite, {cell: saved_cell(cell, folder) for cell in suite.cells})
+        write_json(folder / RECORD, record)
     return folder, record

@@ -13,20 +13,18 @@ from typing import Any
 
 import numpy as np
 
-from dialogbench.acts.env.protocols import PROTOCOLS, USERS
-from dialogbench.acts.task.participants import ActTaskSettings, is_participant, is_system, participant
-from dialogbench.acts.task.task import ActTask
-from dialogbench.api.studies.arms import decoded, is_agent, name_of, open_runs, seeds_of_one_arm
+from dialogbench.api.studies.arms import decoded, open_runs, seeds_of_one_arm
 from dialogbench.core.errors import DialogbenchError, choose, located
 from dialogbench.core.interfaces import Array
 from dialogbench.core.registry import TASKS
 from dialogbench.core.settings import Settings, setting
 from dialogbench.runs.grouping import by_settings
-from dialogbench.runs.run import Run, trained_task
-from dialogbench.runs.task import build_task
-from dialogbench.talk.participants import Participant
+from dialogbench.runs.resolving import ResolvedAgent, is_untrained_system, name_of, resolve_agent
+from dialogbench.runs.run import Run
+from dialogbench.runs.task import DEFAULT_TASK, Task
+from dialogbench.runs.user_code import is_reference
 
-Systems = dict[str, Sequence[Run | str | Participant]]
+Systems = dict[str, Sequence[ResolvedAgent]]
 Users = dict[str, list[dict[str, Any]]]
 
 # %% ../../../nbs/20_api/studies/07_crossplay.ipynb #1f418fbb
@@ -37,9 +35,9 @@ class CrossSettings(Settings):
     dialogues: int | None = setting(None, "Goals. By default, all of the split.", gt=0, le=1_000_000)
 
 
-def in_acts(task: str) -> bool:
-    """Whether a task is played in dialogue acts."""
-    return issubclass(TASKS[choose("task", task, TASKS)], ActTask)
+def has_users(task: str) -> bool:
+    """Whether a task has users to cross with systems."""
+    return TASKS[choose("task", task, TASKS)].solved is not Task.solved
 
 
 def _listed(value: Any) -> list[Any]:
@@ -48,68 +46,80 @@ def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
 
 
-def read_systems(systems: Any) -> Systems:
+def read_systems(systems: Any, task: str | None = None) -> Systems:
     """By name: the seeds of a trained system, a script, or plain Python. Runs may be named by their settings."""
     systems = decoded("systems", systems)
     if not isinstance(systems, Mapping):
-        scripts = [item for item in _listed(systems) if is_agent(item)]
-        places = [item for item in _listed(systems) if item not in scripts]
+        untrained = [item for item in _listed(systems) if is_untrained_system(item, task)]
+        places = [item for item in _listed(systems) if item not in untrained]
         finished = [run for run in open_runs(places) if run.result] if places else []
-        systems = {name_of(script): script for script in scripts} | by_settings(finished)
+        systems = {name_of(system): system for system in untrained} | by_settings(finished)
     read: Systems = {}
     for name, value in systems.items():
         with located(f"System {name!r}"):
-            if is_agent(value):
-                read[str(name)] = [participant("system", value) if is_system(value) else value]
-            else:
-                read[str(name)] = seeds_of_one_arm(open_runs(value))
+            members = [value] if is_untrained_system(value, task) else seeds_of_one_arm(open_runs(value))
+            read[str(name)] = [resolve_agent(member, task) for member in members]
     if not read:
         raise DialogbenchError("There is no finished run or script to play.")
     return read
 
 
-def _world(systems: Systems, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Scripts play in the world of the first run, or in that of `settings`."""
-    first = next((run.settings for runs in systems.values() for run in runs if isinstance(run, Run)), {"task": "town"})
-    return {key: first[key] for key in ("task", "data", "protocol", "services") if key in first} | dict(settings)
+def _first_runs(systems: Systems) -> dict[str, Run]:
+    return {name: members[0].run for name, members in systems.items() if members[0].run}
+
+
+def _task(agent: ResolvedAgent, systems: Systems, settings: Mapping[str, Any]) -> Task:
+    """A run plays in its own world. Other systems play in that of the first run, or in that of `settings`."""
+    first = next(iter(_first_runs(systems).values()), None)
+    if first and not agent.run:
+        inherited = ("task", "protocol", *TASKS[first.settings["task"]].world_settings)
+        settings = {key: first.settings[key] for key in inherited if key in first.settings} | dict(settings)
+    name = settings.get("task") or (agent.run.settings["task"] if agent.run else DEFAULT_TASK)
+    if not has_users(name):
+        raise DialogbenchError(f"cross-play is for tasks in dialogue acts, not for {name}.")
+    return agent.task(name, {key: value for key, value in settings.items() if key != "task"})
+
+# %% ../../../nbs/20_api/studies/07_crossplay.ipynb #85fd32c1
+def _usual_users(task: Task, systems: Systems) -> dict[str, Any]:
+    variations = task.variations()
+    users: dict[str, Any] = {name: name for name in variations.get("user", ["standard"]) if name != "mixed"}
+    users |= {f"noise {level}": {"noise": level} for level in variations.get("noise", ())}
+    pairs = [name for name, run in _first_runs(systems).items() if run.spec.user]
+    return users | {f"user of {name}": [member.run for member in systems[name]] for name in pairs}
+
+
+def _seeds_of_user(task: Task, value: Any) -> list[dict[str, Any]]:
+    own = {"user": "standard", "noise": 0.0} | (dict(value) if isinstance(value, Mapping) else {"user": value})
+    if stray := own.keys() - {"user", "noise"}:
+        raise DialogbenchError(f"a user has the settings user and noise, not {', '.join(map(str, stray))}.")
+    if not isinstance(own["user"], os.PathLike | list | tuple):
+        own["user"] = task.Settings.parse(own).model_dump()["user"]
+        is_profile = own["user"] in task.variations().get("user", ["standard"])
+        if is_profile or is_reference(own["user"]) or not Path(own["user"]).expanduser().exists():
+            return [own]
+    return [own | {"user": run} for run in open_runs(own["user"])]
 
 
 def read_users(users: Any, systems: Systems, settings: Mapping[str, Any]) -> Users:
     """By name: a user's settings, for each seed if it is learned."""
+    if stray := settings.keys() & {"user", "noise"}:
+        raise DialogbenchError(f"{stray.pop()} belongs in `users`, whose columns each have their own.")
+    first, members = next(iter(systems.items()))
+    with located(f"System {first!r}"):
+        task = _task(members[0], systems, {**settings, "user": "standard"})
     if (users := decoded("users", users)) is None:
-        learned = {name: runs for name, runs in systems.items() if isinstance(runs[0], Run) and runs[0].spec.user}
-        protocol = PROTOCOLS.get(str(_world(systems, settings).get("protocol")).lower(), PROTOCOLS["grounded"])
-        users = {name: name for name in protocol.profiles}
-        users |= {f"noise {level}": {"noise": level} for level in (0.15, 0.3) if protocol.allows_noise}
-        users |= {f"user of {name}": runs for name, runs in learned.items()}
+        users = _usual_users(task, systems)
     elif not isinstance(users, Mapping):
         users = {Path(user).name if isinstance(user, os.PathLike) else name_of(user): user for user in _listed(users)}
     read: Users = {}
     for name, value in users.items():
         with located(f"User {name!r}"):
-            own = {"user": "standard", "noise": 0.0} | (dict(value) if isinstance(value, Mapping) else {"user": value})
-            if stray := own.keys() - {"user", "noise"}:
-                raise DialogbenchError(f"a user has the settings user and noise, not {', '.join(map(str, stray))}.")
-            who = (
-                own["user"] if isinstance(own["user"], os.PathLike | list | tuple) else ActTaskSettings.parse(own).user
-            )
-            alone = who in USERS or is_participant(who)
-            read[str(name)] = [own | {"user": each} for each in ([who] if alone else open_runs(who))]
+            read[str(name)] = _seeds_of_user(task, value)
     if not read:
         raise DialogbenchError("There is no user to play.")
     return read
 
 # %% ../../../nbs/20_api/studies/07_crossplay.ipynb #c1f2094c
-def _task(system: Run | str | Participant, world: Mapping[str, Any], changes: Mapping[str, Any]) -> ActTask:
-    name = system.settings["task"] if isinstance(system, Run) else world["task"]
-    if not in_acts(name):
-        raise DialogbenchError(f"cross-play is for tasks in dialogue acts, not for {name}.")
-    settings = {key: value for key, value in {**world, **changes}.items() if key != "task"}
-    task = trained_task(system, **changes) if isinstance(system, Run) else build_task(name, settings)
-    assert isinstance(task, ActTask)
-    return task
-
-
 def pass_rates(solved: Array) -> tuple[float, float]:
     """Success and pass^k, from outcomes of shape `(..., k, goals)`."""
     return float(solved.mean()), float(solved.all(-2).mean())
@@ -119,15 +129,13 @@ def cross(
     systems: Systems, users: Users, split: str, counts: CrossSettings, settings: Mapping[str, Any]
 ) -> list[dict[str, Any]]:
     """A row for each system and user."""
-    world = _world(systems, settings)
-    if stray := settings.keys() & {"user", "noise"}:
-        raise DialogbenchError(f"{stray.pop()} belongs in `users`, whose columns each have their own.")
-    worlds, agents = {}, {}
+    worlds, players = {}, {}
     for name, members in systems.items():
         with located(f"System {name!r}"):
-            game = _task(members[0], world, {**settings, "user": "standard"}).game
-            worlds[game.world.content_hash, game.protocol, repr(game.goals(split, counts.dialogues))] = name
-            agents[name] = [member.agent() if isinstance(member, Run) else member for member in members]
+            task = _task(members[0], systems, {**settings, "user": "standard"})
+            protocol = task.settings.protocol
+            worlds[task._content(), protocol] = name
+            players[name] = [member.player(task) for member in members]
     if len(worlds) > 1:
         raise DialogbenchError(f"{list(worlds.values())} differ in world, protocol or goals. Play them apart.")
     rows = []
@@ -135,10 +143,11 @@ def cross(
         for user, kinds in users.items():
             solved = []
             with located(f"System {name!r} with user {user!r}"):
-                for i in range(max(len(members), len(kinds))):
-                    task = _task(members[i % len(members)], world, {**settings, **kinds[(i + 1) % len(kinds)]})
-                    solved.append(task.solved(agents[name][i % len(members)], split, counts.dialogues, counts.tries))
+                for pair in range(max(len(members), len(kinds))):
+                    seed, next_seed = pair % len(members), (pair + 1) % len(kinds)
+                    task = _task(members[seed], systems, {**settings, **kinds[next_seed]})
+                    solved.append(task.solved(players[name][seed], split, counts.dialogues, counts.tries))
             success, passed = pass_rates(np.array(solved))
             row = {"system": name, "user": user, "success": success, "pass_k": passed, "k": counts.tries}
-            rows.append(row | {"pairs": len(solved), "goals": solved[0].shape[1], "protocol": game.protocol.name})
+            rows.append(row | {"pairs": len(solved), "goals": solved[0].shape[1], "protocol": protocol})
     return rows

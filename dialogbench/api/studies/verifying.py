@@ -6,77 +6,51 @@
 __all__ = []
 
 # %% ../../../nbs/20_api/studies/11_verifying.ipynb #8644fabc
-from collections.abc import Iterator, Mapping
-from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-from dialogbench.acts.data.transcripts import checked_dialogue
-from dialogbench.acts.env.conversation import Conversation
-from dialogbench.acts.env.redoing import departure
-from dialogbench.acts.participants.channel import Channel
-from dialogbench.acts.scoring.verdict import verdict
-from dialogbench.acts.task.rescoring import words_of
-from dialogbench.acts.task.task import ActTask
-from dialogbench.api.studies.benchmark import RECORD, Played, read_data, saved_cell, tallied
-from dialogbench.api.studies.suite import CORPORA, SUITES, TRIES, VERSION, Cell
+from dialogbench.api.studies.benchmark import Played, checksum, read_data, saved_cell, tallied
 from dialogbench.core.errors import DialogbenchError, choose, located
-from dialogbench.core.files import read_json
+from dialogbench.core.registry import SUITES
+from dialogbench.runs.results import RESULT
+from dialogbench.runs.suite import Cell, Suite
+from dialogbench.views.benchmark import RECORD, Benchmark, open_benchmark
 
 # %% ../../../nbs/20_api/studies/11_verifying.ipynb #23a67f57
-def _channel(task: ActTask, dialogue: Mapping[str, Any]) -> Channel | None:
-    """A system that reads the user's words itself has no acts that were `understood`."""
-    if task.settings.channel == "acts" and "channel" not in dialogue:
-        return None
-    if dialogue.get("replies") == "acts":
-        return task.channels.for_a_model("test", "acts")
-    reads = task.settings.channel != "acts" and "understood" in dialogue["turns"][0]
-    return task.channels.in_words("test", reads)
-
-
-def _outcome(scored: Mapping[str, Any]) -> tuple[Any, Any]:
-    return scored.get("success"), (scored.get("failure") or {}).get("cause")
-
-
-def _faults(cell: Cell, task: ActTask, played: Played) -> Iterator[str]:
-    goals, saved = task.game.goals("test", cell.goals), played.dialogues
-    if [dialogue.get("id") for dialogue in saved] != list(range(TRIES * cell.goals)):
-        yield f"it must hold dialogues 0 to {TRIES * cell.goals - 1} in order, but holds {len(saved)}"
-    for number, (goal, record) in enumerate(zip(cycle(goals), saved)):
-        with located(f"dialogue {number}"):
-            dialogue = checked_dialogue(task.game.world, dict(record))
-            talk = Conversation(task.game, task.settings, goal, number, channel=_channel(task, record))
-            if record["goal"] != goal:
-                yield f"dialogue {number} has another goal than the suite's"
-            elif (turn := departure(talk, dialogue)) is not None:
-                yield f"the suite's user departs from dialogue {number} at turn {turn}"
-            elif _outcome(record) != _outcome(verdict(task.game, dialogue)):
-                yield f"dialogue {number} is saved with another verdict than it earns"
-    met = [d["goal"] for d in saved], task.settings.user, task.settings.noise, words_of(saved)
-    if task._identified(task.game, {}, *met)["fingerprint"] != played.fingerprint:
-        yield "its fingerprint is not that of this data and these rules"
-
-
-def verified(folder: Path, data: Any) -> dict[str, Any]:
-    """A benchmark's record, if all of it follows from its dialogues."""
-    record, data = read_json(folder / RECORD), read_data(data)
-    try:
-        setup = {name: record["summary"][name] for name in ("system", "system_hash", "suite", "version", "dialogbench")}
-        checksums = [row.get("checksum") for row in record["rows"]]
-    except (KeyError, TypeError, AttributeError):
-        raise DialogbenchError(f"{folder / RECORD} is not the record of a benchmark.") from None
-    if setup["version"] != VERSION:
-        raise DialogbenchError(f"{folder} is of the suite's version {setup['version']}, and this one is {VERSION}.")
-    cells = {cell: saved_cell(cell, folder) for cell in SUITES[choose("suite", setup["suite"], SUITES)]}
-    for (cell, own), checksum in zip(cells.items(), checksums, strict=False):
-        if checksum != (own.checksum if isinstance(own, Played) else None):
-            raise DialogbenchError(f"The cell {cell.name} fails: its transcripts have changed since it was scored.")
-        if checksum and cell.world in CORPORA and cell.world not in data:
-            raise DialogbenchError(f"To verify {folder}, `data` must name a folder for {cell.world}.")
-    for cell, own in cells.items():
+def _check_sums(found: Benchmark) -> None:
+    for row in found.rows:
+        cell = Cell(row["world"], row["condition"], row["goals"])
+        place = found.path / cell.place
         with located(f"The cell {cell.name} fails"):
-            if isinstance(own, Played) and (fault := next(_faults(cell, cell.task(data), own), None)):
+            if row.get("checksum") != (checksum(place) if (place / RESULT).exists() else None):
+                raise DialogbenchError("its transcripts have changed since it was scored.")
+
+
+def _play_again(found: Benchmark, suite: Suite, data: Any) -> None:
+    folder, data = found.path, read_data(data, suite)
+    cells = {cell: saved_cell(cell, folder) for cell in suite.cells}
+    played = {cell: own for cell, own in cells.items() if isinstance(own, Played)}
+    if missing := [cell.world for cell in played if cell.world in suite.corpora and cell.world not in data]:
+        raise DialogbenchError(f"To verify {folder}, `data` must name a folder for {missing[0]}.")
+    for cell, own in played.items():
+        with located(f"The cell {cell.name} fails"):
+            if fault := next(cell.task(data).departures(own.dialogues, cell.goals, own.fingerprint), None):
                 raise DialogbenchError(f"{fault}.")
-    if tallied(setup, cells) != record:
+    setup = {name: found.summary.get(name) for name in ("system", "system_hash", "suite", "version", "dialogbench")}
+    if tallied(setup, suite, cells) != {"summary": found.summary, "rows": found.rows}:
         raise DialogbenchError(f"{folder / RECORD} fails: its figures are not those of the dialogues.")
-    return dict(record)
+
+
+def verified(folder: Path, data: Any) -> Benchmark:
+    """A benchmark's record, if all of it that can be checked follows from its dialogues."""
+    found = open_benchmark(folder)
+    suite, version = SUITES[choose("suite", found.summary["suite"], SUITES)], found.summary["version"]
+    _check_sums(found)
+    if version == suite.version:
+        _play_again(found, suite, data)
+    else:
+        found.notes.append(
+            f"This is shown as it was recorded, under version {version} of the suite. Today's is version "
+            f"{suite.version}, so only the checksums were checked, and the dialogues were not played again."
+        )
+    return found

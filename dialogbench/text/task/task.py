@@ -50,6 +50,8 @@ class TextTask(Task):
     scripted = SCRIPTED
     ranking = ("success", "inform")
 
+    encodes_text = True
+
     def __init__(self, name: str, settings: TextSettings) -> None:
         super().__init__(name, settings)
         if settings.protocol == "standard" and settings.mode == "interactive":
