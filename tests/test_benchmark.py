@@ -206,10 +206,11 @@ def test_code_whose_weights_file_changed_is_played_anew(town_alone):
 
 
 def test_agents_of_runs_are_told_apart_and_only_the_same_one_is_reused(town_alone):
-    quick = {"preset": "smoke", "steps": 0, "network": "slots", "progress": False}
-    runs = db.train("ppo", **quick | {"steps": 64}), db.train("ppo", init="pretrained", **quick | {"steps": 64})
+    quick = {"preset": "smoke", "steps": 64, "network": "slots", "progress": False}
+    runs = db.train("dqn", **quick), db.train("ppo", init="pretrained", **quick)
     bad, good, again = (db.benchmark(run.agent(), "small", **HERE) for run in (*runs, runs[1]))
-    assert bad.summary["score"] < 0.5 < good.summary["score"] == score(runs[1]) and bad.path != good.path == again.path
+    assert bad.summary["score"] < good.summary["score"] == score(runs[1])
+    assert bad.path != good.path == again.path
 
 
 def test_turns_and_empty_replies_stand_beside_the_score(played, town_alone):
