@@ -30,7 +30,9 @@ SETTINGS = {
     "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
     "notebook-extension/tracker": {"windowingMode": "none"},
 }
+AS_TRAINED = re.compile(r"this run at step [\d,]+ · user: \w+, no noise")
 TINY = {"preset": "smoke", "steps": 2000, "device": "cpu"}
+X_SPAN = "plot => plot.layout.xaxis.range[1] - plot.layout.xaxis.range[0]"
 KERNEL = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
 EXECUTE = f"""async code => {{
     const future = {KERNEL}.requestExecute({{code}}), printed = [];
@@ -87,7 +89,7 @@ def page(lab):
         pytest.skip("chromium is not on PATH")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
-        page = browser.new_page(viewport={"width": 1280, "height": 1200}, reduced_motion="reduce")
+        page = browser.new_page(viewport={"width": 1280, "height": 900}, reduced_motion="reduce")
         page.route(lambda url: not url.startswith(lab[0]), lambda route: route.abort())
         page.set_default_timeout(120_000)
         page.goto(f"{lab[0]}/lab/tree/nbs/explore.ipynb?token={lab[1]}")
@@ -107,6 +109,7 @@ class Bench:
     def __init__(self, page):
         self.page, self.all = page, page.locator(".jp-OutputArea-output", has=page.locator(".widget-tab"))
         self.left, self.right = (self.all.locator(".db-chat").nth(n).locator(".db-usr, .db-sys") for n in (0, 1))
+        self.rows = self.all.locator(".db-table tbody tr")
         self.verdicts = self.all.locator(".db-stage .db-note > b")
 
     def execute(self, code):
@@ -118,7 +121,7 @@ class Bench:
         """Run the cell that makes it once more."""
         self.page.evaluate("jupyterapp.shell.currentWidget.content.activeCellIndex = 2")
         command(self.page, "notebook:run-cell")
-        self.shows("this run · user: standard")
+        self.shows(AS_TRAINED)
 
     def click(self, *labels):
         for label in labels:
@@ -136,6 +139,16 @@ class Bench:
 
     def type(self, words):
         self.enter(self.all.get_by_placeholder("Type"), words)
+
+    def keep_one_act(self):
+        crosses = self.all.get_by_role("button", name="Remove")
+        expect(crosses.first).to_be_visible()
+        for left in range(crosses.count() - 1, 0, -1):
+            crosses.first.click()
+            expect(crosses).to_have_count(left)
+
+    def height_used(self):
+        return self.all.locator(".widget-tab").bounding_box()["height"]
 
     def tab(self, name):
         self.all.locator(".lm-TabBar-tab", has_text=name).click()
@@ -173,13 +186,18 @@ def test_a_failure_opens_on_its_move_and_the_same_act_fails_again(bench):
     bench.choose("Goals", "dev")
     bench.choose("System", "random")
     bench.tab("Failures")
-    bench.shows("random · user: standard, no noise")
-    bench.choose("Cause", "false statement")
-    listed = bench.all.locator(".widget-select:visible option")
-    expect(listed.filter(has_not_text=re.compile(r"false\sstatement"))).to_have_count(0)
-    turn = int(re.search(r"turn\s(\d+)", listed.first.inner_text())[1])
+    bench.shows(re.compile(r"random · user: \w+, no noise"))
+    bench.click("false statement")
+    expect(bench.rows.filter(has_not_text="false statement")).to_have_count(0)
+    for _ in range(2):
+        bench.all.get_by_role("columnheader", name="No.").click()
+        numbers = [int(number) for number in bench.rows.locator("td:first-child").all_inner_texts()]
+        assert numbers in (sorted(numbers), sorted(numbers)[::-1]) and len(numbers) > 10
+    bench.field("Search").fill("FERRY")
+    expect(bench.rows.filter(has_not_text="ferry")).to_have_count(0)
+    turn = int(bench.rows.first.locator("td").nth(1).inner_text())
     bench.screenshot("failures")
-    bench.click("Show in stepper")
+    bench.rows.first.click()
     expect(bench.left).to_have_count(2 * turn)
     expect(bench.left.last).to_have_class("db-sys db-fault")
     expect(bench.left.last).to_contain_text(re.compile(f"^{turn} System: .*✗ false statement: .+"))
@@ -190,7 +208,6 @@ def test_a_failure_opens_on_its_move_and_the_same_act_fails_again(bench):
     expect(bench.left).to_have_count(2 * turn - 1)
     bench.click("Branch here")
     bench.shows("random plays on")
-    bench.click("End")
     expect(bench.left.last).to_contain_text("bye(general)")
     expect(bench.right).to_have_text(bench.left.all_text_contents())
     expect(bench.verdicts).to_have_text([re.compile(f"Failed in turn {turn}")] * 2)
@@ -198,14 +215,17 @@ def test_a_failure_opens_on_its_move_and_the_same_act_fails_again(bench):
 
 def test_all_tabs_share_the_noise(bench):
     bench.execute("from dialogbench.acts.env import game; game.SAMPLED['dev'] = 100")
-    failed = sum(db.evaluate("rule", split="dev", noise=0.3, dialogues=100).summary["failures"].values())
+    failed = sum(
+        db.evaluate("rule", split="dev", noise=0.3, user="standard", dialogues=100).summary["failures"].values()
+    )
     bench.choose("Goals", "dev")
     bench.choose("System", "rule")
+    bench.choose("User", "standard")
     bench.enter(bench.field("Noise"), "0.3")
     bench.shows("MISHEARD")
     bench.tab("Failures")
     bench.shows("rule · user: standard, noise 0.3")
-    bench.shows(f"{failed} of {failed} failures match")
+    bench.shows(f"{failed} of 100 dialogues failed")
     assert failed > 20
 
 
@@ -214,7 +234,7 @@ def test_a_policy_has_scores_at_the_end_and_a_lost_run_is_called_so(bench, check
     expect(bench.left.last).to_contain_text("bye(general)")
     expect(bench.all.locator(".db-bar")).to_have_count(6)
     bench.screenshot("details")
-    run = checkout / "runs" / bench.field("Run").input_value()
+    run = checkout / "runs" / bench.field("Run").input_value().split()[0]
     moved = run.rename(checkout / "moved")
     try:
         bench.tab("Curves")
@@ -226,10 +246,9 @@ def test_a_policy_has_scores_at_the_end_and_a_lost_run_is_called_so(bench, check
 def test_what_a_person_did_is_kept(bench):
     bench.choose("System", "rule")
     bench.shows("rule · user")
-    bench.click("Restart", "Change a move")
     bench.choose("I play", "the user")
     bench.shows("Your move, as the user, in turn 0")
-    bench.click("Clear")
+    bench.keep_one_act()
     bench.choose("Domain", "ferry")
     bench.choose("Slot", "destination")
     expect(bench.all.locator(".db-acts:visible")).to_contain_text(["ferry.destination"])
@@ -238,8 +257,11 @@ def test_what_a_person_did_is_kept(bench):
     bench.click("Add act")
     bench.choose("Intent", "Request")
     bench.choose("Slot", "fare")
-    bench.click("Say it", "Rescan")
+    assert bench.height_used() < 900 - 130, "the controls are off a screen of 900 pixels"
+    bench.all.get_by_role("button", name="Say it").dblclick()
     bench.shows("Your move, as the user, in turn 1")
+    bench.click("Rescan")
+    bench.execute("pass")  # by which time a second move would have been made
     expect(bench.left).to_have_text([re.compile(r"<b>x</b> & \$y\$.*Request\(ferry.fare\)"), re.compile("System")])
     bench.screenshot("playing")
 
@@ -262,14 +284,21 @@ def test_what_a_person_did_is_kept(bench):
 
 
 def test_typing_to_a_policy_shows_what_was_understood(bench):
-    bench.type("I need a red cargo bike <script>")
+    bench.all.get_by_placeholder("Type").click()
+    bench.page.keyboard.type("I need a red cargo bike <script>\nblorp and more")  # without waiting for the reply
     expect(bench.left.first).to_contain_text(re.compile(r"<script>understood: .*Inform\(bike.kind=cargo\) \d+%"))
     expect(bench.left).to_have_count(2)
     bench.shows("You and this run")
-    bench.type("blorp")
-    expect(bench.left.last).to_contain_text("I did not understand that")
+    expect(bench.all.get_by_placeholder("Type")).to_have_value("blorp and more")
+    bench.choose("User", "terse")
+    bench.all.get_by_placeholder("Type").press("Enter")
+    expect(bench.left).to_have_count(4)
     expect(bench.all.get_by_placeholder("Type")).to_have_value("")
     bench.screenshot("typed")
+    bench.choose("System", "rule")
+    bench.shows("rule · user: terse")
+    bench.click("Your chat")
+    expect(bench.left.first).to_contain_text("<script>")
 
 
 def test_a_language_model_s_tool_calls_can_be_read(bench, checkout):
@@ -278,7 +307,7 @@ def test_a_language_model_s_tool_calls_can_be_read(bench, checkout):
     calls += [{"tool": "search_inn", "arguments": '{"area": "harbour"}', "result": '[{"name": "Otter Lodge"}]'}]
     dialogue["turns"][1] |= {"calls": calls, "sys_text": "Let me *see*, <b>friend</b>."}
     write_records(checkout / "model.jsonl", [dialogue])
-    bench.enter(bench.field("Transcripts"), str(checkout / "model.jsonl"))
+    bench.enter(bench.field("Saved result"), str(checkout / "model.jsonl"))
     bench.shows("Saved in model.jsonl")
     expect(bench.left.nth(1).locator("summary")).to_have_text([f"{c['tool']} {c['arguments']}" for c in calls])
     expect(bench.left.nth(1)).to_contain_text("Let me *see*, <b>friend</b>.")
@@ -300,12 +329,12 @@ def test_compare_reuses_runs_and_trains_the_rest_in_a_worker(bench, checkout):
     assert re.search(r"Process (\d+)", log.read_text())[1] != bench.execute("import os; print(os.getpid())")
 
     bench.tab("Curves")
-    bench.shows("Training, as it was logged: dqn town (2 seeds)")
-    for number, figure in enumerate(["reward", "loss", "dev success"], 1):
+    expect(bench.all.locator(".db-key")).to_contain_text(["dqn town (2 seeds)"])
+    for number, figure in enumerate(["dev success", "reward", "loss"], 1):
         expect(bench.field(f"Figure {number}")).to_have_value(figure)
     bench.choose("Figure 1", "epsilon")
     bench.click("Rescan")
-    bench.shows("Training, as it was logged: dqn town (3 seeds)")
+    expect(bench.all.locator(".db-key")).to_contain_text(["dqn town (3 seeds)"])
     expect(bench.field("Figure 1")).to_have_value("epsilon")
     bench.screenshot("curves")
     with (next(iter(before)).with_name("metrics.jsonl")).open("a") as log:  # the curves follow a log that grows
@@ -319,14 +348,72 @@ def test_run_all_passes_a_stray_folder_and_no_widgets_pile_up(bench, page):
     count = "import ipywidgets; print(len(ipywidgets.widgets.widget._instances))"
     before = bench.execute(count)
     bench.tab("Failures")
-    bench.shows("failures match")
+    bench.shows("dialogues failed")
     bench.renew()
     assert bench.execute(count) == before and int(before) < 200
     command(page, "docmanager:save")
     page.reload()
-    bench.shows("this run · user: standard")
+    bench.shows(AS_TRAINED)
     bench.click("Restart", "Forward")
     expect(bench.left).to_have_count(1)
+
+
+def test_curves_have_hover_zoom_and_single_seeds(bench, page):
+    bench.tab("Curves")
+    plot = bench.all.locator(".js-plotly-plot").nth(1)
+    expect(plot.locator(".scatterlayer .trace")).to_have_count(3)  # the mean, and the edges of its band
+    bench.field("Single seeds").check()
+    expect(plot.locator(".scatterlayer .js-fill")).to_have_count(0)
+    point = plot.locator(".point").first.bounding_box()
+    page.mouse.move(point["x"] + 2, point["y"] + 2)
+    expect(plot.locator(".hoverlayer")).to_contain_text(re.compile(r"dqn town.*, seed \d"))
+    whole, area = plot.evaluate(X_SPAN), plot.locator(".nsewdrag").bounding_box()
+    page.mouse.move(area["x"] + 20, area["y"] + 20)
+    page.mouse.down()
+    page.mouse.move(area["x"] + area["width"] / 2, area["y"] + 150, steps=3)
+    page.mouse.up()
+    bench.field("Single seeds").uncheck()
+    expect(plot.locator(".scatterlayer .js-fill")).to_have_count(1)
+    assert plot.evaluate(X_SPAN) < 0.6 * whole  # the zoom outlasts a redrawing
+
+
+def test_a_run_that_is_opened_while_it_trains_is_followed_to_its_end(bench, checkout):
+    def interrupt(row, learner):
+        if row["kind"] == "dev" and row["step"] >= 1000:
+            raise KeyboardInterrupt
+
+    live = TINY | {"run_dir": checkout / "live", "eval_every": 500, "checkpoint_every": 500, "progress": False}
+    with pytest.raises(KeyboardInterrupt):
+        db.train("dqn", callbacks=[interrupt], **live)
+    bench.enter(bench.field("Runs in"), str(checkout / "live"))
+    bench.shows(re.compile(r"step [\d,]+ of 2,000"))
+    run = db.train("dqn", **live)
+    bench.shows("This run's test: Success")
+    bench.tab("Failures")
+    failed = sum(not dialogue["success"] for dialogue in run.dialogues)
+    bench.shows(f"this run at step {run.result['checkpoint']:,} ·")
+    bench.shows(f"{failed} of {len(run.dialogues)} dialogues failed")
+    bench.tab("Dialogue")
+    bench.choose("Checkpoint", "last")
+    bench.shows(f"this run at step {run.agent(checkpoint='last').step:,} ·")
+
+
+def test_the_pages_of_text_and_teams(bench, checkout):
+    for family in ("text", "teams"):
+        shutil.copytree(ROOT / "tests/fixtures/0.2.0" / family, checkout / "others" / family)
+    bench.enter(bench.field("Runs in"), str(checkout / "others"))
+    bench.choose("Run", "text")
+    bench.choose("System", "human")
+    expect(bench.verdicts).to_have_text(["✓ Success"])
+    bench.click("Restart", "Forward")
+    expect(bench.left).to_have_count(2)
+    bench.screenshot("text")
+    bench.choose("Run", "teams")
+    bench.click("Restart", "Forward", "Forward")
+    bench.choose("Mind of agent", "1")
+    bench.shows("in step 2")
+    expect(bench.all.locator(".db-stage svg").first).to_be_visible()
+    bench.screenshot("teams")
 
 
 def test_the_dark_theme(bench, page):
@@ -337,3 +424,6 @@ def test_the_dark_theme(bench, page):
     expect(bench.verdicts).to_have_text(["✓ Success", re.compile("not to the point")])
     expect(bench.left.first).to_have_css("color", re.compile(r"rgba?\(255, 255, 255"))
     bench.screenshot("beside-dark")
+    bench.tab("Curves")
+    expect(bench.all.locator(".xtick text").first).to_have_css("fill", "rgb(255, 255, 255)")
+    bench.screenshot("curves-dark")

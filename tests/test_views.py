@@ -55,6 +55,11 @@ def each_option(dropdown):
         yield option
 
 
+def keep_one_act(composer):
+    while len(composer.acts()) > 1:
+        composer.remove(0)
+
+
 def line_of(stepper, which=0):
     return stepper.lines[which][1]
 
@@ -68,8 +73,9 @@ def test_both_tabs_show_the_dialogues_that_evaluation_scored(bench, runs, monkey
     scores = line_of(stepper).moments[-1].scores  # at the very end, too
     assert len(scores) == 6 and scores[0][0] in stepper.internals.value
     failures = bench.panel(1)
-    assert len(failures.failures) == sum(scored.summary["failures"].values())
-    assert all("this run · user: mixed, noise 0.2" in shown.value for shown in (failures.title, stepper.picture))
+    assert len(failures.table.rows) == sum(scored.summary["failures"].values())
+    title = f"this run at step {scored.summary['checkpoint']:,} · user: mixed, noise 0.2"
+    assert all(title in shown.value for shown in (failures.title, stepper.picture))
 
 
 class Forgetful:
@@ -111,13 +117,15 @@ def test_the_composer_starts_from_the_recorded_move_and_every_option_can_be_said
     stepper = bench.panel(0)
     bench.choices.system.value = "random"
     page, composer = stepper.page, stepper.page.composer
-    page.wanted.value, whole = True, line_of(stepper).dialogue()
+    whole = line_of(stepper).dialogue()
     for stepper.cursor.value in range(1, 8):
+        page.wanted.value = True
         assert composer.acts() == line_of(stepper).acts_of(stepper.cursor.value)
         page.button.click()
-        assert line_of(stepper, 1).dialogue() == whole
+        assert line_of(stepper, 1).dialogue() == whole and stepper.cursor.value == stepper.cursor.max
+    page.wanted.value = True
     for stepper.cursor.value in (1, 2):
-        composer.clear()
+        keep_one_act(composer)
         for _ in each_option(composer.domain):
             for _ in each_option(composer.intent):
                 for _ in each_option(composer.slot):
@@ -126,17 +134,19 @@ def test_the_composer_starts_from_the_recorded_move_and_every_option_can_be_said
                     )
 
 
-def test_either_side_can_be_taken_over_at_any_move_and_restarted(bench):
+def test_either_side_can_be_taken_over_from_the_start_and_restarted(bench):
     stepper = bench.panel(0)
     bench.choices.system.value = "rule"
     page, moves = stepper.page, stepper.cursor.max
     for page.wanted.value, stepper.beside.value in [(True, "run dqn1"), (True, "nobody")]:
         assert len(stepper.lines) == 1 + (stepper.beside.value != "nobody")
-    for move in (0, 1, 2, moves - 1, moves):
+    for move in (0, 2, moves):
         for side in ("sys", "usr"):
             stepper.load()
             stepper.cursor.value, page.side.value = move, side
-            assert line_of(stepper).moments[stepper.cursor.value].next_side == side and not line_of(stepper).ended
+            assert line_of(stepper).moments[stepper.cursor.value].next_side == side and stepper.cursor.value == (
+                side == "sys"
+            )
             page.button.click()
             stepper.restart()
             assert len(line_of(stepper).moments) == 1 + (side == "sys") and page.side.value == side
@@ -150,7 +160,7 @@ def test_the_act_on_show_is_said_with_those_that_were_added(bench):
     page, composer = stepper.page, stepper.page.composer
     stepper.restart()
     page.wanted.value, page.side.value = True, "usr"
-    composer.clear()
+    keep_one_act(composer)
     composer.domain.value, composer.slot.value, composer.value.value = "ferry", "destination", "Seal Rock"
     composer.add()
     composer.intent.value, composer.slot.value = "Request", "fare"
@@ -182,11 +192,11 @@ def test_a_failure_opens_on_its_faulty_move(system, cause, chip):
     played.save("saved")
     bench = db.explore([], transcripts="saved")
     failures, stepper = bench.panel(1), bench.panel(0)
-    failures.cause.value = cause
-    assert len(failures.listing.options) == played.summary["failures"][cause] > 0
-    failures.show.click()
+    failures.chart.use(list(failures.tally.causes).index(cause))
+    assert len(failures.table.rows) == played.summary["failures"][cause] > 0
+    failures.table.use(number := failures.table.rows[0][0])
     failure, last = (
-        played.dialogues[failures.listing.value]["failure"],
+        played.dialogues[number]["failure"],
         stepper.picture.value.split('<div class="db-sys')[-1],
     )
     assert last.startswith(" db-fault") and f"{failure['turn']} System" in last and html.escape(failure["text"]) in last
@@ -264,10 +274,36 @@ def test_transcripts_from_another_simulator_open(multiwoz):
 
 
 def test_an_error_is_shown_and_the_dialogue_stays(bench):
-    before, bench.path.value = bench.panel(0).picture.value, "<nowhere>.jsonl"
-    bench.box.children[-1].children[-1].click()
+    before = bench.panel(0).picture.value
+    bench.path.use("<nowhere>.jsonl")
     assert "&lt;nowhere&gt;.jsonl does not exist" in bench.message.value and bench.errors.pop()
     assert bench.panel(0).picture.value == before
+
+
+def test_a_run_is_followed_but_a_person_is_not_interrupted(runs):
+    run = db.train(run_dir="live", **QUICK | {"steps": 256})
+    bench = db.explore("live")
+    stepper, failures = bench.panel(0), bench.panel(1)
+    stepper.page.side.value = "usr"
+    before = stepper.picture.value
+    run = db.train(run_dir="live", **QUICK)
+    bench.tick()
+    assert bench.panel(0).picture.value == before and f"Success {run.result['success']:.3f}" in bench.status.value
+    bench.tabs.selected_index = 1
+    assert f"at step {run.result['checkpoint']:,}" in failures.title.value
+    assert len(failures.table.rows) == sum(not dialogue["success"] for dialogue in run.dialogues)
+    bench.tabs.selected_index = 0
+    bench.choices.checkpoint.value = run.checkpoints[0]
+    assert f"at step {run.checkpoints[0]:,}" in stepper.picture.value and not errors(bench)
+
+
+def test_a_run_keeps_its_colour(bench):
+    monitor, colours = bench.panel(2), []
+    for chosen in (["mle town"], ["dqn town (2 seeds)", "mle town"]):
+        monitor.chosen.value = chosen
+        drawn = [trace for trace in monitor.chart.panels[0]["traces"] if "name" in trace]
+        colours.append({trace["name"]: trace["line"]["color"] for trace in drawn})
+    assert colours[0].items() < colours[1].items() and len(set(colours[1].values())) == 2
 
 
 def test_no_widget_outlives_its_use(runs):
@@ -378,7 +414,7 @@ def test_no_runs_an_empty_run_a_half_written_line_and_a_run_that_has_gone(runs):
     for written, figure in [(row[:20], "nothing"), (row + "\n" + row[:20], "dev success")]:
         Path("empty/metrics.jsonl").write_text(written)
         monitor.tick()
-        assert monitor.figures[2].value == figure
+        assert monitor.figures[0].value == figure
     assert not errors(nothing) + errors(empty)
     run = db.load("empty")
     shutil.rmtree("empty")

@@ -6,6 +6,7 @@
 __all__ = ['explore']
 
 # %% ../../nbs/20_api/05_workbench.ipynb #4b65105f
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, ClassVar
@@ -17,16 +18,20 @@ from dialogbench.api.choices import Choices
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.files import PathLike
 from dialogbench.runs.run import Run, runs_folder, runs_in
+from dialogbench.views.benchmark import RECORD, cell_folder, cells_html, open_benchmark
+from dialogbench.views.controls import Clickable, Entry
 from dialogbench.views.failures import Failures
 from dialogbench.views.frame import Stepper
-from dialogbench.views.monitor import Monitor
-from dialogbench.views.panel import Panel, row, show_if
+from dialogbench.views.monitor import Monitor, progress_html
+from dialogbench.views.panel import Panel, later, row, show_if
 from dialogbench.views.report import headline
 from dialogbench.views.style import page, small
 
 Runs = Run | PathLike | Iterable[Run | PathLike]
 TABS = ("Dialogue", "Failures", "Curves")
 DIALOGUE, FAILURES, CURVES = range(3)
+TICK = 2
+"""Seconds between two looks at a run."""
 
 # %% ../../nbs/20_api/05_workbench.ipynb #7b065672
 def find_runs(places: Iterable[Run | PathLike], known: Iterable[Run] = ()) -> tuple[dict[str, Run], list[str]]:
@@ -53,9 +58,7 @@ def _status(run: Run) -> str:
             return f"This run's test: {headline(result)}."
     except DialogbenchError as error:
         return str(error)
-    return "Not finished. " + (
-        "Its best checkpoint so far is used." if run.checkpoints else "It has no checkpoint yet."
-    )
+    return "Not finished. " + ("This page follows it." if run.checkpoints else "It has no checkpoint yet.")
 
 # %% ../../nbs/20_api/05_workbench.ipynb #0c2be531
 class Workbench(Panel):
@@ -73,13 +76,15 @@ class Workbench(Panel):
         self.status, self.tabs = widgets.HTML(), widgets.Tab([widgets.VBox() for _ in TABS], titles=TABS)
         self.tabs.observe(self.guarded(self.fill), "selected_index")
         self._listed = "; ".join(str(runs_folder(place)) for place in self.places)
-        self.folder = self.entry("Runs in", self.rescan, value=self._listed)
-        self.path = self.entry("Transcripts", self.open, value=str(saved), placeholder="a file or a folder")
-        files = row(self.folder, self.button("Rescan", self.rescan), self.path, self.button("Open", self.open))
-        self.box.children = [self.choices.box, self.message, self.tabs, self.status, files]
-        self.guarded(self.rescan)()
+        self.folder = self.own(Entry, self.rescan, label="Runs in", button="Rescan", value=self._listed)
+        self.path = self.own(Entry, self.open, label="Saved result", button="Open", placeholder="a file or a folder")
+        self.cells = self.own(Clickable, self.open_cell)
+        files = row(self.folder, self.path)
+        self.box.children = [self.cells, self.choices.box, self.message, self.tabs, self.status, files]
+        self.attempt(self.rescan)
         if saved:
-            self.guarded(self.open)()
+            self.attempt(self.open, os.fspath(saved))
+        self.timer = later(TICK, self.tick)
 
     def _succeed(self) -> None:
         request = getattr(get_ipython(), "parent_header", None) or {}
@@ -91,14 +96,24 @@ class Workbench(Panel):
 
     def close(self) -> None:
         Workbench.made.pop(self, None)
+        if self.timer:
+            self.timer.cancel()
         for panel in self.panels.values():
             panel.close()
         super().close()
 
-    def rescan(self) -> None:
-        """Look for runs again, in the folder that the box names."""
-        if self.folder.value != self._listed:
-            if not (folder := runs_folder(_typed_path(self.folder.value))).is_dir():
+    def tick(self) -> None:
+        """Follow a run that is training. The clock is a timer on the kernel's event loop."""
+        self.timer = later(TICK, self.tick)
+        if self.tabs.selected_index == CURVES:
+            self.panels[CURVES].attempt(self.panels[CURVES].tick)
+        if self.choices.has_moved_on():
+            self.attempt(self.rescan)
+
+    def rescan(self, typed: str = "") -> None:
+        """Look for runs again, in another folder if one was typed."""
+        if typed and typed != self._listed:
+            if not (folder := runs_folder(_typed_path(typed))).is_dir():
                 raise DialogbenchError(f"There is no folder {folder}.")
             self.places, self._listed = [folder], str(folder)
             self.folder.value = self._listed
@@ -108,12 +123,27 @@ class Workbench(Panel):
             self.panels[CURVES].list_runs(list(self.runs.values()))
         self.fill()
 
-    def open(self) -> None:
-        """Show the saved dialogues that the box names."""
-        self.choices.open(_typed_path(self.path.value))
+    def open(self, typed: str) -> None:
+        """Show saved dialogues. A benchmark shows its cells, and opens the one with the lowest success."""
+        path, self.path.value = _typed_path(typed), typed
+        if (path / RECORD).is_file():
+            self.benchmark = open_benchmark(path)
+            played = [place for place, cell in enumerate(self.benchmark.rows) if "unplayed" not in cell]
+            self.open_cell(min(played, key=lambda place: self.benchmark.rows[place]["success"], default=0))
+        else:
+            self.choices.open(path)
+            self.cells.value = ""
 
-    def panel(self, tab: int) -> Any:
-        """The panel of a tab, showing what is chosen. If that cannot be shown, neither is what came before."""
+    def open_cell(self, place: int) -> None:
+        """Show the dialogues of one cell of the open benchmark."""
+        self.cells.value = page(cells_html(self.benchmark, place))
+        self.choices.open(cell_folder(self.benchmark, place))
+
+    def panel(self, tab: int, interrupt: bool = False) -> Any:
+        """The panel of a tab, showing what is chosen. If that cannot be shown, neither is what came before.
+
+        A run's newer checkpoint takes the place of a dialogue that a person is busy with only if it may `interrupt`.
+        """
         if tab not in self.panels:
             self.panels[tab] = Stepper() if tab == DIALOGUE else Failures(self.go_to) if tab == FAILURES else Monitor()
             self.tabs.children[tab].children = [self.panels[tab].box]
@@ -124,22 +154,26 @@ class Workbench(Panel):
             subject = self.choices.run.value or None if tab == CURVES else self.choices.subject()
         finally:
             show_if(panel.box, subject or tab == CURVES)
-        if getattr(panel, "subject", None) is not subject:
-            panel.guarded(lambda: panel.turn_to(subject))()
+        shown = getattr(panel, "subject", None)
+        is_busy = tab == DIALOGUE and shown and shown.choice == self.choices.count and panel.is_in_use()
+        if shown is not subject and (interrupt or not is_busy):
+            panel.attempt(panel.turn_to, subject)
         return panel
 
     def fill(self) -> None:
         """Bring the status, and the tab on show, up to date."""
+        self.choices.follow()
         found = f"{len(self.runs)} run{'s' * (len(self.runs) != 1)} to choose from."
         none = found if self.runs else "No runs were found. Train one with db.train(), then press Rescan."
         lines = [_status(run) if (run := self.choices.run.value) else none, *self.complaints[:3]]
-        self.status.value = page("".join(map(small, lines)))
+        progress = progress_html(run, run.metrics) if run and lines[0].startswith("Not finished") else ""
+        self.status.value = page(progress + "".join(map(small, lines)))
         self.panel(self.tabs.selected_index or 0)
 
     def go_to(self, number: int) -> None:
         """Open a failure in the stepper."""
-        stepper = self.panel(DIALOGUE)
-        stepper.guarded(lambda: stepper.go_to(number))()
+        stepper = self.panel(DIALOGUE, interrupt=True)
+        stepper.attempt(stepper.go_to, number)
         self.tabs.selected_index = DIALOGUE
 
     def _repr_mimebundle_(self, **options: Any) -> Any:

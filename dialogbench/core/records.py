@@ -17,14 +17,18 @@ from dialogbench.core.files import decode, parse_json, read_bytes, write_atomica
 T = TypeVar("T")
 
 # %% ../../nbs/00_core/03_records.ipynb #50e4583e
-def read_records(path: Path, check: Callable[[Any], T]) -> list[T]:
+def read_records(path: Path, check: Callable[[Any], T], **options: Any) -> list[T]:
     """`check` of each line of a JSON Lines file, or of each item of a JSON list. Errors name the place."""
     text = decode(read_bytes(path), path)
     if text.lstrip().startswith("["):
-        found = [(f"{path}, item {number}", item) for number, item in enumerate(parse_json(text, path), 1)]
+        found = [(f"{path}, item {number}", item) for number, item in enumerate(parse_json(text, path, **options), 1)]
     else:
         lines = enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1)
-        found = [(place := f"{path}, line {number}", parse_json(line, place)) for number, line in lines if line.strip()]
+        found = [
+            (place := f"{path}, line {number}", parse_json(line, place, **options))
+            for number, line in lines
+            if line.strip()
+        ]
     if not found:
         raise DialogbenchError(f"{path} is empty.")
     records = []

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from dialogbench.core.files import decode, parse_json, read_bytes
+from dialogbench.core.records import read_records
 from dialogbench.tables.grids import Grid, Line, Listed, NoTable, Stored, Unread, heading
 
 Record = Mapping[str, Any]
@@ -91,8 +92,7 @@ def json_grids(path: Path, encoding: str = "") -> list[Grid]:
 
 def json_lines_grid(path: Path) -> Grid:
     """The grid of a file with an object on each line."""
-    lines = [(number, line) for number, line in enumerate(read_bytes(path).splitlines(), 1) if line.strip()]
-    records = [parse_json(line, f"{path}, line {number}", parse_float=Stored, parse_int=str) for number, line in lines]
+    records = read_records(path, lambda record: record, parse_float=Stored, parse_int=str)
     if not _all_objects(records):
         raise NoTable(f"{path} holds no table. It needs an object on each line.")
     return Grid("", partial(record_lines, records))

@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/01_tables/05b_other_workbooks.ipynb #615ff038
+import datetime
 import io
 import struct
 from collections.abc import Iterator
@@ -56,7 +57,8 @@ def _ods_cell(cell: Any) -> str:
     value, text = cell.value, "\n".join(paragraph.inner_text for paragraph in cell.get_elements("text:p"))
     if type(value) in (int, float, Decimal):
         return Stored(text or str(value), str(value))
-    return text if value is None or isinstance(value, str) and text else as_shown(value, "")
+    is_a_length_of_time = isinstance(value, datetime.timedelta) and value.seconds % 60
+    return text if value is None or (text and (isinstance(value, str) or is_a_length_of_time)) else as_shown(value, "")
 
 
 def _ods_lines(table: Any, merged: Merged) -> Iterator[Line]:

@@ -17,8 +17,9 @@ import numpy as np
 
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.runs.results import read_object
+from dialogbench.runs.suite import Cell
 from dialogbench.views.heat import heat_maps
-from dialogbench.views.style import Plot, note, page, section, table
+from dialogbench.views.style import Plot, note, page, section, small, table, text
 from dialogbench.views.tables import Table, markdown
 
 RECORD = "benchmark.json"
@@ -123,3 +124,30 @@ def open_benchmark(folder: Path) -> Benchmark:
     except (KeyError, TypeError, AttributeError, ValueError):
         raise DialogbenchError(f"{folder / RECORD} is damaged, or is not the record of a benchmark.") from None
     return found
+
+# %% ../../nbs/05_views/13_benchmark.ipynb #9916200a
+def cell_folder(benchmark: Benchmark, place: int) -> Path:
+    """Where the dialogues of one of a benchmark's rows are."""
+    row = benchmark.rows[place]
+    if "unplayed" in row:
+        raise DialogbenchError(f"{row['world']}, {row['condition']} was not played. {row['unplayed']}")
+    return benchmark.path / Cell(row["world"], row["condition"], row["goals"]).place
+
+
+def cells_html(benchmark: Benchmark, chosen: int) -> str:
+    """Success by world and condition. A button's value is its place among the rows."""
+    buttons = {}
+    for place, row in enumerate(benchmark.rows):
+        if "unplayed" not in row:
+            style = f"padding:1px 10px;background:rgb(0 158 115 / {0.6 * row['success']:.2f})"
+            style += ";outline:2px solid" if place == chosen else ""
+            buttons[row["world"], row["condition"]] = (
+                f'<button value="{place}" style="{style}">{row["success"]:.2f}</button>'
+            )
+    worlds, conditions = (dict.fromkeys(key[part] for key in buttons) for part in (0, 1))
+    lines = ["<td></td>" + "".join(f"<td>{text(condition)}</td>" for condition in conditions)]
+    for world in worlds:
+        cells = "".join(f"<td>{buttons.get((world, condition), '')}</td>" for condition in conditions)
+        lines.append(f"<th>{text(world)}</th>{cells}")
+    grid = "".join(f"<tr>{line}</tr>" for line in lines)
+    return f"<table>{grid}</table>" + small(f"{_headline(benchmark.summary)} Click a cell to open its dialogues.")

@@ -25,6 +25,7 @@ from dialogbench.runs.run import Run, runs_in
 from dialogbench.views.style import PALETTE, Plot, empty_plot, plain, tidy_axes
 
 Rows = Sequence[Mapping[str, Any]]
+_NOT_FIGURES = {"kind", "step", "phase_step", "seconds", "dialogues"}
 USUAL = ["dev success", "dev coverage", "dev reward", "dev edges", "reward", "dev turns"]
 USUAL += ["dev precision", "loss", "cloning_loss", "steps_per_second"]
 
@@ -35,8 +36,11 @@ def _number(value: Any) -> bool:
 
 def figure_names(rows: Rows) -> list[str]:
     """The figures that a log holds."""
-    own = [("dev " * (row.get("kind") == "dev"), name) for row in rows for name, value in row.items() if _number(value)]
-    return sorted({kind + name for kind, name in own if name not in ("step", "phase_step", "seconds", "dialogues")})
+    names: dict[bool, set[str]] = {True: set(), False: set()}
+    for row in rows:
+        seen = names[row.get("kind") == "dev"]
+        seen.update(name for name in row.keys() - seen - _NOT_FIGURES if _number(row[name]))
+    return sorted([*names[False], *(f"dev {name}" for name in names[True])])
 
 
 def series(rows: Rows, name: str, x: str, smoothing: float) -> tuple[Array, Array]:
@@ -50,14 +54,16 @@ def series(rows: Rows, name: str, x: str, smoothing: float) -> tuple[Array, Arra
         main = [row for row in rows if row["step"]]
         rows, along = (main, "step") if main else (rows, "phase_step")
     xs, ys = (np.array([row.get(k, 0) for row in rows], float) for k in (along, key))
-    total = weight = 0.0
-    for i, y in enumerate(ys.tolist() if kind == "train" else ()):
-        total, weight = smoothing * total + y, smoothing * weight + 1
-        ys[i] = total / weight
+    if kind == "train":
+        total = weight = 0.0
+        for i, y in enumerate(ys.tolist()):
+            total, weight = smoothing * total + y, smoothing * weight + 1
+            ys[i] = total / weight
     return xs, ys
 
 # %% ../../nbs/05_views/03_curves.ipynb #d87cca0d
-def _by_seed(runs: Sequence[Run]) -> list[Run]:
+def one_per_seed(runs: Sequence[Run]) -> list[Run]:
+    """The runs, less any that repeat a seed."""
     return list({run.settings.get("seed"): run for run in runs}.values())
 
 
@@ -67,8 +73,9 @@ def grouped(runs: Sequence[Run]) -> dict[str, list[Run]]:
     for task in dict.fromkeys(run.settings["task"] for run in runs):
         for name, members in by_settings([run for run in runs if run.settings["task"] == task]).items():
             algo, space, rest = name.partition(" ")
-            seeds = len(_by_seed(members))
-            groups[f"{algo} {task}{space}{rest}" + f" ({seeds} seeds)" * (seeds > 1)] = members
+            seeds = len(one_per_seed(members))
+            label = f"{algo} {task}{space}{rest}"
+            groups[f"{label} ({seeds} seeds)" if seeds > 1 else label] = members
     return groups
 
 
@@ -76,20 +83,29 @@ def figures_in(groups: Iterable[list[Rows]]) -> list[str]:
     """The figures that any of some groups of logs holds."""
     return sorted({name for group in groups for rows in group for name in figure_names(rows)})
 
+# %% ../../nbs/05_views/03_curves.ipynb #d410e41b
+def band(curves: Sequence[tuple[Array, Array]], hold: bool) -> tuple[Array, Array, Array, Array]:
+    """The points, and at each the mean, the lowest and the highest of some curves, none of them empty."""
+    grid = np.unique(np.concatenate([xs for xs, _ in curves]))
+    values = np.array([np.interp(grid, xs, ys, right=None if hold else np.nan) for xs, ys in curves])
+    return grid, np.nanmean(values, 0), np.nanmin(values, 0), np.nanmax(values, 0)
 
-def _draw_group(axes: Any, curves: list[tuple[Array, Array]], style: dict[str, Any]) -> None:
+# %% ../../nbs/05_views/03_curves.ipynb #b17fc318
+def _draw_group(axes: Any, curves: list[tuple[Array, Array]], x: str, style: dict[str, Any]) -> None:
     if not (curves := [(xs, ys) for xs, ys in curves if len(xs)]):
         return
-    grid = np.unique(np.concatenate([xs for xs, _ in curves]))
-    values = np.array([np.interp(grid, xs, ys, right=np.nan) for xs, ys in curves])
-    axes.plot(grid, np.nanmean(values, 0), marker="o" if len(grid) < 15 else None, markersize=3, **style)
+    grid, mean, lowest, highest = band(curves, hold=x == "seconds")
+    axes.plot(grid, mean, marker="o" if len(grid) < 15 else None, markersize=3, **style)
     if len(curves) > 1:
-        axes.fill_between(
-            grid, np.nanmin(values, 0), np.nanmax(values, 0), color=style["color"], alpha=0.2, linewidth=0
-        )
+        axes.fill_between(grid, lowest, highest, color=style["color"], alpha=0.2, linewidth=0)
 
 
-def _panels(
+def panel_title(task: str, name: str) -> str:
+    """A figure's name, after its task's if several are drawn."""
+    return (f"{task}: {name}" if task else name).replace("_", " ")
+
+
+def panels_of(
     logs: Mapping[str, list[Rows]], names: Sequence[str] | None, tasks: Mapping[str, str]
 ) -> list[list[tuple[str, str]]]:
     """Rows of up to three panels, each a task and a figure."""
@@ -101,7 +117,7 @@ def _panels(
         rows += [[(task, name) for name in shown[start : start + 3]] for start in range(0, len(shown), 3)]
     return rows
 
-
+# %% ../../nbs/05_views/03_curves.ipynb #8eca83c7
 def draw_curves(
     logs: Mapping[str, list[Rows]],
     names: Sequence[str] | None = None,
@@ -116,7 +132,7 @@ def draw_curves(
         if name not in known:
             raise unknown("figure", name, known)
     tasks = tasks if tasks and len(set(tasks.values())) > 1 else {}
-    panels, labels = _panels(logs, names, tasks), [textwrap.fill(label, 55) for label in logs]
+    panels, labels = panels_of(logs, names, tasks), [textwrap.fill(label, 55) for label in logs]
     width = max(map(len, panels))
     columns = 1 + (width > 2)
     lines = sum(label.count("\n") + 1 for label in labels) / columns + 0.5
@@ -129,8 +145,8 @@ def draw_curves(
             axes = figure.add_subplot(len(panels), width, place)
             for (label, group), style in zip(logs.items(), styles, strict=True):
                 if tasks.get(label, "") == task:
-                    _draw_group(axes, [series(rows, name, x, smoothing) for rows in group], style)
-            axes.set_title(plain(f"{task}: " * bool(task) + name.replace("_", " ")), fontsize=10, loc="left")
+                    _draw_group(axes, [series(rows, name, x, smoothing) for rows in group], x, style)
+            axes.set_title(plain(panel_title(task, name)), fontsize=10, loc="left")
             axes.set_xlabel(x, fontsize=8)
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
             if name.endswith(("success", "precision", "recall")):
@@ -143,7 +159,7 @@ def draw_curves(
 
 def logs_of(groups: Mapping[str, Sequence[Run]]) -> tuple[dict[str, list[Rows]], dict[str, str]]:
     """The logs of each group of runs, and its task."""
-    logs: dict[str, list[Rows]] = {label: [run.metrics for run in _by_seed(runs)] for label, runs in groups.items()}
+    logs: dict[str, list[Rows]] = {label: [run.metrics for run in one_per_seed(runs)] for label, runs in groups.items()}
     return logs, {label: runs[0].settings["task"] for label, runs in groups.items()}
 
 # %% ../../nbs/05_views/03_curves.ipynb #2985357e

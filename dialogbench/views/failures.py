@@ -18,13 +18,13 @@ from matplotlib.ticker import MaxNLocator
 from dialogbench.core.files import PathLike
 from dialogbench.runs.run import Run
 from dialogbench.runs.task import Evaluation
+from dialogbench.views.controls import Clickable, Table
 from dialogbench.views.families import page_of
-from dialogbench.views.panel import Panel, row, show_if
+from dialogbench.views.panel import Panel, show_if
 from dialogbench.views.style import PALETTE, Plot, empty_plot, note, page, plain, small, text, tidy_axes
 from dialogbench.views.subject import Subject, failures_in
 
 Dialogues = Sequence[dict[str, Any]]
-ALL, LISTED = "all", 500
 
 # %% ../../nbs/05_views/12_failures.ipynb #80b39f9b
 class Tally:
@@ -43,22 +43,23 @@ class Tally:
                 f"None of the {len(dialogues)} dialogues failed." if dialogues else "There are no dialogues yet."
             )
 
-    def html(self) -> str:
-        """A bar for each cause. It is quicker than a plot, and takes the page's theme."""
+    def html(self, chosen: str = "") -> str:
+        """A bar for each cause, as a button whose value is the cause's place. It takes the page's theme."""
 
         def bar(domain: str, style: str, hint: str = "") -> str:
             colour = PALETTE[self.domains.index(domain) % 6]
             return f'<span class="db-bar" style="height:12px;background:{colour};{style}" title="{text(hint)}"></span>'
 
         rows, most = [], max(self.causes.values(), default=1)
-        for cause, total in self.causes.items():
+        for place, (cause, total) in enumerate(self.causes.items()):
             counts = {domain: self.counts[cause, domain] for domain in self.domains if self.counts[cause, domain]}
-            bars = "".join(
-                bar(d, f"width:{480 * n / most:.1f}px;margin-right:1px", f"{d}: {n}") for d, n in counts.items()
-            )
-            rows.append(f"<tr><td>{text(cause)}</td><td>{bars} {total}</td></tr>")
+            bars = [bar(d, f"width:{420 * n / most:.1f}px;margin-right:1px", f"{d}: {n}") for d, n in counts.items()]
+            name = f"<b>{text(cause)}</b>" if cause == chosen else text(cause)
+            cells = [f'<td><button value="{place}">{cell}</button></td>' for cell in (name, f"{''.join(bars)} {total}")]
+            rows.append(f'<tr style="opacity:{1 if chosen in ("", cause) else 0.5}">{"".join(cells)}</tr>')
         legend = " &nbsp; ".join(f"{bar(domain, 'width:12px')} {text(domain)}" for domain in self.domains)
-        return f"{note(self.headline)}<table>{''.join(rows)}</table><p>{legend}</p>"
+        hint = small("Click a cause to list its dialogues, and again for all. Click a row to open it.") if rows else ""
+        return f"{note(self.headline)}<table>{''.join(rows)}</table><div>{legend}</div>{hint}"
 
 # %% ../../nbs/05_views/12_failures.ipynb #1602a8e6
 def plot_failures(result: Run | Evaluation | PathLike | Dialogues) -> Plot:
@@ -93,42 +94,34 @@ class Failures(Panel):
     def __init__(self, go_to: Callable[[int], None]) -> None:
         super().__init__()
         self.subject: Subject | None = None
-        self.failures: dict[int, dict[str, Any]] = {}
-        self.cause, self.domain = (self.control(widgets.Dropdown, label, self.filter) for label in ("Cause", "Domain"))
-        self.title, self.chart, self.count = widgets.HTML(), widgets.HTML(), widgets.HTML()
-        self.listing = widgets.Select(rows=14, layout={"width": "98%"})
-        self.show = self.button("Show in stepper", lambda: go_to(self.listing.value))
-        self.results = widgets.VBox([row(self.cause, self.domain, self.show, self.count), self.listing])
-        self.box.children = [self.title, self.message, self.chart, self.results]
+        self.tally, self.cause = Tally([]), ""
+        self.title, self.chart = widgets.HTML(), self.own(Clickable, self.choose)
+        self.table = self.own(Table, go_to, header=["No.", "turn", "cause", "domain", "what went wrong"])
+        self.box.children = [self.title, self.message, self.chart, self.table]
 
     def turn_to(self, subject: Subject) -> None:
         """Read or play the chosen dialogues."""
-        self.subject, self.title.value = subject, page(f"Playing {text(subject.title())}…")
-        self.chart.value = ""
-        show_if(self.results, False)
+        self.subject, self.chart.value = subject, ""
+        show_if(self.table, False)
+        self.title.value = page(f"Playing {text(subject.title())}…")
         try:
-            tally = Tally(subject.dialogues())
+            self.tally = Tally(subject.dialogues())
         finally:
             self.title.value = page(f"<b>{text(subject.title())}</b>")
-        self.failures, self.chart.value = tally.failures, page(tally.html())
-        self.offer(self.cause, [ALL, *tally.causes])
-        self.offer(self.domain, [ALL, *tally.domains])
-        self.filter()
-        show_if(self.results, self.failures)
+        self._show(self.cause if self.cause in self.tally.causes else "")
 
-    def filter(self) -> None:
-        """List the failures of the chosen cause and domain."""
+    def choose(self, place: int) -> None:
+        """List only the failures of one cause or, if that was the chosen one, all."""
+        cause = list(self.tally.causes)[place]
+        self._show("" if cause == self.cause else cause)
+
+    def _show(self, cause: str) -> None:
         assert self.subject
         reason = partial(page_of(self.subject.task).reason, self.subject.task)
-        chosen = [
-            (number, f)
-            for number, f in self.failures.items()
-            if self.cause.value in (ALL, f["cause"]) and self.domain.value in (ALL, f["domain"])
+        self.cause, self.chart.value = cause, page(self.tally.html(cause))
+        self.table.rows = [
+            [number, failure["turn"], failure["cause"], failure["domain"], reason(failure)]
+            for number, failure in self.tally.failures.items()
+            if cause in ("", failure["cause"])
         ]
-        self.offer(
-            self.listing,
-            [(f"No. {n}, turn {f['turn']}: {f['cause']} ({f['domain']}): {reason(f)}", n) for n, f in chosen[:LISTED]],
-        )
-        cut = f"; the first {LISTED} are listed" * (len(chosen) > LISTED)
-        self.count.value = page(small(f"{len(chosen)} of {len(self.failures)} failures match{cut}."))
-        self.show.disabled = not chosen
+        show_if(self.table, self.tally.failures)

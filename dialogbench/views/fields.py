@@ -80,3 +80,7 @@ class Page:
     def answer(self, words: str) -> Scene:
         """That conversation, after the person has said these words."""
         raise NotImplementedError
+
+    def replies(self) -> dict[str, str]:
+        """What the person can say next with one click: the words, by the label of their button."""
+        return {}

@@ -6,13 +6,15 @@
 __all__ = []
 
 # %% ../../nbs/05_views/11_frame.ipynb #14cad0b3
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import ipywidgets as widgets
 
+from dialogbench.views.controls import Entry
 from dialogbench.views.families import page_of
-from dialogbench.views.fields import END
+from dialogbench.views.fields import END, Page
 from dialogbench.views.panel import Panel, refill, row, show_if
 from dialogbench.views.scene import Scene
 from dialogbench.views.style import page, small, text
@@ -21,46 +23,80 @@ from dialogbench.views.subject import Subject
 NOBODY = "nobody"
 
 # %% ../../nbs/05_views/11_frame.ipynb #c07293de
+@dataclass
+class Chat:
+    """A person's own conversation: who answers, and a scene for its start and for each thing typed."""
+
+    page: Page
+    player: str
+    scenes: list[Scene]
+
+
 class Stepper(Panel):
-    """`lines` holds each episode on show with its title, and `typed` a scene for each thing that was typed."""
+    """`lines` holds each episode on show with its title. While `chatting` is on, `chat` is shown in their place."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.lines, self.typed = list[tuple[str, Any]](), list[Scene]()
+        self.lines, self.has_own_moves = list[tuple[str, Any]](), False
+        self.chat: Chat | None = None
         self.picture, self.place, self.internals = widgets.HTML(), widgets.HTML(), widgets.HTML()
         self.number = self.control(widgets.BoundedIntText, "No.", self.load, "100px")
-        self.cursor = self.control(widgets.IntSlider, "", self.draw, "150px", readout=False)
+        self.cursor = self.control(widgets.IntSlider, "", self.draw, "130px", readout=False)
         self.player = widgets.Play(interval=800, show_repeat=False, layout={"width": "80px"})
         self.links = [widgets.link((self.cursor, name), (self.player, name)) for name in ("max", "value")]
+        restart = self.button("Restart", self.restart, "Go to the start, and drop your changes.")
         steps = [
             self.button(label, partial(self.step, by)) for label, by in [("Back", -1), ("Forward", 1), ("End", END)]
         ]
-        self.words = self.entry("", self.send)
-        self.typing = [self.words, self.button("Send", self.send), self.button("New chat", self.greet)]
+        self.words = self.own(Entry, self.send, button="Send", clears=True)
+        self.new_chat = self.button("New chat", self.greet)
+        self.chatting = self.control(widgets.ToggleButton, "Your chat", partial(self.show, END))
+        self.chatting.tooltip = "Switch between what you typed and the numbered dialogues."
         self.details = self.control(widgets.ToggleButton, "Details", self.draw)
-        self.beside = self.control(widgets.Dropdown, "Beside", self.compare, "150px")
-        self.controls, self.below = row(), widgets.VBox()
-        stepping = row(self.number, self.button("Restart", self.restart), *steps, self.player, self.cursor, self.place)
-        tools = row(*self.typing, self.controls, self.details, self.beside)
-        self.box.children = [self.picture, stepping, tools, self.message, self.below, self.internals]
+        self.details.tooltip = "Show what each side holds: acts, scores, beliefs and rewards."
+        self.beside = self.control(widgets.Dropdown, "Beside", self.compare, tooltip="A second system on this goal.")
+        self.controls, self.below, self.suggestions = row(), widgets.VBox(), row()
+        self.box.children = [
+            row(self.number, restart, *steps, self.player, self.cursor, self.place),
+            self.picture,
+            self.suggestions,
+            row(self.words, self.new_chat, self.chatting),
+            row(self.controls, self.beside, self.details),
+            self.message,
+            self.below,
+            self.internals,
+        ]
+
+    @property
+    def typed(self) -> list[Scene]:
+        """The scenes of the person's conversation, if that is on show."""
+        return self.chat.scenes if self.chat and self.chatting.value else []
+
+    def is_in_use(self) -> bool:
+        """Whether a person is stepping, playing or typing, and would lose their place if the dialogue were replaced."""
+        return bool(self.has_own_moves or self.typed or self.cursor.value < self.cursor.max)
+
+    def _is_chat_with_the_chosen_system(self) -> bool:
+        return self.chat is not None and self.chat.page.subject.has_the_system_of(self.subject)
 
     def turn_to(self, subject: Subject) -> None:
-        """Show the same number among other dialogues."""
+        """Show the same number among other dialogues. A conversation stays on show unless the system has changed."""
         before, self.subject, self.page = getattr(self, "page", None), subject, page_of(subject.task)(self, subject)
         refill(self.controls, *self.page.controls)
         refill(self.below, *self.page.below)
         self.offer(self.beside, [NOBODY, *subject.systems])
-        for widget in self.typing:
-            show_if(widget, self.page.prompt)
         with self.quietly():
-            self.cursor.value *= type(before) is type(self.page)
+            if type(before) is not type(self.page):
+                self.cursor.value = 0
             self.number.max = len(subject.records or ()) - 1 if subject.source else 99_999
-        self.load()
+        self.load(chatting=bool(self.typed) and not subject.source and self._is_chat_with_the_chosen_system())
 
-    def load(self, event: str = "load") -> None:
+    def load(self, event: str = "load", chatting: bool = False) -> None:
         """Show the chosen dialogue as it was played, or play it."""
-        self.lines, self.typed, self.picture.value, self.internals.value = [], [], "", ""
-        subject, number, self.words.placeholder = self.subject, self.number.value, self.page.prompt
+        self.lines, self.has_own_moves, self.picture.value, self.internals.value = [], False, "", ""
+        with self.quietly():
+            self.chatting.value = chatting
+        subject, number = self.subject, self.number.value
         if subject.records and number < len(subject.records):
             line = self.page.open(subject.records[number])
         else:
@@ -92,24 +128,36 @@ class Stepper(Panel):
 
     def greet(self) -> None:
         """Begin a person's own conversation."""
-        self.typed = [self.page.greet()]
-        self.show(END)
+        self.chat = Chat(self.page, self.subject.player(), [self.page.greet()])
+        self._show_chat()
 
     def say(self, words: str) -> None:
         """Speak to the system. That goes on from the end of the conversation, wherever the cursor is."""
         if not self.typed:
             if self.page.speaks_in_line(words):
                 return
-            self.greet()
-        self.typed.append(self.page.answer(words))
-        self.show(END)
+            if not self._is_chat_with_the_chosen_system():
+                self.greet()
+        assert self.chat
+        self.chat.scenes.append(self.chat.page.answer(words))
+        self._show_chat()
 
-    def send(self) -> None:
-        """Say what is in the box. It stays there if that fails."""
-        if self.words.value.strip():
-            self.say(self.words.value)
-            with self.quietly():
-                self.words.value = ""
+    def send(self, words: str) -> None:
+        """Say what was typed. If that fails, it goes back into the box."""
+        try:
+            if words.strip():
+                self.say(words)
+        except Exception:
+            self.words.give_back(words)
+            raise
+
+    def _show_chat(self) -> None:
+        assert self.chat
+        buttons = [self.button(label, partial(self.say, words)) for label, words in self.chat.page.replies().items()]
+        refill(self.suggestions, *buttons)
+        with self.quietly():
+            self.chatting.value = True
+        self.show(END)
 
     def _stops(self) -> list[str]:
         if self.typed:
@@ -128,8 +176,8 @@ class Stepper(Panel):
         self.draw()
 
     def _scenes(self) -> list[tuple[str, Scene]]:
-        if self.typed:
-            return [(f"You and {self.subject.system}", self.typed[self.cursor.value])]
+        if self.chat and self.typed:
+            return [(f"You and {self.chat.player}", self.typed[self.cursor.value])]
         last = [len(self.page.stops(line)) - 1 for _, line in self.lines]
         return [
             (t, self.page.scene(line, min(self.cursor.value, n))) for (t, line), n in zip(self.lines, last, strict=True)
@@ -140,10 +188,16 @@ class Stepper(Panel):
         scenes, wanted = self._scenes(), self.details.value
         alone = len(scenes) == 1
         above = [f"<b>{text(title)}</b>" + (s.html() if alone else s.verdict + s.talk) for title, s in scenes]
-        below = [s.aside * (not alone) + s.internals * wanted for _, s in scenes]
+        below = [("" if alone else s.aside) + (s.internals if wanted else "") for _, s in scenes]
         for widget, columns in ((self.picture, above), (self.internals, below)):
             body = "".join(f"<div>{column}</div>" for column in columns)
-            widget.value = page(f'<div class="db-row db-stage{" db-brief" * (not wanted)}">{body}</div>')
+            widget.value = page(f'<div class="db-row db-stage{"" if wanted else " db-brief"}">{body}</div>')
         self.place.value = page(small(self._stops()[self.cursor.value]))
-        show_if(self.beside, not self.typed)
+        self.words.placeholder = prompt = self.chat.page.prompt if self.chat and self.typed else self.page.prompt
+        show_if(self.words, prompt)
+        show_if(self.chatting, self.chat)
+        show_if(self.new_chat, self.chat and self.page.prompt)
+        show_if(self.suggestions, self.typed)
+        for widget in (self.controls, self.beside):
+            show_if(widget, not self.typed)
         self.page.prepare("draw")

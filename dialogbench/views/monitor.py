@@ -6,58 +6,70 @@
 __all__ = []
 
 # %% ../../nbs/05_views/06_monitor.ipynb #b16fedf5
-import asyncio
-from collections.abc import Sequence
-from typing import ClassVar
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 import ipywidgets as widgets
 
 from dialogbench.runs.run import Run
-from dialogbench.views.curves import draw_curves, figures_in, grouped, logs_of
-from dialogbench.views.panel import Panel, later, row
-from dialogbench.views.style import page, text
+from dialogbench.views.chart import Chart, Look, traces
+from dialogbench.views.curves import Rows, figures_in, grouped, one_per_seed, panel_title, panels_of
+from dialogbench.views.glossary import explanation
+from dialogbench.views.panel import Panel, row
+from dialogbench.views.style import note, page, text
 
 OPENING = (
+    ("dev success", "dev coverage", "dev reward"),
     ("reward", "dev reward"),
     ("loss", "value_loss", "cloning_loss"),
-    ("dev success", "dev coverage", "dev reward"),
 )
 """Each panel opens on the first of these figures that the logs hold."""
 NOTHING = "nothing"
 
 # %% ../../nbs/05_views/06_monitor.ipynb #5dea6db7
+def progress_html(run: Run, log: Rows) -> str:
+    """A bar for a run that has no result yet, and nothing for one that has."""
+    if run.result is not None:
+        return ""
+    budget, step = run.settings["steps"], max((row.get("step", 0) for row in log), default=0)
+    return f'<progress max="{budget or 1}" value="{step}"></progress> step {step:,} of {budget:,}'
+
+
+def _legend_line(label: str, look: Look, unfinished: Mapping[Any, str]) -> str:
+    dashes = {"solid": "none", "dash": "7 4", "dot": "2 3", "dashdot": "7 3 2 3"}[look.dash]
+    stroke = f'<path d="M0 5h26" stroke="{look.colour}" stroke-width="3" stroke-dasharray="{dashes}"/>'
+    bars = "".join(f' <span class="db-small">seed {text(seed)}: {bar}</span>' for seed, bar in unfinished.items())
+    return f'<span class="db-key"><svg width="26" height="10">{stroke}</svg> {text(label)}{bars}</span> '
+
+# %% ../../nbs/05_views/06_monitor.ipynb #1387bbfe
 class Monitor(Panel):
     """Curves of the chosen run with its seeds, and of any others."""
-
-    following: ClassVar["Monitor | None"] = None
 
     def __init__(self) -> None:
         super().__init__()
         self.subject: Run | None = None
-        self.groups: dict[str, list[Run]] = {}
-        self.timer: asyncio.TimerHandle | None = None
+        self.groups, self.looks = dict[str, list[Run]](), dict[Path, Look]()
         self.sizes, self.opening = list[int](), [NOTHING] * len(OPENING)
         self.figures = [self.control(widgets.Dropdown, f"Figure {n + 1}", self.draw, "32%") for n in range(3)]
         self.chosen = self.control(widgets.SelectMultiple, "Runs", self.draw, "65%", rows=5)
+        self.chosen.tooltip = "Hold Ctrl or Shift to choose several."
         self.x = self.control(widgets.Dropdown, "Against", self.draw, options=["steps", "seconds"])
         self.smoothing = self.control(
             widgets.FloatSlider, "Smoothing", self.draw, value=0.6, max=0.95, step=0.05, continuous_update=False
         )
-        self.follow = self.control(widgets.Checkbox, "Follow", self.wind, value=True, indent=False)
-        self.title, self.image = widgets.HTML(), widgets.Image(layout={"max_width": "100%", "align_self": "flex-start"})
-        options = widgets.VBox([self.x, self.smoothing, self.follow], layout={"width": "32%"})
-        self.box.children = [self.title, self.message, self.image, row(*self.figures), row(self.chosen, options)]
-        self.wind()
-
-    def _select(self, runs: Sequence[Run]) -> None:
-        with self.quietly():
-            self.chosen.options = list(self.groups)
-            self.chosen.value = [label for label, group in self.groups.items() if any(run in group for run in runs)]
-        self.draw()
+        self.apart = self.control(widgets.Checkbox, "Single seeds", self.draw, indent=False)
+        self.legend, self.chart = widgets.HTML(), Chart()
+        options = widgets.VBox([self.x, self.smoothing, self.apart], layout={"width": "32%"})
+        self.box.children = [self.legend, self.message, self.chart, row(*self.figures), row(self.chosen, options)]
 
     def list_runs(self, runs: Sequence[Run]) -> None:
-        """Offer these runs, and keep what is chosen."""
+        """Offer these runs, which come newest first, and keep what is chosen."""
         chosen, self.groups = self._runs(), grouped(runs)
+        for group in reversed(self.groups.values()):
+            known = [self.looks[run.path] for run in group if run.path in self.looks]
+            look = known[0] if known else Look.numbered(len(set(self.looks.values())))
+            self.looks |= {run.path: look for run in group}
         self._select(chosen)
 
     def turn_to(self, run: Run | None) -> None:
@@ -65,40 +77,57 @@ class Monitor(Panel):
         self.subject = run
         self._select([run] if run else [])
 
+    def tick(self) -> None:
+        """Redraw if a log or a result has changed."""
+        if self._sizes() != self.sizes:
+            self.draw()
+
+    def _select(self, runs: Sequence[Run]) -> None:
+        with self.quietly():
+            self.chosen.options = list(self.groups)
+            self.chosen.value = [label for label, group in self.groups.items() if any(run in group for run in runs)]
+        self.draw()
+
     def _runs(self) -> list[Run]:
         return [run for label in self.chosen.value for run in self.groups[label]]
 
     def _sizes(self) -> list[int]:
-        logs = [run.path / "metrics.jsonl" for run in self._runs()]
-        return [log.stat().st_size if log.exists() else 0 for log in logs]
+        paths = [run.path / name for run in self._runs() for name in ("metrics.jsonl", "result.json")]
+        return [path.stat().st_size if path.exists() else 0 for path in paths]
 
-    def wind(self) -> None:
-        """Set the next tick, if this monitor is to follow."""
-        if self.timer:
-            self.timer.cancel()
-        if self.follow.value:
-            if Monitor.following and Monitor.following is not self:
-                Monitor.following.follow.value = False
-            Monitor.following, self.timer = self, later(2, self.guarded(self.tick))
-
-    def tick(self) -> None:
-        """Redraw if a log has changed."""
-        self.wind()
-        if self._sizes() != self.sizes:
-            self.draw()
-
-    def close(self) -> None:
-        self.follow.value = False
-        super().close()
-
-    def draw(self) -> None:
-        """Read the logs and draw them. A panel keeps a figure that was chosen by hand, as long as the logs have it."""
-        self.sizes, (logs, tasks) = self._sizes(), logs_of({label: self.groups[label] for label in self.chosen.value})
-        known = figures_in(logs.values())
+    def _figures_to_draw(self, known: list[str]) -> list[str]:
+        """A panel keeps a figure that was chosen by hand, as long as the logs have it."""
         opening = [next((name for name in names if name in known), NOTHING) for names in OPENING]
         for figure, before, now in zip(self.figures, self.opening, opening, strict=True):
             kept = figure.value != before and figure.value in (NOTHING, *known)
             self.offer(figure, [NOTHING, *known], figure.value if kept else now)
-        self.opening, names = opening, list(dict.fromkeys(f.value for f in self.figures if f.value != NOTHING))
-        self.image.value = draw_curves(logs, names, self.x.value, self.smoothing.value, tasks)._repr_png_()
-        self.title.value = page(f"<b>Training, as it was logged: {text('; '.join(logs) or 'no run is chosen')}</b>")
+        self.opening = opening
+        return list(dict.fromkeys(figure.value for figure in self.figures if figure.value != NOTHING))
+
+    def draw(self) -> None:
+        """Read the logs and draw them."""
+        self.sizes = self._sizes()
+        groups = {label: one_per_seed(self.groups[label]) for label in self.chosen.value}
+        logs: dict[str, list[Rows]] = {label: [run.metrics for run in runs] for label, runs in groups.items()}
+        tasks = {label: runs[0].settings["task"] for label, runs in groups.items()}
+        names, how = self._figures_to_draw(figures_in(logs.values())), (self.x.value, self.smoothing.value)
+
+        panels = []
+        for task, name in [panel for shown in panels_of(logs, names, tasks) for panel in shown]:
+            drawn: list[dict[str, Any]] = []
+            for label, runs in groups.items():
+                if tasks[label] == task:
+                    by_seed = {run.settings.get("seed"): log for run, log in zip(runs, logs[label], strict=True)}
+                    drawn += traces(label, by_seed, name, *how, self.looks[runs[0].path], self.apart.value)
+            title = panel_title(task if len(set(tasks.values())) > 1 else "", name)
+            panels.append({"title": title, "explanation": explanation(name), "x": self.x.value, "traces": drawn})
+        self.chart.panels = panels
+
+        legend = ""
+        for label, runs in groups.items():
+            bars = {
+                run.settings.get("seed"): progress_html(run, log) for run, log in zip(runs, logs[label], strict=True)
+            }
+            legend += _legend_line(label, self.looks[runs[0].path], {seed: bar for seed, bar in bars.items() if bar})
+        why_empty = "Nothing has been logged yet." if groups else "No run is chosen."
+        self.legend.value = page(legend if panels else legend + note(why_empty))

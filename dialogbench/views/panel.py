@@ -10,13 +10,16 @@ import asyncio
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import ipywidgets as widgets
 
 from dialogbench.core.errors import DialogbenchError
+from dialogbench.views.controls import Control
 from dialogbench.views.style import note, page
 
+C = TypeVar("C", bound=Control)
 _TURN = threading.RLock()
 
 # %% ../../nbs/05_views/05_panel.ipynb #49fc7d17
@@ -31,18 +34,22 @@ class Panel:
         """`action` as a callback."""
 
         def callback(*_: Any) -> None:
-            with _TURN:
-                if self._quiet:
-                    return
-                try:
-                    self.message.value = ""
-                    action()
-                except Exception as error:
-                    self.errors.append(error)
-                    kind = "" if isinstance(error, DialogbenchError) else f"Unexpected {type(error).__name__}: "
-                    self.message.value = page(note(f"Error: {kind}{error}", "bad"))
+            self.attempt(action)
 
         return callback
+
+    def attempt(self, action: Callable[..., Any], *arguments: Any) -> None:
+        """Call `action`, and show its error if it raises one."""
+        with _TURN:
+            if self._quiet:
+                return
+            try:
+                self.message.value = ""
+                action(*arguments)
+            except Exception as error:
+                self.errors.append(error)
+                kind = "" if isinstance(error, DialogbenchError) else f"Unexpected {type(error).__name__}: "
+                self.message.value = page(note(f"Error: {kind}{error}", "bad"))
 
     @contextmanager
     def quietly(self) -> Iterator[None]:
@@ -53,38 +60,26 @@ class Panel:
         finally:
             self._quiet = before
 
-    def button(self, label: str, action: Callable[[], Any]) -> Any:
-        """A button."""
-        button = widgets.Button(description=label, layout={"width": "auto"})
+    def button(self, label: str, action: Callable[[], Any], hint: str = "") -> Any:
+        """A button, which shows its `hint` on hover."""
+        button = widgets.Button(description=label, tooltip=hint, layout={"width": "auto"})
         button.on_click(self.guarded(action))
         return button
 
     def control(self, kind: Any, label: str, action: Callable[[], Any], width: str = "auto", **options: Any) -> Any:
         """A widget of `kind` that calls `action` when its value changes."""
-        widget = kind(description=label, style={"description_width": "initial"}, layout={"width": width}, **options)
+        widget = kind(
+            description=label,
+            style={"description_width": "initial"},
+            layout={"width": width, "max_width": "100%"},
+            **options,
+        )
         widget.observe(self.guarded(action), "value")
         return widget
 
-    def entry(self, label: str, action: Callable[[], Any], **options: Any) -> Any:
-        """A text box that calls `action` on Enter, and not when it merely loses the focus.
-
-        The browser tells of Enter just before it sends the new text, and sends no text if that is unchanged.
-        """
-        waiting: list[asyncio.TimerHandle] = []
-
-        def entered() -> None:
-            if waiting:
-                waiting.pop().cancel()
-                action()
-
-        def told(_: Any, content: dict[str, Any], buffers: Any) -> None:
-            if content.get("event") == "submit" and not waiting and (timer := later(0.4, self.guarded(entered))):
-                waiting.append(timer)
-
-        box = self.control(widgets.Text, label, entered, continuous_update=False, **options)
-        box.layout.flex = "1 1 200px"
-        box.on_msg(told)
-        return box
+    def own(self, kind: type[C], action: Callable[[Any], Any], **traits: Any) -> C:
+        """One of our own controls, which calls `action` with what a person typed or clicked on."""
+        return kind(partial(self.attempt, action), **traits)
 
     def offer(self, widget: Any, options: Any, prefer: Any = None) -> None:
         """Quietly give a dropdown new options, and select `prefer`, what it had, or the first."""

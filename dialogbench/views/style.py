@@ -32,7 +32,7 @@ CSS = """<style>
 .db-row > .db-wide + div { flex: 2 1 260px; }
 .db-chat > .db-small { text-align: right; }
 .db-scroll { max-height: 420px; overflow-y: auto; display: flex; flex-direction: column-reverse; }
-.db-stage .db-scroll { height: 420px; }
+.db-stage .db-scroll, .db-stage .db-wide + div { max-height: min(420px, 40vh); overflow-y: auto; }
 .db-chat { max-width: 720px; margin-bottom: auto; padding-right: 4px; }
 .db-usr, .db-sys { margin: 4px 0; padding: 4px 10px; border-radius: 12px; width: fit-content; max-width: 82%; }
 .db-usr, .db-sys, .db-chip, .db-note { overflow-wrap: anywhere; }
@@ -52,6 +52,11 @@ CSS = """<style>
 .db-note { padding: 4px 8px; margin: 6px 0; border-left: 4px solid #999; background: #8882; }
 .db-note.db-good { border-color: #009E73; background: #009E7318; }
 .db-note.db-bad { border-color: #D55E00; background: #D55E0018; }
+.db button { all: unset; cursor: pointer; }
+.db button:hover, .db button:focus-visible { text-decoration: underline; }
+.db abbr { text-decoration: underline dotted #8888; cursor: help; }
+.db-key { display: inline-block; margin-right: 14px; }
+.db-key progress { width: 70px; height: 10px; }
 .db-bar { display: inline-block; height: 8px; background: #56B4E9; }
 </style>"""
 
@@ -79,6 +84,11 @@ def note(message: object, kind: str = "") -> str:
 def small(message: object) -> str:
     """A line of fine print."""
     return f'<div class="db-small">{text(message)}</div>'
+
+
+def explained(words: object, explanation: str) -> str:
+    """Text that shows its explanation on hover, if it has one."""
+    return f'<abbr title="{text(explanation)}">{text(words)}</abbr>' if explanation else text(words)
 
 
 def table(rows: Iterable[Sequence[object]], header: Sequence[object] = ()) -> str:

@@ -10,7 +10,7 @@ import copy
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -79,18 +79,44 @@ class Subject:
     """The dialogues, if they were stored or have been played."""
     source: str = ""
     """The file that they came from, if someone opened one. Whoever played them need not be `system`."""
+    checkpoint: str | int = "best"
+    """Of `system`, if that is a run."""
+    loaded: dict[tuple[Run, str | int], Any] = field(default_factory=dict)
+    """The agents of runs, by checkpoint. Subjects share them until a run moves on."""
+    choice: int = 0
+    """Counts a person's choices. A subject that only follows a run keeps the number."""
 
     def agent(self, label: str | None = None) -> Any:
         """A system, by default the chosen one, loaded if need be."""
         if (label := label or self.system) not in self.systems:
             raise DialogbenchError(f"Task {self.task.name} has no scripted system. Choose a run that has a checkpoint.")
-        if isinstance(self.systems[label], Run):
-            self.systems[label] = self.systems[label].agent()
-        return self.systems[label]
+        if not isinstance(run := self.systems[label], Run):
+            return run
+        checkpoint = self.checkpoint if label == self.system else "best"
+        if (run, checkpoint) not in self.loaded:
+            self.loaded[run, checkpoint] = run.agent(checkpoint=checkpoint)
+        return self.loaded[run, checkpoint]
+
+    def player(self, label: str | None = None) -> str:
+        """A system's name, with the step of its checkpoint if it is a run's."""
+        label = label or self.system
+        if not isinstance(self.systems.get(label), Run):
+            return label
+        return f"{label} at step {self.agent(label).step:,}"
+
+    def has_the_system_of(self, other: "Subject") -> bool:
+        """Whether the same system plays in the same world, whatever the user, the noise and the goals."""
+
+        def who(subject: Subject) -> tuple[Any, ...]:
+            run = subject.systems.get(subject.system)
+            weights = (run.path, subject.checkpoint) if isinstance(run, Run) else None
+            return subject.task.name, subject.task.hashes, subject.system, weights
+
+        return who(self) == who(other)
 
     def title(self, label: str | None = None) -> str:
         """What is on show, in words."""
-        who = label or (f"Saved in {self.source}" if self.source else self.system)
+        who = f"Saved in {self.source}" if self.source and not label else self.player(label)
         return " · ".join(filter(None, [who, self.setup, "" if self.source else self.split]))
 
     def dialogues(self) -> Sequence[Dialogue]:

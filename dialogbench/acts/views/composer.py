@@ -15,6 +15,7 @@ from dialogbench.acts.data.world import SPECIAL_SLOTS, Act
 from dialogbench.acts.env.vocabulary import Entry
 from dialogbench.acts.views.chat import act_text
 from dialogbench.acts.views.timeline import Moment
+from dialogbench.views.controls import Clickable
 from dialogbench.views.panel import Panel, row, show_if
 from dialogbench.views.style import page, text
 
@@ -30,19 +31,25 @@ class Composer:
         self.domain, self.intent, self.slot = (
             panel.control(widgets.Dropdown, label, self._narrow) for label in ("Domain", "Intent", "Slot")
         )
-        self.value, self.listing = panel.control(widgets.Combobox, "Value", self._list, "220px"), widgets.HTML()
-        buttons = panel.button("Add act", self.add), panel.button("Clear", self.clear)
-        self.box = row(self.domain, self.intent, self.slot, self.value, *buttons)
+        self.value, self.listing = (
+            panel.control(widgets.Combobox, "Value", self._list, "220px"),
+            panel.own(Clickable, self.remove),
+        )
+        add = panel.button("Add act", self.add, "Keep this act, and compose a further one for the same move.")
+        self.box = row(self.domain, self.intent, self.slot, self.value, add)
 
     def prepare(self, moment: Moment, made: Sequence[Act] | None = None) -> None:
         """Start on the move that follows `moment`, from the one that was `made` there, if any was."""
         self.moment, self.talk, talk = moment, moment.talk, moment.talk
-        self.side, self.added = moment.next_side, [list(act) for act in made or ()]
+        self.side = moment.next_side
         vocabulary = talk.game.layout.system if self.side == "sys" else talk.game.layout.user
-        self.entries = [*vocabulary, *(Entry(domain, intent, slot) for intent, domain, slot, _ in self.added)]
+        self.entries = [*vocabulary, *(Entry(domain, intent, slot) for intent, domain, slot, _ in made or ())]
         topic = talk.world.domains[talk.state.topic].name if talk.state.topic >= 0 else next(iter(talk.goal))
-        usual = ["Inform", talk.world.by_name[topic].label if made is None else NO_ACT]
-        shown = self.added.pop() if self.added else usual
+        self._edit([["Inform", talk.world.by_name[topic].label]] if made is None else made)
+
+    def _edit(self, acts: Sequence[Act]) -> None:
+        """Put the last of some acts on show. It may lack its slot and value."""
+        self.added, shown = [list(act) for act in acts[:-1]], acts[-1] if acts else ["Inform", NO_ACT]
         self.panel.offer(self.domain, [*dict.fromkeys(entry.domain for entry in self.entries), NO_ACT], shown[1])
         self._narrow(shown[0], *shown[2:])
 
@@ -76,16 +83,20 @@ class Composer:
     def acts(self) -> list[list[str]]:
         """The move."""
         shown = [self.intent.value, self.domain.value, self.slot.value, self.value.value]
-        return self.added + [shown] * (self.domain.value != NO_ACT and self.added[-1:] != [shown])
+        return self.added if self.domain.value == NO_ACT or self.added[-1:] == [shown] else [*self.added, shown]
 
     def _list(self) -> None:
-        self.listing.value = page(f'<span class="db-acts">{text(act_text(self.acts()) or "(silence)")}</span>')
+        chips = [
+            f'<span class="db-chip db-acts">{text(act_text([act]))} '
+            f'<button value="{place}" aria-label="Remove" title="Remove this act">✕</button></span>'
+            for place, act in enumerate(self.acts())
+        ]
+        self.listing.value = page("".join(chips) or "(silence)")
 
     def add(self) -> None:
         """Keep the act on show, to say several at once."""
         self.added = self.acts()
 
-    def clear(self) -> None:
-        """Drop all acts but the one on show."""
-        self.added = []
-        self._list()
+    def remove(self, place: int) -> None:
+        """Take one act out of the move. The last of the others is then on show."""
+        self._edit([act for other, act in enumerate(self.acts()) if other != place])

@@ -16,7 +16,8 @@ from dialogbench.acts.views.inspector import belief_html, moment_scene
 from dialogbench.acts.views.replay import replayed
 from dialogbench.acts.views.timeline import Timeline, unanswered
 from dialogbench.core.errors import DialogbenchError
-from dialogbench.views.fields import Page
+from dialogbench.views.controls import MainButton
+from dialogbench.views.fields import END, Page
 from dialogbench.views.panel import row, show_if
 from dialogbench.views.scene import Scene, bubble, talk
 from dialogbench.views.style import note, page, text
@@ -26,7 +27,7 @@ SIDES = {"sys": "system", "usr": "user"}
 
 # %% ../../../nbs/10_acts/11_views/05_stepper.ipynb #f00b78f9
 class ActPage(Page):
-    """The composer is shown when it is asked for, and on a faulty move."""
+    """The composer is shown when it is asked for, on a faulty move, and to a person who plays a side."""
 
     prompt = "Type to the system, and press Enter"
 
@@ -34,11 +35,13 @@ class ActPage(Page):
         super().__init__(frame, subject)
         self.composer, self.hint = Composer(frame), widgets.HTML()
         self.wanted = frame.control(widgets.ToggleButton, "Change a move", frame.draw)
+        self.wanted.tooltip = "Replace the last move on show, and see how the dialogue goes on."
         sides = [("nobody", ""), *((f"the {name}", side) for side, name in SIDES.items())]
         self.side = frame.control(widgets.Dropdown, "I play", self.take_over, options=sides)
-        self.button = frame.button("", self.make_move)
+        self.side.tooltip = "Play one side of this dialogue yourself, from its start."
+        self.button = frame.own(MainButton, lambda _: self.make_move())
         self.tools = widgets.VBox([self.composer.box, row(self.button, self.composer.listing)])
-        self.controls, self.below = [self.wanted], [widgets.VBox([row(self.side, self.hint), self.tools])]
+        self.controls, self.below = [self.side, self.wanted], [widgets.VBox([self.hint, self.tools])]
 
     @staticmethod
     def still(task: Any, dialogue: Dialogue) -> Scene:
@@ -88,8 +91,10 @@ class ActPage(Page):
         elif event != "draw":
             with self.frame.quietly():
                 self.side.value, self.wanted.value = "", self.wanted.value or event == "fault"
-        show_if(self.wanted, not self.frame.typed)
-        show_if(self.below[0], shown := self.wanted.value and self.frame.lines and not self.frame.typed)
+        show_if(self.wanted, not self.side.value)
+        show_if(self.side, self.frame.lines and self.frame.lines[0][1].restored)
+        shown = (self.wanted.value or self.side.value) and self.frame.lines and not self.frame.typed
+        show_if(self.below[0], shown)
         if shown:
             self._offer_move(*self._before())
 
@@ -99,18 +104,18 @@ class ActPage(Page):
         hint = f"Change the {SIDES[moment.next_side]}'s move in turn {turn}. Then {self.subject.system} plays on."
         hint = f"Your move, as the {SIDES[moment.next_side]}, in turn {turn}." if self.side.value else hint
         self.hint.value = page(text(hint if line.restored else "There is no user to play on with, and so no branch."))
-        show_if(self.side, line.restored)
         show_if(self.tools, line.restored)
         if line.restored and moment is not self.composer.moment:
             self.composer.prepare(moment, line.acts_of(index + 1))
 
     def take_over(self) -> None:
-        """A person plays one side from its latest move on; or nobody does, and the dialogue plays to its end."""
-        line, index = self._before()
-        self._replace(line.played_on(index if self.side.value else len(line.moments) - 1, until=self.side.value))
+        """A person plays one side from the start; or nobody does, and the dialogue plays to its end."""
+        line = self.frame.lines[0][1]
+        self._replace(line.played_on(0 if self.side.value else len(line.moments) - 1, until=self.side.value))
 
     def _replace(self, line: Timeline) -> None:
         self.frame.lines[0] = f"{self.subject.title()} · No. {self.frame.number.value}, with your moves", line
+        self.frame.has_own_moves = True
         self.frame.show(len(line.moments) - 1)
 
     def make_move(self) -> None:
@@ -124,7 +129,8 @@ class ActPage(Page):
             self._replace(line)
         else:
             self.frame.lines[1:] = [(f"Branch in turn {(index + 1) // 2} · {self.subject.system} plays on", line)]
-            self.frame.show(index + 1)
+            self.frame.has_own_moves, self.wanted.value = True, False
+            self.frame.show(END)
 
     def speaks_in_line(self, words: str) -> bool:
         if self.side.value == "usr":
@@ -132,6 +138,7 @@ class ActPage(Page):
             acts, apology = line.moments[index].talk.understand(self.task.channels.in_words(), words)
             if apology and not getattr(line.system, "chats", False):
                 self.frame.message.value = page(note(apology))
+                self.frame.words.give_back(words)
             else:
                 self._replace(line.played_on(index, acts, "usr", words))
         return bool(self.side.value == "usr")

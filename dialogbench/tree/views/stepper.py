@@ -6,14 +6,12 @@
 __all__ = []
 
 # %% ../../../nbs/12_tree/05_views/01_stepper.ipynb #afe5d0bc
-from functools import partial
 from typing import Any
 
 from dialogbench.tree.views.graph import graph_svg, tree_scene
 from dialogbench.views.fields import Page
-from dialogbench.views.panel import refill, row, show_if
 from dialogbench.views.scene import Scene, bubble, talk
-from dialogbench.views.subject import Dialogue, Subject
+from dialogbench.views.subject import Dialogue
 
 PROMPTS = {"question": "Type a question, and press Enter", "answer": "Type your answer, or pick one"}
 PROMPTS |= {"value": "Type your answer", "nothing": "Type a new question, or go on"}
@@ -23,11 +21,6 @@ class TreePage(Page):
     """A turn is one move of the agent. Even numbers have a free user, and odd ones a guided one."""
 
     prompt = PROMPTS["question"]
-
-    def __init__(self, frame: Any, subject: Subject) -> None:
-        super().__init__(frame, subject)
-        self.options = row()
-        self.below = [self.options]
 
     @staticmethod
     def still(task: Any, dialogue: Dialogue) -> Scene:
@@ -45,9 +38,6 @@ class TreePage(Page):
     def scene(self, line: Dialogue, stop: int) -> Scene:
         return tree_scene(self.task.game, line, stop)
 
-    def prepare(self, event: str) -> None:
-        show_if(self.options, self.frame.typed)
-
     def greet(self) -> Scene:
         self.guide = self.task.responder(self.subject.agent())
         self.said = [bubble("sys", "", self.guide.greeting)]
@@ -58,9 +48,9 @@ class TreePage(Page):
         self.said += [bubble("usr", turn, words or "(go on)"), bubble("sys", turn, reply)]
         return self._conversation()
 
+    def replies(self) -> dict[str, str]:
+        return {"Go on": ""} if self.guide.expects == "nothing" else {label: label for label in self.guide.options}
+
     def _conversation(self) -> Scene:
-        guide, frame = self.guide, self.frame
-        offered = {"Go on": ""} if guide.expects == "nothing" else {label: label for label in guide.options}
-        refill(self.options, *(frame.button(label, partial(frame.say, words)) for label, words in offered.items()))
-        frame.words.placeholder = PROMPTS[guide.expects]
-        return Scene("", talk(self.said), graph_svg(self.task.game, guide.transcript, numbered=False))
+        self.prompt = PROMPTS[self.guide.expects]
+        return Scene("", talk(self.said), graph_svg(self.task.game, self.guide.transcript, numbered=False))
