@@ -3,11 +3,13 @@
 import contextlib
 import json
 import shutil
+import warnings
 from pathlib import Path
 
 import pytest
 
 import dialogbench as db
+from dialogbench.core.records import read_records, write_records
 from dialogbench.core.registry import ALGORITHMS, TASKS
 from dialogbench.runs.checkpoint import tensors_in
 from dialogbench.runs.plan import RunSettings
@@ -68,12 +70,25 @@ def test_a_stored_evaluation_opens_as_it_was_recorded(name):
     folder = shutil.copytree(RESULTS / name, Path(name))
     recorded = json.loads((folder / "result.json").read_text())
     scored = db.score(folder)
-    assert (scored.summary["success"], len(scored.dialogues)) == (1, recorded["dialogues"])
+    assert len(scored.dialogues) == recorded["dialogues"]
+    assert scored.summary["book_rate"] == recorded["book_rate"] and scored.summary["recall"] == recorded["recall"]
     (row,) = db.compare({"stored": folder}, out_dir="report").rows
     assert row["success"] == recorded["success"]
     bench = db.explore([], transcripts=folder)
     assert not [error for panel in (bench, *bench.panels.values()) for error in panel.errors]
     assert contents(folder) == contents(RESULTS / name)
+
+
+def test_strict_transcripts_get_their_bookings_with_or_without_a_protocol():
+    saved = read_records(RESULTS / "strict-evaluation/transcripts.jsonl", dict)
+    write_records(Path("bare.jsonl"), [{key: dialogue[key] for key in ("goal", "turns")} for dialogue in saved])
+    with warnings.catch_warnings(action="error"):  # the tables are the same
+        named, bare = db.score(RESULTS / "strict-evaluation"), db.score("bare.jsonl")
+    assert named.summary["notes"] == ["Dialogues that were played under strict were scored under grounded."]
+    for scored in (named, bare):
+        assert (scored.summary["protocol"], scored.summary["book_rate"]) == ("grounded", 1)
+        booked = [{booking["domain"] for booking in dialogue.get("bookings", ())} for dialogue in scored.dialogues]
+        assert any(booked) and booked == [{name for name in d["goal"] if "book" in d["goal"][name]} for d in saved]
 
 
 def test_a_stored_journal_is_neither_paid_for_again_nor_lost():

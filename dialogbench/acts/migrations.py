@@ -6,8 +6,15 @@
 __all__ = []
 
 # %% ../../nbs/10_acts/20_migrations.ipynb #22ef04bc
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
+from dialogbench.acts.data.world import Transcript
+from dialogbench.acts.env.game import Game
+from dialogbench.acts.env.search import Table
+from dialogbench.acts.scoring.facts import Hearing, numbered_bookings, statements
 from dialogbench.core.migrations import add_missing, migration
 
 _TASKS = ("town", "multiwoz", "sgd", "custom", "generated")
@@ -34,3 +41,39 @@ def move_from_strict_to_grounded(config: dict[str, Any]) -> None:
         config.setdefault("notes", []).append(
             "The run was begun under the protocol strict, and now plays under grounded."
         )
+
+# %% ../../nbs/10_acts/20_migrations.ipynb #f1443ecf
+@migration("rules", to=2)
+def score_strict_under_grounded(rules: dict[str, Any]) -> None:
+    """Saved dialogues of `strict` are scored and shown under `grounded`."""
+    if rules["task"] in _TASKS and rules["protocol"] == "strict":
+        rules["protocol"] = "grounded"
+
+
+def _bookings_said(game: Game, dialogue: Transcript) -> Iterator[dict[str, Any]]:
+    hearing = Hearing(game)
+    for number, turn in enumerate(dialogue["turns"]):
+        heard = list(statements(game, turn["sys"][: game.protocol.acts_heard], hearing.topic))
+        for name, booking in numbered_bookings(heard, hearing, number):
+            row, reference = game.tables[name].content(booking.row), f"{booking.row:08}"
+            yield {"domain": name, "reference": reference, "turn": number, "details": booking.details, "row": row}
+        hearing.hear(turn)
+
+
+def _mark_in_order(table: Table) -> str:
+    """A table's mark under `strict`, which changed if the rows were sorted."""
+    weights = 2 * np.arange(table.domain.size, dtype=np.uint64) + np.uint64(1)
+    return f"{table.domain.size}:{int((table.row_hashes * weights).sum()):016x}"
+
+
+@migration("transcript", to=2)
+def list_bookings(dialogue: Transcript, game: Game) -> None:
+    """A mark that does not fit its table is left alone, so that scoring warns of other tables."""
+    if game.protocol.name != "grounded" or dialogue.get("protocol") not in ("strict", None):
+        return
+    if "bookings" not in dialogue and (bookings := list(_bookings_said(game, dialogue))):
+        dialogue["bookings"] = bookings
+    dialogue["protocol"] = "grounded"
+    for name, table in game.tables.items():
+        if isinstance(marks := dialogue.get("tables"), dict) and marks.get(name) == _mark_in_order(table):
+            marks[name] = table.mark

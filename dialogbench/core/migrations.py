@@ -41,19 +41,19 @@ def migrated(kind: str, record: Any, place: object, *context: Any, stored: int |
     """`record`, changed in place to today's format. `stored` is its number, if that is not under its key `format`."""
     if not isinstance(record, dict):
         raise DialogbenchError(f"{place} is damaged: it must hold a JSON object.")
-    stored = record.get("format", 1) if stored is None else stored
-    if not isinstance(stored, int):
-        raise DialogbenchError(f"{place} is damaged: its format is {stored!r}.")
-    if stored > FORMAT:
+    number = record.get("format", 1) if stored is None else stored
+    if not isinstance(number, int):
+        raise DialogbenchError(f"{place} is damaged: its format is {number!r}.")
+    if number > FORMAT:
         raise DialogbenchError(f"{place} was written by a later dialogbench. Upgrade to open it.")
-    for number in range(max(stored, 1) + 1, FORMAT + 1):
+    for later in range(max(number, 1) + 1, FORMAT + 1):
         _import_steps()
-        for step in _STEPS[kind, number]:
+        for step in _STEPS[kind, later]:
             try:
                 step(record, *context)
             except (KeyError, TypeError, AttributeError) as error:
                 raise DialogbenchError(f"{place} is incomplete or damaged ({error!r}).") from error
-    if "format" in record:
+    if stored is None and "format" in record:
         record["format"] = FORMAT
     return record
 

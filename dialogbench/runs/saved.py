@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from dialogbench.core.errors import DialogbenchError, located
 from dialogbench.core.files import read_json
+from dialogbench.core.migrations import migrated
 from dialogbench.runs.task import Task
 
 T = TypeVar("T", bound=Task)
@@ -23,18 +24,30 @@ def _of_the_folder(path: Path) -> Any:
     return stored.get("protocol") if isinstance(stored, dict) else None
 
 
+def _todays_name(task: Task, protocol: str, path: Path) -> str:
+    return str(migrated("rules", {"task": task.name, "protocol": protocol}, path)["protocol"])
+
+
 def under_saved_protocol(task: T, path: Path, recorded: Iterable[Any], unrecorded: str = "") -> tuple[T, list[str]]:
     """The task that should score a file whose dialogues record these protocols, or None; and notes for the result."""
-    named, chosen = sorted({str(protocol or "") for protocol in recorded}), task.settings.protocol
-    if "protocol" in task.settings.model_fields_set:
-        others = [name for name in named if name not in ("", chosen)]
-        return task, [f"Dialogues that were played under {name} were scored under {chosen}." for name in others]
-    if len(protocols := {name or _of_the_folder(path) or unrecorded or chosen for name in named}) > 1:
-        raise DialogbenchError(f"{path} mixes the protocols {sorted(protocols)}. Score each apart, or give `protocol`.")
-    (protocol,) = protocols
-    notes = [f"The dialogues record no protocol, and were scored under {protocol}. Give `protocol` for another."]
+    named = {str(protocol or "") for protocol in recorded}
+    played = {name or str(_of_the_folder(path) or "") for name in named}
+    protocol = chosen = task.settings.protocol
+    notes = []
+    if "protocol" not in task.settings.model_fields_set:
+        protocols = {_todays_name(task, name or unrecorded or chosen, path) for name in played}
+        if len(protocols) > 1:
+            told = f"{path} mixes the protocols {sorted(protocols)}."
+            raise DialogbenchError(f"{told} Score each apart, or give `protocol`.")
+        (protocol,) = protocols
+        if "" in played:
+            notes.append(
+                f"The dialogues record no protocol, and were scored under {protocol}. Give `protocol` for another."
+            )
+    for name in sorted(played - {"", protocol}):
+        notes.append(f"Dialogues that were played under {name} were scored under {protocol}.")
     if protocol != chosen:
         with located(path):
             given = task.settings.model_dump(exclude_unset=True)
             task = type(task)(task.name, task.Settings.parse(given | {"protocol": protocol}))
-    return task, notes if "" in named else []
+    return task, notes

@@ -166,7 +166,7 @@ def _expected(game: Game, dialogue: Transcript) -> set[tuple[str, str]]:
     return stated | {(domain.name, domain.entity) for domain in game.world.domains}
 
 
-def _numbered_bookings(heard: Sequence[Statement], hearing: Hearing, turn: int) -> Iterator[tuple[str, Booking]]:
+def numbered_bookings(heard: Sequence[Statement], hearing: Hearing, turn: int) -> Iterator[tuple[str, Booking]]:
     """Where a reference is the number of a row, saying it makes the booking."""
     stated = hearing.belief | {s.key: s.value for s in heard if s.filled and s.intent in ("Book", "OfferBooked")}
     for _, intent, domain, slot, value, _ in heard:
@@ -186,7 +186,7 @@ def read_facts(game: Game, dialogue: Transcript) -> Facts:
         facts.extra |= {s.key for s in said if s.is_fact} - expected
         facts.told |= {s.key: Told(s.value, number) for s in reversed(heard) if s.is_fact}
         if not game.protocol.opaque_references:
-            made += _numbered_bookings(heard, hearing, number)
+            made += numbered_bookings(heard, hearing, number)
         hearing.hear(turn)
     for name, booking in made:
         facts.bookings.setdefault(name, []).append(booking)

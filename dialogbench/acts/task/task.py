@@ -49,6 +49,7 @@ from dialogbench.core.errors import DialogbenchError, choose, located
 from dialogbench.core.files import uncollected
 from dialogbench.core.interfaces import SPLITS, Array, Env, Spec
 from dialogbench.core.late import torch
+from dialogbench.core.migrations import migrated
 from dialogbench.core.records import read_records
 from dialogbench.core.registry import Registry
 from dialogbench.runs.checkpoint import state_hash
@@ -358,6 +359,7 @@ class ActTask(Task):
     def score(self, path: Path) -> Evaluation:
         saved = read_records(path, lambda record: checked_dialogue(self.game.world, in_acts(self.channels, record)))
         task, notes = under_saved_protocol(self, path, (dialogue.get("protocol") for dialogue in saved))
+        saved = [migrated("transcript", dialogue, path, task.game, stored=1) for dialogue in saved]
         game, dialogues, more, doubts = rescored(task.game, path, saved)
         for doubt in doubts:
             warnings.warn(doubt, stacklevel=3)
