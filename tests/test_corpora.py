@@ -6,7 +6,6 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from conftest import shared
 
 import dialogbench as db
 from dialogbench.acts.data.multiwoz import read_multiwoz
@@ -52,10 +51,41 @@ def test_a_unified_corpus_with_bounds_and_a_domain_without_a_table():
         read_unified(unified(ontology={"domains": {}, "state": {}}, dialogues=[]))
 
 
+def small_multiwoz():
+    """In MultiWOZ's layout. As in its authors' files, the police and the hospital lack some columns."""
+    place = {"address": "4 quay side", "area": "east", "phone": "01632960417", "postcode": "qx41ab"}
+    journey = {"departure": "fenwick", "destination": "oxley", "day": "tuesday"}
+    train = journey | {"price": "7 pounds", "duration": "35 minutes"}
+    lodge = {"type": "guesthouse", "pricerange": "moderate", "parking": "no", "internet": "yes", "stars": "4"}
+    tables = {
+        "attraction": [place | {"name": "tide mill", "type": "museum", "entrance fee": "free", "pricerange": "free"}],
+        "restaurant": [place | {"name": "the samphire", "food": "seafood", "pricerange": "expensive"}],
+        "hotel": [place | lodge | {"name": "heron lodge"}],
+        "train": [
+            train | {"trainID": "TR4100", "leaveAt": "08:05", "arriveBy": "08:40"},
+            train | {"trainID": "TR4200", "leaveAt": "19:05", "arriveBy": "19:40"},
+        ],
+        "police": [{"name": "quay police station", "address": "9 quay side", "phone": "01632960999"}],
+        "hospital": [{"department": "x-ray", "phone": "01632960888"}],
+        "taxi": [{"taxi_types": ["estate"], "taxi_colors": ["grey"]}],
+    }
+    for name, rows in tables.items():
+        write(f"mw/db/{name}_db.json", rows)
+    wish = journey | {"arriveBy": "09:00"}
+    asks = {"text": "which train gets me to oxley by 09:00 ?", "dialog_act": {"Train-Request": [["Id", "?"]]}}
+    tells = {"text": "TR4100 does .", "dialog_act": {"Train-Inform": [["Id", "TR4100"]]}}
+    tells |= {"metadata": {"train": {"semi": wish, "book": {"booked": []}}}}
+    log = [asks | {"metadata": {}, "span_info": []}, tells | {"span_info": [["Train-Inform", "Id", "TR4100", 0, 0]]}]
+    goal = {"train": {"info": wish, "reqt": ["trainID"]}, "message": ["You need a train."]}
+    for split, name in {"train": "A1", "val": "V1", "test": "T1"}.items():
+        write(f"mw/{split}.json", {name: {"goal": goal, "log": log}})
+    Path("mw/sys_da_voc.txt").write_text("Train-Inform-Id-1\n")
+    Path("mw/usr_da_voc.txt").write_text("Train-Request-Id-?\n")
+    return Path("mw")
+
+
 def test_multiwoz_as_its_authors_publish_it():
-    folder = Path(
-        shutil.copytree(shared("cases/corpora/multiwoz-authors-tables/mw"), "mw", copy_function=shutil.copyfile)
-    )
+    folder = small_multiwoz()
     train = json.loads((folder / "train.json").read_text())
     name, dialogue = next(iter(train.items()))
     unlabelled = dialogue | {"log": [{"text": "hello", "metadata": {}}] * 2}
@@ -128,10 +158,11 @@ def test_a_graph_from_the_editor_with_generated_questions():
 
 
 def test_predicted_times_and_ids_that_the_corpus_lacks():
+    data = small_multiwoz()
+
     def scored(time, **others):
-        state = {"train": {"departure": "ashby", "destination": "brook", "day": "monday", "arriveBy": time}}
+        state = {"train": {"departure": "fenwick", "destination": "oxley", "day": "tuesday", "arriveBy": time}}
         path = write("p.json", {"t1": [{"response": "[train_id]"} | ({"state": state} if time else {})], **others})
-        data = shared("cases/scores/predicted-time-without-colon/mw")
         summary = db.score(path, "text", data=data, protocol="standard").summary
         return summary["inform"], " ".join(summary["notes"])
 
