@@ -9,6 +9,7 @@ from dialogbench.acts.task.task import ActTask
 from dialogbench.algos.dqn import DQNSettings
 from dialogbench.core.registry import ALGORITHMS
 from dialogbench.runs.plan import RunSettings
+from dialogbench.service.task import ServiceSettings
 from dialogbench.talk.llm import ModelSettings
 from dialogbench.teams.task import CoverageTask, NavigationTask
 from dialogbench.text.env.settings import TextSettings
@@ -92,6 +93,8 @@ if __name__ == "__main__":
         "## Language models",
         "These are `db.LLM`'s, and not a run's. [Language-model agents](agents.md) says what they are for.",
         plain(ModelSettings),
+        "## The tasks `ferries`, `retail` and `service`",
+        plain(ServiceSettings),
         "## The task `tree`",
         plain(TreeSettings),
         "Here `dqn` has these settings too:",

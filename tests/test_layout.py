@@ -15,7 +15,7 @@ import dialogbench as db
 from scripts import report_index
 
 SHARED = ["core", "tables", "algos", "talk", "runs", "views"]
-FAMILIES = {"acts": [], "text": ["acts"], "tree": [], "teams": []}
+FAMILIES = {"acts": [], "service": [], "text": ["acts"], "tree": [], "teams": []}
 MAY_IMPORT = {folder: SHARED[: i + 1] for i, folder in enumerate(SHARED)}
 MAY_IMPORT |= {family: [*SHARED, *builds_on, family] for family, builds_on in FAMILIES.items()}
 MAY_IMPORT |= {"api": [*SHARED, "acts", "api"]}

@@ -16,6 +16,7 @@ from dialogbench.core.registry import ALGORITHMS, CHECKS, PAGES, SUITES, TASKS, 
 # %% ../../nbs/20_api/00_registry.ipynb #48afe0ab
 FAMILIES = [
     "acts",
+    "service",
     "tree",
     "text",
     "teams",

@@ -21,7 +21,8 @@ WHERE type = 'table' AND name NOT LIKE 'sqlite\_%' ESCAPE '\' AND sql NOT LIKE '
 
 # %% ../../nbs/01_tables/07_databases.ipynb #b34be697
 @contextmanager
-def _opened(path: Path) -> Iterator[sqlite3.Connection]:
+def opened(path: Path) -> Iterator[sqlite3.Connection]:
+    """A connection that cannot write."""
     with reading(path):
         check_size(path, path.stat().st_size)
     try:
@@ -29,6 +30,16 @@ def _opened(path: Path) -> Iterator[sqlite3.Connection]:
             yield database
     except sqlite3.Error as error:
         raise DialogbenchError(f"{path} cannot be read as an SQLite database: {error}.") from None
+
+
+def quoted(name: str) -> str:
+    """The name of a table or a column, for a query."""
+    return '"{}"'.format(name.replace('"', '""'))
+
+
+def table_names(database: sqlite3.Connection) -> list[str]:
+    """The tables that hold the user's rows."""
+    return [name for (name,) in database.execute(_TABLES)]
 
 
 def _cell(value: object, boolean: bool) -> str:
@@ -42,9 +53,9 @@ def _cell(value: object, boolean: bool) -> str:
 
 
 def _lines(path: Path, table: str) -> Iterator[Line]:
-    with _opened(path) as database:
+    with opened(path) as database:
         types = dict(database.execute("SELECT name, type FROM pragma_table_info(?)", [table]).fetchall())
-        rows = database.execute('SELECT * FROM "{}"'.format(table.replace('"', '""')))
+        rows = database.execute(f"SELECT * FROM {quoted(table)}")
         header = [column[0] for column in rows.description]
         booleans = [types.get(name, "").upper().startswith("BOOL") for name in header]
         yield 0, header
@@ -54,5 +65,5 @@ def _lines(path: Path, table: str) -> Iterator[Line]:
 
 def database_grids(path: Path) -> list[Grid]:
     """A grid for each table."""
-    with _opened(path) as database:
-        return [Grid(name, partial(_lines, path, name)) for (name,) in database.execute(_TABLES)]
+    with opened(path) as database:
+        return [Grid(name, partial(_lines, path, name)) for name in table_names(database)]

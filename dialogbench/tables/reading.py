@@ -37,13 +37,14 @@ from dialogbench.tables.parquet import parquet_grid
 from dialogbench.tables.values import clock, minutes, squeeze
 from dialogbench.tables.workbooks import workbook_grids
 
+DATABASES = (".db", ".sqlite", ".sqlite3")
 _READERS: dict[str, Callable[[Path], list[Grid]]] = {
     **dict.fromkeys((".xlsx", ".xlsm"), workbook_grids),
     ".xls": xls_grids,
     ".ods": ods_grids,
     **dict.fromkeys((".jsonl", ".ndjson"), lambda path: [json_lines_grid(path)]),
     ".parquet": lambda path: [parquet_grid(path)],
-    **dict.fromkeys((".db", ".sqlite", ".sqlite3"), database_grids),
+    **dict.fromkeys(DATABASES, database_grids),
 }
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".json", *_READERS)
 FORMATS = "CSV, TSV, xlsx, xls, ods, JSON, JSON Lines, Parquet or SQLite"
