@@ -102,7 +102,9 @@ def _plain_digits(amounts: Mapping[str, Amount], decimal: str, doubts: list[Cell
 # %% ../../nbs/01_tables/10_bounds.ipynb #6ded9de8
 def _unit(amounts: Mapping[str, Amount], doubts: list[CellError]) -> str:
     units = [unit for unit, _ in Counter(parts.unit for parts in amounts.values() if parts.unit).most_common()]
-    for cell, parts in amounts.items() if units else ():
+    if not units:
+        return ""
+    for cell, parts in amounts.items():
         if parts.unit == units[0] or ratio(parts.unit, units[0]) or not parts.unit and not parts.digits.strip("0.,"):
             continue
         if parts.unit or len(units) > 1 or units[0] in ("m", "b"):

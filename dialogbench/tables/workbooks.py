@@ -89,11 +89,12 @@ def _marks(sheet: Any) -> _Marks:
             elif tag == "f":
                 formulas = True
             elif tag == "row":
-                for cell in element if formulas else ():
-                    worked_out = cell.findtext("{*}v") or cell.get("t") in ("str", "inlineStr")
-                    if not worked_out and cell.find("{*}f") is not None:
-                        row, column = coordinate_to_tuple(cell.attrib["r"])
-                        marks.unsaved.setdefault(row, []).append(column - 1)
+                if formulas:
+                    for cell in element:
+                        worked_out = cell.findtext("{*}v") or cell.get("t") in ("str", "inlineStr")
+                        if not worked_out and cell.find("{*}f") is not None:
+                            row, column = coordinate_to_tuple(cell.attrib["r"])
+                            marks.unsaved.setdefault(row, []).append(column - 1)
                 formulas = False
                 element.clear()
     return marks

@@ -25,7 +25,7 @@ from dialogbench.tree.env.agents import SCRIPTED
 from dialogbench.tree.env.conversation import Guide
 from dialogbench.tree.env.dialogues import Dialogues, similarity_spec
 from dialogbench.tree.env.env import TreeEnv
-from dialogbench.tree.env.game import Game, cast_of
+from dialogbench.tree.env.game import Game, user_pool
 from dialogbench.tree.env.metrics import judged, summarise
 from dialogbench.tree.env.raw_state import RawState
 from dialogbench.tree.env.recording import play_episodes
@@ -128,7 +128,7 @@ class TreeTask(Task):
         if goals is not None:
             raise DialogbenchError("Task tree takes its goals from the graph's questions. Leave `goals` out.")
         s, split = self.settings, choose("split", split, SPLITS)
-        questions = len(cast_of(self.game, s, split).questions)
+        questions = len(user_pool(self.game, s, split).questions)
         played = self.play(agent, split, range(dialogues or -(-500 // questions) * 2 * questions), seed)
         setup = {"version": VERSION, "split": split, "guided": s.guided, "texts": s.texts}
         setup |= {"noise": s.noise_in(split)}
@@ -141,9 +141,11 @@ class TreeTask(Task):
 
     def notes(self) -> list[str]:
         notes = list(self.game.folder.notes)
-        notes += ["The graph and its texts are invented and model-written."] * (not self.settings.data)
-        notes += ["Joint data: this agent was tested on text that it trained on."] * (self.settings.texts == "joint")
-        if (count := cast_of(self.game, self.settings, "test").labels_only) and self.settings.paraphrases:
+        if not self.settings.data:
+            notes.append("The graph and its texts are invented and model-written.")
+        if self.settings.texts == "joint":
+            notes.append("Joint data: this agent was tested on text that it trained on.")
+        if (count := user_pool(self.game, self.settings, "test").labels_only) and self.settings.paraphrases:
             notes.append(f"{count} answers have no test paraphrase, and are said as their labels.")
         return notes
 

@@ -28,7 +28,7 @@ RECORD = "benchmark.json"
 def _headline(summary: Mapping[str, Any]) -> str:
     suite, missing = f"the {summary['suite']} suite, version {summary['version']}", len(summary["unplayed"])
     score, (low, high), passed = (
-        summary["partial_" * bool(missing) + name] for name in ("score", "score_ci", "pass^4")
+        summary[("partial_" if missing else "") + name] for name in ("score", "score_ci", "pass^4")
     )
     figures = f"{score:.3f} (95% interval {low:.3f} to {high:.3f}), with pass^4 {passed:.3f}"
     manner = ""

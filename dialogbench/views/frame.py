@@ -31,7 +31,7 @@ class Chat:
     player: str
     scenes: list[Scene]
 
-
+# %% ../../nbs/05_views/11_frame.ipynb #40fa5238
 class Stepper(Panel):
     """`lines` holds each episode on show with its title. While `chatting` is on, `chat` is shown in their place."""
 

@@ -93,7 +93,7 @@ class Panel:
         """Free the widgets, in the kernel and in the browser."""
         close(self.box)
 
-
+# %% ../../nbs/05_views/05_panel.ipynb #62c9e0ea
 def later(seconds: float, callback: Callable[[], Any]) -> asyncio.TimerHandle | None:
     """A timer on the kernel's event loop. Outside a kernel there is none."""
     try:

@@ -108,9 +108,10 @@ def show(result: Run | Evaluation | PathLike, dialogues: int = 3, *, data: PathL
     chosen = chosen[:dialogues]
     if failures and len(chosen) > 1 and all(dialogue["success"] for _, dialogue in chosen):
         chosen[-1] = failures[0]
-    for number, dialogue in chosen if result._task else ():
-        body += section(
-            f"{'Dialogue' if 'success' in dialogue else 'Episode'} {number}",
-            page_of(result._task).still(result._task, dialogue).html(),
-        )
+    if result._task:
+        for number, dialogue in chosen:
+            body += section(
+                f"{'Dialogue' if 'success' in dialogue else 'Episode'} {number}",
+                page_of(result._task).still(result._task, dialogue).html(),
+            )
     return Page(body, headline(result.summary))

@@ -36,9 +36,8 @@ def bubble(side: str, turn: object, words: str, below: str = "", above: str = ""
     """One move of `usr` or `sys`, between trusted HTML. A `fault` marks it, and says what is wrong with it."""
     who = f'<span class="db-who">{turn} {"User" if side == "usr" else "System"}:</span> '
     why = f'<div class="db-why">✗ {text(fault)}</div>' if fault else ""
-    return (
-        f'<div class="db-{side}{" db-fault" * bool(fault)}">{above}{who}{text(words or "(silence)")}{below}{why}</div>'
-    )
+    kind = f"db-{side} db-fault" if fault else f"db-{side}"
+    return f'<div class="{kind}">{above}{who}{text(words or "(silence)")}{below}{why}</div>'
 
 
 def talk(moves: Iterable[str]) -> str:

@@ -62,7 +62,7 @@ def varied(task: T, changes: Mapping[str, Any], without: str = "") -> T:
     same = not without and all(given[name] == value for name, value in changes.items())
     return task if same else type(task)(task.name, task.Settings.parse(given | dict(changes)))
 
-
+# %% ../../nbs/05_views/08_subject.ipynb #01c52972
 @dataclass(eq=False)
 class Subject:
     """One choice of run, system, user, noise, channel and goals."""

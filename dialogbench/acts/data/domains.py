@@ -24,7 +24,7 @@ from dialogbench.tables.values import NO, UNKNOWN, YES, fold
 
 # %% ../../../nbs/10_acts/01_data/01_domains.ipynb #bb2c64b5
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """What a schema says about how to read its table."""
 
     missing: tuple[str, ...] = ()
@@ -115,11 +115,11 @@ def is_unknown(cell: str) -> bool:
     """Whether a cell is unknown whatever the schema says."""
     return cell in ("", "?") or (lower := cell.casefold()) == UNKNOWN or lower in _ERRORS
 
-
-def _ordered(slot: Slot, cells: Sequence[str], reading: Reading) -> Ordered:
+# %% ../../../nbs/10_acts/01_data/01_domains.ipynb #67862d3b
+def _ordered(slot: Slot, cells: Sequence[str], options: ReadOptions) -> Ordered:
     if slot.compare.startswith("on or") or any(map(date_readings, cells[:1])):
-        return read_dates(cells, reading.dates)
-    return read_times(cells) if slot.compare.startswith("at or") else read_numbers(cells, reading.decimal)
+        return read_dates(cells, options.dates)
+    return read_times(cells) if slot.compare.startswith("at or") else read_numbers(cells, options.decimal)
 
 
 def list_separator(cells: Sequence[str]) -> str:
@@ -138,7 +138,7 @@ def _with_lists(slot: Slot, cells: Sequence[str]) -> tuple[Slot, Sequence[str]]:
     return replace(slot, separator=mark), joined
 
 
-def _misgivings(slot: Slot, known: Sequence[str]) -> Iterator[tuple[str, str]]:
+def _doubts(slot: Slot, known: Sequence[str]) -> Iterator[tuple[str, str]]:
     """The cells of a column that seem to need a key in the schema, and what to say of them."""
     for marker in likely_markers(known):
         yield marker, f'is taken for a real value. If it means unknown, add missing = ["{marker}"] to the schema.'
@@ -147,43 +147,45 @@ def _misgivings(slot: Slot, known: Sequence[str]) -> Iterator[tuple[str, str]]:
         yield next(cell for cell in known if mark in cell), f"is taken for one value. {advice}"
 
 
-def _column(sheet: Sheet, slot: Slot, reading: Reading) -> tuple[Slot, list[str], dict[str, int]]:
+def _column(sheet: Sheet, slot: Slot, options: ReadOptions) -> tuple[Slot, list[str], dict[str, int]]:
     """The slot as the column turns out, its cells, and how often each spelling of an unknown value occurs."""
     slot, cells = _with_lists(slot, sheet.cells(column := sheet.column_for(slot.name)))
-    counts, markers = Counter(cells), {marker.casefold() for marker in reading.missing}
+    counts, markers = Counter(cells), {marker.casefold() for marker in options.missing}
     gaps = {cell: count for cell, count in counts.items() if is_unknown(cell) or cell.casefold() in markers}
     known = [cell for cell in counts if cell not in gaps]
     spellings = {cell: "" for cell in gaps if fold(cell) != UNKNOWN}
     if slot.compare:
         with sheet.locating(column, cells):
-            ordered = _ordered(slot, known, reading)
+            ordered = _ordered(slot, known, options)
         slot, spellings = replace(slot, unit=ordered.unit), spellings | ordered.spellings
         sheet.doubts.extend(f"{sheet.place(cells.index(doubt.cell), column)}: {doubt}" for doubt in ordered.doubts)
     else:
-        spellings |= _answers([*known, YES] if slot.name in reading.yes_no else known)
+        spellings |= _answers([*known, YES] if slot.name in options.yes_no else known)
         sheet.doubts.extend(
-            f"{sheet.place(cells.index(cell), column)}: {cell!r} {doubt}" for cell, doubt in _misgivings(slot, known)
+            f"{sheet.place(cells.index(cell), column)}: {cell!r} {doubt}" for cell, doubt in _doubts(slot, known)
         )
     return slot, [str(spellings.get(cell, cell)) for cell in cells], gaps
 
-# %% ../../../nbs/10_acts/01_data/01_domains.ipynb #67862d3b
-def domain_from(name: str, slots: Sequence[Slot], sheet: Sheet, entity: str, reading: Reading | None = None) -> Domain:
+# %% ../../../nbs/10_acts/01_data/01_domains.ipynb #8091832a
+def domain_from(
+    name: str, slots: Sequence[Slot], sheet: Sheet, entity: str, options: ReadOptions | None = None
+) -> Domain:
     """Join `slots` to the columns of `sheet`. What looks wrong is added to `sheet.doubts`."""
-    reading, all_rows = reading or Reading(), len(sheet.rows)
+    options, all_rows = options or ReadOptions(), len(sheet.rows)
     if entity:
         sheet = filled_down(sheet, naming := sheet.column_for(entity))
-        sheet = _named_rows(_kept_rows(sheet, reading.where), naming, reading.missing)
+        sheet = _named_rows(_kept_rows(sheet, options.where), naming, options.missing)
     else:
-        sheet = _kept_rows(sheet, reading.where)
+        sheet = _kept_rows(sheet, options.where)
     own, columns, gaps = list(slots), {}, {}
     for place, slot in enumerate(slots):
         if not slot.book:
-            own[place], columns[slot.name], gaps[slot.name] = _column(sheet, slot, reading)
+            own[place], columns[slot.name], gaps[slot.name] = _column(sheet, slot, options)
     if not columns:
         raise DialogbenchError(f"Domain {name} uses no column of {sheet.path}. Give it `name`, `search` or `request`.")
     words = [slot.name for slot in slots if slot.search and not slot.compare and slot.name != entity]
     _point_out_strays(sheet, [sheet.columns[sheet.column_for(slot)] for slot in words])
-    used = {sheet.column_for(slot) for slot in (*columns, *reading.where)}
+    used = {sheet.column_for(slot) for slot in (*columns, *options.where)}
     left_out = all_rows - len(sheet.rows)
     source = [sheet.label, sheet.encoding, f"{left_out} rows left out" if left_out else ""]
     unused = tuple(column for column in sheet.columns if column not in used)

@@ -54,7 +54,7 @@ def _with_gaps(cells: list[str], rng: random.Random) -> list[str]:
 
 def _detail(number: int, rng: random.Random) -> Slot:
     name = f"detail{number}"
-    indifferent = ["dontcare"] * (number > 0 and rng.random() < 0.2)
+    indifferent = ["dontcare"] if number > 0 and rng.random() < 0.2 else []
     return Slot(name, name, book=True, values=(*_values(name, rng.randint(2, 8)), *indifferent))
 
 
@@ -64,7 +64,7 @@ def _without_a_table(name: str, size: int, rng: random.Random) -> Domain:
     slots = [Slot(n, n, i < searched, i >= searched, values=tuple(_values(n, 6))) for i, n in enumerate(names)]
     return Domain(name, name, tuple(slots))
 
-
+# %% ../../../nbs/10_acts/01_data/06_generated.ipynb #b7a0c5ea
 def generate_domain(name: str, rng: random.Random) -> Domain:
     """One domain. Most have about ten slots, as real ones do."""
     size = rng.randint(*rng.choices([(FEWEST_SLOTS, 7), (8, 15), (16, MOST_SLOTS)], [3, 5, 2])[0])
@@ -85,7 +85,7 @@ def generate_domain(name: str, rng: random.Random) -> Domain:
         columns.append((Slot("name", "name", search=rng.random() < 0.6, request=rng.random() < 0.4), names))
     slots = (*(slot for slot, _ in columns), *(_detail(number, rng) for number in range(details)))
     table = {slot.name: cells for slot, cells in columns}
-    return Domain(name, name, slots, table, "name" * named, confirms=bool(details) and rng.random() < 0.4)
+    return Domain(name, name, slots, table, ("name" if named else ""), confirms=bool(details) and rng.random() < 0.4)
 
 
 def generate_world(seed: int) -> World:

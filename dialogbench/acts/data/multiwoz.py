@@ -179,7 +179,7 @@ def _transcript(world: World, log: Sequence[Mapping[str, Any]]) -> Transcript:
         turns.append({"sys": turn_acts(system), "usr": []})
     return {"turns": turns}
 
-
+# %% ../../../nbs/10_acts/01_data/08_multiwoz.ipynb #539c0b00
 def _detokenised(text: str) -> str:
     return re.sub(r" (?=[.,?!;:]( |$)|n't|'[a-z]{1,2}\b|nt\b)|(?<=\w) (?=- )|(?<= -) ", "", " ".join(text.split()))
 
@@ -216,7 +216,7 @@ def _with_words(world: World, spellings: Mapping[tuple[str, str, str], str], log
             turn["usr_spans"].append(raw if span and is_spelt else _detokenised(span))
     return dialogue
 
-
+# %% ../../../nbs/10_acts/01_data/08_multiwoz.ipynb #fd6492e7
 def read_dialogues(path: Path, unused: Sequence[str] = ()) -> dict[str, Any]:
     """A split's dialogues by id. The `unused` keys of turns are emptied while parsing, which saves most memory."""
 
@@ -283,7 +283,7 @@ def _spoken(world: World, paths: Mapping[str, Path], split: str) -> list[Transcr
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise DialogbenchError(f"{path}: a dialogue is not in the published format ({error!r}).") from None
 
-
+# %% ../../../nbs/10_acts/01_data/08_multiwoz.ipynb #9f27cdd6
 def read_multiwoz(folder: Path) -> World:
     """The world of a folder laid out as ConvLab-2's `data/multiwoz`."""
     paths = multiwoz_files(folder)

@@ -16,7 +16,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from dialogbench.acts.data.domains import Reading, check_size_of, domain_from
+from dialogbench.acts.data.domains import ReadOptions, check_size_of, domain_from
 from dialogbench.acts.data.transcripts import goal_of, read_transcripts
 from dialogbench.acts.data.words import WORD_KEYS, words_of
 from dialogbench.acts.data.world import BOOKING, COMPARISONS, GENERAL, MAX_DOMAIN_SLOTS, Domain, Goal, Slot, World
@@ -69,7 +69,7 @@ def _separators(entry: Mapping[str, Any], allowed: Sequence[str]) -> dict[str, s
             raise DialogbenchError(f"`several.{name}`: line breaks and tabs in a cell are read as spaces. Use commas.")
     return several
 
-
+# %% ../../../nbs/10_acts/01_data/03_schema.ipynb #73422866
 def slots_of(entry: Mapping[str, Any]) -> tuple[Slot, ...]:
     """The slots that one `[domains.x]` section declares."""
     search, request, entity = _names(entry, "search"), _names(entry, "request"), _names(entry, "name")
@@ -118,12 +118,12 @@ def _word(entry: Mapping[str, Any], key: str) -> str:
     return str(entry.get(key, "")).strip()
 
 
-def _reading(entry: Mapping[str, Any]) -> Reading:
+def _read_options(entry: Mapping[str, Any]) -> ReadOptions:
     where = {}
     for column, values in _section(entry, "where", '{ status = "open" } or { status = { not = "closed" } }').items():
         negated = isinstance(values, dict) and list(values) == ["not"]
         where[column] = not negated, _texts(values["not"] if negated else values, f"where.{column}")
-    return Reading(
+    return ReadOptions(
         tuple(_texts(entry["missing"], "missing")) if entry.get("missing", []) != [] else (),
         where,
         choose("`decimal` mark", entry["decimal"], ".,") if "decimal" in entry else "",
@@ -135,15 +135,15 @@ def _reading(entry: Mapping[str, Any]) -> Reading:
 def _domain(schema: Path, name: str, entry: Mapping[str, Any]) -> tuple[Domain, list[str]]:
     """A domain, and the doubts about its table."""
     with located(f"{schema}, [domains.{name}]"):
-        slots, reading, confirms = slots_of(entry), _reading(entry), entry.get("confirm", False)
+        slots, options, confirms = slots_of(entry), _read_options(entry), entry.get("confirm", False)
         sheet, encoding = _word(entry, "sheet"), _word(entry, "encoding")
         if not isinstance(confirms, bool) or (confirms and not any(slot.book for slot in slots)):
             raise DialogbenchError("`confirm` must be true or false, and needs `book`.")
-        if strays := [column for column in reading.yes_no if column not in [slot.name for slot in slots]]:
+        if strays := [column for column in options.yes_no if column not in [slot.name for slot in slots]]:
             raise unknown("column in `yes_no`", strays[0], [slot.name for slot in slots])
-    wanted = [*(slot.name for slot in slots if not slot.book), *reading.where]
+    wanted = [*(slot.name for slot in slots if not slot.book), *options.where]
     table = read_table(entry["table"], wanted, sheet, encoding, name)
-    domain = domain_from(name, slots, table, "".join(_names(entry, "name")), reading)
+    domain = domain_from(name, slots, table, "".join(_names(entry, "name")), options)
     with located(f"{schema}, [domains.{name}]"):
         headers = {name: table.headers[table.column_for(name)] for name in domain.columns}
         return replace(domain, confirms=confirms, words=words_of(domain, entry, headers)), table.doubts
@@ -172,7 +172,7 @@ def read_schema(folder: Path) -> dict[str, dict[str, Any]]:
             domains[heading(name)] = entry | {"table": folder / entry["table"].replace("\\", "/")}
     return domains
 
-
+# %% ../../../nbs/10_acts/01_data/03_schema.ipynb #5b9947c9
 def _own_goals(folder: Path, world: World) -> dict[str, list[Goal]]:
     """Goals by split. A single file is divided 70/10/20 by content, so equal goals share a split."""
     paths = {split: path for split in SPLITS if (path := folder / f"goals.{split}.jsonl").exists()}

@@ -65,7 +65,7 @@ class Slot:
         """1 if a row must be at least the constraint, -1 if at most, 0 if equal."""
         return COMPARISONS.get(self.compare, 0)
 
-
+# %% ../../../nbs/10_acts/01_data/00_world.ipynb #825d48ed
 @dataclass(frozen=True)
 class Words:
     """What a schema says about how people speak of a domain. All but the first are by slot."""
@@ -119,7 +119,7 @@ class Domain:
         """The slots that one can `search` by, `request` or `book` with."""
         return [slot for slot in self.slots if getattr(slot, role)]
 
-
+# %% ../../../nbs/10_acts/01_data/00_world.ipynb #0542560e
 @dataclass(frozen=True, eq=False)
 class World:
     """Domains, and whatever a corpus adds to them."""

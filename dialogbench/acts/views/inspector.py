@@ -36,7 +36,7 @@ def belief_html(talk: Conversation) -> str:
     rows = [(domain.name, slot_word(domain, slot), value) for domain, values in held for slot, value in values.items()]
     return section("Belief", table(rows)) + _matches(talk)
 
-
+# %% ../../../nbs/10_acts/11_views/02_inspector.ipynb #f05900d0
 def _scores(scores: list[tuple[str, float]]) -> str:
     if not scores:
         return "<i>none yet</i>"
@@ -81,7 +81,7 @@ def _system_side(line: Timeline, index: int) -> str:
     turn = (index + 1) // 2 - line.moments[index].talk.ended
     return section(f"Top choices for turn {max(1, turn)}", _scores(line.moments[index].scores))
 
-
+# %% ../../../nbs/10_acts/11_views/02_inspector.ipynb #4c65c641
 def moment_scene(line: Timeline, index: int) -> Scene:
     """The moment `index` of a timeline, under the verdict on all of it."""
     moment, dialogue, whole = line.moments[index], line.dialogue(index), line.dialogue() if line.ended else None

@@ -134,8 +134,9 @@ class Timeline:
             index, acts = index + 1, None
         line = replace(self, moments=self.moments[: index + 1], shared=min(self.shared, index))
         begin_episodes(self.system)
-        for moment in line.moments[1:-1:2] if callable(self.system) else ():
-            moment.talk.copy().system_moves(self.system)
+        if callable(self.system):
+            for moment in line.moments[1:-1:2]:
+                moment.talk.copy().system_moves(self.system)
         if acts is not None:
             line.move(acts, words)
         while not line.ended and line.moments[-1].next_side != until:

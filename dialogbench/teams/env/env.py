@@ -141,7 +141,7 @@ class TeamEnv(ABC):
             given = given[..., None] == np.arange(m)
         if given.shape not in shapes or not numeric or not ((given == 0) | (given == 1)).all():
             got = f"{given.dtype} of shape {given.shape}"
-            indices = f", or indices of shape {(self.num_envs, n)}" * self.one_goal
+            indices = f", or indices of shape {(self.num_envs, n)}" if self.one_goal else ""
             raise DialogbenchError(f"Actions must be bits of shape {shapes[0]} or {shapes[1]}{indices}; got {got}.")
         bits = np.ascontiguousarray(given.reshape(shapes[1]), bool)
         if self.one_goal and (bits.sum(-1) != 1).any():
@@ -229,7 +229,7 @@ class CoverageEnv(TeamEnv):
         compiled(sensors.execute)(self.scene["sensors"], goals, paths, turns, scores)
         return {"coverage": scores[..., 1].mean(1), "reward": scores[..., 0].mean(1)}
 
-
+# %% ../../../nbs/13_teams/01_env/04_env.ipynb #3c942946
 class NavigationEnv(TeamEnv):
     """`cn`: each agent names one landmark. Nothing is hidden, and an agent is said to see its nearest landmark."""
 

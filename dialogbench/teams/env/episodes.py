@@ -56,10 +56,12 @@ def play(env: TeamEnv, team: Team) -> list[Episode]:
     """The first episode of each world, with its means over the steps."""
     numbers, kept, counts = env.episodes.tolist(), defaultdict[str, list[Array]](list), defaultdict[str, Any](int)
     for moment in moments(env, team):
-        for name in [*env.figures, "goals"] + ["edges"] * ("edges" in moment):
-            kept[name].append(moment[name])
-        for name, count in inference_counts(moment, env.one_goal).items() if "guesses" in moment else ():
-            counts[name] += count
+        for name in (*env.figures, "goals", "edges"):
+            if name in moment:
+                kept[name].append(moment[name])
+        if "guesses" in moment:
+            for name, count in inference_counts(moment, env.one_goal).items():
+                counts[name] += count
     columns: dict[str, list[Any]] = {"id": numbers} | {name: np.mean(kept[name], 0).tolist() for name in env.figures}
     if "edges" in kept:
         edges = np.sum(kept["edges"], (0, 2, 3), float) / env.length

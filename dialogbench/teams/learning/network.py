@@ -106,10 +106,10 @@ class Mind(nn.Module):
 
     def __init__(self, shape: TeamShape, target: int, mate: int, one_goal: bool) -> None:
         super().__init__()
-        memory, width, more = shape.memory_width, shape.mind_width, [GEOMETRY] * shape.geometry
+        memory, width, more = shape.memory_width, shape.mind_width, ([GEOMETRY] if shape.geometry else [])
         self.follow = Recurrence(4, memory)
         self.sight, self.sees = Joint([shape.attention_width, target, mate, *more], width), Logit(width, 1)
-        self.wish = Joint([memory] * (not one_goal) + [target, mate, *more], width)
+        self.wish = Joint(([memory] if not one_goal else []) + [target, mate, *more], width)
         self.wants = Logit(width, 1 if one_goal else 2)
 
     def observed(self, percept: Percept, mates: Tensor) -> Tensor:
@@ -165,7 +165,7 @@ class TeamNetwork(nn.Module):
         self.remember = None if one else Recurrence(code, memory)
         target, mate = code + len(rows) * shape.shortcuts, memory + len(pose) * shape.shortcuts
         self.mind, self.sender = Mind(shape, target, mate, one), Sender(target + mate, shape.sender_width)
-        self.view = Joint([memory] * (not one) + [target], hidden)
+        self.view = Joint(([memory] if not one else []) + [target], hidden)
         features, extra = (hidden + 5, 2 * parts["mates"][0]) if one else (hidden + 3, 0)
         self.actor = Logit(features + extra, 1 if one else 2).with_norm(0.1 if one else 1.0)
         self.critic = Critic(features, extra, shape)
@@ -179,7 +179,7 @@ class TeamNetwork(nn.Module):
         """Each agent's percept, and its next state."""
         rows, m = parts["rows"] * self.row_scale, parts["sees"].shape[1]
         codes = self.encoder(rows)
-        targets = torch.cat([part[:, :, :m] for part in [codes] + [rows] * self.shape.shortcuts])
+        targets = torch.cat([part[:, :, :m] for part in [codes] + ([rows] if self.shape.shortcuts else [])])
         lie = (geometry(parts, self.one_goal),) if self.shape.geometry else ()
         if self.remember is None:
             return Percept(targets, codes.sum(2, keepdim=True), (), lie), state

@@ -94,7 +94,10 @@ class TeamPolicy(Learner):
         """Act greedily. Gives each world's `goals` (i, k), `edges` (i, j), and i's `guesses` and `sight` (i, j, k)."""
         step, self.acting = self._think(obs, mask, self.acting, sight=True)
         step["goals"] = self._greedy(step["logits"], step["mask"])
-        return {name: _by_world(step[name]) for name in ["goals", "edges"] + ["guesses", "sight"] * self.settings.mind}
+        return {
+            name: _by_world(step[name])
+            for name in ["goals", "edges"] + (["guesses", "sight"] if self.settings.mind else [])
+        }
 
     def act(self, obs: Array, mask: Array) -> Array:
         return self._deliberate(obs, mask)["goals"].reshape(len(obs), -1)

@@ -89,7 +89,7 @@ def _drawn(moment: Moment, focus: int | None) -> Iterator[str]:
         yield f'<rect {square} fill="{"#222" if covered[k] else "white"}"/>'
         yield _label(at, k, "white" if covered[k] else "#222") if sensing else _label(at + 13 - 13j, k, "currentColor")
     for i, at in enumerate(team):
-        ring = ' stroke="currentColor" stroke-width="2"' * (i == focus)
+        ring = ' stroke="currentColor" stroke-width="2"' if i == focus else ""
         yield _circle(at, 9 if sensing else RADIUS * scale, f'fill="{colour(i)}"{ring}') + _label(at, i, "white")
 
 
@@ -104,7 +104,8 @@ def scene_svg(moment: Moment, focus: int | None = None) -> str:
 def _beliefs(chances: Array, truths: Array, mates: Sequence[int]) -> str:
     def cell(j: int, k: int) -> str:
         style = f"background:{colour(j)}{round(150 * float(chances[j, k])):02x};padding:1px 5px !important;"
-        style += "outline:2px solid currentColor;outline-offset:-2px" * bool(truths[j, k])
+        if truths[j, k]:
+            style += "outline:2px solid currentColor;outline-offset:-2px"
         return f'<td style="{style}">{chances[j, k]:.2f}</td>'
 
     targets = range(chances.shape[1])

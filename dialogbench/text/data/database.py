@@ -27,7 +27,7 @@ def _as_written(value: str) -> str:
     """Undo the spaces that `normalise` puts into a date or a price."""
     return re.sub(r"(?<=\d) ([-/]) (?=\d)", r"\1", value)
 
-
+# %% ../../../nbs/11_text/01_data/01_database.ipynb #fc40cead
 class Database:
     """A world's tables, with short slot names."""
 

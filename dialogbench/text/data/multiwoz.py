@@ -31,7 +31,7 @@ UNSPELT = {("hotel", "parking"), ("hotel", "internet"), ("hotel", "type")}
 """Slots whose values people express rather than spell, as in "with free wifi"."""
 Turn = Mapping[str, Any]
 
-
+# %% ../../../nbs/11_text/01_data/04_multiwoz.ipynb #5db487b0
 def _belief(formats: Formats, metadata: Turn) -> Belief:
     belief = Belief()
     for domain in formats.world.domains:
@@ -52,7 +52,7 @@ def _spans(formats: Formats, turn: Turn) -> Iterator[tuple[str, str, str, int, i
         if label in formats.by_label:
             yield act.split("-")[0].lower(), formats.by_label[label], str(value), first, last
 
-
+# %% ../../../nbs/11_text/01_data/04_multiwoz.ipynb #6f57df0a
 def _user(formats: Formats, turn: Turn, new: Belief, domain: str) -> tuple[Acts, str]:
     """The user's acts and template."""
     acts = plain_acts(formats, turn_acts(turn), domain)
@@ -67,11 +67,12 @@ def _user(formats: Formats, turn: Turn, new: Belief, domain: str) -> tuple[Acts,
         for d, slot in [s[:2] for s in spans] + [s[:2] for s in missed]
         if slot in placeholders(template)
     ]
-    spelt += [("hotel", "inform", "type")] * ("type" in new.get("hotel", ()) and "house" in template)
+    if "type" in new.get("hotel", ()) and "house" in template:
+        spelt.append(("hotel", "inform", "type"))
     kept = [(d, intent, s if intent != "inform" or (d, s) in UNSPELT else "") for d, intent, s in acts]
     return formats.ordered([*kept, *spelt]), template
 
-
+# %% ../../../nbs/11_text/01_data/04_multiwoz.ipynb #61fa68a2
 def _exchanges(formats: Formats, fallback: Fallback, log: Sequence[Turn]) -> Iterator[Exchange]:
     last, topic = Exchange(), ""
     for user, system in zip(log[::2], log[1::2], strict=False):
@@ -79,7 +80,8 @@ def _exchanges(formats: Formats, fallback: Fallback, log: Sequence[Turn]) -> Ite
         now = Exchange(normalise(user["text"]), belief=belief, domain=moved(last.domain, last.belief, belief))
         now.user_act, now.template = _user(formats, user, changes(last.belief, belief), now.domain)
         heard = [*named_domains(plain_acts(formats, turn_acts(system), "")), *named_domains(now.user_act)]
-        heard += [now.domain] * (belief != last.belief)
+        if belief != last.belief:
+            heard.append(now.domain)
         topic = next((domain for domain in heard if formats.booking[domain]), topic)
         spans = [(slot, first, final) for _, slot, _, first, final in _spans(formats, system)]
         now.sys = with_placeholders(system["text"], spans) if spans else fallback(system["text"])

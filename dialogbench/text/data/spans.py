@@ -62,7 +62,7 @@ def short(domain: Domain, slot: str) -> str:
     """A slot's short name."""
     return _SHORT.get(slot, "name" if slot == domain.entity else slot.lower())
 
-
+# %% ../../../nbs/11_text/01_data/00_spans.ipynb #d402d4b7
 class Formats:
     """Writes and reads the spans of one world."""
 

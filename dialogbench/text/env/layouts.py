@@ -64,8 +64,9 @@ class SystemLayout:
                 changes(history[-1].belief, now.belief) if self.compact and history else now.belief
             )
         if name == "db":
-            domain, outcome = f"[{now.domain}] " * bool(self.compact and now.domain), f" [book_{now.outcome}]"
-            return domain + now.db + outcome * (self.name == "galaxy")
+            domain = f"[{now.domain}] " if self.compact and now.domain else ""
+            outcome = f" [book_{now.outcome}]" if self.name == "galaxy" else ""
+            return domain + now.db + outcome
         return self.formats.write_acts(now.sys_act) if name == "act" else now.sys
 
     def _recap(self, turn: Exchange) -> str:
@@ -89,7 +90,7 @@ class SystemLayout:
         if pptod:
             context[-1], given = " ".join([context[-1], *given]), []
         forced, end = " ".join([*given, f"[bos_{first}]"]), f"[eos_{step.spans[-1]}]"
-        return Prompt(first, tuple(context), forced, end, step.limit, f"[to_{first}]" * pptod)
+        return Prompt(first, tuple(context), forced, end, step.limit, (f"[to_{first}]" if pptod else ""))
 
 # %% ../../../nbs/11_text/02_env/03_layouts.ipynb #d390ce2b
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ def _parting(acts: Acts) -> bool:
 
 def _reason(talk: Talk, cap: int) -> str:
     if talk.script is not None:
-        return "corpus_end" * (len(talk.log) == len(talk.script))
+        return "corpus_end" if len(talk.log) == len(talk.script) else ""
     now = talk.log[-1]
     ends = not talk.state, len(talk.log) >= cap, _parting(now.sys_act), _parting(now.user_act)
     return next((reason for reason, ended in zip(REASONS, ends, strict=False) if ended), "")
@@ -59,7 +59,7 @@ def reason_of(told: object) -> str:
     cues = {"goal_done": "goal", "turn_cap": "turn|exchange|long", "system_bye": "sys", "user_bye": "user|bye|thank"}
     return text if text in REASONS else next((name for name, cue in cues.items() if re.search(cue, text)), "other")
 
-
+# %% ../../../nbs/11_text/02_env/04_play.ipynb #0d25e66a
 def play(talks: Sequence[Talk], user: Side, system: Side, cap: int) -> Sequence[Talk]:
     """Play every dialogue to its end."""
     while live := [talk for talk in talks if not talk.reason]:

@@ -23,10 +23,11 @@ from dialogbench.text.env.play import Talk, reason_of
 
 def _notes_on_states(formats: Formats, talks: Sequence[Talk], given: Mapping[str, Any]) -> Iterator[str]:
     if stateless := sum("state" not in turn for talk in talks for turn in given[talk.id]):
-        yield f"{stateless} turns have no `state`, and were given the corpus's." + (
-            " Those are MultiWOZ 2.1's, which often lack a constraint. The leaderboard uses 2.2's, and can score a "
-            "point or two higher."
-        ) * (formats.world.name == "multiwoz")
+        note = f"{stateless} turns have no `state`, and were given the corpus's."
+        if formats.world.name == "multiwoz":
+            note += " Those are MultiWOZ 2.1's, which often lack a constraint."
+            note += " The leaderboard uses 2.2's, and can score a point or two higher."
+        yield note
     times = time_slots(formats)
     own = [(t.id, now) for t in talks for now, raw in zip(t.log, given[t.id], strict=True) if "state" in raw]
     said = [(name, now.belief.get(domain, {}).get(slot, "")) for name, now in own for domain, slot in sorted(times)]

@@ -44,9 +44,9 @@ def untold(goal: Goal, told: set[tuple[str, str]]) -> list[tuple[str, str]]:
     missing = []
     for domain, parts in goal.items():
         required = [slot for slot in parts["reqt"] if slot in (("id",) if domain == "train" else _TOLD)]
-        missing += [
-            (domain, slot) for slot in required + ["reference"] * bool(parts["book"]) if (domain, slot) not in told
-        ]
+        if parts["book"]:
+            required.append("reference")
+        missing += [(domain, slot) for slot in required if (domain, slot) not in told]
     return missing
 
 
@@ -65,9 +65,10 @@ def legacy(game: TextGame, goal: Goal, log: Sequence[Exchange]) -> Verdict:
     offers, told = {domain: set[str]() for domain in goal if domain in game.database.entity}, set[tuple[str, str]]()
     for turn in log[1:]:
         said = set(placeholders(turn.sys))
-        for domain in offers if said & {"name", "id"} else ():
-            if (found := _entities(game, domain, turn.belief.get(domain, {}), True)) - offers[domain]:
-                offers[domain] = found
+        if said & {"name", "id"}:
+            for domain in offers:
+                if (found := _entities(game, domain, turn.belief.get(domain, {}), True)) - offers[domain]:
+                    offers[domain] = found
         told |= {
             (d, slot) for d in goal for slot in said if slot != "reference" or turn.booked is None or d in turn.booked
         }
@@ -118,7 +119,9 @@ def unasked(game: TextGame, log: Sequence[Exchange]) -> Iterator[int]:
         asked |= {slot for _, intent, slot in turn.user_act if intent == "request"}
         domain, said = _domain_of(turn), placeholders(turn.sys)
         booking = turn.belief.get(domain, {}).keys() & set(game.formats.booking.get(domain, ()))
-        free = {*asked, game.database.entity.get(domain), *["reference"] * bool(booking)}
+        free = {*asked, game.database.entity.get(domain)}
+        if booking:
+            free.add("reference")
         yield sum(slot in ("name", *_TOLD) and slot not in free for slot in said)
         asked -= set(said)
 

@@ -58,7 +58,7 @@ def spoken_only(update: Belief, said: str) -> Belief:
     kept = {d: {s: v for s, v in values.items() if s != "name" or heard(v)} for d, values in update.items()}
     return {domain: values for domain, values in kept.items() if values}
 
-
+# %% ../../../nbs/11_text/02_env/05_sides.ipynb #b61f9fc2
 @dataclass(frozen=True)
 class ModelSystem:
     """A model in one of the system layouts."""

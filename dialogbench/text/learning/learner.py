@@ -32,7 +32,7 @@ class TextLearnerSettings(LearnerSettings):
     max_grad_norm: float = setting(1.0, "Longer gradients are scaled down to this norm.", gt=0)
     optimizer: Literal["adam", "adamw", "adamax", "rmsprop"] = setting("adamw", "The optimiser.")
 
-
+# %% ../../../nbs/11_text/04_learning/00_learner.ipynb #58cfe3c0
 class TextLearner(Learner):
     """The names of the simulator and of the scorers that go with it begin with `user_`, so `user_init` brings them."""
 

@@ -124,7 +124,7 @@ _FULL |= {
     "eval_dialogues": 500,
 }
 
-
+# %% ../../../nbs/11_text/04_learning/02_reinforcement.ipynb #0c8d8172
 class TextRL(TextLearner):
     """Tunes a system and a simulator that can already talk."""
 

@@ -23,7 +23,7 @@ from dialogbench.text.networks.vocabulary import Vocabulary
 
 ABOUT, EXTRAS = "dialogbench.json", "extras.safetensors"
 
-
+# %% ../../../nbs/11_text/03_networks/01_pretrained.ipynb #8739917b
 @contextmanager
 def library() -> Iterator[Any]:
     """`transformers`, without its progress bars and advice."""
@@ -39,7 +39,7 @@ def library() -> Iterator[Any]:
         if bars:
             logging.enable_progress_bar()
 
-
+# %% ../../../nbs/11_text/03_networks/01_pretrained.ipynb #81aff423
 def about_folder(source: str) -> dict[str, Any]:
     """What a folder saved by `Model.save` says about its model; nothing for any other source."""
     about = read_json(path) if (path := Path(source, ABOUT).expanduser()).is_file() else {}
@@ -53,7 +53,7 @@ def is_plain(source: str) -> bool:
     config = read_json(path) if (path := Path(source, "config.json").expanduser()).is_file() else {}
     return isinstance(config, dict) and "model_type" in config and not about_folder(source)
 
-
+# %% ../../../nbs/11_text/03_networks/01_pretrained.ipynb #de5dd192
 def padded(rows: Sequence[Sequence[int]], device: torch.device, left: bool = False) -> tuple[Tensor, Tensor]:
     """Rows of tokens as one tensor, and where it holds any."""
     array = np.full((len(rows), max(map(len, rows))), -1)
@@ -62,7 +62,7 @@ def padded(rows: Sequence[Sequence[int]], device: torch.device, left: bool = Fal
     tokens = torch.as_tensor(array).to(device)
     return tokens.clamp(min=0), tokens >= 0
 
-
+# %% ../../../nbs/11_text/03_networks/01_pretrained.ipynb #4031d0a3
 class Model:
     """Empty, and false, until it is built or loaded."""
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding, linear, rms_norm
 
-from dialogbench.text.networks.reading import Reading
+from dialogbench.text.networks.decoder_state import DecoderState
 
 
 def suits(model: Any) -> bool:
@@ -23,7 +23,7 @@ def suits(model: Any) -> bool:
 
 @dataclass
 class QuickT5:
-    """A `Reading` for at most a known number of further tokens, without gradients."""
+    """A `DecoderState` for at most a known number of further tokens, without gradients."""
 
     model: Any
     tokens: Tensor
@@ -36,7 +36,7 @@ class QuickT5:
     written: int = 0
 
     @classmethod
-    def of(cls, reading: Reading, longest: int) -> Self:
+    def of(cls, reading: DecoderState, longest: int) -> Self:
         """Go on from a reading that has not been fed."""
         model, (rows, length) = reading.model, reading.tokens.shape
         layers, caches, heads = [], [], model.config.num_heads

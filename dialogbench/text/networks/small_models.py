@@ -53,7 +53,7 @@ def _begin_local(model: Any) -> None:
         bias.zero_()
         bias[1, 0], bias[ahead, 1], bias[:, 2] = 6.0, 6.0, -0.5 * distance
 
-
+# %% ../../../nbs/11_text/03_networks/05_small_models.ipynb #473bf480
 def build_small(
     model: Model,
     shape: Shape,

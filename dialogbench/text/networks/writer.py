@@ -15,14 +15,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dialogbench.text.env.prompts import Draft, Example, Prompt
+from dialogbench.text.networks.decoder_state import DecoderState
 from dialogbench.text.networks.pretrained import Model, padded
 from dialogbench.text.networks.quick_decoding import QuickT5, suits
-from dialogbench.text.networks.reading import Reading
 
 Pieces = tuple[tuple[int, ...], ...]
 _PLACES, _DISTANCES = 128, 16
 
-
+# %% ../../../nbs/11_text/03_networks/04_writer.ipynb #09d801a0
 class LanguageModel(Model):
     """`about` says whether it has a `copy` head, and gives its `layout`."""
 
@@ -48,7 +48,7 @@ class LanguageModel(Model):
 
     def _fitted(self, prompt: Prompt) -> tuple[Pieces, bool]:
         """The lead and the pieces that fit, and whether even the latest had to be cut."""
-        lead = (0,) * ("intents" in self.net) + self.vocabulary.encode(prompt.lead)
+        lead = ((0,) if "intents" in self.net else ()) + self.vocabulary.encode(prompt.lead)
         room = self.room - len(lead) - (0 if self.has_encoder else len(self._start(prompt)) + self._limit(prompt))
         pieces = [self.vocabulary.encode(piece) for piece in prompt.context]
         while len(pieces) > 1 and sum(map(len, pieces)) > room:
@@ -64,25 +64,25 @@ class LanguageModel(Model):
             rows["distance"].append([0 if lead else min((back + 1) // 2, _DISTANCES - 1) for back, lead in backs])
         return torch.stack([self.net[n](padded(row, self.device, True)[0]) for n, row in rows.items()]).sum(0)
 
-    def _read(self, contexts: Sequence[Pieces]) -> Reading:
+    def _read(self, contexts: Sequence[Pieces]) -> DecoderState:
         tokens, mask = padded([tuple(chain(*pieces)) for pieces in contexts], self.device, left=not self.has_encoder)
-        return Reading.of(self.model, tokens, mask, self._galaxy(contexts) if "intents" in self.net else None)
+        return DecoderState.of(self.model, tokens, mask, self._galaxy(contexts) if "intents" in self.net else None)
 
-    def _feed(self, reading: Reading | QuickT5, tokens: Tensor, again: bool) -> tuple[Tensor, Tensor | None]:
+    def _feed(self, state: DecoderState | QuickT5, tokens: Tensor, again: bool) -> tuple[Tensor, Tensor | None]:
         """Logits for the vocabulary, and for copying from each place."""
-        logits, hidden = reading.feed(tokens, again)
+        logits, hidden = state.feed(tokens, again)
         if "copier" not in self.net:
             return logits, None
-        copies = (self.net["copier"](hidden) @ reading.memory.mT).float() / self.width**0.5
-        return logits, copies.masked_fill(~reading.mask[:, None], -1e9)
+        copies = (self.net["copier"](hidden) @ state.memory.mT).float() / self.width**0.5
+        return logits, copies.masked_fill(~state.mask[:, None], -1e9)
 
-    def _scored(self, reading: Reading, starts: Sequence[Sequence[int]], targets: Sequence[Sequence[int]]) -> Tensor:
+    def _scored(self, state: DecoderState, starts: Sequence[Sequence[int]], targets: Sequence[Sequence[int]]) -> Tensor:
         lines, _ = padded([(*start, *target) for start, target in zip(starts, targets, strict=True)], self.device)
-        logits, copies = self._feed(reading, lines[:, :-1], again=False)
+        logits, copies = self._feed(state, lines[:, :-1], again=False)
         wanted = lines[:, 1:, None]
         chosen, whole = logits.gather(2, wanted)[..., 0], logits.logsumexp(2)
         if copies is not None:
-            chosen = chosen.logaddexp(copies.masked_fill(reading.tokens[:, None] != wanted, -1e9).logsumexp(2))
+            chosen = chosen.logaddexp(copies.masked_fill(state.tokens[:, None] != wanted, -1e9).logsumexp(2))
             whole = whole.logaddexp(copies.logsumexp(2))
         spots = [
             range(len(start) - 1, len(start) - 1 + len(target)) for start, target in zip(starts, targets, strict=True)
@@ -97,16 +97,16 @@ class LanguageModel(Model):
         sources = torch.tensor([distinct[context] for context in fitted], device=self.device)
         scores = torch.zeros(len(prompts), max(map(len, targets)), device=self.device)
         with self.precision():
-            reading = self._read(list(distinct))
+            state = self._read(list(distinct))
             for part in dict.fromkeys(prompt.part for prompt in prompts):  # parts differ in length
                 rows = [row for row, prompt in enumerate(prompts) if prompt.part == part]
                 found = self._scored(
-                    reading.rows(sources[rows]), [self._start(prompts[r]) for r in rows], [targets[r] for r in rows]
+                    state.rows(sources[rows]), [self._start(prompts[r]) for r in rows], [targets[r] for r in rows]
                 )
                 scores[rows, : found.shape[1]] = found
             if "intents" not in self.net:
                 return scores, None
-            return scores, self.net["intents"](reading.memory[sources, (~reading.mask).sum(1)[sources]]).float()
+            return scores, self.net["intents"](state.memory[sources, (~state.mask).sum(1)[sources]]).float()
 
     def targets(self, examples: Sequence[Example]) -> list[tuple[int, ...]]:
         """The tokens to be learned."""
@@ -128,12 +128,12 @@ class LanguageModel(Model):
             )
         return losses
 
-    def _next(self, reading: Reading | QuickT5, tokens: Tensor, sample: bool) -> list[int]:
-        logits, copies = self._feed(reading, tokens, again=True)
+    def _next(self, state: DecoderState | QuickT5, tokens: Tensor, sample: bool) -> list[int]:
+        logits, copies = self._feed(state, tokens, again=True)
         size = logits.shape[2]
         chances = (logits[:, -1] if copies is None else torch.cat([logits[:, -1], copies[:, -1]], 1)).softmax(1)
         if copies is not None:
-            chances = chances[:, :size].scatter_add(1, reading.tokens, chances[:, size:])
+            chances = chances[:, :size].scatter_add(1, state.tokens, chances[:, size:])
         if not sample:
             return chances.argmax(1).tolist()
         total = chances.cumsum(1)
@@ -146,25 +146,27 @@ class LanguageModel(Model):
         lines: list[list[int]] = [list(self._start(prompt)) for prompt in prompts]
         starts, ends = list(map(len, lines)), [self.vocabulary.markers[prompt.end] for prompt in prompts]
         limits, read = list(map(self._limit, prompts)), self._read(contexts)
-        reading = QuickT5.of(read, max(starts) + max(limits)) if suits(self.model) else read
+        state = QuickT5.of(read, max(starts) + max(limits)) if suits(self.model) else read
         live, done, fed, place = list(range(len(lines))), set[int](), 0, min(starts)
         while len(done) < len(lines):
             given = torch.tensor([lines[row][fed:place] or [0] for row in live], device=self.device)
-            for row, token in zip(live, self._next(reading, given, sample), strict=True):
+            for row, token in zip(live, self._next(state, given, sample), strict=True):
                 if row not in done and len(lines[row]) == place:
                     lines[row].append(token)
                     if token == ends[row] or len(lines[row]) - starts[row] >= limits[row]:
                         done.add(row)
             fed, place, kept = place, place + 1, [i for i, row in enumerate(live) if row not in done]
             if 0 < len(kept) <= 0.6 * len(live):  # dropping rows copies the cache, so it waits for several
-                reading, live = reading.rows(torch.tensor(kept, device=self.device)), [live[i] for i in kept]
+                state, live = state.rows(torch.tensor(kept, device=self.device)), [live[i] for i in kept]
         return [line[start:] for line, start in zip(lines, starts, strict=True)]
 
     @torch.no_grad()
     def write(self, prompts: Sequence[Prompt], sample: bool = False) -> list[Draft]:
         """Greedy, or sampled. Prompts of like length go together, as many as a bound on memory allows."""
-        if not sample and len(distinct := list(dict.fromkeys(prompts))) < len(prompts):
-            return list(map(dict(zip(distinct, self.write(distinct), strict=True)).__getitem__, prompts))
+        distinct = list(dict.fromkeys(prompts))
+        if not sample and len(distinct) < len(prompts):
+            once = dict(zip(distinct, self.write(distinct), strict=True))
+            return [once[prompt] for prompt in prompts]
         fitted, drafts = [self._fitted(prompt) for prompt in prompts], dict[int, Any]()
         order = sorted(range(len(prompts)), key=lambda row: sum(map(len, fitted[row][0])))
         size = max(16, (1 << (18 if self.device.type == "cuda" else 14)) // self.width)

@@ -39,7 +39,7 @@ class Corpus:
         known = {domain for _, goal in spoken for domain in goal}
         return [(f"train{i}", self.game.formats.goal(goal)) for i, goal in enumerate(listed) if goal.keys() <= known]
 
-
+# %% ../../../nbs/11_text/05_task/00_corpora.ipynb #048c5f35
 def _scripted(game: TextGame, split: str) -> list[Spoken]:
     town = ActTask("town", ActTask.Settings.parse({}))
     played = town.evaluate("rule", split, _TOWN_DIALOGUES[split], None, 0).dialogues

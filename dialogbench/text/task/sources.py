@@ -29,9 +29,9 @@ from dialogbench.text.task.models import Scorers, as_system, as_user
 
 T = TypeVar("T")
 
-
-class Deck(list[T]):
-    """Deals every item once in an epoch. To save padding, a batch is alike in both of an item's `lengths`."""
+# %% ../../../nbs/11_text/05_task/02_sources.ipynb #4c1f613e
+class EpochSampler(list[T]):
+    """Gives every item once in an epoch. To save padding, a batch is alike in both of an item's `lengths`."""
 
     def __init__(self, items: Sequence[T], lengths: Callable[[T], tuple[int, int]], seed: int) -> None:
         super().__init__(items)
@@ -45,7 +45,7 @@ class Deck(list[T]):
             order = order[np.lexsort((lengths[order], np.arange(len(order)) // (batches * size)))]
         return list(rng.permutation(order.reshape(-1, size)))
 
-    def deal(self, count: int, size: int) -> list[T]:
+    def batch(self, count: int, size: int) -> list[T]:
         """Batch number `count`."""
         number, place = divmod(count, -(-len(self) // size))
         return [self[item] for item in self.epoch(number, size)[place]]
@@ -63,7 +63,7 @@ def labelled_pairs(
         pairs += [(own[first], own[first + 1]), (own[first], wrong[int(rng.integers(len(wrong)))])]
     return pairs, [True, False] * (count // 2)
 
-
+# %% ../../../nbs/11_text/05_task/02_sources.ipynb #676e81dc
 def _lengths(example: Example) -> tuple[int, int]:
     return example.target.count(" "), " ".join(example.prompt.context).count(" ")
 
@@ -72,31 +72,26 @@ class CorpusBatches:
     """The batches of `text_sl`."""
 
     def __init__(self, corpus: Corpus, learner: TextLearner, seed: int) -> None:
-        self.corpus, self.game, self.learner, self.seed, self.dealt = (
-            corpus,
-            corpus.game,
-            learner,
-            seed,
-            dict[str, int](),
-        )
+        self.corpus, self.game, self.learner, self.seed = corpus, corpus.game, learner, seed
+        self.counts: dict[str, int] = {}
         self.layout, self.swapper = as_system(self.game, learner.system).layout, Swapper(self.game)
 
     @cached_property
-    def _turns(self) -> Deck[tuple[Sequence[Exchange], Exchange]]:
+    def _turns(self) -> EpochSampler[tuple[Sequence[Exchange], Exchange]]:
         compact, turns = self.layout.compact, []
         for dialogue, repeats in self._emphasised(compact):
             log = as_heard(self.game, dialogue.log, compact)
             turns += [(log[:number], now) for number, now in enumerate(log) for _ in range(repeats[number])]
-        return Deck(turns, lambda turn: _lengths(system_examples(self.layout, *turn)[-1]), self.seed)
+        return EpochSampler(turns, lambda turn: _lengths(system_examples(self.layout, *turn)[-1]), self.seed)
 
     @cached_property
-    def _user_turns(self) -> Deck[Example]:
+    def _user_turns(self) -> EpochSampler[Example]:
         layout, examples = as_user(self.game, self.learner.user_simulator).layout, []
         for dialogue, repeats in self._emphasised(layout.compact):
             examples += [
                 e for e, times in zip(user_examples(layout, dialogue), repeats, strict=False) for _ in range(times)
             ]
-        return Deck(examples, _lengths, self.seed)
+        return EpochSampler(examples, _lengths, self.seed)
 
     def _emphasised(self, compact: bool) -> Iterator[tuple[Spoken, list[int]]]:
         dialogues = self.corpus.dialogues("train")
@@ -106,27 +101,27 @@ class CorpusBatches:
         return [utterances(d.log) for d in self.corpus.dialogues(split) if d.log]
 
     @cached_property
-    def _scorers(self) -> tuple[Deck[str], list[str], list[list[str]], Any]:
+    def _scorers(self) -> tuple[EpochSampler[str], list[str], list[list[str]], Any]:
         train, dev = self._said("train"), self._said("dev")
         held_out = [words for each in dev for words in each][:500], labelled_pairs(dev, 500, np.random.default_rng(0))
         return (
-            Deck([words for each in train for words in each], lambda words: (len(words), 0), self.seed),
+            EpochSampler([words for each in train for words in each], lambda words: (len(words), 0), self.seed),
             held_out[0],
             train,
             held_out[1],
         )
 
     def _rng(self, name: str) -> tuple[int, np.random.Generator]:
-        count = self.dealt[name] = self.dealt.get(name, -1) + 1
+        count = self.counts[name] = self.counts.get(name, -1) + 1
         return count, np.random.default_rng([self.seed, count, *name.encode()])
 
     def examples(self, side: str, size: int) -> list[Example]:
         """The next `size` turns of a side."""
         count, rng = self._rng(side)
         if side == "user":
-            return self._user_turns.deal(count, size)
+            return self._user_turns.batch(count, size)
         share, examples = getattr(self.learner.settings, "swap", 0.5) * self.layout.compact, []
-        for history, now in self._turns.deal(count, size):
+        for history, now in self._turns.batch(count, size):
             examples += system_examples(
                 self.layout, history, self.swapper(history, now, rng) if rng.random() < share else now
             )
@@ -138,7 +133,7 @@ class CorpusBatches:
             return self.examples(phase.name, phase.size), phase.size
         (count, rng), (sentences, other_sentences, said, other_pairs) = self._rng(phase.name), self._scorers
         if phase.name == "sentences":
-            return (sentences.deal(count, phase.size), other_sentences), phase.size
+            return (sentences.batch(count, phase.size), other_sentences), phase.size
         return (labelled_pairs(said, phase.size, rng), other_pairs), phase.size
 
     def report(self) -> dict[str, float]:
@@ -146,12 +141,12 @@ class CorpusBatches:
         return {}
 
     def state_dict(self) -> dict[str, Any]:
-        """How far each deck has been dealt."""
-        return dict(self.dealt)
+        """How many batches of each kind have been given."""
+        return dict(self.counts)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state_dict`."""
-        self.dealt = dict(state)
+        self.counts = dict(state)
 
 # %% ../../../nbs/11_text/05_task/02_sources.ipynb #60697b5b
 class PlayedBatches(CorpusBatches):
@@ -160,10 +155,8 @@ class PlayedBatches(CorpusBatches):
     def __init__(self, corpus: Corpus, learner: TextRL, seed: int, cap: int, scorers: Scorers) -> None:
         super().__init__(corpus, learner, seed)
         self.wanted, self.cap = learner.weights_of_rewards, min(cap, learner.settings.train_exchanges)
-        self.goals, self.played = (
-            Deck(corpus.goals("train"), lambda _: (0, 0), seed),
-            list[tuple[float, float, float]](),
-        )
+        self.goals = EpochSampler(corpus.goals("train"), lambda _: (0, 0), seed)
+        self.played: list[tuple[float, float, float]] = []
         self.sentences, self.sessions = scorers
         for name, scorer in {
             "perplexity": self.sentences,
@@ -195,8 +188,12 @@ class PlayedBatches(CorpusBatches):
     def batch(self, phase: Phase, progress: float) -> tuple[Round, int]:
         s, (count, _) = self.learner.settings, self._rng("goals")
         side = ("user", "system")[count // s.round_updates % 2] if s.sides == "both" else s.sides
-        talks = [Talk(name, goal, goal) for name, goal in self.goals.deal(count, phase.size) for _ in range(s.rollouts)]
-        sampled = ["act", "resp", *["belief"] * s.sample_beliefs] * (side == "system")
+        talks = [
+            Talk(name, goal, goal) for name, goal in self.goals.batch(count, phase.size) for _ in range(s.rollouts)
+        ]
+        sampled = []
+        if side == "system":
+            sampled = ["act", "resp", "belief"] if s.sample_beliefs else ["act", "resp"]
         user = as_user(self.game, self.learner.user_simulator, side == "user")
         play(talks, user, as_system(self.game, self.learner.system, sampled), self.cap)
         episodes = [

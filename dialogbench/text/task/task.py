@@ -24,6 +24,7 @@ from dialogbench.runs.saved import under_saved_protocol
 from dialogbench.runs.task import Evaluation, ModelFolder, Task
 from dialogbench.text.data.files import read_goal, read_predictions
 from dialogbench.text.env.conversation import Chat
+from dialogbench.text.env.game import TextGame
 from dialogbench.text.env.metrics import judged, summarise
 from dialogbench.text.env.offline import belief_accuracy, corpus_figures, user_bleu
 from dialogbench.text.env.play import Side, Talk, play
@@ -33,15 +34,26 @@ from dialogbench.text.env.sides import SCRIPTED, ModelSystem, corpus_user, scrip
 from dialogbench.text.learning.reinforcement import TextRL
 from dialogbench.text.learning.supervised import TextSL
 from dialogbench.text.networks.pretrained import about_folder, is_plain
-from dialogbench.text.task.casting import check_layout, fill_in, intents_of
 from dialogbench.text.task.corpora import load_corpus
+from dialogbench.text.task.model_builder import check_layout, fill_in, intents_of
 from dialogbench.text.task.models import FrozenUser, Scorers, as_system, as_user, from_folder, text_learner
 from dialogbench.text.task.sources import CorpusBatches, PlayedBatches
 
 CORPUS = "corpus"
 _FULL_RATES = {"mttod": (5e-4, 8), "pptod": (5e-4, 32), "ubar": (1e-4, 32), "galaxy": (1e-4, 32)}
 
+# %% ../../../nbs/11_text/05_task/04_task.ipynb #a78388a3
+def _given_goals(game: TextGame, goals: Any) -> list[tuple[str, Goal]]:
+    def read(record: Any) -> Goal:
+        return read_goal(game.formats, record.get("goal", record) if isinstance(record, dict) else record)
 
+    if not isinstance(goals, str | os.PathLike | list | tuple) or not goals:
+        raise DialogbenchError("`goals` must be a file of goals, or a list with at least one.")
+    with located("goals"):
+        given = list(map(read, goals)) if isinstance(goals, list | tuple) else read_records(Path(goals), read)
+    return [(f"given{number}", goal) for number, goal in enumerate(given)]
+
+# %% ../../../nbs/11_text/05_task/04_task.ipynb #93b33340
 class TextTask(Task):
     """A language-model user talks with a language-model system."""
 
@@ -57,11 +69,8 @@ class TextTask(Task):
         if settings.protocol == "standard" and settings.mode == "interactive":
             raise DialogbenchError("Protocol standard scores replies to a corpus's users. Leave `mode` out.")
         self.texts = load_corpus(settings.data or (download_multiwoz() if settings.download else None))
-        self.game, self.hashes, self._frozen_users = (
-            self.texts.game,
-            self.texts.game.world.hashes,
-            dict[str, FrozenUser](),
-        )
+        self.game, self.hashes = self.texts.game, self.texts.game.world.hashes
+        self._frozen_users: dict[str, FrozenUser] = {}
         self.spec = Spec(
             ("words",), self.game.formats.markers, False, user=Spec(("goal",), self.game.formats.markers, False)
         )
@@ -131,16 +140,6 @@ class TextTask(Task):
             raise DialogbenchError(f"This system cannot be played interactively. {why}")
         return s.mode == "offline" or s.protocol == "standard" or not able
 
-    def _goals(self, goals: Any) -> list[tuple[str, Goal]]:
-        def read(record: Any) -> Goal:
-            return read_goal(self.game.formats, record.get("goal", record) if isinstance(record, dict) else record)
-
-        if not isinstance(goals, str | os.PathLike | list | tuple) or not goals:
-            raise DialogbenchError("`goals` must be a file of goals, or a list with at least one.")
-        with located("goals"):
-            given = list(map(read, goals)) if isinstance(goals, list | tuple) else read_records(Path(goals), read)
-        return [(f"given{number}", goal) for number, goal in enumerate(given)]
-
     def talks(
         self, agent: Any, split: str, numbers: range | None, goals: Any = None, simulator: Any = None
     ) -> list[Talk]:
@@ -154,7 +153,8 @@ class TextTask(Task):
         else:
             assert frozen_user
             pool = [
-                (name, goal, goal) for name, goal in (self.texts.goals(split) if goals is None else self._goals(goals))
+                (name, goal, goal)
+                for name, goal in (self.texts.goals(split) if goals is None else _given_goals(self.game, goals))
             ]
             user = as_user(self.game, simulator or frozen_user.simulator)
         talks = [Talk(*pool[n % len(pool)]) for n in (numbers or range(len(pool)))[: len(pool)]]
@@ -178,11 +178,8 @@ class TextTask(Task):
     def evaluate(self, agent: Any, split: str, dialogues: int | None, goals: Any, seed: int) -> Evaluation:
         """Decoding is greedy, so no goal is played twice, and the seed makes no difference."""
         split, numbers = choose("split", split, SPLITS), range(dialogues) if dialogues else None
-        frozen_user, system, talks = (
-            self.frozen_user(agent),
-            self.system(agent),
-            self.talks(agent, split, numbers, goals),
-        )
+        frozen_user, system = self.frozen_user(agent), self.system(agent)
+        talks = self.talks(agent, split, numbers, goals)
         more: dict[str, Any] = {"split": split if goals is None else "given"}
         if any(scorers := self._outside.or_those_of(frozen_user)):
             human = [dialogue.log for dialogue in self.texts.dialogues(split)[: len(talks)]]
@@ -191,9 +188,8 @@ class TextTask(Task):
             more["layout"] = system.layout.name
             if talks[0].script:
                 more["belief_accuracy"] = belief_accuracy(talks, system)
-                more |= (
-                    {"user_bleu": user_bleu(talks, as_user(self.game, frozen_user.simulator))} if frozen_user else {}
-                )
+                if frozen_user:
+                    more["user_bleu"] = user_bleu(talks, as_user(self.game, frozen_user.simulator))
         if talks[0].script or not frozen_user:
             return self._judged(talks, CORPUS, more)
         if not self.settings.user and (learner := text_learner(agent)).user_frozen:

@@ -35,7 +35,11 @@ def _moves(log: Sequence[Entry], failure: Entry | None = None) -> Iterator[str]:
 def belief_table(log: Sequence[Entry]) -> str:
     """The latest belief, with what has just changed, and the database token."""
     *_, before, now = [dict[str, Any]()] * 2 + [entry["belief_states"] for entry in log]
-    rows = [(d, s, v, "new" * (before.get(d, {}).get(s) != v)) for d, values in now.items() for s, v in values.items()]
+    rows = [
+        (d, s, v, ("new" if before.get(d, {}).get(s) != v else ""))
+        for d, values in now.items()
+        for s, v in values.items()
+    ]
     return section("Belief", table(rows)) + section("Database token", text(log[-1]["dbpn"]) if log else "<i>none</i>")
 
 

@@ -82,7 +82,7 @@ def _term(tree: Any, offset: int, depth: int = 0) -> Term:
     parts, column = tuple(_term(part, offset, depth + 1) for part in operands), offset + sign.start_pos + 1
     if tree.data == "call":
         return Term("call", f"{first}.{second}", parts, column)
-    zero = (Term("value", 0.0, (), column),) * (tree.data == "negative")
+    zero = (Term("value", 0.0, (), column),) if tree.data == "negative" else ()
     return Term("operator", sign.value.upper(), zero + parts, column)
 
 

@@ -95,13 +95,14 @@ def _read_graph(path: Path) -> Graph:
     with located(path):
         return parse_graph(record)
 
-
+# %% ../../../nbs/12_tree/01_data/03_folder.ipynb #389fc34b
 def _paraphrases(folder: GraphFolder, names: Sequence[str]) -> dict[tuple[int, int], list[str]]:
     """Keys are answers' ids, or their texts in any letter case."""
     path = _file(folder.path, *names)
     lists: dict[str, list[str]] = {}
-    for key, texts in read_lists(folder.hashed(path)).items() if path else ():
-        lists[caseless(key)] = list(dict.fromkeys(lists.get(caseless(key), []) + texts))
+    if path:
+        for key, texts in read_lists(folder.hashed(path)).items():
+            lists[caseless(key)] = list(dict.fromkeys(lists.get(caseless(key), []) + texts))
     keys = {
         (place, edge): caseless(answer) if caseless(answer) in lists else caseless(label)
         for place, node in enumerate(folder.graph.nodes)
@@ -119,7 +120,8 @@ def _generated_questions(folder: GraphFolder) -> list[tuple[int, Template]]:
         return []
     record, questions = read_json(folder.hashed(path)), []
     places = {node.id: place for place, node in enumerate(folder.graph.nodes) if node.kind in SHOWN}
-    for item in record.values() if isinstance(record, dict) else record if isinstance(record, list) else [record]:
+    items = list(record.values()) if isinstance(record, dict) else record
+    for item in items if isinstance(items, list) else [items]:
         if not isinstance(item, dict) or not isinstance(item.get("text"), str):
             raise DialogbenchError(f"{path} must hold objects with a `dialog_node_key` and a `text`.")
         node, text = str(item.get("dialog_node_key")), tidy(item["text"])
@@ -140,7 +142,7 @@ def _note_overlap(folder: GraphFolder) -> None:
         folder.notes.append(note)
         folder.warnings.append(note)
 
-
+# %% ../../../nbs/12_tree/01_data/03_folder.ipynb #f59a3d11
 def _read_texts(folder: GraphFolder) -> None:
     graph, path = folder.graph, _file(folder.path, "test_graph.json")
     own = [(place, question) for place, node in enumerate(graph.nodes) for question in node.questions]
@@ -152,7 +154,8 @@ def _read_texts(folder: GraphFolder) -> None:
         kept, folder.test = folder.train.split()
         folder.train = kept.joined(generated)
         folder.notes.append("There is no test_graph.json, so a fifth of the training text was set aside as the test.")
-        folder.notes += ["With fewer than three questions, the test uses those of training."] * (len(own) < 3)
+        if len(own) < 3:
+            folder.notes.append("With fewer than three questions, the test uses those of training.")
         return
     other, places = _read_graph(folder.hashed(path)), {node.id: place for place, node in enumerate(graph.nodes)}
     graph.faults += [f"{path.name}, {fault}" for fault in other.faults if fault not in graph.faults]
@@ -169,7 +172,7 @@ def _read_texts(folder: GraphFolder) -> None:
     folder.train = folder.train.joined(generated)
     _note_overlap(folder)
 
-
+# %% ../../../nbs/12_tree/01_data/03_folder.ipynb #de296c35
 def _read_tables(folder: GraphFolder) -> None:
     """A variable without a word list takes the keys of the tables that it is looked up in."""
     graph = folder.graph
@@ -195,7 +198,7 @@ def _read_tables(folder: GraphFolder) -> None:
     for names in folder.names.values():
         names.pop(REST, None)
 
-
+# %% ../../../nbs/12_tree/01_data/03_folder.ipynb #224dd9d3
 def graph_file(data: Path) -> Path:
     """The training graph in a folder."""
     if not data.exists():

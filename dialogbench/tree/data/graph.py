@@ -138,7 +138,7 @@ def _read_logic(graph: Graph, node: Node) -> None:
     if node.conditions.count(None) > 1:
         raise DialogbenchError("two branches are DEFAULT.")
 
-
+# %% ../../../nbs/12_tree/01_data/01_graph.ipynb #2e092fea
 def _read_node(graph: Graph, node: Node, record: Mapping[str, Any]) -> None:
     node.kind, data = KINDS[choose("type", record.get("type"), KINDS)], record.get("data") or {}
     if not isinstance(data, dict):

@@ -94,7 +94,7 @@ class Survey:
     def sound(self) -> "Survey":
         """Itself, or an error that lists the faults."""
         if faults := self.folder.graph.faults:
-            listed = "".join(f"\n- {fault}" for fault in faults[:30]) + "\n- ..." * (len(faults) > 30)
+            listed = "".join(f"\n- {fault}" for fault in faults[:30]) + ("\n- ..." if len(faults) > 30 else "")
             raise DialogbenchError(f"The graph in {self.folder.path} has {len(faults)} fault(s):{listed}")
         return self
 

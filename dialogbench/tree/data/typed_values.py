@@ -48,7 +48,7 @@ def _tokens(text: str, numbers: Mapping[str, float]) -> list[float | str]:
                 tokens.append(value)
     return tokens
 
-
+# %% ../../../nbs/12_tree/01_data/06_typed_values.ipynb #891488db
 def _between_dates(tokens: list[float | str], months: Mapping[str, float]) -> float | None:
     """Hours from the first of two days to the end of the second: `3 to 7 May`, `May 30 until June 2`."""
     words = [token for token in tokens if isinstance(token, str)]
@@ -78,14 +78,15 @@ def duration(text: str, numbers: Mapping[str, float], months: Mapping[str, float
     total += unit / 2 * (count == 0.5)  # a day and a half
     return _between_dates(tokens, months) or (total if total > 0 else None)
 
-
+# %% ../../../nbs/12_tree/01_data/06_typed_values.ipynb #0cf25306
 def named(text: str, names: Mapping[str, list[str]]) -> str | None:
     """The longest known name in the text, in any of its spellings; failing that, one that is nearly all of it."""
     spellings = {caseless(spelling): name for name, others in names.items() for spelling in (*others, name)}
     text = caseless(text[:500])
     found = [s for s in spellings if s in text and re.search(rf"(?<!\w){re.escape(s)}(?!\w)", text)]
-    for guess in () if found else (text, *text.split()[::-1]):
-        found += difflib.get_close_matches(guess, spellings, 1, 0.84)
+    if not found:
+        for guess in (text, *text.split()[::-1]):
+            found += difflib.get_close_matches(guess, spellings, 1, 0.84)
     return spellings[max(found, key=len)] if found else None
 
 

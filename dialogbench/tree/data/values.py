@@ -53,7 +53,7 @@ def _candidates(folder: GraphFolder, name: str) -> list[Value]:
         caseless(str(value)): value for value in (*assigned, *(c for g in groups for c in g if isinstance(c, str)))
     }
     listed = {caseless(value): value for value in folder.names.get(name, ())}
-    return [*(named | listed).values(), *["something else"] * (listed.keys() <= named.keys())]
+    return [*(named | listed).values(), *(["something else"] if listed.keys() <= named.keys() else [])]
 
 # %% ../../../nbs/12_tree/01_data/04_values.ipynb #3fb49c79
 def _parts_about(term: Term, name: str) -> Iterator[Expression]:

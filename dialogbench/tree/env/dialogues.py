@@ -16,7 +16,7 @@ from dialogbench.core.interfaces import Array, Spec
 from dialogbench.tree.data.folder import EXAMPLE
 from dialogbench.tree.data.paths import survey
 from dialogbench.tree.env import records
-from dialogbench.tree.env.game import Encode, Game, cast_of
+from dialogbench.tree.env.game import Encode, Game, user_pool
 from dialogbench.tree.env.matching import NO_KEY, Matcher, softmax
 from dialogbench.tree.env.records import LIVE, QUESTION, VARIABLE, Talk, compiled
 from dialogbench.tree.env.rules import ACT, BEGIN, SETTLE, play
@@ -34,7 +34,7 @@ def example(encode: Encode) -> Game:
 
 def action_names(game: Game, settings: TreeSettings) -> tuple[str, ...]:
     """STOP if it is offered, ASK, and a SKIP for each edge."""
-    return (*["stop"] * settings.stop, "ask", *(f"skip {edge + 1}" for edge in range(game.fan_out)))
+    return (*(["stop"] if settings.stop else []), "ask", *(f"skip {edge + 1}" for edge in range(game.fan_out)))
 
 
 def similarity_spec(game: Game, settings: TreeSettings) -> Spec:
@@ -53,7 +53,7 @@ class Dialogues:
     """`size` dialogues with the users of a split: drawn at random, or `in_order`. None has begun yet."""
 
     def __init__(self, game: Game, settings: TreeSettings, split: str, size: int, seed: int, in_order: bool) -> None:
-        self.game, self.settings, self.size, self.cast = game, settings, size, cast_of(game, settings, split)
+        self.game, self.settings, self.size, self.cast = game, settings, size, user_pool(game, settings, split)
         self.world, self.noise = self.cast.world(settings, seed, in_order), settings.noise_in(split)
         self.training = split == "train" and not in_order
         """An evaluation takes its dialogues in order, on whichever split."""

@@ -49,7 +49,7 @@ def moves_of(route: Route) -> Iterator[tuple[int, int]]:
         yield route.parent.node, route.edge
         route = route.parent
 
-
+# %% ../../../nbs/12_tree/02_env/02_game.ipynb #99a81181
 class Game:
     """A checked graph and an encoder."""
 
@@ -123,7 +123,7 @@ class Game:
         return self.memo[build, key]
 
 # %% ../../../nbs/12_tree/02_env/02_game.ipynb #68a16846
-class Cast:
+class UserPool:
     """The users of one split. `texts[0]` is empty, and the values of variables come after the first `spoken`."""
 
     def __init__(self, game: Game, split: str, kind: str, paraphrases: bool, max_steps: int) -> None:
@@ -137,7 +137,7 @@ class Cast:
         self._pack_cases(random.Random(split), max_steps)
         self.texts, self.spoken = list(self._numbers), len(self._numbers)
         for packed, (name, domain) in zip(self.domains, game.logic.domains.items(), strict=True):
-            packed.text, unit = len(self.texts), " hours" * (game.graph.types[name] == "TIMESPAN")
+            packed.text, unit = len(self.texts), (" hours" if game.graph.types[name] == "TIMESPAN" else "")
             self.texts += [spelled(value) + unit for value in domain.values]
 
     def _number(self, text: str, source: str) -> int:
@@ -212,7 +212,7 @@ class Cast:
         )
 
 
-def cast_of(game: Game, settings: TreeSettings, split: str) -> Cast:
+def user_pool(game: Game, settings: TreeSettings, split: str) -> UserPool:
     """The users of a split, under some settings."""
-    cast: Cast = game.remembered(Cast, split, settings.texts, settings.paraphrases, settings.max_steps)
-    return cast
+    pool: UserPool = game.remembered(UserPool, split, settings.texts, settings.paraphrases, settings.max_steps)
+    return pool

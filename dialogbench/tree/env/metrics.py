@@ -58,7 +58,7 @@ def _per_turn(steps: Sequence[dict[str, Any]]) -> dict[str, float | None]:
             marks.append(False)
     return {"goal_reached": _mean(not s.get("wrong") for s in steps if "to" in s), "goal_asked": _mean(marks) or 0.0}
 
-
+# %% ../../../nbs/12_tree/02_env/12_metrics.ipynb #6196ce34
 def measures(game: Game, dialogue: Transcript) -> dict[str, float | None]:
     """The figures of one judged dialogue."""
     steps, free, ending = dialogue["steps"], dialogue["user"] == "free", dialogue["ending"]
@@ -112,10 +112,12 @@ def summarise(game: Game, dialogues: Sequence[Transcript], questions: int) -> di
     rows, summary = [measures(game, dialogue) for dialogue in dialogues], dict[str, Any]()
     for name in rows[0]:
         summary[name] = _mean(row[name] for row in rows)
-        for user, free in (("free", True), ("guided", False)) if name in BY_USER else ():
-            summary[f"{name}_{user}"] = _mean(row[name] for row in rows if row["faq_dialog_ratio"] == free)
-    for name in ("goal_reached", "goal_asked") if any(d["user"] == "per_turn" for d in dialogues) else ():
-        summary[name] = None  # a share of turns and an outcome of dialogues have no common mean
+        if name in BY_USER:
+            for user, free in (("free", True), ("guided", False)):
+                summary[f"{name}_{user}"] = _mean(row[name] for row in rows if row["faq_dialog_ratio"] == free)
+    if any(d["user"] == "per_turn" for d in dialogues):
+        for name in ("goal_reached", "goal_asked"):
+            summary[name] = None  # a share of turns and an outcome of dialogues have no common mean
     return summary | {
         "net_success": summary["success"] - 0.02 * (summary["nodes_shown_free"] or 0),
         "max_history_wordcount": max(row["episode_history_wordcount"] or 0 for row in rows),

@@ -112,7 +112,7 @@ class RawState(SimilarityState):
         places, fan_out = self.talks.d["node"][rows], self.talks.game.fan_out
         index = np.eye(known.shape[1], fan_out, fan_out - known.shape[1]) * known[..., :1]
         index *= (self.talks.game.nodes["kind"][places] == KINDS.index("question"))[:, None, None]
-        return np.concatenate([known[..., :4], index, *[known[..., [COSINE]]] * ("cosine" in self.inputs)], -1)
+        return np.concatenate([known[..., :4], index, *([known[..., [COSINE]]] if "cosine" in self.inputs else [])], -1)
 
     def _texts(self, rows: Array) -> dict[str, Array]:
         talks, tables, d, history = self.talks, self.tables, self.talks.d, self.memory["history"][rows]
@@ -127,8 +127,9 @@ class RawState(SimilarityState):
             "answers": tables["labels"][labels, 0],
         }
         turns = {"opening": 0, "reply": d["turn"][rows], "history": d["turn"][rows] + 1000}
-        for name in () if self.defers_noise else turns:
-            parts[name] = talks.noisy(parts[name], rows, turns[name])
+        if not self.defers_noise:
+            for name in turns:
+                parts[name] = talks.noisy(parts[name], rows, turns[name])
         return {name: part for name, part in parts.items() if name in self.inputs}
 
     def __call__(self, rows: Array) -> Array:

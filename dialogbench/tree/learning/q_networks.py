@@ -67,7 +67,7 @@ class QNetwork(nn.Module):
         texts = with_noise(texts, obs[:, :1, None]) if self.reader else texts
         if spec.text_width:  # the level of noise is 0 in every evaluation, so the layers must not learn to rely on it
             plain = nn.functional.pad(plain[:, 1:], (1, 0))
-        parts = [plain, *[flat] * (not self.by_row), *(self.reader(texts) if self.reader else ())]
+        parts = [plain, *([flat] if not self.by_row else []), *(self.reader(texts) if self.reader else ())]
         if self.products and "node" in texts:
             parts += [product[:, 0] for product in products_with(texts, texts["node"].mean(1, keepdim=True))]
         rows = flat.unflatten(1, (spec.actions, spec.action_width))

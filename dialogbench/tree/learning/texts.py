@@ -35,7 +35,7 @@ class Pooling(nn.Module):
             return vectors.flatten(1)
         present, places = vectors.any(-1, keepdim=True), torch.arange(vectors.shape[1], device=vectors.device)[:, None]
         if self.gru:
-            speaker = [(places % 2).expand(len(vectors), -1, -1)] * self.speakers
+            speaker = [(places % 2).expand(len(vectors), -1, -1)] if self.speakers else []
             states: Tensor = self.gru(torch.cat([vectors, *speaker], -1))[0]
             return (states * (present & (places == (places * present).amax(1, keepdim=True)))).sum(1)
         if self.kind == "max":

@@ -43,7 +43,7 @@ def layout(game: Game, touched: set[int]) -> dict[int, tuple[float, float]]:
     indent = min(16, 130 / max(1, *(tree[place][0] for place in rows)))
     return {place: (MARGIN + indent * tree[place][0], MARGIN + ROW * row) for row, place in enumerate(rows)}
 
-
+# %% ../../../nbs/12_tree/05_views/00_graph.ipynb #cd74ba1e
 def _edge(start: tuple[float, float], end: tuple[float, float], style: str) -> str:
     return f'<path d="M{start[0]} {start[1]}V{end[1]}H{end[0]}" fill="none" {style}/>'
 
@@ -66,10 +66,10 @@ def _nodes(game: Game, at: Places, touched: set[int]) -> Iterator[str]:
         above = game.graph.nodes[parent] if parent >= 0 else None
         words = " ".join(node.text.text.split()) or node.kind
         label = f"{above.labels[edge]} → {words}" if above and above.kind == "question" else words
-        hidden = f" +{below[place]}" * bool(below[place] and place not in parents)
+        hidden = f" +{below[place]}" if below[place] and place not in parents else ""
         room = int((WIDTH - x - 14) / 6.3) - len(hidden)
         yield _edge(at[parent], (x, y), 'stroke="#888" opacity=".6"') if above else ""
-        turned = f' transform="rotate(45 {x} {y})"' * (node.kind not in ("question", "variable", "info"))
+        turned = f' transform="rotate(45 {x} {y})"' if node.kind not in ("question", "variable", "info") else ""
         shape = ' rx="3"' if node.kind == "info" else turned
         yield f'<rect x="{x - 3}" y="{y - 3}" width="6" height="6" fill="#888"{shape}/>'
         style = f'font-size="11" fill="currentColor" opacity="{1 if place in touched else 0.6}"'
@@ -90,7 +90,7 @@ def _walked(game: Game, at: Places, steps: Sequence[Step], numbered: bool) -> It
         yield _ring(*at[place], 5, SKIPPED, 'class="db-skipped"')
     yield from (_disc(*at[place], turn if numbered else "") for place, turn in asks.items())
 
-
+# %% ../../../nbs/12_tree/05_views/00_graph.ipynb #72a96a1e
 def graph_svg(game: Game, dialogue: Mapping[str, Any], upto: int | None = None, numbered: bool = True) -> str:
     """The graph, with the first `upto` steps of a dialogue."""
     steps = dialogue["steps"]
@@ -107,7 +107,8 @@ def graph_svg(game: Game, dialogue: Mapping[str, Any], upto: int | None = None, 
     parts += [*_nodes(game, at, touched), *(_ring(x, y, 10, GOAL, 'stroke-dasharray="4 2"') for x, y in path[-1:])]
     parts += _walked(game, at, steps[:upto], numbered)
     keys = [(_disc(11, 11, ""), "asked"), (_ring(11, 11, 5, SKIPPED), "skipped")]
-    keys += [(_ring(11, 11, 9, GOAL, 'stroke-dasharray="4 2"'), "the goal")] * bool(path)
+    if path:
+        keys.append((_ring(11, 11, 9, GOAL, 'stroke-dasharray="4 2"'), "the goal"))
     legend = " ".join(f'<svg width="22" height="22" style="vertical-align:middle">{m}</svg>{name}' for m, name in keys)
     picture = f'<svg role="img" viewBox="0 0 {WIDTH} {ROW * len(at) + 4}" style="width:100%">{"".join(parts)}</svg>'
     key = f'<div class="db-small">{legend}<br>■ question &nbsp; ● information &nbsp; ◆ logic</div>'
@@ -121,7 +122,7 @@ def _silent(game: Game, step: Step, guided: bool) -> str:
     if step["edge"] is None:
         return "skip, where there is no such edge"
     label = f"→ {node.labels[step['edge']]}" if node.kind == "question" else f"past “{node.text.text[:30]}…”"
-    return f"skip {label}" + ", off the path" * ("wrong" in step and guided)
+    return f"skip {label}" + (", off the path" if "wrong" in step and guided else "")
 
 
 def _moves(game: Game, dialogue: Mapping[str, Any], upto: int | None) -> Iterator[str]:
@@ -145,7 +146,8 @@ def tree_scene(game: Game, dialogue: Mapping[str, Any], upto: int | None = None)
             game.node_texts[game.places[dialogue["goal"]]],
             "free" if dialogue["user"] == "free" else "guided",
         )
-        wish = f"A {kind} user, who wants: “{wanted[:140]}{'…' * (len(wanted) > 140)}”"
+        shortened = f"{wanted[:140]}…" if len(wanted) > 140 else wanted
+    wish = f"A {kind} user, who wants: “{shortened}”"
     aside = section("Goal", text(wish)) + graph_svg(game, dialogue, upto)
     return Scene(
         verdict_note(dialogue, small(f"Nodes shown: {dialogue['nodes_shown']}")),

@@ -54,7 +54,7 @@ class Search:
         values = self.transactions[transaction].parameters | given | {self.purpose: transaction}
         return {slot: values.get(slot, "dontcare") for slot in self.details}
 
-
+# %% ../../../../nbs/10_acts/01_data/sgd/01_domains.ipynb #12314752
 def _of_service(source: Source, service: str) -> list[Search]:
     called = {name: intent for name, intent in source.intents[service].items() if source.rows.get((service, name))}
     tabled = {name: intent for name, intent in called.items() if not intent.transaction} or called

@@ -122,7 +122,7 @@ class Source:
     files: int = 0
     """How many dialogues, and how many files of them, were read."""
 
-
+# %% ../../../../nbs/10_acts/01_data/sgd/00_files.ipynb #9db7934e
 def _texts(values: Mapping[str, Any]) -> dict[str, str]:
     return {name: str(value) for name, value in values.items()}
 
@@ -164,7 +164,7 @@ def _take(source: Source, split: str, item: Mapping[str, Any], services: Sequenc
         source.dialogues[key := f"{split}/{item['dialogue_id']}"] = turns
         source.words[key] = [(turn.get("utterance", ""), _spellings(turn)) for turn in item["turns"]]
 
-
+# %% ../../../../nbs/10_acts/01_data/sgd/00_files.ipynb #afb28fa0
 def read_source(paths: Sequence[Path], services: Sequence[str]) -> Source:
     """Everything about `services`, whose letter case does not matter."""
     source, chosen = Source(), [service.lower() for service in services]

@@ -34,7 +34,7 @@ def split_of(key: str) -> str:
     tenth = int(digest(key), 16) % 10
     return "train" if tenth < 7 else "dev" if tenth < 8 else "test"
 
-
+# %% ../../../../nbs/10_acts/01_data/sgd/03_world.ipynb #46d4dc98
 def _described(search: Search, dialogues: Sequence[Transcript]) -> dict[str, Any]:
     wishes = [dialogue["goal"][search.name] for dialogue in dialogues if search.name in dialogue["goal"]]
     asked, rows = {slot for parts in wishes for slot in parts.get("reqt", ())}, [dict(row) for row in search.rows]
@@ -82,7 +82,7 @@ def mined_sgd(data: Path, services: Sequence[str] = SERVICES) -> dict[str, Any]:
             write_atomically(kept, json.dumps(mined))
     return mined
 
-
+# %% ../../../../nbs/10_acts/01_data/sgd/03_world.ipynb #0f63478a
 def _domain(name: str, entity: str, slots: Sequence[dict[str, Any]], columns: dict[str, list[str]]) -> Domain:
     own = tuple(Slot(label=slot["name"], **slot) for slot in slots)
     own = tuple(replace(slot, values=tuple(slot.values)) for slot in own)
