@@ -68,21 +68,10 @@ def test_a_learner_is_told_which_dialogues_end_and_evaluation_leaves_its_memory_
     assert weights_of(run, "last")[1]["checked"] > 5 * 16
 
 
-def test_a_reset_without_an_argument_still_works_and_no_longer_wipes_training():
-    class Old(db.Learner):
+def test_a_reset_without_its_argument_is_refused():
+    class Forgetful(Clock):
         def reset(self):
-            self.steps = 0
+            pass
 
-        def act(self, obs, mask):
-            assert self.steps < 100, "evaluation began with training's state"
-            self.steps += 1
-            return mask
-
-        def explore(self, obs, mask, progress):
-            self.steps += 1
-            return mask & (self.rng.random(mask.shape) < 0.3)
-
-        def update(self, rollout, progress):
-            return {}
-
-    assert weights_of(db.train(Old, progress=False, **MEMORY), "last")[1]["steps"] == 2048 // 16
+    with pytest.raises(db.DialogbenchError, match=r"def reset\(self, ended=None\)"):
+        db.train(Forgetful, progress=False, **MEMORY)

@@ -21,9 +21,11 @@ def played(task, protocol, user, noise):
         db.evaluate(system, task, protocol=protocol, user=user, noise=noise, dialogues=60, seed=3, **world)
         for system in ("rule", "terse", "dump", "random", babble)
     ]
+    for result in results:
+        del result.summary["fingerprint"]
     content = [[result.summary, [[d.get(key) for key in kept] for d in result.dialogues]] for result in results]
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:12]
 
 
 def test_the_same_seeds_give_the_same_dialogues():
-    assert played("multiwoz", "convlab2", "standard", 0.0) == "048d79150fc4"
+    assert played("multiwoz", "convlab2", "standard", 0.0) == "c692f4dbd779"

@@ -9,14 +9,16 @@ from pathlib import Path
 import pytest
 
 import dialogbench as db
+from dialogbench.acts.task.task import ActTask
 from dialogbench.core.records import read_records, write_records
 from dialogbench.core.registry import ALGORITHMS, TASKS
-from dialogbench.runs.checkpoint import tensors_in
-from dialogbench.runs.plan import RunSettings
-from dialogbench.runs.run import weights_of
+from dialogbench.runs.checkpoint import load_checkpoint, save_checkpoint, tensors_in
+from dialogbench.runs.plan import RunSettings, make_plan
+from dialogbench.runs.run import checkpoint_path, weights_of, world_id
+from dialogbench.runs.user_code import code_hash
 from dialogbench.runs.variants import for_task
 from scripts.endpoints import serving
-from scripts.write_fixtures import FIXTURES
+from scripts.write_fixtures import FIXTURES, TINY
 
 RUNS = sorted(config.parent for config in FIXTURES.glob("*/*/config.json"))
 RESULTS = FIXTURES / "0.2.0-results"
@@ -63,6 +65,34 @@ def test_a_stored_run_opens_whole_and_goes_on(folder):
     assert any(not weight.equal(before[name]) for name, weight in tensors_in(weights_of(longer, "last")[1]))
     told = any(f"begun by dialogbench {folder.parent.name}" in note for note in longer.result["notes"])
     assert told == (folder.parent.name != db.__version__)
+
+
+def test_a_score_under_other_rules_does_not_choose_the_checkpoint():
+    run = db.load(shutil.copytree(FIXTURES / "0.2.0/acts", "run"), "cpu")
+    last, world = checkpoint_path(run.path, None), world_id("town", run.spec)
+    state = load_checkpoint(last, world)
+    state["position"]["best"][0][:-1] = [2.0, 2.0]
+    save_checkpoint(last, state, world)
+    db.train("dqn", run_dir="run", steps=512, progress=False)
+    assert load_checkpoint(last, world, "position")["best"][0][0] <= 1
+
+
+def test_a_changed_default_neither_stops_a_run_nor_changes_it(monkeypatch):
+    class Mine(db.DQN):
+        class Settings(db.DQN.Settings):
+            delta: float = 0.5
+
+    command = TINY | {"run_dir": "run", "num_envs": 4}
+    first, before = db.train(Mine, **command), code_hash(Mine)
+    monkeypatch.setattr(Mine.Settings.model_fields["gamma"], "default", 0.123)
+    assert code_hash(Mine) == before
+    monkeypatch.setattr(ActTask, "learner_defaults", classmethod(lambda *_: {"gamma": 0.123}))
+    assert make_plan({"algo": Mine}).settings["gamma"] == 0.123
+    assert db.train(Mine, **command | {"steps": 512}).settings["gamma"] == first.settings["gamma"] != 0.123
+    with pytest.raises(db.DialogbenchError, match="num_envs was 4"):  # what was given must be given again
+        db.train(Mine, **TINY | {"run_dir": "run", "steps": 512})
+    monkeypatch.setattr(Mine.Settings.model_fields["delta"], "default", 0.6)
+    assert code_hash(Mine) != before
 
 
 @pytest.mark.parametrize("name", ["evaluation", "strict-evaluation", "journal"])

@@ -339,13 +339,10 @@ def has_memory(learner: Learner) -> bool:
 
 
 def forget(learner: Learner, ended: Array | None = None) -> None:
-    """Call a learner's `reset`, in whichever of the two forms it has."""
-    if not has_memory(learner):
-        return
-    if inspect.signature(learner.reset).parameters:
-        learner.reset(ended)
-    elif ended is None or ended.all():
-        learner.reset()
+    """Tell a learner that the dialogues which have `ended`, or all, begin anew."""
+    if ended is None and not inspect.signature(learner.reset).parameters:
+        raise DialogbenchError(f"{type(learner).__name__}.reset must take an argument: def reset(self, ended=None).")
+    learner.reset(ended)
 
 # %% ../../nbs/02_algos/00_learner.ipynb #a3d411bd
 def named(losses: Tensor | Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -10,18 +10,16 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from dialogbench.core.errors import DialogbenchError, choose
-from dialogbench.core.files import PathLike, digest
+from dialogbench.core.files import PathLike, digest, user_path
 from dialogbench.core.records import write_records
 from dialogbench.core.registry import CHECKS, TASKS
-from dialogbench.core.settings import Settings, as_typed, setting, warn_of_idle
+from dialogbench.core.settings import Settings, setting, warn_of_idle
 from dialogbench.runs.playing import play
 from dialogbench.runs.resolving import resolve_agent
 from dialogbench.runs.results import RESULT, TRANSCRIPTS, claimed, read_result, save_in_claimed
-from dialogbench.runs.run import runs_folder
 from dialogbench.runs.task import DEFAULT_TASK, Evaluation, Scores, build_task, responder_of, task_record
 from dialogbench.talk.participants import ParticipantError
 
@@ -44,7 +42,7 @@ def _keeping_finished_dialogues() -> Iterator[None]:
         yield
     except ParticipantError as error:
         if error.dialogues and not error.is_saved:
-            path = runs_folder() / f"unfinished-{digest(error.dialogues)[:8]}.jsonl"
+            path = user_path("runs") / f"unfinished-{digest(error.dialogues)[:8]}.jsonl"
             kept = f"{len(error.dialogues)} finished dialogues are in this error's `dialogues`"
             with suppress(OSError):
                 path.parent.mkdir(parents=True, exist_ok=True)
@@ -88,7 +86,7 @@ def evaluate(
     if out_dir is None:
         with _keeping_finished_dialogues():
             return playing()
-    folder, (setup, notes) = Path(as_typed("out_dir", out_dir)).expanduser(), task_record(built)
+    folder, (setup, notes) = user_path(out_dir), task_record(built)
     who = {"system": f"{resolved.name}#{resolved.identity}", "split": str(split).lower(), "seed": counts.seed}
     with claimed(folder, who | setup, notes), _keeping_finished_dialogues():
         evaluation = playing(folder=folder)
@@ -126,7 +124,7 @@ def score(transcripts: PathLike, task: str = "town", **settings: Any) -> Evaluat
         raise DialogbenchError(
             f"db.score takes a file of transcripts, not a {type(transcripts).__name__}. Save them as JSON Lines."
         )
-    path = Path(transcripts).expanduser()
+    path = user_path(transcripts)
     if not isinstance(built := build_task(task, _given(settings)), Scores):
         raise DialogbenchError(f"Task {built.name} cannot score saved transcripts.")
     if (path / RESULT).is_file():

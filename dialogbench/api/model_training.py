@@ -9,11 +9,10 @@ __all__ = ['export_chats', 'chat_tokenizer', 'Episodes', 'episodes']
 import os
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from dialogbench.core.errors import DialogbenchError, require
-from dialogbench.core.files import PathLike
+from dialogbench.core.files import PathLike, user_path
 from dialogbench.core.records import write_records
 from dialogbench.core.settings import Settings, setting
 from dialogbench.runs.run import Run, trained_task
@@ -59,7 +58,7 @@ def export_chats(
     in_words = getattr(task, "turns_in_words", lambda dialogue, *_: dialogue["turns"])
     turns = (in_words(dialogue, settings.rows, settings.replies, seed) for seed, dialogue in enumerate(kept))
     try:
-        (target := Path(path).expanduser()).parent.mkdir(parents=True, exist_ok=True)
+        (target := user_path(path)).parent.mkdir(parents=True, exist_ok=True)
         write_records(target, (as_chat(each, tools, settings) for each in turns))
     except OSError as error:
         raise DialogbenchError(f"Cannot write {os.fspath(path)}: {error.strerror}.") from None

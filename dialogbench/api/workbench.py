@@ -16,8 +16,8 @@ from IPython.core.getipython import get_ipython
 
 from dialogbench.api.choices import Choices
 from dialogbench.core.errors import DialogbenchError
-from dialogbench.core.files import PathLike
-from dialogbench.runs.run import Run, runs_folder, runs_in
+from dialogbench.core.files import PathLike, user_path
+from dialogbench.runs.run import Run, runs_in
 from dialogbench.views.benchmark import RECORD, cell_folder, cells_html, open_benchmark
 from dialogbench.views.controls import Clickable, Entry
 from dialogbench.views.failures import Failures
@@ -75,7 +75,7 @@ class Workbench(Panel):
         self.choices = Choices(self, task, settings, self.fill)
         self.status, self.tabs = widgets.HTML(), widgets.Tab([widgets.VBox() for _ in TABS], titles=TABS)
         self.tabs.observe(self.guarded(self.fill), "selected_index")
-        self._listed = "; ".join(str(runs_folder(place)) for place in self.places)
+        self._listed = "; ".join(str(user_path(place)) for place in self.places)
         self.folder = self.own(Entry, self.rescan, label="Runs in", button="Rescan", value=self._listed)
         self.path = self.own(Entry, self.open, label="Saved result", button="Open", placeholder="a file or a folder")
         self.cells = self.own(Clickable, self.open_cell)
@@ -113,7 +113,7 @@ class Workbench(Panel):
     def rescan(self, typed: str = "") -> None:
         """Look for runs again, in another folder if one was typed."""
         if typed and typed != self._listed:
-            if not (folder := runs_folder(_typed_path(typed))).is_dir():
+            if not (folder := user_path(_typed_path(typed))).is_dir():
                 raise DialogbenchError(f"There is no folder {folder}.")
             self.places, self._listed = [folder], str(folder)
             self.folder.value = self._listed

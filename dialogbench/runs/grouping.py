@@ -25,7 +25,7 @@ def recipe(run: Run) -> dict[str, Any]:
 
 
 def differing(recipes: Sequence[Mapping[str, Any]]) -> list[str]:
-    """The names whose values are not all equal. A run from before a setting existed has no say in it."""
+    """The names whose values are not all equal. A run that lacks a setting has no say in it."""
     values = {name: [other[name] for other in recipes if name in other] for each in recipes for name in each}
     return [name for name, found in values.items() if found.count(found[0]) < len(found)]
 

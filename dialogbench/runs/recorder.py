@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from dialogbench import __version__
 from dialogbench.algos.learner import Learner, Phase
 from dialogbench.runs.batches import Batches
 from dialogbench.runs.checkpoint import load_checkpoint, save_checkpoint, tensors_in
@@ -42,6 +43,8 @@ class Position:
     log_sizes: dict[str, int] = field(default_factory=dict)
     spent: dict[str, float] = field(default_factory=dict)
     """Seconds by activity."""
+    release: str = ""
+    """The release under whose rules `best` was ranked."""
 
 # %% ../../nbs/04_runs/11_recorder.ipynb #91fe741e
 class Recorder:
@@ -64,12 +67,23 @@ class Recorder:
             self.watch.spent |= self.position.spent
             self.learner.load_state_dict(state["learner"] | state["weights"])
             self.source.load_state_dict(state)
+            if self.position.release != __version__ and self.learner.phases()[-1].ranked:
+                self._rank_again()
             torch.set_rng_state(state["torch_rng"])
             if state["cuda_rng"] is not None and self.plan.device.type == "cuda":
                 torch.cuda.set_rng_state(state["cuda_rng"], self.plan.device)
         for name in LOGS:
             with (self.folder / name).open("ab") as log:
                 log.truncate(min(log.tell(), self.position.log_sizes.get(name, 0)))
+
+    def _rank_again(self) -> None:
+        """A score under other rules cannot compete with today's, so the best checkpoints are evaluated once more."""
+        plan, entries = self.plan, []
+        run = Run(self.folder, plan.run.device, plan.learner)
+        for *_, step in self.position.best:
+            figures = plan.task.check(run.agent(checkpoint=int(step)), plan.run.eval_dialogues, 0).summary
+            entries.append([*(figures[name] for name in plan.task.ranking), step])
+        self.position.best = sorted(entries, reverse=True)
 
     def _healthy_weights(self) -> dict[str, Any]:
         weights = self.learner.weights()
@@ -81,7 +95,7 @@ class Recorder:
         """Older weights go only once the checkpoint that no longer lists them is safe."""
         weights, device = self._healthy_weights(), self.plan.device
         self._tick()
-        self.position.spent = dict(self.watch.spent)
+        self.position.spent, self.position.release = dict(self.watch.spent), __version__
         self.position.log_sizes = {name: (self.folder / name).stat().st_size for name in LOGS}
         state = {
             "weights": weights,

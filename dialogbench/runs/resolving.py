@@ -16,7 +16,7 @@ from typing import Any
 
 from dialogbench.algos.learner import Learner
 from dialogbench.core.errors import DialogbenchError, choose, unknown
-from dialogbench.core.files import digest, read_bytes, stamp
+from dialogbench.core.files import digest, read_bytes, stamp, user_path
 from dialogbench.core.interfaces import Array, begin_episodes
 from dialogbench.core.registry import OWN, TASKS
 from dialogbench.runs.agent import Agent, find_device, learner_of
@@ -161,7 +161,7 @@ def _from_checkpoint(path: Path, device: str) -> ResolvedAgent:
 
 
 def _checked_path(given: Any, kind: type[Task]) -> Path:
-    path = Path(given).expanduser()
+    path = user_path(given)
     if not path.exists():
         hint = unknown("scripted system", str(given), kind.scripted)
         raise DialogbenchError(f"There is no run folder or checkpoint at {path}. {hint}")
@@ -182,7 +182,7 @@ def resolve_agent(
     """The agent that `given` stands for. The `task` says which scripts and which kinds of folder there are."""
     kind = TASKS[choose("task", task or DEFAULT_TASK, TASKS)]
     is_path = isinstance(given, str | os.PathLike) and not is_reference(given)
-    if checkpoint != "best" and not (is_path and Path(given).expanduser().is_dir()):
+    if checkpoint != "best" and not (is_path and user_path(given).is_dir()):
         raise DialogbenchError("Only a run has checkpoints. Leave `checkpoint` out.")
     if isinstance(given, str) and (script := given.lower()) in kind.scripted:
         return ResolvedAgent(script, script, lambda task: script, lambda: (script, package_hash()), is_certain=True)

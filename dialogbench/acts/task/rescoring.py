@@ -9,9 +9,7 @@ __all__ = []
 import json
 import unicodedata
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
-from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +21,6 @@ from dialogbench.acts.env.protocols import PROFILES, ActSettings
 from dialogbench.acts.env.search import Table
 from dialogbench.acts.scoring.verdict import verdict
 from dialogbench.core.errors import DialogbenchError, located
-from dialogbench.core.interfaces import SPLITS
 
 UNKNOWN_USER = "unknown"
 
@@ -48,17 +45,9 @@ def words_of(dialogues: Sequence[Transcript]) -> dict[str, str]:
     return dict(setups.pop())
 
 # %% ../../../nbs/10_acts/10_task/05_rescoring.ipynb #384c6cfe
-def goals_to_hash(game: Game, goals: Sequence[Goal], is_saved: bool) -> Any:
+def goals_to_hash(goals: Sequence[Goal]) -> Any:
     """The goals as they go into a fingerprint."""
-    if game.protocol.audits_replies:
-        return json.loads(unicodedata.normalize("NFC", json.dumps(goals, sort_keys=True, ensure_ascii=False)))
-    for split in SPLITS[::-1] if is_saved else ():
-        with suppress(DialogbenchError):  # a split may have no goal that can be met
-            if game.goals(split, 1)[0] == goals[0]:
-                own = list(islice(cycle(game.goals(split, len(goals))), len(goals)))
-                if own == list(goals):
-                    return own
-    return list(goals)
+    return json.loads(unicodedata.normalize("NFC", json.dumps(goals, sort_keys=True, ensure_ascii=False)))
 
 # %% ../../../nbs/10_acts/10_task/05_rescoring.ipynb #ed7bba79
 def _as_it_was(table: Table, mark: str) -> Domain | None:

@@ -198,11 +198,10 @@ class ActTask(Task):
         user: str,
         noise: float,
         words: Mapping[str, str],
-        is_saved: bool = False,
     ) -> dict[str, Any]:
         protocol = game.protocol
         setup = {"protocol": protocol.name, "protocol_version": protocol.version, "user": user, "noise": noise, **words}
-        return summary | self.identify(setup, game.world.content_hash, goals_to_hash(game, goals, is_saved))
+        return summary | self.identify(setup, game.world.content_hash, goals_to_hash(goals))
 
     def _play(
         self, system: System, user: User, pool: Sequence[Goal], count: int, seed: int, recorded: int, split: str
@@ -368,9 +367,7 @@ class ActTask(Task):
         )
         named = self.settings.user if "user" in self.settings.model_fields_set else UNKNOWN_USER
         met = *met_by(dialogues, self.user.label if self.user else named, self.settings.noise), words_of(dialogues)
-        return Evaluation(
-            self._identified(game, summary, [d["goal"] for d in dialogues], *met, is_saved=True), dialogues, task
-        )
+        return Evaluation(self._identified(game, summary, [d["goal"] for d in dialogues], *met), dialogues, task)
 
     def _content(self) -> str:
         return self.game.world.hash_as_read

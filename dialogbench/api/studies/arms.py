@@ -18,13 +18,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dialogbench.core.errors import DialogbenchError, located, unknown
-from dialogbench.core.files import parse_json
+from dialogbench.core.files import parse_json, user_path
 from dialogbench.core.registry import ALGORITHMS
 from dialogbench.runs.grouping import by_settings, differing, recipe, repeats_a_seed
 from dialogbench.runs.plan import RunSettings
 from dialogbench.runs.resolving import is_untrained_system, name_of
 from dialogbench.runs.results import read_result
-from dialogbench.runs.run import Run, runs_folder, runs_in
+from dialogbench.runs.run import Run, runs_in
 from dialogbench.runs.task import Evaluation
 from dialogbench.runs.user_code import is_reference
 
@@ -82,7 +82,7 @@ def open_runs(places: Any) -> list[Run]:
         found, complaints = ([place], []) if isinstance(place, Run) else runs_in(place)
         if not found:
             raise DialogbenchError(
-                " ".join(complaints[:3]) or f"There is no run folder at or under {runs_folder(place)}."
+                " ".join(complaints[:3]) or f"There is no run folder at or under {user_path(place)}."
             )
         for complaint in complaints:
             warnings.warn(f"{complaint} It was left out.", stacklevel=2)
@@ -117,7 +117,7 @@ def _arm(value: Any) -> Arm:
     if isinstance(value, Mapping) or _is_algo(value):
         return dict(value) if isinstance(value, Mapping) else {"algo": value}
     if isinstance(value, str | os.PathLike):
-        folder = Path(value).expanduser()
+        folder = user_path(value)
         if (folder / "result.json").is_file() and not (folder / "config.json").exists():
             return Evaluation(*read_result(folder))
         if isinstance(value, str) and not folder.exists() and folder.name == value:
@@ -130,7 +130,7 @@ def _named(items: Sequence[Any]) -> tuple[dict[str, Any], list[str]]:
     algos = [item for item in items if _is_algo(item) or is_untrained_system(item)]
     places = [item for item in items if not any(item is algo for algo in algos)]
     for place in places:
-        if isinstance(place, str) and not Path(place).expanduser().exists():
+        if isinstance(place, str) and not user_path(place).exists():
             _arm(place)  # says what is wrong
     runs = open_runs(places) if places else []
     named = by_settings([run for run in runs if run.result is not None]).items()
@@ -142,7 +142,7 @@ def _named(items: Sequence[Any]) -> tuple[dict[str, Any], list[str]]:
 def read_arms(arms: Any) -> tuple[dict[str, Arm], list[str]]:
     """Arms by name, and a note on each run that was left out."""
     arms, notes = decoded("arms", arms), list[str]()
-    if isinstance(arms, str) and not Path(arms).expanduser().exists():
+    if isinstance(arms, str) and not user_path(arms).exists():
         arms = [word.strip() for word in arms.split(",") if word.strip()]
     if not isinstance(arms, Mapping):
         arms, notes = _named(list(arms) if isinstance(arms, Iterable) and not isinstance(arms, str) else [arms])

@@ -23,13 +23,12 @@ from dialogbench.api.studies.crossplay import pass_rates
 from dialogbench.api.studies.suite import UNPLAYED, is_settled
 from dialogbench.api.studies.sweep import SweepSettings, job_for, outcomes_of
 from dialogbench.core.errors import DialogbenchError, choose, located
-from dialogbench.core.files import digest, digest_of_lines, read_bytes, write_json
+from dialogbench.core.files import digest, digest_of_lines, read_bytes, user_path, write_json
 from dialogbench.core.interfaces import Array
 from dialogbench.core.intervals import wilson
 from dialogbench.core.registry import ALGORITHMS, SUITES
 from dialogbench.runs.resolving import ResolvedAgent, resolve_agent
 from dialogbench.runs.results import RESULT, SETUP, TRANSCRIPTS, claimed, read_object, read_result, unused_folder
-from dialogbench.runs.run import runs_folder
 from dialogbench.runs.suite import TRIES, Cell, Data, Suite
 from dialogbench.runs.user_code import package_hash
 from dialogbench.talk.journal import one_budget
@@ -144,7 +143,7 @@ def read_data(data: Any, suite: Suite) -> Data:
     for name, place in given.items():
         if place is None:
             continue
-        corpus, path = choose("corpus", name, suite.corpora), Path(str(place)).expanduser()
+        corpus, path = choose("corpus", name, suite.corpora), user_path(place)
         if place == "download" and corpus in suite.downloads:
             read[corpus] = None
         elif path.exists():
@@ -156,7 +155,7 @@ def read_data(data: Any, suite: Suite) -> Data:
 
 def _default_folder(agent: ResolvedAgent, suite: str) -> Path:
     word = re.sub(r"[^\w.-]+", "-", agent.name)[:40]
-    folder = runs_folder() / f"benchmark-{suite}-{word}-{digest([agent.identity, package_hash()])[:8]}"
+    folder = user_path("runs") / f"benchmark-{suite}-{word}-{digest([agent.identity, package_hash()])[:8]}"
     return folder if agent.is_certain else unused_folder(folder)
 
 

@@ -8,14 +8,12 @@ __all__ = ['benchmark', 'verify']
 # %% ../../../nbs/20_api/studies/12_benchmark_report.ipynb #d3e69890
 import warnings
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from dialogbench.api.studies.benchmark import play_suite
 from dialogbench.api.studies.sweep import SweepSettings
 from dialogbench.api.studies.verifying import verified
-from dialogbench.core.files import PathLike
-from dialogbench.core.settings import as_typed
+from dialogbench.core.files import PathLike, user_path
 from dialogbench.views.benchmark import Benchmark
 from dialogbench.views.tables import to_csv, write_report
 
@@ -38,7 +36,7 @@ def benchmark(
     folders; the first two may be `download`. `jobs` counts local processes, and `scheduler` is a Dask scheduler.
     """
     sweep = SweepSettings.parse({"jobs": jobs, "scheduler": scheduler, "progress": progress})
-    place = None if out_dir is None else Path(as_typed("out_dir", out_dir)).expanduser().resolve()
+    place = None if out_dir is None else user_path(out_dir)
     folder, record = play_suite(system, suite, data, place, device, sweep)
     found = Benchmark(record["summary"], record["rows"], folder)
     texts = {"benchmark.md": found.as_markdown(), "benchmark.csv": to_csv(found.rows)}
@@ -51,7 +49,7 @@ def verify(folder: PathLike, *, data: Mapping[str, PathLike] | str | None = None
 
     Raises a `DialogbenchError` that names the first cell and dialogue to fail.
     """
-    found = verified(Path(as_typed("folder", folder)).expanduser().resolve(), data)
+    found = verified(user_path(folder), data)
     for note in found.notes:
         warnings.warn(note, stacklevel=2)
     return found

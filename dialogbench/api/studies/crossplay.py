@@ -15,6 +15,7 @@ import numpy as np
 
 from dialogbench.api.studies.arms import decoded, open_runs, seeds_of_one_arm
 from dialogbench.core.errors import DialogbenchError, choose, located
+from dialogbench.core.files import user_path
 from dialogbench.core.interfaces import Array
 from dialogbench.core.registry import TASKS
 from dialogbench.core.settings import Settings, setting
@@ -41,7 +42,7 @@ def has_users(task: str) -> bool:
 
 
 def _listed(value: Any) -> list[Any]:
-    if isinstance(value, str) and not Path(value).expanduser().exists():
+    if isinstance(value, str) and not user_path(value).exists():
         return [word.strip() for word in value.split(",")]
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
 
@@ -95,7 +96,7 @@ def _seeds_of_user(task: Task, value: Any) -> list[dict[str, Any]]:
     if not isinstance(own["user"], os.PathLike | list | tuple):
         own["user"] = task.Settings.parse(own).model_dump()["user"]
         is_profile = own["user"] in task.variations().get("user", ["standard"])
-        if is_profile or is_reference(own["user"]) or not Path(own["user"]).expanduser().exists():
+        if is_profile or is_reference(own["user"]) or not user_path(own["user"]).exists():
             return [own]
     return [own | {"user": run} for run in open_runs(own["user"])]
 

@@ -6,11 +6,11 @@
 __all__ = []
 
 # %% ../../../nbs/11_text/02_env/01_settings.ipynb #0f7beee4
-from pathlib import Path
 from typing import Literal
 
 from pydantic import field_validator
 
+from dialogbench.core.files import user_path
 from dialogbench.core.settings import Need, Settings, setting
 
 VERSION = 1
@@ -44,4 +44,4 @@ class TextSettings(Settings):
     @field_validator("user")
     @classmethod
     def _absolute(cls, user: str | None) -> str | None:
-        return user and str(Path(user).expanduser().resolve())
+        return user and str(user_path(user))

@@ -71,7 +71,7 @@ def build_small(
 
 
 def rate_groups(model: Model, rate: float) -> list[dict[str, Any]]:
-    """An optimiser's groups of weights. Of release 0.1.0's small models, only an encoder-decoder has several."""
+    """An optimiser's groups of weights. Each has its own multiple of the rate."""
     two_stacks = model.about.get("small") and getattr(model.model.config, "is_encoder_decoder", False)
     factors = _RATES.get("encoder-decoder" if two_stacks else model.about.get("rates", ""), {})
     groups: dict[float, list[torch.Tensor]] = {}

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from dialogbench.core.errors import DialogbenchError, choose, located
-from dialogbench.core.files import PathLike
+from dialogbench.core.files import PathLike, user_path
 from dialogbench.runs.agent import learner_of
 from dialogbench.runs.checkpoint import state_hash
 from dialogbench.runs.run import Run
@@ -58,7 +58,7 @@ def as_system(game: TextGame, writer: LanguageModel, sampled: Sequence[str] = ()
 
 
 def as_user(game: TextGame, writer: LanguageModel, sample: bool = False) -> ModelUser:
-    """The simulator. One that release 0.1.0 trained is not `faithful`, and plays as it did."""
+    """The simulator. Its model records whether it was trained to be `faithful`."""
     layout = UserLayout(game.formats, _checked(game, writer, [SIMULATOR]))
     return ModelUser(game, layout, partial(writer.write, sample=sample), bool(writer.about.get("faithful")))
 
@@ -147,7 +147,7 @@ def export_model(
     run: Run | PathLike, folder: PathLike, side: str = "system", *, checkpoint: str | int = "best"
 ) -> Path:
     """Save the `system` or the `user` of a text run as a Hugging Face folder, which must be new or empty."""
-    side, path = choose("side", side, ["system", "user"]), Path(folder).expanduser()
+    side, path = choose("side", side, ["system", "user"]), user_path(folder)
     learner = text_learner(Run(run, "cpu").agent(checkpoint=checkpoint))
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise DialogbenchError(f"{path} is not empty. Choose a new folder.")
