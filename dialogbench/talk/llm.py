@@ -8,6 +8,7 @@ __all__ = ['LLM']
 # %% ../../nbs/03_talk/04_llm.ipynb #f54752bc
 import json
 import os
+import re
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -19,7 +20,7 @@ from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.files import PathLike, digest, stamp
 from dialogbench.core.registry import OWN
 from dialogbench.core.settings import Settings, setting
-from dialogbench.talk.endpoint import Endpoint, is_loopback
+from dialogbench.talk.endpoint import Address, Endpoint, credentials
 from dialogbench.talk.journal import BUDGET, PLAYING, Budget
 from dialogbench.talk.local import LocalModel
 from dialogbench.talk.messages import Completion, Message, Stopped
@@ -39,10 +40,12 @@ class ModelSettings(Settings):
     parallel: int = setting(8, "Dialogues at once. No result depends on it.", gt=0, le=512)
     retries: int = setting(4, "How often a request is tried again when no answer comes.", ge=0, le=20)
     timeout: float = setting(300.0, "Seconds to wait for one answer.", gt=0)
-    key_variable: str = setting("OPENAI_API_KEY", "The environment variable that holds the key.")
+    key_variable: str | None = setting(
+        None, "The environment variable that holds the server's key. Only OpenAI's gets OPENAI_API_KEY unasked."
+    )
     input_price: float | None = setting(None, "The price of a million tokens that the model reads.", ge=0)
     output_price: float | None = setting(None, "The price of a million tokens that it writes.", ge=0)
-    max_cost: float | None = setting(None, "Once this much is spent, the evaluation stops. It needs both prices.", gt=0)
+    max_cost: float | None = setting(None, "Once a call has spent this much, it stops. It needs both prices.", gt=0)
     token_budget: int | None = setting(None, "The same, in tokens read and written.", gt=0)
     device: str = setting("auto", "Where a local model runs.")
 
@@ -51,10 +54,15 @@ class ModelSettings(Settings):
         return default if self.prompt is None else self.prompt.replace("{default}", default)
 
 # %% ../../nbs/03_talk/04_llm.ipynb #a30148a9
-def _check(model: str, base_url: str | None, settings: ModelSettings, options: Mapping[str, Any]) -> None:
-    if base_url is not None:
-        is_loopback(base_url)
-    elif not (Path(model).expanduser().is_dir() or "/" in model):
+def _extra(options: dict[str, Any], name: str) -> dict[str, Any]:
+    """Take out one of the three options that OpenAI's own client has for additions to a request."""
+    if not isinstance(extra := options.pop(name, {}), Mapping):
+        raise DialogbenchError(f"{name} must be a dictionary, not a {type(extra).__name__}.")
+    return dict(extra)
+
+
+def _check(model: str, address: Address | None, settings: ModelSettings, options: Mapping[str, Any]) -> None:
+    if address is None and not (Path(model).expanduser().is_dir() or "/" in model):
         raise DialogbenchError(
             f"Say where {model!r} is served, as in base_url='http://127.0.0.1:8080/v1'. Or else give a folder, or "
             "a Hugging Face name such as HuggingFaceTB/SmolLM2-135M-Instruct, to run in this process."
@@ -64,7 +72,7 @@ def _check(model: str, base_url: str | None, settings: ModelSettings, options: M
     if settings.max_cost and settings.input_price is None:
         raise DialogbenchError("max_cost needs input_price and output_price. Without prices, use token_budget.")
     if secret := next((name for name in options if name.lower().endswith("key")), None):
-        raise DialogbenchError(f"Leave {secret} out. The key is read from the variable {settings.key_variable}.")
+        raise DialogbenchError(f"Leave {secret} out. Put the key in an environment variable, and give key_variable.")
     if ours := options.keys() & {"messages", "tools", "stream"}:
         raise DialogbenchError(f"Leave {ours.pop()} out: dialogbench writes that part of each request.")
     try:
@@ -84,9 +92,13 @@ class LLM:
             raise DialogbenchError(f"A model is given by its name or its folder, not as {model!r}.")
         given = {name: value for name, value in settings.items() if value is not None}
         self.model, self.settings = os.fspath(model), ModelSettings.among(given)
-        self._url = None if base_url is None else str(base_url).strip()
+        self._address = None if base_url is None else Address(str(base_url))
         self._options = {name: value for name, value in given.items() if name not in ModelSettings.model_fields}
-        _check(self.model, self._url, self.settings, self._options)
+        self._options |= _extra(self._options, "extra_body")
+        self._headers, query = _extra(self._options, "extra_headers"), _extra(self._options, "extra_query")
+        _check(self.model, self._address, self.settings, self._options)
+        if self._address:
+            self._address.query |= {name: str(value) for name, value in query.items()}
 
     def __repr__(self) -> str:
         return f"LLM({self.model!r})"
@@ -98,21 +110,32 @@ class LLM:
     @property
     def is_pinned(self) -> bool:
         """Whether `label` covers the weights, as it does for a folder. What a server holds cannot be known."""
-        return not self._url and Path(self.model).expanduser().is_dir()
+        return not self._address and Path(self.model).expanduser().is_dir()
 
     @cached_property
     def label(self) -> str:
-        """`own:name#hash`. The hash covers all that can change an answer, but not where the model is served."""
+        """`own:name#hash`. The hash covers all that we know of that can change an answer."""
         folder = Path(self.model).expanduser()
-        files = [] if self._url or not folder.is_dir() else [entry[1:] for entry in stamp(sorted(folder.iterdir()))]
+        files = [entry[1:] for entry in stamp(sorted(folder.iterdir()))] if self.is_pinned else []
         asked = self.settings.model_dump(include={"prompt", "replies", "rows", "max_calls"})
-        return f"{OWN}{folder.name if files else self.model}#{digest([asked, sorted(self._options.items()), files])}"
+        known = [asked, sorted(self._options.items()), files, *self._server()]
+        return f"{OWN}{folder.resolve().name if files else self.model}#{digest(known)}"
+
+    def _server(self) -> list[Any]:
+        """What tells its server from others. A port on this machine does not, nor does a secret."""
+        if (address := self._address) is None:
+            return []
+        place = ("" if address.is_loopback else address.host) + address.path.removesuffix("/v1")
+        extras = [*address.query.items(), *self._headers.items()]
+        shown = sorted((name, str(value)) for name, value in extras if not re.search("(?i)key|auth|token|secret", name))
+        return [place, shown] if place or shown else []
 
     @cached_property
     def _backend(self) -> Callable[[Mapping[str, Any], int], Completion]:
         own = self.settings
-        if self._url:
-            return Endpoint(self._url, own.key_variable, own.retries, own.timeout)
+        if self._address:
+            headers = credentials(self._address, own.key_variable) | {k: str(v) for k, v in self._headers.items()}
+            return Endpoint(self._address, headers, own.retries, own.timeout)
         return LocalModel(os.path.expanduser(self.model), own.device, self._options)
 
     @cached_property
