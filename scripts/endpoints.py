@@ -40,7 +40,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self) -> None:
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(request)
-        self.server.keys.add(self.headers["Authorization"])
+        self.server.headers.append(dict(self.headers))
+        self.server.paths.add(self.path)
         due, answer = time.monotonic() + self.server.latency, self.server.answer(request)
         if not isinstance(answer, Raw):
             usage = {"prompt_tokens": len(json.dumps(request)) // 4, "completion_tokens": len(json.dumps(answer)) // 4}
@@ -69,7 +70,7 @@ class Server(ThreadingHTTPServer):
     def __init__(self, answer: Callable[[Message], Message | Raw], latency: float) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
         self.answer, self.latency, self.url = answer, latency, f"http://127.0.0.1:{self.server_port}/v1"
-        self.requests, self.keys = list[Message](), set[str]()
+        self.requests, self.headers, self.paths = list[Message](), list[dict[str, str]](), set[str]()
 
     def handle_error(self, *arguments: Any) -> None:
         """A client that was killed is no fault."""

@@ -3,16 +3,13 @@
 import itertools
 import json
 import os
-import pickle
-import re
 import signal
 import threading
-import time
 from functools import cache
 from pathlib import Path
 
 import pytest
-from conftest import in_a_child, manual
+from conftest import in_a_child
 
 import dialogbench as db
 from scripts.endpoints import APPLIES_TO, Raw, RuleAgent, calling, serving
@@ -98,163 +95,6 @@ def test_rows_that_share_a_name_are_told_apart(bike_shop):
     assert "reference" in result("book_bike", wish | {"row_id": 1})
     episode.step("Done.")
     assert episode.transcript["bookings"][0]["row"]["kind"] == "cargo"
-
-
-# The ways in which servers and models go wrong.
-
-
-def test_only_what_the_user_set_is_sent():
-    assert play(script(OFFER, PHONE))[1][0].keys() == {"model", "messages", "tools"}
-    request = play(script(OFFER, PHONE), temperature=0, prompt="Be brief. {default}")[1][0]
-    assert request["temperature"] == 0 and request["messages"][0]["content"].startswith("Be brief. You help")
-
-
-@pytest.mark.parametrize(
-    ("message", "error"),
-    [
-        (calling("search_inn", '{"prices": "expen'), "not a whole JSON object"),
-        (calling("search_inn", "[1]"), "not a whole JSON object"),
-        (calling("find_inn", {}), "Valid choices: search_diner"),
-        (calling("search_inn", {"colour": "red"}), "Valid choices"),
-        (calling("search_inn", {"stars": {"min": 3}}), "text or a number"),
-        (calling("book_inn", BOOK | {"people": 900}), "Valid choices: 1, 2"),
-        (calling("book_inn", {"name": "Willow House"}), "also needs: day"),
-        ({"tool_calls": [None]}, "Unknown tool"),
-    ],
-)
-def test_a_bad_call_is_answered_counted_and_kept(message, error):
-    result, requests = play(script(message, OFFER, PHONE))
-    asked, answered = requests[1]["messages"][-2:]
-    assert (
-        error in json.loads(answered["content"])["error"] and answered["tool_call_id"] == asked["tool_calls"][0]["id"]
-    )
-    assert isinstance(json.loads(asked["tool_calls"][0]["function"]["arguments"]), dict)
-    kept = result.dialogues[0]["turns"][1]["calls"][0]["arguments"]
-    assert kept == (message["tool_calls"][0] or {"function": {"arguments": "{}"}})["function"]["arguments"]
-    assert (result.summary["success"], result.summary["bad_calls"]) == (1, 1)
-
-
-def test_several_calls_each_get_an_answer_and_text_beside_them_is_not_said():
-    calls = [*SEARCH["tool_calls"], *SEARCH["tool_calls"], {"function": {"name": "search_sight", "arguments": {}}}]
-    message = {"content": "Try The Moon Inn.", "tool_calls": calls, "reasoning_content": "Hm."}
-    result, requests = play(script(message, OFFER | {"tool_calls": None}, PHONE))
-    asked, *answers = requests[1]["messages"][2:]
-    ids = [call["id"] for call in asked["tool_calls"]]
-    assert (
-        [answer["tool_call_id"] for answer in answers] == ids
-        and len(set(ids)) == 3
-        and asked["reasoning_content"] == "Hm."
-    )
-    assert result.summary["success"] == 1 and result.dialogues[0]["turns"][1]["sys_text"] == OFFER["content"]
-
-
-@pytest.mark.parametrize(
-    "choice",
-    [
-        {"message": SEARCH, "finish_reason": "stop"},
-        {"message": {"function_call": SEARCH["tool_calls"][0]["function"]}, "finish_reason": "function_call"},
-        {"message": {"content": '<tool_call>{"name": "search_inn", "arguments": {}}</tool_call>'}},
-    ],
-)
-def test_a_call_is_found_whatever_the_finish_reason_and_usage_is_optional(choice):
-    summary = play(script(Raw(200, {"choices": [choice]}), OFFER, PHONE), input_price=1, output_price=1)[0].summary
-    assert (summary["success"], summary["tool_calls"], summary["prompt_tokens"], summary["cost"]) == (1, 1, None, None)
-
-
-def test_empty_replies_and_endless_calls_count_against_the_agent():
-    filtered = Raw(200, {"choices": [{"message": {"content": None}, "finish_reason": "content_filter"}]})
-    summary = play(script(filtered, {}, {"content": "<think>Try Willow House."}))[0].summary
-    assert (summary["success"], summary["empty_replies"], summary["transport_errors"]) == (0, 1, 0)
-    assert "called no tool" in summary["notes"][0]
-    result, requests = play(script(*[SEARCH] * 3, OFFER, PHONE), max_calls=3)
-    assert result.dialogues[0]["turns"][1]["sys"] == [] and requests[3]["messages"][-1]["role"] == "user"
-
-
-@pytest.mark.parametrize(
-    "answer",
-    [
-        failing(400, {"code": "context_length_exceeded"}),
-        failing(400, {"type": "exceed_context_size_error"}),
-        failing(400, {"message": "This model's maximum context length is 512 tokens."}),
-        failing(500, {"message": "prompt is too long"}),
-        Raw(413, "<html>Too large</html>"),
-    ],
-)
-def test_overflow_fails_the_dialogue_and_ends_its_requests(answer):
-    result, requests = play(script(OFFER, answer), out_dir="out")
-    assert result.summary["failures"]["context overflow"] == 1 and len(requests) == 2
-    assert db.score("out").dialogues[0]["failure"] == result.dialogues[0]["failure"]
-
-
-def test_passing_failures_are_tried_again_and_counted():
-    passing = [failing(status, {"message": "later"}) for status in (408, 409, 429, 503)]
-    summary = play(script(*passing, OFFER, PHONE))[0].summary
-    assert (summary["success"], summary["requests"], summary["retries"]) == (1, 2, 4)
-
-
-def test_retry_after_is_obeyed(monkeypatch):
-    waits, sleep = [], time.sleep
-    monkeypatch.setattr(time, "sleep", lambda seconds: waits.append(seconds) if seconds > 1 else sleep(seconds))
-    assert play(script(Raw(429, {}, {"Retry-After": "7"}), OFFER, PHONE))[0].summary["success"] == 1
-    assert len(waits) == 1 and 6 < waits[0] <= 8
-
-
-@pytest.mark.parametrize(
-    "answer",
-    [
-        failing(429, {"code": "insufficient_quota"}),
-        failing(400, {"code": "unsupported_value", "param": "temperature"}),
-        failing(401, {"message": "Wrong key: sk-secret"}),
-        failing(404, {"message": "no such model"}),
-    ],
-)
-def test_a_lasting_failure_stops_everything_at_once_and_the_key_is_never_kept(answer, monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
-    with serving(script(OFFER, PHONE, answer)) as server, pytest.raises(db.DialogbenchError) as caught:
-        db.evaluate(model := db.LLM("m", server.url, parallel=1), goals=[GOAL] * 50, out_dir="out")
-    assert f"answered {answer.status}" in str(caught.value) and len(caught.value.dialogues) == 1
-    assert len(server.requests) <= 4 and server.keys == {"Bearer sk-secret"}
-    kept = [
-        str(caught.getrepr(chain=True, style="native")).encode(),
-        pickle.dumps(model),
-        *map(Path.read_bytes, Path("out").iterdir()),
-    ]
-    assert not any(b"sk-secret" in content for content in kept)
-
-
-@pytest.mark.parametrize("broken", [[failing(500, {})] * 2, [Raw(200, "<html>")], [Raw(200, {"choices": []})]])
-def test_a_transport_error_is_counted_apart_and_redone_on_a_repeat(broken):
-    with pytest.warns(UserWarning, match=r"1 dialogues \(0\) are not scored"):
-        first, _ = play(script(OFFER, *broken, OFFER, PHONE), [GOAL] * 2, "out", retries=1)
-    assert (first.summary["success"], first.summary["dialogues"], first.summary["transport_errors"]) == (1, 1, 1)
-    second, requests = play(script(PHONE), [GOAL] * 2, "out")
-    assert len(requests) == 1 and (second.summary["success"], second.summary["dialogues"]) == (1, 2)
-    assert first.summary["fingerprint"] != second.summary["fingerprint"]
-
-
-def test_a_server_that_is_down_or_slow_is_a_clear_error():
-    with serving(script()) as server:
-        pass
-    with pytest.raises(db.DialogbenchError, match="could not be reached"):
-        db.evaluate(db.LLM("m", server.url, retries=0))
-    with serving(script(), latency=0.3) as server, pytest.raises(db.DialogbenchError, match="timed out"):
-        db.evaluate(db.LLM("m", server.url, retries=0, timeout=0.05), dialogues=2)
-
-
-@pytest.mark.parametrize(
-    ("arguments", "settings", "message"),
-    [
-        (["some-model"], {}, "base_url="),
-        (["m", "127.0.0.1:8080"], {}, "whole address"),
-        (["m", "http://127.0.0.1:1"], {"api_key": "x"}, "OPENAI_API_KEY"),
-        (["m", "http://127.0.0.1:1"], {"max_cost": 1}, "input_price"),
-        (["m", "http://127.0.0.1:1"], {"replies": "word"}, "Did you mean 'words'"),
-        (["m", "http://127.0.0.1:1"], {"stream": True}, "Leave stream out"),
-    ],
-)
-def test_bad_settings_are_refused_before_anything_is_sent(arguments, settings, message):
-    with pytest.raises(db.DialogbenchError, match=message):
-        db.LLM(*arguments, **settings)
 
 
 # Running it.
@@ -365,72 +205,117 @@ def test_a_rewording_is_kept_only_if_every_value_survives():
     assert "expensive" in spoken(lambda text: text.replace("expensive", "cheap"))
 
 
-# Training.
+# Functions and classes as agents.
 
 
-@pytest.mark.parametrize("replies", ["words", "acts"])
-def test_exported_chats_replay_as_they_are_written(replies):
-    played = db.evaluate("rule", split="train", dialogues=12, channel="words")
-    assert db.export_chats(played, "chats.jsonl", replies=replies, failures=True) == 12
-    episodes = db.episodes(replies=replies)
-    for number, line in enumerate(Path("chats.jsonl").read_text().splitlines()):
-        chat, episode = json.loads(line), episodes[number]
-        for message in (message for message in chat["messages"] if message["role"] == "assistant"):
-            episode.step(message)
-        assert episode.messages[:-1] == chat["messages"] and episode.tools == chat["tools"]
-        assert episode.reward == played.dialogues[number]["success"]
+def by_messages(messages, tools):
+    if len(messages) == 2:
+        return SEARCH
+    return OFFER if messages[-1]["role"] == "tool" else PHONE["content"]
 
 
-@pytest.fixture(scope="module")
-def tiny_model(tmp_path_factory):
-    """SmolLM2's tokenizer, on a network of almost no size."""
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    folder, tokenizer = tmp_path_factory.mktemp("tiny"), db.chat_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct")
-    shape = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    LlamaForCausalLM(
-        LlamaConfig(vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id, **shape)
-    ).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return str(folder)
+async def with_its_own_loop(messages, tools):
+    assert "search_inn" in [schema["function"]["name"] for schema in tools.schemas]
+    if len(messages) == 2:
+        tools.call("search_inn", {"prices": "expensive"})
+    messages.append({"role": "assistant", **(OFFER if len(messages) == 2 else PHONE)})
+    assert [message["role"] for message in messages[1:]] == ["user", "assistant"] * (len(messages) // 2)
+    return messages[-1]["content"]
 
 
-def test_a_local_model_plays_and_can_overflow(tiny_model):
-    summary = db.evaluate(db.LLM(tiny_model, max_tokens=2), goals=[GOAL], user="impatient").summary
-    assert summary["success"] == 0 < summary["completion_tokens"] <= 2 * summary["requests"]
-    long = db.LLM(tiny_model, prompt="word " * 3000)
-    assert db.evaluate(long, goals=[GOAL]).summary["failures"]["context overflow"] == 1
+@pytest.mark.parametrize("function", [by_messages, with_its_own_loop])
+def test_a_function_of_messages_and_tools_plays_as_a_model_does(function):
+    (expected,) = play(script(SEARCH, OFFER, PHONE))[0].dialogues
+    assert db.evaluate(function, goals=[GOAL]).dialogues == [expected] and expected["success"]
 
 
-def test_the_manuals_fine_tuning_and_grpo_take_a_step_in_which_a_tool_is_called(tiny_model, bike_shop, monkeypatch):
-    import torch
-    from transformers import LlamaForCausalLM
+def test_a_function_that_returns_no_reply_is_named():
+    with pytest.raises(db.DialogbenchError, match="dialogue 0, turn 1: Expected the reply as text"):
+        db.evaluate(lambda messages, tools: None, goals=[GOAL])
 
-    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
-    tuning, reinforcing = (code.replace("my_shop", str(bike_shop)) for code in manual("agents.md")[-2:])
-    quick = '"out", max_steps=1, use_cpu=True, bf16=False, save_strategy="no", logging_steps=1, report_to="none",'
-    names = {}
-    tuning = tuning.replace("HuggingFaceTB/SmolLM2-135M-Instruct", tiny_model).replace(
-        'Config("tuned",', f"Config({quick}"
-    )
-    exec(re.sub(r"dialogues=\d+", "dialogues=2", tuning), names)
-    assert 0 < len(names["chats"]) <= 2
-    assert names["trainer"].state.log_history[0]["grad_norm"] > 0
 
-    def generate(self, input_ids, **_):  # a network this small would never call a tool by itself
-        tokenizer = names["trainer"].processing_class
-        call = '<tool_call>\n{"name": "say", "arguments": {"text": "Try Möwe 3."}}\n</tool_call>'
-        text = ("Bye." if "<tool_response>" in tokenizer.decode(input_ids[0]) else call) + tokenizer.eos_token
-        return torch.cat([input_ids, torch.tensor([tokenizer.encode(text)] * len(input_ids))], 1)
+class Noting:
+    """It notes each dialogue that it begins, and dies in the one that a file names."""
 
-    monkeypatch.setattr(LlamaForCausalLM, "generate", generate)
-    exec(
-        reinforcing.replace(
-            'Config("reinforced",', f"Config({quick} per_device_train_batch_size=2, num_generations=2,"
-        ),
-        names,
-    )
-    assert names["trainer"].state.log_history[0]["tools/call_frequency"] == 1
-    assert all(
-        each.episode.transcript["turns"][1]["sys_text"] == "Try Möwe 3." for each in names["trainer"].environments
-    )
+    def __init__(self, tools):
+        self.replies = iter([OFFER["content"], PHONE["content"]])
+        with Path("begun").open("a") as file:
+            file.write("x")
+        if Path("fatal").exists() and Path("begun").stat().st_size == 4:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def chat(self, text):
+        return next(self.replies)
+
+
+def test_a_killed_class_plays_no_finished_dialogue_again():
+    Path("fatal").touch()
+    in_a_child(db.evaluate, Noting, goals=[GOAL] * 6, out_dir="out").join()
+    Path("fatal").unlink()
+    assert len(Path("out/transcripts.jsonl").read_text().splitlines()) == 3
+    assert db.evaluate(Noting, goals=[GOAL] * 6, out_dir="out").summary["success"] == 1
+    assert Path("begun").stat().st_size == 4 + 3
+
+
+def test_a_plain_class_runs_in_threads_only_if_asked():
+    threads, together = set(), threading.Barrier(4, timeout=60)
+
+    def waiting(wait):
+        def agent(messages, tools):
+            threads.add(threading.current_thread())
+            wait()
+            return (OFFER if len(messages) == 2 else PHONE)["content"]
+
+        return agent
+
+    alone = db.evaluate(waiting(int), goals=[GOAL] * 4)
+    assert threads == {threading.current_thread()}
+    assert db.evaluate(waiting(together.wait), goals=[GOAL] * 4, parallel=4).dialogues == alone.dialogues
+
+
+def test_more_dialogues_with_tries_pay_only_for_the_new_ones():
+    def sent(goals, folder):
+        with serving(lambda request: OFFER if len(request["messages"]) == 2 else PHONE) as server:
+            result = db.evaluate(db.LLM("m", server.url), goals=[GOAL] * goals, tries=2, out_dir=folder)
+        return len(server.requests), result.dialogues
+
+    (first, _), (more, extended), (whole, at_once) = sent(2, "out"), sent(3, "out"), sent(3, None)
+    assert first + more == whole and extended == at_once
+    assert [(each.get("try", 0), each["id"]) for each in extended] == list(itertools.product(range(2), range(3)))
+
+
+@pytest.mark.parametrize("name", ["requests.jsonl", "transcripts.jsonl"])
+def test_a_damaged_line_of_the_journal_is_named(name):
+    with pytest.raises(db.DialogbenchError, match="answered 401"):
+        play(script(OFFER, PHONE, failing(401, {})), [GOAL] * 2, "out")
+    Path("out", name).write_text("{}\n" + Path("out", name).read_text())
+    with pytest.raises(db.DialogbenchError, match=f"{name}, line 1 is damaged"):
+        play(script(OFFER, PHONE), [GOAL] * 2, "out")
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda model: db.benchmark(model, "small", progress=False),
+        lambda model: db.crossplay([model], ["standard", "terse", "reticent"], dialogues=2, tries=1),
+        lambda model: db.compare({"a": model, "b": {"agent": model, "noise": 0.1}}, test_on={"dialogues": 2}),
+    ],
+)
+def test_a_cap_holds_for_the_whole_call(call):
+    def answer(request):
+        usage = {"prompt_tokens": 1000 * (len(request["messages"]) == 2), "completion_tokens": 0}
+        return Raw(200, {"choices": [{"message": {"content": "Sorry."}}], "usage": usage})
+
+    with serving(answer) as server, pytest.raises(db.DialogbenchError, match="token_budget"):
+        call(db.LLM("m", server.url, token_budget=3000, parallel=1))
+    assert sum(len(request["messages"]) == 2 for request in server.requests) == 3
+
+
+def test_a_models_identity_covers_its_server_but_no_secret():
+    def label(url="https://one.example.org/v1", **options):
+        return db.LLM("m", url, **options).label
+
+    others = [{"url": "https://two.example.org/v1"}, {"url": "https://one.example.org/b/v1"}, {"prompt": "Be brief."}]
+    others += [{"extra_body": {"top_k": 1}}, {"extra_headers": {"X-Model": "b"}}, {"extra_query": {"version": "2"}}]
+    assert len({label(), *(label(**other) for other in others)}) == 1 + len(others)
+    assert label(extra_headers={"api-key": "one"}, parallel=1) == label(extra_headers={"api-key": "two"})

@@ -22,6 +22,7 @@ from dialogbench.runs.results import write_result
 from dialogbench.runs.run import Run, weights_of
 from dialogbench.runs.setbacks import setbacks
 from dialogbench.runs.stopping import explained
+from dialogbench.talk.journal import one_budget
 
 # %% ../../nbs/20_api/02_train.ipynb #b182ba96
 @contextmanager
@@ -42,6 +43,7 @@ def _seeded(plan: Plan) -> Iterator[None]:
             torch.set_flush_denormal(was_flushing)
 
 # %% ../../nbs/20_api/02_train.ipynb #554ec1d5
+@one_budget()
 def train(algo: str | type[Learner] | None = None, task: str | None = None, **settings: Any) -> Run:
     """Train, choose a checkpoint on dev, and test it. Repeating a call resumes its run, or loads it if finished.
 

@@ -22,6 +22,7 @@ from dialogbench.core.files import PathLike, digest
 from dialogbench.core.registry import ALGORITHMS
 from dialogbench.core.settings import Settings, given_values, setting
 from dialogbench.runs.run import Run
+from dialogbench.talk.journal import one_budget
 from dialogbench.views.curves import draw_curves, figure_names
 from dialogbench.views.style import PALETTE, Plot, note, page, plain, section, table, text, tidy_axes
 from dialogbench.views.tables import Table, label, markdown, report_folder, to_csv, write_report
@@ -162,6 +163,7 @@ class Comparison:
         return "\n".join([*lines, *self.flags, f"The report is in {self.path}"])
 
 
+@one_budget()
 def compare(
     arms: Any,
     seeds: Sequence[int] | str | None = None,
