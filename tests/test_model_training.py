@@ -38,9 +38,10 @@ def test_the_export_renders_under_every_template_of_trls_that_takes_tools():
     tokenizer, (chat,), rendered = AutoTokenizer.from_pretrained(BASE), exported(1)[1], 0
     (call,) = next(message["tool_calls"] for message in chat["messages"] if "tool_calls" in message)
     call["function"]["arguments"] = {"kind": "a telling value"}
+    # A name with _v2 and so on is a later revision of another, and compiling them all takes long.
     for path in sorted(chat_template_utils._CHAT_TEMPLATES_DIR.glob("*.jinja")):
         tokenizer.chat_template = path.read_text(encoding="utf-8")
-        if chat_template_utils.supports_tool_calling(tokenizer):
+        if not re.search(r"_v\d", path.name) and chat_template_utils.supports_tool_calling(tokenizer):
             if path.name.startswith("deepseekv3") and "training" not in path.name:
                 continue  # these fail on any object, and TRL trains under its mended copies of them
             text = tokenizer.apply_chat_template(chat["messages"], tools=chat["tools"], tokenize=False)
@@ -94,9 +95,9 @@ def test_a_local_model_answers_in_batches_that_change_nothing(tiny_model, monkey
         db.evaluate(db.LLM(tiny_model, prompt="word " * 3000), goals=[GOAL])
 
 
-def test_the_manuals_fine_tuning_and_grpo_run_and_a_rollout_is_the_chat_that_was_taught(tiny_model, monkeypatch):
+def test_in_the_manuals_training_a_rollout_is_the_chat_that_was_taught(tiny_model, bike_shop, monkeypatch):
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
-    tuning, reinforcing = (code.replace('"custom", data="my_shop"', '"town"') for code in manual("training.md"))
+    tuning, reinforcing = (code.replace("my_shop", str(bike_shop)) for code in manual("training.md"))
     names, quick = {}, 'max_steps=1, save_strategy="no", logging_steps=1, '
     tuning = re.sub(r"dialogues=\d+", "dialogues=1", tuning).replace(BASE, tiny_model)
     exec(tuning.replace("bf16=", f"{quick}bf16="), names)

@@ -112,17 +112,22 @@ class ChatFormat:
         end = self.tokenizer.decode(self._ids(before)[-1:])
         return self._ids(self._text([*start, *following], None, prompting=True).split(end, before.count(end))[-1])
 
-    def check_calls(self, name: str) -> None:
-        """Refuse a model whose calls cannot be read."""
+    def _reads_its_own_call(self) -> bool:
         calling = normal_message({"function_call": {"name": "look_up", "arguments": {"word": "tea"}}}, 1)
         prompt = self._text([_ASKING], [_PROBE], prompting=True)
         whole = self._text([_ASKING, calling], [_PROBE], prompting=False)
         shared = commonprefix([prompt, whole])
-        if shared != prompt:  # the prompt opens a thought, which this message lacks
-            shared = shared[: shared.rfind("<")] if shared.rfind("<") > shared.rfind(">") else shared
+        if shared.rfind("<") > shared.rfind(">"):  # the two part inside a tag, as where only the prompt opens a thought
+            shared = shared[: shared.rfind("<")]
         read = normal_message(self.message(self._ids(shared), self._ids(whole[len(shared) :]), [_PROBE]), 1)
-        if [call["function"] for call in read.get("tool_calls", ())] != [calling["tool_calls"][0]["function"]]:
-            raise Stopped(
-                f"The tool calls of {name} cannot be read in this process. Serve it, and give base_url. Or install "
-                'TRL, which knows many chat templates: pip install "dialogbench[rl]"'
-            )
+        return [call["function"] for call in read.get("tool_calls", ())] == [calling["tool_calls"][0]["function"]]
+
+    def check_calls(self, name: str) -> None:
+        """Refuse a model whose calls cannot be written or read."""
+        with suppress(TypeError, import_module("jinja2").TemplateError):
+            if self._reads_its_own_call():
+                return
+        raise Stopped(
+            f"The tool calls of {name} cannot be read in this process. Serve it, and give base_url. Or install "
+            'TRL, which knows many chat templates: pip install "dialogbench[rl]"'
+        )

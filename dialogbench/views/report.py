@@ -20,6 +20,8 @@ from dialogbench.views.style import note, page, section, table
 # %% ../../nbs/05_views/04_report.ipynb #240b482e
 def headline(summary: dict[str, Any]) -> str:
     """The score in one line."""
+    if "partial_success" in summary:
+        return f"No score yet: {summary['transport_errors']} dialogues got no answer"
     figures = [name for name, value in summary.items() if isinstance(value, int | float)]
     name = next(name for name in ["success", "coverage", "reward", *figures] if name in summary)
     interval = summary.get(f"{name}_ci")
