@@ -133,7 +133,11 @@ class ActSettings(Settings):
     )
     tracker: str | None = setting(None, "Your own belief tracker, as a class or `file.py:Name`.")
     parallel: int = setting(
-        1024, "Dialogues that an evaluation plays at once. No result depends on it.", gt=0, le=65_536
+        1024,
+        "Dialogues that an evaluation plays at once. No result depends on it. Python code that is not `async` plays "
+        "one at a time, unless you give another number: it then runs in threads.",
+        gt=0,
+        le=65_536,
     )
     noise: float = setting(0.0, "The chance that a user act is misheard.", ge=0, le=1)
     channel: Literal["acts", "words", "human"] = setting(
