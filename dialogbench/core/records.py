@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../nbs/00_core/03_records.ipynb #611e8d26
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,24 +17,26 @@ from dialogbench.core.files import decode, parse_json, read_bytes, write_atomica
 T = TypeVar("T")
 
 # %% ../../nbs/00_core/03_records.ipynb #50e4583e
+def _parsed(text: str, path: Path, **options: Any) -> Iterator[tuple[str, Any]]:
+    """Each record, after its place."""
+    if text.lstrip().startswith("["):
+        for number, item in enumerate(parse_json(text, path, **options), 1):
+            yield f"{path}, item {number}", item
+        return
+    for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
+        if line.strip():
+            place = f"{path}, line {number}"
+            yield place, parse_json(line, place, **options)
+
+
 def read_records(path: Path, check: Callable[[Any], T], **options: Any) -> list[T]:
     """`check` of each line of a JSON Lines file, or of each item of a JSON list. Errors name the place."""
-    text = decode(read_bytes(path), path)
-    if text.lstrip().startswith("["):
-        found = [(f"{path}, item {number}", item) for number, item in enumerate(parse_json(text, path, **options), 1)]
-    else:
-        lines = enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1)
-        found = [
-            (place := f"{path}, line {number}", parse_json(line, place, **options))
-            for number, line in lines
-            if line.strip()
-        ]
-    if not found:
-        raise DialogbenchError(f"{path} is empty.")
     records = []
-    for place, item in found:
+    for place, item in _parsed(decode(read_bytes(path), path), path, **options):
         with located(place):
             records.append(check(item))
+    if not records:
+        raise DialogbenchError(f"{path} is empty.")
     return records
 
 

@@ -102,8 +102,11 @@ class Settings(BaseModel):
 # %% ../../nbs/00_core/01_settings.ipynb #6250b8c5
 def given_values(values: Mapping[str, Any], groups: Iterable[type[Settings]]) -> dict[str, Any]:
     """`values` without each None that stands for the default of a setting in one of the `groups`."""
-    fields = [pair for group in groups for pair in group.model_fields.items() if pair[1].default is not None]
-    meant = {name for name, field in fields if {"none", type(None)} & {*get_args(field.annotation)}}
+    meant = set()
+    for group in groups:
+        for name, field in group.model_fields.items():
+            if field.default is not None and {"none", type(None)} & set(get_args(field.annotation)):
+                meant.add(name)
     return {name: value for name, value in values.items() if value is not None or name in meant}
 
 # %% ../../nbs/00_core/01_settings.ipynb #db1f4506
@@ -113,7 +116,9 @@ def warn_of_idle(given: Iterable[str], groups: Iterable[Settings], defaults: Map
     values = {name: value for group in groups for name, value in group}
     usual = {name: field.default for group in groups for name, field in type(group).model_fields.items()}
     usual |= defaults or {}
-    for need in (need for group in groups for kind in type(group).__mro__ for need in vars(kind).get("_needs", ())):
-        idle = [name for name in need.names.split() if name in given and values[name] != usual[name]]
-        for name in idle if idle and not need.holds(SimpleNamespace(**values)) else ():
-            warnings.warn(f"Setting {name} has no effect here. It needs {need.condition}.", stacklevel=4)
+    needs = [need for group in groups for kind in type(group).__mro__ for need in vars(kind).get("_needs", ())]
+    for need in needs:
+        changed = [name for name in need.names.split() if name in given and values[name] != usual[name]]
+        if changed and not need.holds(SimpleNamespace(**values)):
+            for name in changed:
+                warnings.warn(f"Setting {name} has no effect here. It needs {need.condition}.", stacklevel=4)

@@ -69,7 +69,7 @@ def chosen_trackers(track: str | None) -> list[str]:
         require(name, "track")
     return names
 
-
+# %% ../../nbs/04_runs/14_trackers.ipynb #295a09b3
 class Trackers:
     """All of a run's trackers."""
 
