@@ -52,7 +52,11 @@ def read_saved(task: Task, path: Path) -> tuple[Task, Sequence[Dialogue]]:
 
 def _set_apart(runs: Sequence[Run]) -> dict[Run, str]:
     """The settings that set each run apart, since the names of folders may differ only in a hash."""
-    return {run: name.partition(" ")[2] for name, group in by_settings(runs).items() for run in group}
+    apart = {}
+    for task in {run.settings["task"] for run in runs}:
+        for name, group in by_settings([run for run in runs if run.settings["task"] == task]).items():
+            apart |= dict.fromkeys(group, name.partition(" ")[2])
+    return apart
 
 
 def setup_words(chosen: Mapping[str, Any]) -> str:

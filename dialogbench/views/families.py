@@ -6,12 +6,13 @@
 __all__ = []
 
 # %% ../../nbs/05_views/10_families.ipynb #520a3546
-from dialogbench.core.registry import PAGES
+from dialogbench.core.registry import PAGES, TASKS
 from dialogbench.runs.task import Task
 from dialogbench.views.fields import Page
 
 
-def page_of(task: Task | None) -> type[Page]:
-    """The page of a task's family, or the plain one."""
-    addresses = (f"{kind.__module__}:{kind.__name__}" for kind in type(task).__mro__)
+def page_of(task: Task | str | None) -> type[Page]:
+    """The page of the family of a task or of its name, or else the plain page."""
+    own = TASKS.get(task, Task) if isinstance(task, str) else type(task)
+    addresses = (f"{kind.__module__}:{kind.__name__}" for kind in own.__mro__)
     return next((PAGES[address] for address in addresses if address in PAGES), Page)

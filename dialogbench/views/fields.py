@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/05_views/09_fields.ipynb #274bce25
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dialogbench.views.scene import Scene, verdict_note
@@ -22,6 +22,8 @@ class Page:
 
     controls: Sequence[Any] = ()
     below: Sequence[Any] = ()
+    figures: Mapping[str, str] = {}
+    """What the family's own figures mean."""
     prompt = ""
     """What the empty text box says. There is no box without it."""
     opens_at: int | None = END

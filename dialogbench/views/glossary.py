@@ -6,15 +6,55 @@
 __all__ = []
 
 # %% ../../nbs/05_views/02a_glossary.ipynb #6c1c0555
+from collections.abc import Mapping
+
 FIGURES = {
     "success": "The share of dialogues in which the user got all that it came for.",
+    "turns": "The user's turns in a dialogue, on average.",
+    "failures": "How many dialogues failed for each cause.",
+    "reward": "What the agent was paid, on average.",
+    "length": "The steps in an episode of training, on average.",
+    "tries": "How often each goal was played.",
+    "unscored": "Dialogues that a server's failure left without a verdict.",
+    "task": "The task that was played.",
+    "user": "Who played the user.",
+    "noise": "How much of what the user says is garbled.",
+    "protocol": "The rules by which dialogues were scored.",
+    "protocol_version": "The version of those rules.",
+    "version": "The version of the task's rules.",
+    "fingerprint": "A hash of the rules, the data, the goals and the user. Compare only results that share it.",
+    "checkpoint": "The training step whose weights played.",
+    "steps": "The steps that the run trained for.",
+    "seconds": "The time that the run trained for.",
+    "steps_per_second": "How fast training went.",
+    "loss": "What the learner minimises.",
+    "policy_loss": "The part of the loss that moves the policy towards actions that did better than expected.",
+    "value_loss": "The error of the critic's estimate of the return.",
+    "cloning_loss": "How far the policy is from the actions of the examples that it imitates.",
+    "margin_loss": "How far a demonstrated action is from being valued clearly above the others.",
+    "one_step_loss": "The error of an action's value against the next step's.",
+    "n_step_loss": "The error of an action's value against the rewards of several steps.",
+    "estimator_loss": "The error of the learned reward in telling people's dialogues from the policy's.",
+    "entropy": "How undecided the policy is. At 0 it has stopped exploring.",
+    "kl": "How far an update moved the policy.",
+    "epsilon": "The chance of a random action.",
+    "q_mean": "The mean value that the network gives to the actions taken.",
+    "grad_norm": "The size of the gradient, before it is clipped.",
+    "replay_items": "The transitions held for replay.",
 }
 
 
-def explanation(name: str) -> str:
-    """What a figure means, or nothing. `dev success` is `success` on the dev goals."""
-    if name.startswith("dev ") and (meaning := explanation(name.removeprefix("dev "))):
+def explanation(name: str, own: Mapping[str, str]) -> str:
+    """What a figure means, or nothing. A family's `own` meaning comes before the common one."""
+    meanings = {**FIGURES, **own}
+    if name in meanings:
+        return meanings[name]
+    if name.startswith("dev ") and (meaning := explanation(name.removeprefix("dev "), own)):
         return f"{meaning} Measured on the dev goals, without exploring."
     if name.endswith("_ci"):
         return f"The 95% interval of {name.removesuffix('_ci').replace('_', ' ')}."
-    return FIGURES.get(name, "")
+    if name.startswith("seconds_"):
+        return f"The time spent on {name.removeprefix('seconds_')}."
+    if name.startswith("pass^"):
+        return f"The share of goals that succeed in all of {name.removeprefix('pass^')} tries."
+    return ""

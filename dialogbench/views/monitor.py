@@ -15,6 +15,7 @@ import ipywidgets as widgets
 from dialogbench.runs.run import Run
 from dialogbench.views.chart import Chart, Look, traces
 from dialogbench.views.curves import Rows, figures_in, grouped, one_per_seed, panel_title, panels_of
+from dialogbench.views.families import page_of
 from dialogbench.views.glossary import explanation
 from dialogbench.views.panel import Panel, row
 from dialogbench.views.style import note, page, text
@@ -120,7 +121,8 @@ class Monitor(Panel):
                     by_seed = {run.settings.get("seed"): log for run, log in zip(runs, logs[label], strict=True)}
                     drawn += traces(label, by_seed, name, *how, self.looks[runs[0].path], self.apart.value)
             title = panel_title(task if len(set(tasks.values())) > 1 else "", name)
-            panels.append({"title": title, "explanation": explanation(name), "x": self.x.value, "traces": drawn})
+            meaning = explanation(name, page_of(task).figures)
+            panels.append({"title": title, "explanation": meaning, "x": self.x.value, "traces": drawn})
         self.chart.panels = panels
 
         legend = ""

@@ -14,10 +14,11 @@ import ipywidgets as widgets
 from dialogbench.acts.data.world import SPECIAL_SLOTS, Act
 from dialogbench.acts.env.vocabulary import Entry
 from dialogbench.acts.views.chat import act_text
+from dialogbench.acts.views.glossary import INTENTS
 from dialogbench.acts.views.timeline import Moment
 from dialogbench.views.controls import Clickable
 from dialogbench.views.panel import Panel, row, show_if
-from dialogbench.views.style import page, text
+from dialogbench.views.style import explained, page
 
 NO_ACT = "(no act)"
 
@@ -87,7 +88,7 @@ class Composer:
 
     def _list(self) -> None:
         chips = [
-            f'<span class="db-chip db-acts">{text(act_text([act]))} '
+            f'<span class="db-chip db-acts">{explained(act_text([act]), INTENTS.get(act[0], ""))} '
             f'<button value="{place}" aria-label="Remove" title="Remove this act">✕</button></span>'
             for place, act in enumerate(self.acts())
         ]

@@ -12,6 +12,7 @@ import ipywidgets as widgets
 
 from dialogbench.acts.views.chat import act_text, calls, dialogue_scene, faulty_move, plainly
 from dialogbench.acts.views.composer import Composer
+from dialogbench.acts.views.glossary import FIGURES
 from dialogbench.acts.views.inspector import belief_html, moment_scene
 from dialogbench.acts.views.replay import replayed
 from dialogbench.acts.views.timeline import Timeline, unanswered
@@ -29,6 +30,7 @@ SIDES = {"sys": "system", "usr": "user"}
 class ActPage(Page):
     """The composer is shown when it is asked for, on a faulty move, and to a person who plays a side."""
 
+    figures = FIGURES
     prompt = "Type to the system, and press Enter"
 
     def __init__(self, frame: Any, subject: Subject) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from dialogbench.teams.task import TeamTask
+from dialogbench.teams.views.glossary import FIGURES
 from dialogbench.teams.views.scene import Moment, team_scene
 from dialogbench.views.fields import Page
 from dialogbench.views.scene import Scene
@@ -24,6 +25,7 @@ def _watched(task: TeamTask, episode: Dialogue) -> list[Any]:
 class TeamPage(Page):
     """The world, and one agent's mind."""
 
+    figures = FIGURES
     opens_at = None
 
     def __init__(self, frame: Any, subject: Subject) -> None:

@@ -9,6 +9,7 @@ __all__ = []
 from typing import Any
 
 from dialogbench.text.env.metrics import judged
+from dialogbench.text.views.glossary import FIGURES
 from dialogbench.text.views.page import conversation_scene, text_scene
 from dialogbench.views.fields import Page
 from dialogbench.views.scene import Scene
@@ -18,6 +19,7 @@ from dialogbench.views.subject import Dialogue
 class TextPage(Page):
     """A line is a scored dialogue, and a turn is the user's words with the reply."""
 
+    figures = FIGURES
     prompt = "Type to the system, and press Enter"
 
     @staticmethod

@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../../nbs/12_tree/05_views/01_stepper.ipynb #afe5d0bc
 from typing import Any
 
+from dialogbench.tree.views.glossary import FIGURES
 from dialogbench.tree.views.graph import graph_svg, tree_scene
 from dialogbench.views.fields import Page
 from dialogbench.views.scene import Scene, bubble, talk
@@ -20,6 +21,7 @@ PROMPTS |= {"value": "Type your answer", "nothing": "Type a new question, or go 
 class TreePage(Page):
     """A turn is one move of the agent. Even numbers have a free user, and odd ones a guided one."""
 
+    figures = FIGURES
     prompt = PROMPTS["question"]
 
     @staticmethod
