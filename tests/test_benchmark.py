@@ -111,13 +111,15 @@ def test_bad_input_is_refused_before_anything_is_written(arguments, message, tmp
 
 def test_a_booking_of_one_of_two_equal_rows_is_played_again_as_it_was():
     cell = next(cell for cell in OFFLINE.cells if cell.name == "generated 1001, mixed")
-    task, dialogue = (
-        cell.task({}),
-        db.evaluate("pretrained", **cell.settings({}), dialogues=100, tries=2).dialogues[123],
-    )
-    booking = dialogue["bookings"][-1]
-    assert len(task.game.tables[booking["domain"]].rows_holding(booking["row"])) > 1
-    assert departure(Conversation(task.game, task.settings, dialogue["goal"], 123), dialogue) is None
+    task, played = cell.task({}), db.evaluate("pretrained", **cell.settings({}), dialogues=300).dialogues
+    twins = [
+        dialogue
+        for dialogue in played
+        if any(len(task.game.tables[b["domain"]].rows_holding(b["row"])) > 1 for b in dialogue["bookings"])
+    ]
+    assert twins
+    for dialogue in twins:
+        assert departure(Conversation(task.game, task.settings, dialogue["goal"], dialogue["id"]), dialogue) is None
 
 
 def failure(dialogues):

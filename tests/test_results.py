@@ -1,12 +1,16 @@
 """Folders of results: whose they are, that they lose nothing, and that they open by themselves."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 
 import dialogbench as db
+from dialogbench.api.studies.suite import play_world
+from dialogbench.runs.opening import open_result
 from scripts.endpoints import serving
+from scripts.write_fixtures import FIXTURES
 
 
 def contents(folder):
@@ -79,3 +83,40 @@ def test_tries_belong_to_any_task():
     once, twice = (db.evaluate("rule", "tree", dialogues=6, tries=tries).summary for tries in (1, 2))
     assert twice["dialogues"] == 12 and twice["pass^2"] == twice["success"] == once["success"]
     assert twice["fingerprint"] != once["fingerprint"]
+
+
+def opens_by_itself(folder, word):
+    """In `show` and in every way of asking `explore`."""
+    assert word in db.show(folder)._repr_html_()
+    for bench in (db.explore(folder), db.explore(transcripts=folder), db.explore(task="tree", transcripts=folder)):
+        assert word in bench.panel(0).picture.value and not bench.errors + bench.panel(0).errors + bench.panel(1).errors
+    return bench.panel(0).picture.value
+
+
+def test_a_spreadsheet_s_evaluation_opens_by_its_folder_alone_from_anywhere(bike_shop, monkeypatch):
+    played = db.evaluate("rule", "custom", data=shutil.copytree(bike_shop, "shop"), dialogues=2, out_dir="evals/a")
+    played.save("evals/b")
+    monkeypatch.chdir("evals")
+    assert "cannot be restored" not in opens_by_itself("a", "Möwe") + opens_by_itself("b", "Möwe")
+    assert db.score("a").summary["fingerprint"] == played.summary["fingerprint"]
+    Path("../shop").rename("moved")
+    bench = db.explore("a")
+    assert "Give its new place as `data`" in bench.message.value and not bench.panels
+    assert "Möwe" in db.show("a", data="moved")._repr_html_() and not db.explore("a", data="moved").errors
+
+
+def test_a_cell_of_today_s_or_an_earlier_benchmark_opens_by_its_folder_alone():
+    play_world("rule", "0", "small", "generated 1001", {}, "new", "cpu", 1)
+    assert "cannot be restored" not in opens_by_itself("new/generated-1001/noise-0.3", "Inform")
+    old = FIXTURES / "0.2.0-results/benchmark"
+    assert open_result(old / "generated-1001/standard", with_task=True)._task.settings.world_seed == 1001
+    assert "version 1" in repr(db.show(old)) and not db.explore(old).errors
+
+
+def test_opening_a_folder_runs_no_code_that_it_names():
+    Path("trap.py").write_text("open('ran', 'w')\nclass User:\n    def respond(self, acts): return []")
+    db.evaluate("rule", dialogues=1, out_dir="out")
+    setup = json.loads(Path("out/setup.json").read_text())
+    setup["settings"]["user"] = "trap.py:User"
+    Path("out/setup.json").write_text(json.dumps(setup))
+    assert db.show("out") and not db.explore("out").errors and not Path("ran").exists()

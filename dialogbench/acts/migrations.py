@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/10_acts/20_migrations.ipynb #22ef04bc
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -77,3 +78,16 @@ def list_bookings(dialogue: Transcript, game: Game) -> None:
     for name, table in game.tables.items():
         if isinstance(marks := dialogue.get("tables"), dict) and marks.get(name) == _mark_in_order(table):
             marks[name] = table.mark
+
+# %% ../../nbs/10_acts/20_migrations.ipynb #a47902f2
+@migration("evaluation", to=2)
+def add_world_and_protocol(setup: dict[str, Any], result: dict[str, Any], folder: Path) -> None:
+    """`strict` is shown under `grounded`. A benchmark's cell knew its world only by its folder's name."""
+    shown, settings = setup | result, setup.setdefault("settings", {})
+    if shown["task"] in _TASKS and shown.get("protocol") == "strict":
+        settings["protocol"] = "grounded"
+    if (folder.parent.parent / "benchmark.json").exists():
+        if shown["task"] == "generated":
+            settings["world_seed"] = folder.parent.name.removeprefix("generated-")
+        if shown["task"] == "sgd":
+            settings["services"] = "Buses_1,Events_1,Hotels_1,Movies_1,Restaurants_2,Services_3"

@@ -7,19 +7,22 @@ __all__ = []
 
 # %% ../../nbs/20_api/04_choices.ipynb #dbd9dfe9
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import ipywidgets as widgets
 
+from dialogbench.api.gate import compare_goals
 from dialogbench.core.errors import DialogbenchError
-from dialogbench.core.files import read_json, stamp
+from dialogbench.core.files import stamp
 from dialogbench.core.records import read_records
 from dialogbench.runs.grouping import by_settings
+from dialogbench.runs.opening import is_run, open_result, recorded_task, saved_task
 from dialogbench.runs.resolving import resolve_agent
+from dialogbench.runs.results import RESULT, SETUP, TRANSCRIPTS, check_count, read_object
 from dialogbench.runs.run import Run, checkpoint_path, plays, trained_task
-from dialogbench.runs.saved import under_saved_protocol
-from dialogbench.runs.task import Scores, Task, build_task
+from dialogbench.runs.task import Task, build_task
 from dialogbench.views.panel import Panel, row, show_if
 from dialogbench.views.subject import Dialogue, Stored, Subject, varied
 
@@ -33,21 +36,29 @@ _HINTS = {
 }
 
 # %% ../../nbs/20_api/04_choices.ipynb #95d7a262
-def read_saved(task: Task, path: Path) -> tuple[Task, Sequence[Dialogue]]:
-    """The dialogues in a file, or in the folder of a run or an evaluation, and the task to show them with."""
-    if has_protocol := "protocol" in task.Settings.model_fields:
-        task = varied(task, {}, without="protocol")
-    if not path.is_dir():
-        if not isinstance(task, Scores):
-            return task, read_records(path, dict)
-        scored = task.score(path)
-        return scored._task or task, scored.dialogues
-    stored = Stored(path / "transcripts.jsonl")
-    if (played := read_json(path / "result.json").get("task", task.name)) != task.name:
-        raise DialogbenchError(
-            f"{path} is of task {played}, not {task.name}. Choose a run of it, or db.explore(task=…)."
-        )
-    return under_saved_protocol(task, stored.path, [stored[0].get("protocol")])[0] if has_protocol else task, stored
+def read_folder(folder: Path) -> Stored:
+    """The dialogues of a run or an evaluation, which need not have finished."""
+    stored = Stored(folder / TRANSCRIPTS)
+    if (folder / RESULT).exists():
+        check_count(folder, read_object(folder / RESULT), len(stored))
+    if not stored:
+        raise DialogbenchError(f"No dialogue in {folder} has ended yet.")
+    return stored
+
+
+def read_file(task: Task, path: Path) -> tuple[Task, Sequence[Dialogue]]:
+    """The dialogues in a file, and the task to show them with, which has the protocol that they were played under."""
+    if type(task).score is Task.score:
+        return task, read_records(path, dict)
+    scored = (varied(task, {}, without="protocol") if "protocol" in task.Settings.model_fields else task).score(path)
+    return scored._task or task, scored.dialogues
+
+
+def regressions_in(folder: Path, baseline: Path) -> tuple[Sequence[Dialogue], Sequence[Dialogue]]:
+    """The dialogues that passed in the baseline and fail in `folder`, from both. If there is none, then all."""
+    now, before = open_result(folder), open_result(baseline)
+    places = [row["dialogue"] for row in compare_goals(now, before)[1]] or range(len(now.dialogues))
+    return [now.dialogues[place] for place in places], [before.dialogues[place] for place in places]
 
 
 def _set_apart(runs: Sequence[Run]) -> dict[Run, str]:
@@ -80,12 +91,14 @@ class Choices:
         self.noise.tooltip = "The chance that something the user says is misheard."
         self.box = row(self.run, self.system, self.checkpoint, self.user, self.noise, self.channel, self.split)
         self.count = 0
+        self._opened: Task | None = None
+        """The task of the saved folder that was opened last."""
         self._forget()
 
     def _forget(self) -> None:
         self._task: Task | None = None
         self._subject: Subject | None = None
-        self._saved: tuple[str, Task, Sequence[Dialogue]] | None = None
+        self._saved: tuple[str, Task, Sequence[Dialogue], Sequence[Dialogue] | None] | None = None
         self.systems: dict[str, Any] = {}
         self._loaded: dict[tuple[Run, str | int], Any] = {}
         self._is_as_opened, self._stamp = True, self._stamp_of_runs()
@@ -125,7 +138,7 @@ class Choices:
     def list_runs(self, runs: dict[str, Run]) -> None:
         """Offer these runs. What is on show stays, unless a run that it needs has gone."""
         before, self.runs, apart = self.run.value, runs, _set_apart(list(runs.values()))
-        none = (f"none: scripts in {self.task or 'town'}", "")
+        none = (f"none: scripts in {self._opened.name if self._opened else self.task or 'town'}", "")
         options = [*((f"{label} ({how})" if (how := apart[run]) else label, run) for label, run in runs.items()), none]
         self.panel.offer(self.run, options, "" if self.task and before is None else None)
         if self.run.value != before:
@@ -136,9 +149,30 @@ class Choices:
             self._offer_players(self._task)
             self._subject = self._subject if players == (self.system.value, self.user.value) else None
 
-    def open(self, path: Path) -> None:
-        """Show saved dialogues."""
-        self._saved = path.name, *read_saved(self._own_task(), path)
+    def _turn_to_task_of(self, folder: Path) -> Task:
+        """Leave the chosen run for a saved folder's own task."""
+        beside = None
+        with suppress(DialogbenchError):  # the settings may fit only the folder's task
+            beside = self._own_task() if self.run.value or self.task else None
+        name = Run(folder, "cpu").settings["task"] if is_run(folder) else recorded_task(folder)[0]
+        self._opened = saved_task(folder, self.settings if self.task in (None, name) else {}, beside)
+        with self.panel.quietly():
+            self.run.value = ""
+        self._forget()
+        self.list_runs(self.runs)
+        return self._own_task()
+
+    def open(self, path: Path, baseline: Path | None = None) -> None:
+        """Show saved dialogues. With a `baseline`, show those that have begun to fail, each beside its earlier self."""
+        if path.name == TRANSCRIPTS and path.with_name(SETUP).exists():
+            path = path.parent
+        if baseline:
+            now, before = regressions_in(path, baseline)
+            self._saved = path.name, self._turn_to_task_of(path), now, before
+        elif path.is_dir():
+            self._saved = path.name, self._turn_to_task_of(path), read_folder(path), None
+        else:
+            self._saved = path.name, *read_file(self._own_task(), path), None
         self.panel.offer(self.split, [*SPLITS, SAVED], SAVED)
         self.choose()
 
@@ -166,7 +200,7 @@ class Choices:
         if self._task:
             return self._task
         run, given = self.run.value, {} if self.task else self.settings
-        task = trained_task(run, **given) if run else build_task(self.task or "town", self.settings)
+        task = trained_task(run, **given) if run else self._opened or build_task(self.task or "town", self.settings)
         self._offer_players(task)
         variations, partner = task.variations(), f"user of {THIS_RUN}"
         user = next((label for label, user in self.users.items() if user == task.settings.user), None)
@@ -206,8 +240,8 @@ class Choices:
         checkpoint = self._checkpoint_of(None if split == SAVED else self.systems.get(system))
         self._stamp = self._stamp_of_runs()
         if self._saved and split == SAVED:
-            source, task, saved = self._saved
-            self._subject = Subject(task, self.systems, system, "test", setup_words(saved[0]), saved, source)
+            source, task, saved, baseline = self._saved
+            self._subject = Subject(task, self.systems, system, "test", setup_words(saved[0]), saved, source, baseline)
             self._subject.choice = self.count
             return self._subject
         task = varied(task, chosen | ({"user": self.users[chosen["user"]]} if "user" in chosen else {}))

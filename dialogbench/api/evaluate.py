@@ -7,6 +7,7 @@ __all__ = ['evaluate', 'responder', 'score', 'make', 'check']
 
 # %% ../../nbs/20_api/01_evaluate.ipynb #06baf174
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -17,14 +18,17 @@ from dialogbench.core.files import PathLike, digest, user_path
 from dialogbench.core.records import write_records
 from dialogbench.core.registry import CHECKS, TASKS
 from dialogbench.core.settings import Settings, setting, warn_of_idle
-from dialogbench.runs.playing import play
+from dialogbench.runs.opening import recorded_task
+from dialogbench.runs.playing import claimed_for, play
 from dialogbench.runs.resolving import resolve_agent
-from dialogbench.runs.results import RESULT, TRANSCRIPTS, claimed, read_result, save_in_claimed
-from dialogbench.runs.task import DEFAULT_TASK, Evaluation, Scores, build_task, responder_of, task_record
+from dialogbench.runs.results import RESULT, SETUP, TRANSCRIPTS, read_result, save_in_claimed
+from dialogbench.runs.task import DEFAULT_TASK, Evaluation, build_task
 from dialogbench.talk.participants import ParticipantError
 
 # %% ../../nbs/20_api/01_evaluate.ipynb #72fcf706
-class _Counts(Settings):
+class Counts(Settings):
+    """How much to play."""
+
     dialogues: int | None = setting(None, "Dialogues to play.", gt=0, le=1_000_000)
     tries: int = setting(1, "Times that each goal is played.", gt=0, le=100)
     num_envs: int = setting(1, "Episodes at once.", gt=0, le=65_536)
@@ -76,7 +80,7 @@ def evaluate(
     `goals`, a list or a file, replaces the split's. `settings` are the task's; a run brings its own as defaults.
     A run that learned both sides is scored in all three `pairings`, unless you name a `user` for its system.
     """
-    counts, settings = _Counts.parse({"dialogues": dialogues, "seed": seed, "tries": tries}), _given(settings)
+    counts, settings = Counts.parse({"dialogues": dialogues, "seed": seed, "tries": tries}), _given(settings)
     resolved = resolve_agent(agent, task, checkpoint, device, settings)
     built = resolved.task(task, settings, device)
     warn_of_idle(settings, [built.settings])
@@ -86,9 +90,13 @@ def evaluate(
     if out_dir is None:
         with _keeping_finished_dialogues():
             return playing()
-    folder, (setup, notes) = user_path(out_dir), task_record(built)
-    who = {"system": f"{resolved.name}#{resolved.identity}", "split": str(split).lower(), "seed": counts.seed}
-    with claimed(folder, who | setup, notes), _keeping_finished_dialogues():
+    with claimed_for(user_path(out_dir), f"{resolved.name}#{resolved.identity}", built, split, counts.seed) as folder:
+        if (folder / RESULT).exists() and not resolved.is_certain and built.participant(agent):
+            warnings.warn(
+                f"The dialogues in {folder} are not played again. If a file or a model that {resolved.name} uses has "
+                "changed since, choose another out_dir.",
+                stacklevel=2,
+            )
         evaluation = playing(folder=folder)
         save_in_claimed(folder, evaluation.summary, evaluation.dialogues)
     return evaluation
@@ -115,26 +123,27 @@ def responder(
         return TASKS[name].responder_behind(tools, system, checkpoint, device, **settings)
     agent = resolve_agent(system, task, checkpoint, device, settings)
     built = agent.task(task, settings, device)
-    return responder_of(built, agent.player(built))
+    return built.responder(agent.player(built))
 
 
-def score(transcripts: PathLike, task: str = "town", **settings: Any) -> Evaluation:
-    """Score a file of transcripts from any system. `settings` are the task's."""
+def score(transcripts: PathLike, task: str | None = None, **settings: Any) -> Evaluation:
+    """Score a file of transcripts from any system, or a saved folder's in its own world. `settings` are the task's."""
     if not isinstance(transcripts, str | os.PathLike):
         raise DialogbenchError(
             f"db.score takes a file of transcripts, not a {type(transcripts).__name__}. Save them as JSON Lines."
         )
-    path = user_path(transcripts)
-    if not isinstance(built := build_task(task, _given(settings)), Scores):
-        raise DialogbenchError(f"Task {built.name} cannot score saved transcripts.")
+    path, settings = user_path(transcripts), _given(settings)
     if (path / RESULT).is_file():
         read_result(path)  # which refuses a file that was cut short
-    return built.score(path / TRANSCRIPTS if path.is_dir() else path)
+    if task is None and (path / SETUP).is_file():
+        task, recorded = recorded_task(path)
+        settings = {name: recorded[name] for name in TASKS[task].world_settings if name in recorded} | settings
+    return build_task(task or DEFAULT_TASK, settings).score(path / TRANSCRIPTS if path.is_dir() else path)
 
 
 def make(task: str = "town", *, num_envs: int = 1, seed: int = 0, split: str = "train", **settings: Any) -> Any:
     """A batched environment on the goals of a split. `settings` are the task's."""
-    counts = _Counts.parse({"num_envs": num_envs, "seed": seed})
+    counts = Counts.parse({"num_envs": num_envs, "seed": seed})
     built = build_task(task, _given(settings))
     warn_of_idle(settings, [built.settings])
     return built.make(counts.num_envs, counts.seed, split)

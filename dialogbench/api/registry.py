@@ -48,6 +48,7 @@ SHARED = Family(
         "api.evaluate:make",
         "api.evaluate:responder",
         "api.evaluate:score",
+        "api.gate:gate",
         "api.gym_ids:make_pettingzoo",
         "api.model_training:chat_tokenizer",
         "api.model_training:episodes",

@@ -17,8 +17,9 @@ from IPython.core.getipython import get_ipython
 from dialogbench.api.choices import Choices
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.files import PathLike, user_path
+from dialogbench.runs.opening import BENCHMARK, is_evaluation
 from dialogbench.runs.run import Run, runs_in
-from dialogbench.views.benchmark import RECORD, cell_folder, cells_html, open_benchmark
+from dialogbench.views.benchmark import cell_folder, cells_html, open_benchmark
 from dialogbench.views.controls import Clickable, Entry
 from dialogbench.views.failures import Failures
 from dialogbench.views.frame import Stepper
@@ -49,7 +50,7 @@ def find_runs(places: Iterable[Run | PathLike], known: Iterable[Run] = ()) -> tu
 
 
 def _typed_path(words: str) -> Path:
-    return Path(words.strip().strip('"')).expanduser()
+    return user_path(words.strip().strip('"'))
 
 
 def _status(run: Run) -> str:
@@ -72,6 +73,7 @@ class Workbench(Panel):
         self._succeed()
         self.places = list(places) if isinstance(places, Iterable) and not isinstance(places, str) else [places]
         self.runs, self.panels, saved = dict[str, Run](), dict[int, Any](), settings.pop("transcripts", "")
+        baseline = settings.pop("baseline", None)
         self.choices = Choices(self, task, settings, self.fill)
         self.status, self.tabs = widgets.HTML(), widgets.Tab([widgets.VBox() for _ in TABS], titles=TABS)
         self.tabs.observe(self.guarded(self.fill), "selected_index")
@@ -81,9 +83,11 @@ class Workbench(Panel):
         self.cells = self.own(Clickable, self.open_cell)
         files = row(self.folder, self.path)
         self.box.children = [self.cells, self.choices.box, self.message, self.tabs, self.status, files]
-        self.attempt(self.rescan)
-        if saved:
-            self.attempt(self.open, os.fspath(saved))
+        if saved:  # if it cannot be opened, no other dialogue is shown in its place
+            self.attempt(self._list_runs)
+            self.attempt(self.open, os.fspath(saved), baseline)
+        else:
+            self.attempt(self.rescan)
         self.timer = later(TICK, self.tick)
 
     def _succeed(self) -> None:
@@ -117,21 +121,24 @@ class Workbench(Panel):
                 raise DialogbenchError(f"There is no folder {folder}.")
             self.places, self._listed = [folder], str(folder)
             self.folder.value = self._listed
+        self._list_runs()
+        self.fill()
+
+    def _list_runs(self) -> None:
         self.runs, self.complaints = find_runs(self.places, self.runs.values())
         self.choices.list_runs(self.runs)
         if CURVES in self.panels:
             self.panels[CURVES].list_runs(list(self.runs.values()))
-        self.fill()
 
-    def open(self, typed: str) -> None:
+    def open(self, typed: str, baseline: PathLike | None = None) -> None:
         """Show saved dialogues. A benchmark shows its cells, and opens the one with the lowest success."""
         path, self.path.value = _typed_path(typed), typed
-        if (path / RECORD).is_file():
+        if (path / BENCHMARK).is_file():
             self.benchmark = open_benchmark(path)
             played = [place for place, cell in enumerate(self.benchmark.rows) if "unplayed" not in cell]
             self.open_cell(min(played, key=lambda place: self.benchmark.rows[place]["success"], default=0))
         else:
-            self.choices.open(path)
+            self.choices.open(path, user_path(baseline) if baseline else None)
             self.cells.value = ""
 
     def open_cell(self, place: int) -> None:
@@ -181,10 +188,16 @@ class Workbench(Panel):
 
 # %% ../../nbs/20_api/05_workbench.ipynb #6dc7f7e3
 def explore(runs: Runs = "runs", task: str | None = None, **settings: Any) -> Workbench:
-    """The workbench, on some runs or on a folder of them.
+    """The workbench, on some runs, on a folder of them, or on a saved evaluation.
 
     With `task` and its `settings`, it opens on that task's scripted systems. Without `task`, the settings change
     those of each run: `data`, say, if the files have moved. `system` adds a system or a policy of your own, and
-    `transcripts` opens a file of dialogues, or the folder of a saved evaluation.
+    `transcripts` opens a file of dialogues, or the folder of any saved result. With a `baseline` folder too, each
+    dialogue that has begun to fail is shown beside the one that passed.
     """
-    return Workbench(runs, task, {name: value for name, value in settings.items() if value is not None})
+    settings = {name: value for name, value in settings.items() if value is not None}
+    if isinstance(runs, str | os.PathLike) and is_evaluation(user_path(runs)):
+        runs, settings = "runs", {"transcripts": runs} | settings
+    if "baseline" in settings and "transcripts" not in settings:
+        raise DialogbenchError("A baseline is set beside a saved evaluation. Give that one's folder too.")
+    return Workbench(runs, task, settings)

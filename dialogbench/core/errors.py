@@ -40,6 +40,11 @@ def abridged(names: Sequence[str], most: int = 10) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
+def printable(text: str) -> str:
+    """The text on one line, with a space for each character that does not print and so could steer a terminal."""
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
 @contextmanager
 def located(place: object) -> Iterator[None]:
     """Put `place`, such as a file and a line, in front of any complaint raised inside."""

@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/04_runs/20_migrations.ipynb #3b293ddc
+from pathlib import Path
 from typing import Any
 
 from dialogbench.core.migrations import add_missing, migration
@@ -25,3 +26,13 @@ def distrust_hash_of_class(config: dict[str, Any]) -> None:
     """The hash of a user's class took in the defaults that it inherited from ours, so it cannot be worked out again."""
     if "algo" in config["code"] and "algo_file" not in config["code"]:
         config["unchecked"] = ["algo"]
+
+
+@migration("evaluation", to=2)
+def take_task_from_result(setup: dict[str, Any], result: dict[str, Any], folder: Path) -> None:
+    """A saved evaluation did not record its task's settings. Its result shows those that matter most."""
+    shown = setup | result
+    setup["task"] = shown["task"]
+    add_missing(
+        setup.setdefault("settings", {}), **{k: shown[k] for k in ("protocol", "noise", "channel") if k in shown}
+    )

@@ -8,15 +8,17 @@ __all__ = []
 # %% ../../nbs/04_runs/22_playing.ipynb #e36de557
 import inspect
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from dialogbench.core.files import digest
 from dialogbench.core.intervals import wilson
 from dialogbench.runs.resolving import ResolvedAgent
+from dialogbench.runs.results import claimed
 from dialogbench.runs.setbacks import with_setbacks
-from dialogbench.runs.task import Evaluation, Task
+from dialogbench.runs.task import Evaluation, Task, task_record
 from dialogbench.talk.dialogue import of_try
 from dialogbench.talk.summaries import pass_k
 
@@ -75,3 +77,11 @@ def play(
         notes = list(dict.fromkeys([*agent.run.config["notes"], *cost.get("notes", ()), *summary.get("notes", ())]))
         summary = {**summary, "checkpoint": player.step, **cost, "notes": notes}
     return Evaluation(summary, evaluation.dialogues, evaluation._task or task)
+
+# %% ../../nbs/04_runs/22_playing.ipynb #bf3611ee
+@contextmanager
+def claimed_for(folder: Path, system: str, task: Task, split: str = "test", seed: int = 0) -> Iterator[Path]:
+    """Hold a folder for one system on one task. Only the numbers of dialogues and of tries may change there."""
+    setup, notes = task_record(task)
+    with claimed(folder, {"system": system, "split": str(split).lower(), "seed": seed} | setup, notes):
+        yield folder

@@ -21,7 +21,7 @@ from dialogbench.core.records import read_records
 from dialogbench.core.registry import ALGORITHMS, OWN, TASKS
 from dialogbench.runs.agent import Agent, find_device, learner_from_weights
 from dialogbench.runs.checkpoint import load_checkpoint
-from dialogbench.runs.task import Task, responder_of
+from dialogbench.runs.task import Task
 from dialogbench.runs.user_code import is_reference, label_of, load_reference, sources_hash, split_reference
 from dialogbench.runs.variants import trained_class
 from dialogbench.talk.encoders import encoding_on
@@ -161,7 +161,7 @@ class Run:
 
     def responder(self, *, checkpoint: str | int = "best", **settings: Any) -> Any:
         """The policy outside the simulator, for one conversation at a time."""
-        return responder_of(trained_task(self, **settings), self.agent(checkpoint=checkpoint))
+        return trained_task(self, **settings).responder(self.agent(checkpoint=checkpoint))
 
 
 def load(path: PathLike, device: str = "auto", algo: type[Learner] | str | None = None) -> Run:

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, runtime_c
 
 from dialogbench import __version__
 from dialogbench.core.errors import DialogbenchError, choose
-from dialogbench.core.files import PathLike, digest
+from dialogbench.core.files import PathLike, digest, user_path
 from dialogbench.core.interfaces import Array, Env, Spec
 from dialogbench.core.registry import TASKS, Registry
 from dialogbench.core.settings import Settings
@@ -42,7 +42,7 @@ class Evaluation:
     def save(self, folder: PathLike) -> None:
         """Write `transcripts.jsonl` and `result.json` into a folder that holds no other result."""
         setup, notes = task_record(self._task) if self._task else ({}, {})
-        save_copy(Path(folder).expanduser(), self.summary, self.dialogues, setup | notes)
+        save_copy(user_path(folder), self.summary, self.dialogues, setup | notes)
 
 # %% ../../nbs/04_runs/00_task.ipynb #5ad9ba4e
 class Task(ABC):
@@ -101,6 +101,14 @@ class Task(ABC):
         """The periodic evaluation on dev, with `samples` transcripts. A task may have a quicker way."""
         evaluation = self.evaluate(agent, "dev", dialogues, None, 0)
         return Evaluation(evaluation.summary, evaluation.dialogues[:samples])
+
+    def score(self, path: Path) -> Evaluation:
+        """Score saved transcripts."""
+        raise DialogbenchError(f"Task {self.name} cannot score saved transcripts.")
+
+    def responder(self, agent: Any) -> Any:
+        """The agent outside the simulator, for one conversation at a time."""
+        raise DialogbenchError(f"Task {self.name} cannot answer outside the simulator.")
 
     @staticmethod
     def participant(code: Any) -> Any:
@@ -291,22 +299,6 @@ class ReadsModels(Protocol):
     def is_model(path: Path) -> bool:
         """Whether it takes this one."""
 
-
-@runtime_checkable
-class Scores(Protocol):
-    """A task that scores what was played elsewhere."""
-
-    def score(self, path: Path) -> Evaluation:
-        """Score saved transcripts."""
-
-
-@runtime_checkable
-class Responds(Protocol):
-    """A task whose agents can talk to a person."""
-
-    def responder(self, agent: Any) -> Any:
-        """Something that answers in one conversation at a time."""
-
 # %% ../../nbs/04_runs/00_task.ipynb #33b90488
 def env_of(task: Task, num_envs: int, seed: int, split: str = "train") -> Env:
     """A batch of the task's episodes."""
@@ -327,10 +319,3 @@ def user_side(task: Task) -> HasUserSide:
     if not isinstance(task, HasUserSide):
         raise DialogbenchError(f"Task {task.name} has no user that can be learned.")
     return task
-
-
-def responder_of(task: Task, agent: Any) -> Any:
-    """The agent outside the simulator."""
-    if not isinstance(task, Responds):
-        raise DialogbenchError(f"Task {task.name} cannot answer outside the simulator.")
-    return task.responder(agent)

@@ -84,12 +84,17 @@ def joined(summary: Mapping[str, Any], more: Mapping[str, Any]) -> dict[str, Any
     return {**summary, **more} | ({"notes": notes} if notes else {})
 
 # %% ../../nbs/03_talk/10_summaries.ipynb #d63ea6ed
+def without_score(summary: Mapping[str, Any], note: str) -> dict[str, Any]:
+    """The summary, with each score under the name of a partial one, and a note that says why."""
+    scores = [name for name in summary if "success" in name or name.startswith("pass^")]
+    partial = dict.fromkeys(scores) | {f"partial_{name}": summary[name] for name in scores}
+    return joined(summary, partial | {"notes": [note]})
+
+
 def unfinished(summary: Mapping[str, Any], lost: Sequence[int], error: BaseException, is_saved: bool) -> dict[str, Any]:
     """The summary of an evaluation in which the dialogues of these numbers got no answer. It warns too."""
     again = "Repeat the evaluation to redo them" if is_saved else "With out_dir, a repeat would redo only those"
     numbers = abridged([str(number) for number in lost])
     note = f"{len(lost)} dialogues ({numbers}) are not scored: {str(error).rstrip('.')}. {again}."
     warnings.warn(note, stacklevel=2)
-    scores = [name for name in summary if "success" in name or name.startswith("pass^")]
-    partial = dict.fromkeys(scores) | {f"partial_{name}": summary[name] for name in scores}
-    return joined(summary, partial | {"transport_errors": len(lost), "notes": [note]})
+    return without_score(summary, note) | {"transport_errors": len(lost)}

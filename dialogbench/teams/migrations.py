@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/13_teams/20_migrations.ipynb #8e15bc29
+from pathlib import Path
 from typing import Any
 
 from dialogbench.core.migrations import add_missing, migration
@@ -20,3 +21,10 @@ def add_settings_of_0_2_0(config: dict[str, Any]) -> None:
     if "mind_share" in settings:  # ToM2C
         add_missing(settings, geometry=False, mind_epochs=1)
         add_missing(settings, gamma_start=0.1, gamma_end=0.9, gamma_growth=0.002, gamma_hold=40000, gamma_every=5)
+
+
+@migration("evaluation", to=2)
+def take_team_from_result(setup: dict[str, Any], result: dict[str, Any], folder: Path) -> None:
+    """Only the result of a saved evaluation says how large its team was."""
+    if result.get("task") in ("msmtc", "cn"):
+        setup["settings"] = {name: result[name] for name in ("agents", "targets", "frame") if name in result}

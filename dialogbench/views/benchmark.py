@@ -16,13 +16,12 @@ from typing import Any
 import numpy as np
 
 from dialogbench.core.errors import DialogbenchError
+from dialogbench.runs.opening import BENCHMARK
 from dialogbench.runs.results import read_object
 from dialogbench.runs.suite import Cell
 from dialogbench.views.heat import heat_maps
 from dialogbench.views.style import Plot, note, page, section, small, table, text
 from dialogbench.views.tables import Table, markdown
-
-RECORD = "benchmark.json"
 
 # %% ../../nbs/05_views/13_benchmark.ipynb #19d8717d
 def _headline(summary: Mapping[str, Any]) -> str:
@@ -117,12 +116,12 @@ class Benchmark:
 # %% ../../nbs/05_views/13_benchmark.ipynb #afb9d30a
 def open_benchmark(folder: Path) -> Benchmark:
     """A benchmark as it was recorded, under whichever version."""
-    record = read_object(folder / RECORD)
+    record = read_object(folder / BENCHMARK)
     try:
         found = Benchmark(record["summary"], record["rows"], folder)
         found.as_markdown()  # which reads every figure
     except (KeyError, TypeError, AttributeError, ValueError):
-        raise DialogbenchError(f"{folder / RECORD} is damaged, or is not the record of a benchmark.") from None
+        raise DialogbenchError(f"{folder / BENCHMARK} is damaged, or is not the record of a benchmark.") from None
     return found
 
 # %% ../../nbs/05_views/13_benchmark.ipynb #9916200a

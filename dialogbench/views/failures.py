@@ -15,7 +15,8 @@ import ipywidgets as widgets
 import numpy as np
 from matplotlib.ticker import MaxNLocator
 
-from dialogbench.core.files import PathLike
+from dialogbench.core.files import PathLike, user_path
+from dialogbench.runs.opening import is_run, open_result
 from dialogbench.runs.run import Run
 from dialogbench.runs.task import Evaluation
 from dialogbench.views.controls import Clickable, Table
@@ -65,7 +66,7 @@ class Tally:
 def plot_failures(result: Run | Evaluation | PathLike | Dialogues) -> Plot:
     """A matplotlib figure of the failures in a run's test, an evaluation or scored dialogues, by cause and domain."""
     if not isinstance(result, Run | Evaluation | list | tuple):
-        result = Run(str(result), "cpu")
+        result = Run(result, "cpu") if is_run(user_path(result)) else open_result(result)
     tally = Tally(result.dialogues if isinstance(result, Run | Evaluation) else result)
     if not tally.failures:
         return empty_plot(tally.headline)

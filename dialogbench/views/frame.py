@@ -20,7 +20,7 @@ from dialogbench.views.scene import Scene
 from dialogbench.views.style import page, small, text
 from dialogbench.views.subject import Subject
 
-NOBODY = "nobody"
+NOBODY, BASELINE = "nobody", "baseline"
 
 # %% ../../nbs/05_views/11_frame.ipynb #c07293de
 @dataclass
@@ -84,7 +84,10 @@ class Stepper(Panel):
         before, self.subject, self.page = getattr(self, "page", None), subject, page_of(subject.task)(self, subject)
         refill(self.controls, *self.page.controls)
         refill(self.below, *self.page.below)
-        self.offer(self.beside, [NOBODY, *subject.systems])
+        if subject.baseline:
+            self.offer(self.beside, [NOBODY, BASELINE, *subject.systems], BASELINE)
+        else:
+            self.offer(self.beside, [NOBODY, *subject.systems])
         with self.quietly():
             if type(before) is not type(self.page):
                 self.cursor.value = 0
@@ -120,7 +123,10 @@ class Stepper(Panel):
         """Put the chosen second system beside the first."""
         del self.lines[1:]
         try:
-            if self.lines and (label := self.beside.value) != NOBODY:
+            if self.lines and self.beside.value == BASELINE and self.subject.baseline:
+                before = self.subject.baseline[self.number.value]
+                self.lines.append((f"The baseline · goal {before.get('id', '')}", self.page.open(before)))
+            elif self.lines and (label := self.beside.value) != NOBODY:
                 rival = self.page.rival(self.subject.agent(label), self.lines[0][1])
                 self.lines.append((self.subject.title(label), rival))
         finally:

@@ -9,19 +9,22 @@ __all__ = ['show']
 from typing import Any
 
 from dialogbench.core.errors import DialogbenchError
-from dialogbench.core.files import PathLike
-from dialogbench.runs.run import Run, trained_task
-from dialogbench.runs.setbacks import with_setbacks
+from dialogbench.core.files import PathLike, user_path
+from dialogbench.runs.opening import BENCHMARK, open_result
+from dialogbench.runs.run import Run, read_log
 from dialogbench.runs.stopwatch import time_spent
 from dialogbench.runs.task import Evaluation
+from dialogbench.views.benchmark import Benchmark, open_benchmark
 from dialogbench.views.families import page_of
 from dialogbench.views.style import note, page, section, table
 
 # %% ../../nbs/05_views/04_report.ipynb #240b482e
 def headline(summary: dict[str, Any]) -> str:
     """The score in one line."""
-    if "partial_success" in summary:
-        return f"No score yet: {summary['transport_errors']} dialogues got no answer"
+    if summary.get("partial_success") is not None:
+        return "No score yet. Of the {dialogues} dialogues that are scored, {partial_success:.1%} succeed".format(
+            **summary
+        )
     figures = [name for name, value in summary.items() if isinstance(value, int | float)]
     name = next(name for name in ["success", "coverage", "reward", *figures] if name in summary)
     interval = summary.get(f"{name}_ci")
@@ -62,7 +65,7 @@ def summary_html(summary: dict[str, Any]) -> str:
     ]
     halves = "".join(f"<div>{table(half)}</div>" for half in (shown[: len(shown) // 2], shown[len(shown) // 2 :]))
     return (
-        note(headline(summary), "good")
+        note(headline(summary), "bad" if "partial_success" in summary else "good")
         + f'<div class="db-row">{halves}</div>'
         + _pairings(summary.get("pairings", {}))
         + "".join(map(note, summary.get("notes", ())))
@@ -91,20 +94,20 @@ class Page:
         return self._line
 
 # %% ../../nbs/05_views/04_report.ipynb #8ad615fb
-def show(result: Run | Evaluation | PathLike, dialogues: int = 3, *, data: PathLike | None = None) -> Page:
-    """A run's test result, or an evaluation, with some of its dialogues. One of them is a failure if there is one.
+def show(result: Run | Evaluation | PathLike, dialogues: int = 3, *, data: PathLike | None = None) -> Page | Benchmark:
+    """An evaluation, or any folder of a result, with some of its dialogues. One is a failure, if there is one.
 
-    `data` says where a run's data is now, if it has moved.
+    `data` says where a folder's data is now, if it has moved.
     """
     if data is not None and isinstance(result, Evaluation):
         raise DialogbenchError("An evaluation holds its own world. Leave `data` out.")
     spent: dict[str, float] = {}
     if not isinstance(result, Evaluation):
-        run = result if isinstance(result, Run) else Run(result, "cpu")
-        if run.result is None:
-            raise DialogbenchError(f"{run.path} has not finished. Repeat its command, or show db.evaluate(run).")
-        moved, spent = {} if data is None else {"data": data}, time_spent(run.metrics)
-        result = Evaluation(with_setbacks(run), run.dialogues, trained_task(run, **moved) if dialogues else None)
+        folder = user_path(result)
+        if (folder / BENCHMARK).exists():
+            return open_benchmark(folder)
+        spent = time_spent(read_log(folder / "metrics.jsonl"))
+        result = open_result(result, bool(dialogues), **({} if data is None else {"data": data}))
     body, chosen = summary_html(result.summary) + _time_html(spent), list(enumerate(result.dialogues))
     failures = [pair for pair in chosen if not pair[1].get("success", True)]
     chosen = chosen[:dialogues]

@@ -79,6 +79,8 @@ class Subject:
     """The dialogues, if they were stored or have been played."""
     source: str = ""
     """The file that they came from, if someone opened one. Whoever played them need not be `system`."""
+    baseline: Sequence[Dialogue] | None = None
+    """For each of the `records`, the same goal as another evaluation played it."""
     checkpoint: str | int = "best"
     """Of `system`, if that is a run."""
     loaded: dict[tuple[Run, str | int], Any] = field(default_factory=dict)

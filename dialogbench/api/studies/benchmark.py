@@ -27,12 +27,12 @@ from dialogbench.core.files import digest, digest_of_lines, read_bytes, user_pat
 from dialogbench.core.interfaces import Array
 from dialogbench.core.intervals import wilson
 from dialogbench.core.registry import ALGORITHMS, SUITES
+from dialogbench.runs.opening import BENCHMARK
 from dialogbench.runs.resolving import ResolvedAgent, resolve_agent
 from dialogbench.runs.results import RESULT, SETUP, TRANSCRIPTS, claimed, read_object, read_result, unused_folder
 from dialogbench.runs.suite import TRIES, Cell, Data, Suite
 from dialogbench.runs.user_code import package_hash
 from dialogbench.talk.journal import one_budget
-from dialogbench.views.benchmark import RECORD
 
 # %% ../../../nbs/20_api/studies/10_benchmark.ipynb #bc90c333
 def mean_with_interval(solved: Mapping[Cell, Array]) -> tuple[float, list[float]]:
@@ -202,5 +202,5 @@ def play_suite(
         _check_worlds(suite, data, folder)
         _play_missing(job | {"device": device, "threads": 1}, suite, sweep)
         record = tallied(about | owner, suite, {cell: saved_cell(cell, folder) for cell in suite.cells})
-        write_json(folder / RECORD, record)
+        write_json(folder / BENCHMARK, record)
     return folder, record

@@ -12,11 +12,10 @@ from typing import Any
 from dialogbench.core.errors import DialogbenchError, located
 from dialogbench.core.files import write_json
 from dialogbench.core.registry import SUITES
-from dialogbench.runs.playing import play
+from dialogbench.runs.playing import claimed_for, play
 from dialogbench.runs.resolving import ResolvedAgent, resolve_agent
-from dialogbench.runs.results import RESULT, claimed, write_result
+from dialogbench.runs.results import RESULT, write_result
 from dialogbench.runs.suite import TRIES, Cell, Data
-from dialogbench.runs.task import task_record
 
 UNPLAYED = "unplayed.json"
 
@@ -35,8 +34,7 @@ def _play_cell(agent: ResolvedAgent, identity: str, cell: Cell, data: Data, fold
         folder.mkdir(parents=True, exist_ok=True)
         write_json(folder / UNPLAYED, {"why": str(error)})
         return
-    setup, notes = task_record(task)
-    with claimed(folder, {"system": identity, **setup}, notes):
+    with claimed_for(folder, f"{agent.name}#{identity}", task):
         played = play(agent, task, "test", cell.goals, tries=TRIES, folder=folder, alone=True)
         if lost := TRIES * cell.goals - len(played.dialogues):
             raise DialogbenchError(f"{lost} dialogues were lost to transport errors.")

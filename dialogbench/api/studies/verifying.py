@@ -12,9 +12,10 @@ from typing import Any
 from dialogbench.api.studies.benchmark import Played, checksum, read_data, saved_cell, tallied
 from dialogbench.core.errors import DialogbenchError, choose, located
 from dialogbench.core.registry import SUITES
+from dialogbench.runs.opening import BENCHMARK
 from dialogbench.runs.results import RESULT
 from dialogbench.runs.suite import Cell, Suite
-from dialogbench.views.benchmark import RECORD, Benchmark, open_benchmark
+from dialogbench.views.benchmark import Benchmark, open_benchmark
 
 # %% ../../../nbs/20_api/studies/11_verifying.ipynb #23a67f57
 def _check_sums(found: Benchmark) -> None:
@@ -38,7 +39,7 @@ def _play_again(found: Benchmark, suite: Suite, data: Any) -> None:
                 raise DialogbenchError(f"{fault}.")
     setup = {name: found.summary.get(name) for name in ("system", "system_hash", "suite", "version", "dialogbench")}
     if tallied(setup, suite, cells) != {"summary": found.summary, "rows": found.rows}:
-        raise DialogbenchError(f"{folder / RECORD} fails: its figures are not those of the dialogues.")
+        raise DialogbenchError(f"{folder / BENCHMARK} fails: its figures are not those of the dialogues.")
 
 
 def verified(folder: Path, data: Any) -> Benchmark:
