@@ -39,9 +39,7 @@ def remote_schemas(tools: Toolkit) -> list[Message]:
     for own in (schema["function"] for schema in tools.schemas):
         properties = own["parameters"].get("properties", {})
         if own["name"] in (NEXT, REPLY) or WHICH in properties:
-            raise DialogbenchError(
-                f"The tool {own['name']} uses a name that the server needs: {NEXT}, {REPLY} or {WHICH}."
-            )
+            raise DialogbenchError(f"The tool {own['name']} takes the server's name {NEXT}, {REPLY} or {WHICH}.")
         parameters = own["parameters"] | {"properties": properties | which}
         schemas.append({"type": "function", "function": own | {"parameters": parameters}})
     return schemas
