@@ -45,7 +45,9 @@ class _Handler(BaseHTTPRequestHandler):
         due, answer = time.monotonic() + self.server.latency, self.server.answer(request)
         if not isinstance(answer, Raw):
             usage = {"prompt_tokens": len(json.dumps(request)) // 4, "completion_tokens": len(json.dumps(answer)) // 4}
-            answer = Raw(200, {"choices": [{"message": answer, "finish_reason": "stop"}], "usage": usage})
+            usage["total_tokens"] = sum(usage.values())
+            about = {"id": "0", "object": "chat.completion", "created": 0, "model": request["model"], "usage": usage}
+            answer = Raw(200, about | {"choices": [{"index": 0, "message": answer, "finish_reason": "stop"}]})
         time.sleep(max(0.0, due - time.monotonic()))
         body = (answer.body if isinstance(answer.body, str) else json.dumps(answer.body)).encode()
         self.send_response(answer.status)

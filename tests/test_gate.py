@@ -122,7 +122,7 @@ def in_process():
     model = RuleAgent()
 
     def agent(messages, tools):
-        return model({"messages": messages, "tools": tools})
+        return model({"messages": messages, "tools": []})
 
     return agent, db.evaluate(agent, dialogues=20)
 

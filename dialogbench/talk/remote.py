@@ -29,7 +29,7 @@ HOW = (
 # %% ../../nbs/03_talk/14_remote.ipynb #e3685851
 def remote_schemas(tools: Toolkit) -> list[Message]:
     """Our two tools and the world's. Each takes the number of its dialogue."""
-    which = {WHICH: {"type": "integer", "description": "Which dialogue. It is needed only if several are open."}}
+    which = {WHICH: {"type": "integer", "description": "Needed only if several dialogues are open."}}
     about = f"Meet the next user, and hear their first words. With {WHICH}, hear an open dialogue again."
     words = {"text": {"type": "string", "description": "All that you say in this turn."}}
     schemas = [
