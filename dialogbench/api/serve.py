@@ -24,7 +24,6 @@ from dialogbench.core.errors import DialogbenchError, require
 from dialogbench.core.files import user_path, write_json
 from dialogbench.runs.playing import claimed_for
 from dialogbench.runs.results import RESULT, save_in_claimed, unused_folder
-from dialogbench.runs.run import runs_folder
 from dialogbench.runs.task import DEFAULT_TASK, build_task
 from dialogbench.talk.dialogue import Talks
 from dialogbench.talk.journal import one_budget
@@ -125,7 +124,7 @@ def serve(
     if not isinstance(talks := (built := build_task(task, settings)), Talks):
         raise DialogbenchError(f"Task {task} has no tools to serve.")
     scenarios, system = talks.scenarios(split, counts.dialogues, goals, counts.seed), f"mcp:{name}"
-    folder = user_path(out_dir) if out_dir else unused_folder(runs_folder() / f"served-{built.name}")
+    folder = user_path(out_dir) if out_dir else unused_folder(user_path("runs") / f"served-{built.name}")
     with claimed_for(folder, system, built, split, counts.seed), one_budget(), ThreadPoolExecutor(1) as thread:
         dialogues: RemoteDialogues = RemoteDialogues(
             scenarios, counts.tries, folder, lambda: _save(dialogues, folder, system)
