@@ -22,14 +22,14 @@ from dialogbench.talk.tools import ToolError, Toolkit, function
 
 NEXT, REPLY, WHICH = "next_dialogue", "reply_to_user", "dialogue_id"
 HOW = (
-    f"Call {NEXT} to meet a user. Look things up with the other tools, and speak with {REPLY}, until the dialogue has ended. "
-    "Then go on to the next, until all are finished."
+    f"Call {NEXT} to meet a user. Look things up with the other tools, and speak with {REPLY}, "
+    "until the dialogue has ended. Then go on to the next, until all are finished."
 )
 
 # %% ../../nbs/03_talk/14_remote.ipynb #e3685851
 def remote_schemas(tools: Toolkit) -> list[Message]:
     """Our two tools and the world's. Each takes the number of its dialogue."""
-    which = {WHICH: {"type": "integer", "description": "Needed only if several dialogues are open."}}
+    which = {WHICH: {"type": "integer", "description": "Which dialogue. It is needed only if several are open."}}
     about = f"Meet the next user, and hear their first words. With {WHICH}, hear an open dialogue again."
     words = {"text": {"type": "string", "description": "All that you say in this turn."}}
     schemas = [
@@ -39,7 +39,9 @@ def remote_schemas(tools: Toolkit) -> list[Message]:
     for own in (schema["function"] for schema in tools.schemas):
         properties = own["parameters"].get("properties", {})
         if own["name"] in (NEXT, REPLY) or WHICH in properties:
-            raise DialogbenchError(f"The tool {own['name']} takes the server's name {NEXT}, {REPLY} or {WHICH}.")
+            raise DialogbenchError(
+                f"The tool {own['name']} uses a name that the server needs: {NEXT}, {REPLY} or {WHICH}."
+            )
         parameters = own["parameters"] | {"properties": properties | which}
         schemas.append({"type": "function", "function": own | {"parameters": parameters}})
     return schemas
