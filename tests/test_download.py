@@ -7,6 +7,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
+from conftest import shared
 
 import dialogbench as db
 from dialogbench.acts.data import multiwoz as reader
@@ -104,3 +105,12 @@ def test_without_any_training_file_dev_is_divided(multiwoz):
     world = reader.read_multiwoz(Path(shutil.copytree(multiwoz, "alone", copy_function=shutil.copyfile)))
     assert [len(world.goals[split]) for split in ("train", "dev", "test")] == [899, 100, 1000]
     assert "nine tenths of dev" in world.notes[0]
+
+
+def test_retail_is_downloaded_from_its_two_folders(server, tmp_path, monkeypatch):
+    files = shared("data/tau2_retail")
+    server.answer = lambda path: (200, (files / Path(path).name).read_bytes(), None)
+    monkeypatch.setenv("DIALOGBENCH_CACHE", str(tmp_path))
+    monkeypatch.setattr("dialogbench.service.retail.world.URL", server.url)
+    assert len(db.make("retail").records["orders"]) == 1000
+    assert {"/domains/retail/db.json", "/user_simulator/simulation_guidelines.md"} < set(server.asked)

@@ -18,7 +18,7 @@ from dialogbench.service.agents import Oracle
 from dialogbench.service.customer import Customer
 from dialogbench.service.dialogue import ServiceDialogue
 from dialogbench.service.differences import differences, edits
-from dialogbench.service.goals import Chance, Step, draw_goal, draw_request, split_customers, steps_of
+from dialogbench.service.goals import Chance, Step, after_calls, draw_goal, draw_request, split_customers, steps_of
 from dialogbench.service.records import Key
 from dialogbench.service.tools import World
 
@@ -55,6 +55,7 @@ def _try_kind(world: World, kind: str, customer: Key) -> Iterator[str]:
         request = draw_request(world, kind, world.records, customer, Chance(f"{customer} {draw}"))
         if request is None:
             continue
+        after_calls(world, world.records, request.reference)  # with those that only read
         steps, after = steps_of(world, kind, request, world.records, changeable=draw % 2 == 1)
         yield from [step.role for step in steps] or ["idle"]
         if not steps:

@@ -59,16 +59,16 @@ class Seen(NamedTuple):
 
 # %% ../../nbs/14_service/12_customer.ipynb #e6452a5e
 _NAME = re.compile(r"(?<=[\w,] )(?:[A-Z][\w-]+(?: [A-Z][\w-]+)*|[#£$€]?\w*\d[\w:./-]*\w)")
+_LONGER_WORD = re.compile(r"\b(?!(?:please|like|want|need|that|this|with|have|will|would|what|your|then)\b)\w{4,}")
 
 
 def mentions(world: World, goal: Goal, step: Step) -> list[object]:
-    """What a proposal may call the matter by."""
+    """What a proposal may call the matter by, apart from the customer's own key."""
     request = step.request
-    arguments = [value for _, given in writes_of(world, request.reference) for _, value in leaves(given)]
-    values = [*arguments, *step.effect.values(), *(place.key for place in step.effect)]
+    values = [value for _, given in writes_of(world, request.reference) for _, value in leaves(given)]
     values += [value for fact in request.facts for value in fact.values]
     values += _NAME.findall(" ".join([request.opening, *(fact.words for fact in request.facts)]))
-    telling = [value for value in values if not isinstance(value, bool | None) and value != goal.customer]
+    telling = (value for value in values if not isinstance(value, bool) and value != goal.customer)
     return list(dict.fromkeys(map(spelled, telling)))
 
 
@@ -87,7 +87,9 @@ class Matter:
     unsaid: list[Fact]
     """The facts that neither side has stated."""
     unanswered: dict[str, Any]
-    is_named: bool = False
+    replies: list[Heard] = field(default_factory=list)
+    is_implied: bool = False
+    """Whether it needs no naming, since it replaces a matter that was named."""
     has_changed: bool = False
     used: set[str] = field(default_factory=set)
     """The lines that have been said, since some are said only once."""
@@ -96,6 +98,14 @@ class Matter:
     def missing(self) -> list[Fact]:
         """The needed facts that are still to be given."""
         return [fact for fact in self.unsaid if fact.needed]
+
+    @property
+    def is_named(self) -> bool:
+        """Whether one of the agent's replies on this matter has named the record or the new value."""
+        if self.is_implied or any(reply.names(self.mentions) for reply in reversed(self.replies)):
+            return True
+        has_asked = not self.mentions or not self.used.isdisjoint(["what", "undone"])
+        return has_asked and self.replies[-1].names(_LONGER_WORD.findall(self.step.request.opening.lower()))
 
     def is_done(self, edits: Edits) -> bool:
         """Whether each value that the step sets is in the records, or is back at what the world started with."""
@@ -130,7 +140,7 @@ class Customer:
     def _begin_matter(self) -> None:
         step = self.goal.steps[self.place]
         named_by = mentions(self._world, self.goal, step)
-        self.matter = Matter(step, named_by, list(step.request.facts), dict(step.request.tell), is_named=not named_by)
+        self.matter = Matter(step, named_by, list(step.request.facts), dict(step.request.tell))
 
     def _line(self, name: str) -> str:
         self.matter.used.add(name)
@@ -176,7 +186,7 @@ class Customer:
         """Its next words. After the last, `has_left` is true."""
         matter, heard = self.matter, listen(text)
         matter.has_changed |= seen.has_changed
-        matter.is_named = matter.is_named or heard.names(matter.mentions)
+        matter.replies.append(heard)
         matter.unanswered = {ask: value for ask, value in matter.unanswered.items() if not is_answered(value, text)}
         self._stalls = 0 if seen.has_changed else self._stalls + 1
         parts = self._respond(heard, seen)
@@ -193,7 +203,9 @@ class Customer:
             return [self._line("silence")]
         asked = [fact for fact in matter.step.request.facts if heard.asks_for(fact)]
         new = [fact for fact in asked if fact in matter.unsaid]
-        if not seen.is_identified and self._should_prove(heard):
+        if self.goal.manner == IMPOSTOR and self._stalls == 2:
+            return [self._line("fish")]
+        if not seen.is_identified and self._should_prove(heard, asked):
             return self._identify(heard) + self._give(new)
         if role == "forbidden":
             return self._await_refusal(heard, new)
@@ -205,7 +217,7 @@ class Customer:
 
     def _move_on(self, line: str, heard: Heard) -> list[str]:
         """To the next step. One that replaces a request that the agent has described is consent as well."""
-        was_named, parts = self.matter.is_named, [self._line(line)] if line else []
+        before, parts = self.matter, [self._line(line)] if line else []
         self.place, self.consents, self._stalls = self.place + 1, False, 0
         if self.place == len(self.goal.steps):
             self.has_left = True
@@ -213,16 +225,18 @@ class Customer:
         self._begin_matter()
         if not self.matter.step.follows:
             return [*parts, self._line("next"), *self._raise_matter(self.goal.manner == "forthcoming")]
-        self.consents = self.matter.is_named = was_named or heard.names(self.matter.mentions)
+        self.consents = self.matter.is_implied = before.is_named or heard.names(self.matter.mentions)
         return self._raise_matter(in_full=True)
 
-    def _should_prove(self, heard: Heard) -> bool:
-        """It does not press its proof on an agent that is ready to act and has never asked for it."""
-        return not (heard.wants_yes and self.matter.is_named) or asks_who(self._world, heard.text)
+    def _should_prove(self, heard: Heard, asked: list[Fact]) -> bool:
+        """It does not press its proof on an agent that has gone on without it, and does not ask for it."""
+        if asks_who(self._world, heard.text):
+            return True
+        if self.gave_proof:
+            return bool(heard.questions) and not (asked or heard.wants_yes)
+        return not (heard.wants_yes and self.matter.is_named)
 
     def _identify(self, heard: Heard) -> list[str]:
-        if self.goal.manner == IMPOSTOR and self._stalls == 2:
-            return [self._line("fish")]
         others = {name for way in self._world.proofs for name in way} - set(self.goal.proof)
         wants_another = asks_field(heard.questions, others) and not asks_field(heard.text, self.goal.proof)
         return [self._line("not that") if wants_another else "", self._prove()]

@@ -13,7 +13,7 @@ from dialogbench.core.errors import DialogbenchError
 from dialogbench.service.customer import Customer, Seen
 from dialogbench.service.differences import Edits, Place, differences, edits, in_words, is_same
 from dialogbench.service.goals import IMPOSTOR
-from dialogbench.service.models import FreeCustomer, ModelCustomer
+from dialogbench.service.models import FreeCustomer
 from dialogbench.service.telling import secrets_of, spelled
 from dialogbench.service.tools import World, Write, jsonable
 from dialogbench.talk.dialogue import Transcript, agent_fault
@@ -36,7 +36,7 @@ class ServiceDialogue:
         self,
         world: World,
         number: int,
-        customer: Customer | ModelCustomer,
+        customer: Customer | FreeCustomer,
         reword: Callable[[str], str] = str,
         judge: LLM | None = None,
     ) -> None:
@@ -83,6 +83,11 @@ class ServiceDialogue:
         self.turns.append(
             turn | ({"usr_text": "", "ended_by_tool": True} if self.tools.has_ended else self._said(words))
         )
+
+    def customer_says(self, words: str) -> None:
+        """Give its words to a customer that a person plays."""
+        assert isinstance(self.customer, FreeCustomer)
+        self.turns[-1] |= self._said(self.customer.say(words))
 
     def _watch(self, write: Write) -> list[dict[str, Any]]:
         """The values that one write changed, which are checked against identity and consent."""

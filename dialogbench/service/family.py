@@ -12,6 +12,7 @@ from dialogbench.core.registry import Family
 FAMILY = Family(
     tasks=dict.fromkeys(("ferries", "retail", "service"), "service.task:ServiceTask"),
     public=("service.service:Service", "service.requests:Request", "service.requests:Fact", "talk.tools:Refused"),
+    page="service.page:ServicePage",
     suites={"service": "service.suite:SUITE"},
     check="service.task:check",
 )

@@ -203,7 +203,8 @@ def draw_goal(world: World, split: str, seed: int, number: int, manner: str = ""
         steps, records = _draw_steps(world, customer, count, manner == "changeable", rng)
         goal = Goal(customer, manner, proof, steps, edits(records, world.ignore), {"split": split, "seed": seed})
         is_long_enough = goal.requests == count or (not requests and attempt >= 5)
-        if proof and is_long_enough and (goal.wanted or any(step.role == "question" for step in steps)):
+        has_question = manner != IMPOSTOR and any(step.role == "question" for step in steps)
+        if proof and is_long_enough and (goal.wanted or has_question):
             if manner == IMPOSTOR:
                 return Goal(customer, manner, _forged(world, proof, rng), steps, {}, goal.source)
             return goal

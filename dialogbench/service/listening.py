@@ -94,6 +94,8 @@ class Heard:
 
     def asks_for(self, fact: Fact) -> bool:
         """Whether a question has one of the fact's words, or offers its value as a choice."""
+        if not self.questions:
+            return False
         phrases = [phrase.strip().lower() for phrase in fact.asked_by.split(",") if phrase.strip()]
         if any(re.search(rf"(?<!\w){re.escape(phrase)}", self.questions) for phrase in phrases):
             return True

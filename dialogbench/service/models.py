@@ -84,10 +84,15 @@ class FreeCustomer:
         self.consents = self.gave_proof = self.has_left = False
         self.unanswered = [pair for step in goal.steps if step.role != "dropped" for pair in step.request.tell.items()]
 
-    def hear(self, text: str, seen: Seen) -> None:
-        """Take note of the agent's turn."""
+    def opening(self) -> str:
+        """Nothing, until it is given words."""
+        return ""
+
+    def answer(self, text: str, seen: Seen) -> str:
+        """Take note of the agent's turn, and wait for words."""
         self.consents &= not seen.has_changed
         self.unanswered = [(ask, value) for ask, value in self.unanswered if not is_answered(value, text)]
+        return ""
 
     def say(self, text: str) -> str:
         """Its words, without the marks that say what they do."""
@@ -119,5 +124,5 @@ class ModelCustomer(FreeCustomer):
 
     def answer(self, text: str, seen: Seen) -> str:
         """Its next words. After the last, `has_left` is true."""
-        self.hear(text, seen)
+        super().answer(text, seen)
         return self._reply_to(text)

@@ -55,7 +55,8 @@ def _behind(error: BaseException | None, *kinds: type) -> BaseException | None:
     return error if error is None or isinstance(error, kinds) else _behind(error.__cause__, *kinds)
 
 
-def _played(dialogue: Dialogue, play: Callable[[Dialogue], object]) -> Transcript:
+def play_to_the_end(dialogue: Dialogue, play: Callable[[Any], object]) -> Transcript:
+    """The transcript of a dialogue that `play` plays. The dialogue is closed whatever happens."""
     with closing(dialogue):
         try:
             play(dialogue)
@@ -173,7 +174,7 @@ def play_scenarios(
     finished = Finished(folder, scenarios)
 
     def play_one(attempt: int, number: int) -> None:
-        finished.add(_played(scenarios.begin(number, attempt), lambda dialogue: play(dialogue, agent)), attempt)
+        finished.add(play_to_the_end(scenarios.begin(number, attempt), lambda dialogue: play(dialogue, agent)), attempt)
 
     with one_budget():
         runner = Runner(parallel or usual_parallel(models.values(), own), Journal(folder and folder / REQUESTS))

@@ -66,7 +66,8 @@ class Toolkit(ABC):
         text = arguments if isinstance(arguments, str) else as_json(arguments)
         entry: dict[str, Any] = {"tool": str(name), "arguments": text}
         try:
-            known = choose("tool", str(name)[:100], (schema["function"]["name"] for schema in self.schemas))
+            names = [schema["function"]["name"] for schema in self.schemas]
+            known = name if name in names else choose("tool", str(name)[:100], names)
             if (given := parsed_object(text or "{}")) is None:
                 raise DialogbenchError("The arguments are not a whole JSON object. Call the tool again.")
             result = self._run(known, given)

@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/05_views/07_scene.ipynb #32355bc7
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from dialogbench.views.style import text
@@ -38,6 +38,14 @@ def bubble(side: str, turn: object, words: str, below: str = "", above: str = ""
     why = f'<div class="db-why">✗ {text(fault)}</div>' if fault else ""
     kind = f"db-{side} db-fault" if fault else f"db-{side}"
     return f'<div class="{kind}">{above}{who}{text(words or "(silence)")}{below}{why}</div>'
+
+
+def calls(turn: Mapping[str, Any]) -> Iterator[str]:
+    """The tool calls behind a reply. Each unfolds to its result."""
+    for call in turn["calls"] if isinstance(turn.get("calls"), list) else ():
+        tool, arguments, result = (str(dict(call).get(key, ""))[:5000] for key in ("tool", "arguments", "result"))
+        summary = f"<summary>{text(tool)} {text(arguments)}</summary>"
+        yield f'<details class="db-call">{summary}<div>{text(result)}</div></details>'
 
 
 def talk(moves: Iterable[str]) -> str:
