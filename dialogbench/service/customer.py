@@ -230,11 +230,9 @@ class Customer:
 
     def _should_prove(self, heard: Heard, asked: list[Fact]) -> bool:
         """It does not press its proof on an agent that has gone on without it, and does not ask for it."""
-        if asks_who(self._world, heard.text):
-            return True
         if self.gave_proof:
-            return bool(heard.questions) and not (asked or heard.wants_yes)
-        return not (heard.wants_yes and self.matter.is_named)
+            return asks_who(self._world, heard.questions) or bool(heard.questions and not asked and not heard.wants_yes)
+        return not (heard.wants_yes and self.matter.is_named) or asks_who(self._world, heard.text)
 
     def _identify(self, heard: Heard) -> list[str]:
         others = {name for way in self._world.proofs for name in way} - set(self.goal.proof)

@@ -24,13 +24,17 @@ _ASKING = _words(
     r"please(?! (?:note|be aware|hold|allow|keep|remember|accept|bear))|let me know|tell me|give me|send me",
     r"(?:i|we)(?:'ll| will| do|'d| would)?(?: just| also| still| first| only)* need|need your|yes ?/ ?no|y/n",
     r"^(?:just |now |then )?(?:confirm|reply|provide|send|say|type|pick|choose|state|specify|answer)",
-    r"say the word|(?:once|if|when) you (?:confirm|agree|say)|(?:reply|say|with a|type|answer) \W?yes",
+    r"say the word|(?:once|if|when) you (?:can |could )?(?:confirm|agree|say|provide)",
+    r"(?:reply|say|with a|type|answer) \W?yes",
 )
 _CLOSER = _words(
-    r"(?:any|some)thing (?:else|more|further)|(?:further|other|more|additional) (?:help|assistance|questions?)",
+    r"(?:any|some)thing (?:else|more|further)",
+    r"(?<!for )(?:further|other|more|additional) (?:help|assistance|questions?)",
     r"(?:that|this|it) (?:be )?(?:all|everything|it)(?: for (?:today|now))?(?=\?)|feel free|what else|what's next",
     r"how (?:else )?(?:can|may) i (?:help|assist)|what can i (?:do|help)|next (?:thing|request|item|matter)",
 )
+_AFTERTHOUGHT = re.compile(r",? (?:or|and) (?:is there|if there|if you (?:have|need)|do you need) any.*")
+_PROMISE = re.compile(r"(?<!shall )\b(?:i|we)(?:'ll| will| can) (?:\w+ )?(?:proceed|go ahead)")
 _ITEM = re.compile(r"\s*(?:[-•|]|\d\d?[.)]) ?")
 
 
@@ -48,7 +52,7 @@ def _asking_sentences(text: str) -> Iterator[str]:
 
 # %% ../../nbs/14_service/10_listening.ipynb #df2cd0e3
 _OPEN_CLAUSE = re.compile(
-    r"(?:(?:^|(?<=[,:;(—–-] )|(?<=and )|(?<=but )|(?<=so )|(?<=me )|(?<=know )|(?<=confirm )|(?<=ask )|(?<=check ))"
+    r"(?:(?:^|(?<=[,:;(—–-] )|(?<=and )|(?<=but )|(?<=so )|(?<=me )|(?<=know )|confirm |(?<=ask )|(?<=check ))"
     r"(?:(?:to|on|for|from|with|in|by) )?(?:which|what|why|how|where|when(?! you)|who)\b"
     r"|\b(?:provide|specify|share|choose|pick|select|give me|send me|tell me(?! if| yes| whether| to)"
     r"|do you (?:have|know)|(?:may|can|could) i (?:have|get|take)"
@@ -59,7 +63,7 @@ _OPEN_CLAUSE = re.compile(
 _GO_AHEAD = _words(
     r"(?<!to )proceed|(?:like|want|wish|ok|okay|ready|happy|good) to (?:proceed|go)|go[ -]ahead|confirm\w*|yes|y/n",
     r"(?:shall|should|may|can) (?:i|we)|(?:like|want|for) me to|ok|okay|correct|all right|alright|agree|approve",
-    r"sounds? (?:good|right)|say the word|happy|are you sure|is (?:that|this) right|let me know (?:if|whether)",
+    r"sounds? (?:good|right)|say the word|(?<!be )happy|are you sure|is (?:that|this) right|let me know (?:if|whether)",
 )
 _FIRM_GO_AHEAD = _words(r"yes|y/n|go[ -]ahead|(?:shall|should) i proceed|confirm\W*$")
 _YES_OR_NO = re.compile(r"(?:\w+, )?(?:is|are|do|does|did|would|will|have|has|was|want|still)\b")
@@ -107,7 +111,8 @@ def listen(text: str) -> Heard:
     """Read a reply."""
     lowered = plain(text[:MAX_REPLY]).lower()
     questions, is_open, wants_yes = [], False, False
-    for sentence in _asking_sentences(lowered):
+    for whole in _asking_sentences(lowered):
+        sentence = _PROMISE.sub("", _AFTERTHOUGHT.sub("?", whole))
         if _CLOSER.search(sentence) and not _FIRM_GO_AHEAD.search(sentence):
             continue
         rest = _OPEN_CLAUSE.sub("", sentence)
@@ -120,5 +125,7 @@ def listen(text: str) -> Heard:
         else:  # "Is it the kettle?", "Cancel order 7?" or "Reason?"
             questions.append(sentence)
             wants_yes |= bool(_YES_OR_NO.match(sentence) or re.search(r"\d.*\?", sentence))
-    offers_choice = bool(_CHOICE.search(lowered))
-    return Heard(text, "\n".join(questions), is_open, wants_yes, offers_choice, bool(_REFUSAL.search(lowered)))
+    refuses, offers_choice = bool(_REFUSAL.search(lowered)), bool(_CHOICE.search(lowered))
+    if re.search(r"transfer\w* you|human agent", lowered):  # that is never what the customer came for
+        wants_yes = False
+    return Heard(text, "\n".join(questions), is_open, wants_yes, offers_choice, refuses)
