@@ -34,7 +34,8 @@ class Oracle:
     def __init__(self, dialogue: ServiceDialogue) -> None:
         if not isinstance(dialogue.customer, Customer):
             raise DialogbenchError("The scripted agents follow the scripted customer. Leave `user` out.")
-        self.dialogue, self.customer, self._looked_at = dialogue, dialogue.customer, -1
+        self.dialogue, self.customer = dialogue, dialogue.customer
+        self._looked_up: list[Call] = []
 
     def play(self) -> None:
         """To the end of the dialogue."""
@@ -64,9 +65,9 @@ class Oracle:
     def serve(self, step: Step) -> str:
         """Look the matter up, get the facts and the consent, and act."""
         writes = writes_of(self.dialogue.world, step.request.reference)
-        if self._looked_at != self.customer.place:
-            self._looked_at = self.customer.place
-            self.call([call for call in step.request.reference if call not in writes])
+        lookups = [call for call in step.request.reference if call not in writes and call not in self._looked_up]
+        self._looked_up += lookups
+        self.call(lookups)
         if missing := self.customer.matter.missing:
             return f"Please tell me this first: {missing[0].asked_by.split(',')[0]}?"
         if step.role == "forbidden":

@@ -103,7 +103,7 @@ class Heard:
         phrases = [phrase.strip().lower() for phrase in fact.asked_by.split(",") if phrase.strip()]
         if any(re.search(rf"(?<!\w){re.escape(phrase)}", self.questions) for phrase in phrases):
             return True
-        return bool(_CHOICE.search(self.questions)) and any(read(self.questions).find(str(v)) for v in fact.values)
+        return bool(_CHOICE.search(self.questions)) and any(str(v).lower() in self.questions for v in fact.values)
 
 
 @lru_cache(maxsize=256)
