@@ -17,6 +17,11 @@ CONTENT = b"PK" + bytes(5000)
 SUMS = {"db/val.json.zip": checksum(CONTENT, "git")}
 
 
+@pytest.fixture(autouse=True)
+def no_waiting(monkeypatch):
+    monkeypatch.setattr("dialogbench.tables.download.WAITS", (0, 0, 0, 0))
+
+
 @pytest.fixture
 def server(monkeypatch):
     """Set `server.answer` to a function from the path to (status, body, announced length)."""
@@ -57,6 +62,16 @@ def test_a_bad_download_is_named_and_not_kept(server, answer, message):
     assert os.listdir("cache/db") == []
     server.answer = lambda path: (200, CONTENT, None)
     assert (fetch(server.url, SUMS, Path("cache")) / "db/val.json.zip").read_bytes() == CONTENT
+
+
+def test_what_may_pass_is_tried_again_with_progress_and_a_refusal_is_not(server, capsys):
+    answers = iter([(503, b"", None), (429, b"", None), (200, CONTENT[:9], len(CONTENT)), (200, CONTENT, None)])
+    server.answer = lambda path: next(answers, (404, b"", None))
+    assert (fetch(server.url, SUMS, Path("cache")) / "db/val.json.zip").read_bytes() == CONTENT
+    assert "file 1 of 1: 5.0" in capsys.readouterr().err
+    with pytest.raises(db.DialogbenchError, match="404"):
+        fetch(server.url, SUMS, Path("other"))
+    assert len(server.asked) == 5
 
 
 def test_no_network(monkeypatch):

@@ -3,10 +3,12 @@
 import ast
 import graphlib
 import importlib.util
+import re
 import runpy
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from conftest import ROOT
@@ -18,7 +20,7 @@ SHARED = ["core", "tables", "algos", "talk", "runs", "views"]
 FAMILIES = {"acts": [], "service": [], "text": ["acts"], "tree": [], "teams": []}
 MAY_IMPORT = {folder: SHARED[: i + 1] for i, folder in enumerate(SHARED)}
 MAY_IMPORT |= {family: [*SHARED, *builds_on, family] for family, builds_on in FAMILIES.items()}
-MAY_IMPORT |= {"api": [*SHARED, "acts", "api"]}
+MAY_IMPORT |= {"api": [*SHARED, "api"]}
 UNKNOWN_TO = {
     "core": {"torch"},
     "tables": {"torch"},
@@ -91,6 +93,21 @@ def test_a_notebook_in_the_source_folder_trains_outside_it(tmp_path, monkeypatch
     run = db.train("mle", preset="smoke", progress=False)
     assert run.path.parent == tmp_path / "runs" and db.compare("runs").path.parent == tmp_path / "runs"
     assert sorted(source.iterdir()) == before and list(db.explore().runs) == [run.path.name]
+
+
+@pytest.mark.parametrize("family", ["tree", "teams"])
+def test_a_family_goes_with_its_folder_and_one_line(family):
+    shutil.copytree(ROOT / "dialogbench", "dialogbench", ignore=shutil.ignore_patterns(family, "__pycache__"))
+    registry = Path("dialogbench/api/registry.py")
+    registry.write_text(registry.read_text().replace(f'    "{family}",\n', ""))
+    for path in Path("dialogbench").glob("**/[!_]*.py"):
+        assert not re.search(rf'(dialogbench\.|"){family}\.\w', path.read_text()), path
+    code = (
+        "import dialogbench, gymnasium; from dialogbench.core.registry import *;"
+        "print([table.data for table in (TASKS, ALGORITHMS, PAGES, dialogbench._PUBLIC)], list(gymnasium.registry))"
+    )
+    left = subprocess.check_output([sys.executable, "-c", code], text=True).lower()
+    assert "acts.task" in left and f".{family}." not in left and f"/{family}" not in left
 
 
 def test_importing_the_package_loads_nothing_heavy():

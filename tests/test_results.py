@@ -1,13 +1,16 @@
 """Folders of results: whose they are, that they lose nothing, and that they open by themselves."""
 
+import itertools
 import json
 import shutil
 from pathlib import Path
 
 import pytest
+from conftest import manual
 
 import dialogbench as db
 from dialogbench.api.studies.suite import play_world
+from dialogbench.core.registry import TASKS
 from dialogbench.runs.opening import open_result
 from scripts.endpoints import serving
 from scripts.write_fixtures import FIXTURES
@@ -79,16 +82,23 @@ def test_a_file_that_was_cut_between_two_lines_is_named():
             read("out")
 
 
-def test_tries_belong_to_any_task():
-    once, twice = (db.evaluate("rule", "tree", dialogues=6, tries=tries).summary for tries in (1, 2))
-    assert twice["dialogues"] == 12 and twice["pass^2"] == twice["success"] == once["success"]
-    assert twice["fingerprint"] != once["fingerprint"]
+def test_tries_belong_to_any_task(monkeypatch):
+    monkeypatch.setitem(TASKS.data, "lamps", None)
+    exec(manual("own-task.md")[0], {"__name__": "mine"})
+    answers = itertools.cycle([1, 0])
+
+    def right_every_other_time(obs, mask):
+        return (obs.argmax(1) + next(answers)) % 3
+
+    summary = db.evaluate(right_every_other_time, "lamps", dialogues=6, tries=2, out_dir="out").summary
+    assert [summary[name] for name in ("dialogues", "success", "pass^1", "pass^2")] == [12, 0.5, 0.5, 0]
+    assert repr(db.show("out")).startswith("Success 0.500")
 
 
 def opens_by_itself(folder, word):
     """In `show` and in every way of asking `explore`."""
     assert word in db.show(folder)._repr_html_()
-    for bench in (db.explore(folder), db.explore(transcripts=folder), db.explore(task="tree", transcripts=folder)):
+    for bench in (db.explore(folder), db.explore(transcripts=folder), db.explore(task="town", transcripts=folder)):
         assert word in bench.panel(0).picture.value and not bench.errors + bench.panel(0).errors + bench.panel(1).errors
     return bench.panel(0).picture.value
 
@@ -120,3 +130,11 @@ def test_opening_a_folder_runs_no_code_that_it_names():
     setup["settings"]["user"] = "trap.py:User"
     Path("out/setup.json").write_text(json.dumps(setup))
     assert db.show("out") and not db.explore("out").errors and not Path("ran").exists()
+
+
+def test_a_stray_mark_makes_no_new_value(bike_shop):
+    clean = db.evaluate("rule", "custom", data=bike_shop, dialogues=3).summary
+    table = bike_shop / "bikes.csv"
+    table.write_text(table.read_text("utf-8").replace("cargo", "cargo.", 1).replace("red", "red ;", 1), "utf-8")
+    assert "'cargo.' is read as 'cargo'" in repr(db.check(bike_shop))
+    assert db.evaluate("rule", "custom", data=bike_shop, dialogues=3).summary == clean

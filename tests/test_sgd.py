@@ -145,3 +145,17 @@ def test_the_published_files():
         first = next(member for member in archive if member.name.endswith(".json"))
         known = json.loads(Path(files.__file__).with_name("checksums.json").read_text())
         assert checksum(archive.extractfile(first).read(), "sha256") == known[first.name]
+
+
+def test_the_download_is_whole_and_an_older_run_keeps_the_files_that_it_had(teashop, monkeypatch):
+    asked = []
+    monkeypatch.setattr(files, "fetch", lambda url, checksums, folder: asked.append(len(checksums)) or Path("tea"))
+    settings = {"task": "sgd", "services": "tea_1", "preset": "smoke", "run_dir": "run", "progress": False}
+    db.train("mle", **settings)
+    assert set(asked) == {3 + files.PUBLISHED_FILES}
+    config = json.loads(Path("run/config.json").read_text())
+    Path("run/config.json").write_text(json.dumps(config | {"format": 1}))
+    asked.clear()
+    db.evaluate("run", dialogues=2)
+    db.train("mle", **settings)
+    assert set(asked) == {3 + 137}

@@ -91,3 +91,10 @@ def add_world_and_protocol(setup: dict[str, Any], result: dict[str, Any], folder
             settings["world_seed"] = folder.parent.name.removeprefix("generated-")
         if shown["task"] == "sgd":
             settings["services"] = "Buses_1,Events_1,Hotels_1,Movies_1,Restaurants_2,Services_3"
+
+
+@migration("run", to=2)
+def keep_partial_download(config: dict[str, Any]) -> None:
+    """The download of SGD had 137 of its 181 files of dialogues. A run keeps the world that was mined from those."""
+    if config["settings"]["task"] == "sgd" and not config["settings"].get("data"):
+        config["settings"]["data"] = "partial download"

@@ -65,7 +65,12 @@ def saved_task(folder: Path, changes: Mapping[str, Any], beside: Task | None = N
         settings = beside.settings.model_dump(include=set(beside.world_settings)) | {
             key: value for key, value in settings.items() if key != "data"
         }
-    if (data := settings.get("data")) and "data" not in changes and not Path(data).exists():
+    if (
+        (data := settings.get("data"))
+        and "data" not in changes
+        and Path(data).is_absolute()
+        and not Path(data).exists()
+    ):
         raise DialogbenchError(
             f"{folder} was played on the data in {data}, which has gone. Give its new place as `data`."
         )

@@ -39,6 +39,7 @@ from dialogbench.runs.user_code import (
     split_reference,
 )
 from dialogbench.runs.variants import built_in_parent, for_task, trained_class
+from dialogbench.tables.download import PARTIAL_DOWNLOAD
 from dialogbench.talk.encoders import encoding_on
 
 # %% ../../nbs/04_runs/06_plan.ipynb #7be42e7f
@@ -234,6 +235,8 @@ def _own_defaults(run: RunSettings) -> dict[str, Any]:
         return {}
     others = {*FREE, *resumed.config["code"], *resumed.config["given"]}
     own = {name: value for name, value in resumed.settings.items() if name not in others and not is_reference(value)}
+    if resumed.settings.get("data") == PARTIAL_DOWNLOAD:
+        own["data"] = PARTIAL_DOWNLOAD
     return own | {"steps": resumed.settings["steps"]}
 
 

@@ -7,12 +7,20 @@ __all__ = []
 
 # %% ../../nbs/01_tables/11_download.ipynb #a7640dfd
 import hashlib
+import time
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
+from tqdm.auto import tqdm
 
 from dialogbench.core.errors import DialogbenchError
+
+PARTIAL_DOWNLOAD = "partial download"
+"""The `data` of a run that was trained on the part of a corpus that could be downloaded then."""
+WAITS = (1, 3, 9, 27)
+"""Seconds before each further try."""
 
 # %% ../../nbs/01_tables/11_download.ipynb #8d28f1af
 def checksum(content: bytes, kind: str) -> str:
@@ -26,27 +34,45 @@ def _matches(path: Path, expected: str) -> bool:
     return path.is_file() and checksum(path.read_bytes(), expected.split(":")[0]) == expected
 
 
-def _fetch_one(url: str, path: Path, expected: str) -> None:
-    import pooch
-    from requests import ConnectionError, HTTPError, RequestException, Timeout
+def _try_once(url: str, path: Path, expected: str, bar: "tqdm[Any]") -> tuple[str, bool]:
+    """What went wrong, if anything did, and whether that may pass."""
+    import requests
 
     partial = path.with_name(f".{path.name}.partial")
     try:
-        pooch.HTTPDownloader(timeout=30)(url, str(partial), None)
+        with requests.get(url, stream=True, timeout=30) as response, partial.open("wb") as file:
+            if not response.ok:
+                status = response.status_code
+                return f"the server refused ({status} {response.reason})", status in (408, 429) or status >= 500
+            for chunk in response.iter_content(1 << 16):
+                bar.update(file.write(chunk))
         if _matches(partial, expected):
             partial.replace(path)
-            return
-        is_page = partial.read_bytes().lstrip()[:15].lower().startswith((b"<!doctype html", b"<html"))
-        problem = "an HTML page came instead, perhaps from a proxy or a login" if is_page else "its checksum is wrong"
-    except HTTPError as error:
-        problem = f"the server refused ({error})"
-    except (ConnectionError, Timeout):
-        problem = "the server cannot be reached; check the network"
-    except RequestException:
-        problem = "the connection was cut"
+            return "", False
+        if partial.read_bytes().lstrip()[:15].lower().startswith((b"<!doctype html", b"<html")):
+            return "an HTML page came instead, perhaps from a proxy or a login", False
+        return "its checksum is wrong", True
+    except (requests.ConnectionError, requests.Timeout):
+        return "the server cannot be reached; check the network", True
+    except requests.RequestException:
+        return "the connection was cut", True
     finally:
         partial.unlink(missing_ok=True)
-    raise DialogbenchError(f"Could not download {url}: {problem}. Try again, or point `data` at a copy of the files.")
+
+
+def _fetch_one(url: str, path: Path, expected: str, bar: "tqdm[Any]") -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    problem, may_pass = _try_once(url, path, expected, bar)
+    for wait in WAITS:
+        if not may_pass:
+            break
+        bar.set_postfix_str(f"trying {path.name} again: {problem}")
+        time.sleep(wait)
+        problem, may_pass = _try_once(url, path, expected, bar)
+    if problem:
+        raise DialogbenchError(
+            f"Could not download {url}: {problem}. Try again, or point `data` at a copy of the files."
+        )
 
 
 def fetch(base_url: str, checksums: Mapping[str, str], folder: Path) -> Path:
@@ -54,10 +80,12 @@ def fetch(base_url: str, checksums: Mapping[str, str], folder: Path) -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".lock"):
-            for name, expected in checksums.items():
-                if not _matches(folder / name, expected):
-                    (folder / name).parent.mkdir(exist_ok=True)
-                    _fetch_one(f"{base_url}/{name}", folder / name, expected)
+            missing = [name for name, expected in checksums.items() if not _matches(folder / name, expected)]
+            with tqdm(unit="B", unit_scale=True, disable=not missing) as bar:
+                for number, name in enumerate(missing, 1):
+                    bar.set_description(f"Downloading {folder.name}, file {number} of {len(missing)}")
+                    bar.set_postfix_str("")
+                    _fetch_one(f"{base_url}/{name}", folder / name, checksums[name], bar)
     except OSError as error:
         raise DialogbenchError(
             f"Cannot write to {folder} ({error}). Set DIALOGBENCH_CACHE to another folder."

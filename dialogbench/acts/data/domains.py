@@ -147,6 +147,13 @@ def _doubts(slot: Slot, known: Sequence[str]) -> Iterator[tuple[str, str]]:
         yield next(cell for cell in known if mark in cell), f"is taken for one value. {advice}"
 
 
+def _stray_marks(known: Sequence[str]) -> dict[str, str]:
+    """Each cell that is another but for a mark at its end, as `large.` is `large`, with that other cell."""
+    unmarked = {fold(cell): cell for cell in known if cell == cell.rstrip(".,;:")}
+    bare = {cell: fold(cell.rstrip(".,;: ")) for cell in known if cell.endswith(tuple(".,;:"))}
+    return {cell: unmarked[key] for cell, key in bare.items() if key in unmarked}
+
+
 def _column(sheet: Sheet, slot: Slot, options: ReadOptions) -> tuple[Slot, list[str], dict[str, int]]:
     """The slot as the column turns out, its cells, and how often each spelling of an unknown value occurs."""
     slot, cells = _with_lists(slot, sheet.cells(column := sheet.column_for(slot.name)))
@@ -161,6 +168,12 @@ def _column(sheet: Sheet, slot: Slot, options: ReadOptions) -> tuple[Slot, list[
         sheet.doubts.extend(f"{sheet.place(cells.index(doubt.cell), column)}: {doubt}" for doubt in ordered.doubts)
     else:
         spellings |= _answers([*known, YES] if slot.name in options.yes_no else known)
+        strays = _stray_marks(known) if slot.search else {}
+        spellings |= strays
+        sheet.doubts.extend(
+            f"{sheet.place(cells.index(cell), column)}: {cell!r} is read as {meant!r}."
+            for cell, meant in strays.items()
+        )
         sheet.doubts.extend(
             f"{sheet.place(cells.index(cell), column)}: {cell!r} {doubt}" for cell, doubt in _doubts(slot, known)
         )

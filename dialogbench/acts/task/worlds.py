@@ -23,6 +23,7 @@ from dialogbench.acts.env.game import Game
 from dialogbench.acts.env.protocols import ActSettings, Protocol
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.files import stamp, uncollected
+from dialogbench.tables.download import PARTIAL_DOWNLOAD
 
 # %% ../../../nbs/10_acts/10_task/00_worlds.ipynb #37bf7887
 class _Source(NamedTuple):
@@ -85,7 +86,9 @@ def load_game(name: str, settings: ActSettings) -> Game:
         raise DialogbenchError(f"Setting services belongs to task sgd, not to {name}.")
     if (source := _SOURCES.get(name)) is None:
         return _generated(settings.world_seed, protocol)
-    if settings.data:
+    if name == "sgd" and settings.data == PARTIAL_DOWNLOAD:
+        folder = download_sgd(whole=False)
+    elif settings.data:
         folder = Path(settings.data).expanduser().resolve()
     elif source.usual:
         folder = source.usual()

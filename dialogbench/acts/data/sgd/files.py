@@ -29,9 +29,13 @@ _NAME = re.compile(r"(?:\./)?(?:[^/]+/)?(train|dev|test)/(schema|dialogues_\d+)\
 _ARCHIVES = (".tar", ".tar.xz", ".tar.gz", ".tgz", ".zip")
 
 # %% ../../../../nbs/10_acts/01_data/sgd/00_files.ipynb #b0ab8dd8
-def download_sgd() -> Path:
-    """The cache folder with the published files whose checksums we know: 137 of the 181 files of dialogues."""
-    return fetch(URL, read_json(Path(__file__).with_name("checksums.json")), cache_folder() / "sgd")
+def download_sgd(whole: bool = True) -> Path:
+    """The cache folder with the published files; or else one with the 137 files of dialogues that have a SHA-256."""
+    checksums = read_json(Path(__file__).with_name("checksums.json"))
+    if whole:
+        return fetch(URL, checksums, cache_folder() / "sgd-whole")
+    part = {name: checksum for name, checksum in checksums.items() if checksum.startswith("sha256:")}
+    return fetch(URL, part, cache_folder() / "sgd")
 
 
 def sgd_files(data: Path) -> list[Path]:
