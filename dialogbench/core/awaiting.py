@@ -16,7 +16,7 @@ from typing import Any
 
 from dialogbench.core.errors import DialogbenchError
 
-_THREAD = "dialogbench awaiting"
+_THREAD, _STARTING = "dialogbench awaiting", threading.Lock()
 
 # %% ../../nbs/00_core/13_awaiting.ipynb #e90fe4b4
 @cache
@@ -38,7 +38,9 @@ def settled(results: Sequence[Any]) -> list[Any]:
         return list(results)
     if threading.current_thread().name == _THREAD:
         raise DialogbenchError("One async participant cannot play another through dialogbench. Await it directly.")
-    future = asyncio.run_coroutine_threadsafe(_together(list(waiting.values())), _loop(os.getpid()))
+    with _STARTING:  # or threads that come at the same moment would each start a loop
+        loop = _loop(os.getpid())
+    future = asyncio.run_coroutine_threadsafe(_together(list(waiting.values())), loop)
     try:
         values = dict(zip(waiting, future.result(), strict=True))
     finally:
