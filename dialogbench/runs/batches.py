@@ -16,12 +16,12 @@ import numpy as np
 from dialogbench.algos.learner import Learner, Phase, Rollout
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.interfaces import Array
+from dialogbench.runs.abilities import HasSource, Source, TakesTurns, has_corpus, user_side
 from dialogbench.runs.demonstrations import demonstrate, means_corpus
 from dialogbench.runs.plan import Plan
 from dialogbench.runs.run import Run
 from dialogbench.runs.sources import Collector, PairCollector, collector_for
 from dialogbench.runs.stopwatch import Stopwatch
-from dialogbench.runs.task import HasSource, Source, TakesTurns, has_corpus, user_side
 
 # %% ../../nbs/04_runs/09_batches.ipynb #f02aff27
 class InTurn:

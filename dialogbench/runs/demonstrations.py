@@ -15,10 +15,11 @@ from dialogbench.algos.learner import Demonstrations, Learner, Rollout, trains_c
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.interfaces import Array
 from dialogbench.core.registry import ALGORITHMS
+from dialogbench.runs.abilities import HasCompactForm, HasLogs, ReadsLogs, ReadsWeights, has_corpus, user_side
 from dialogbench.runs.agent import Agent, find_device, learner_from_weights, learner_of
 from dialogbench.runs.run import Run
 from dialogbench.runs.sources import collector_for
-from dialogbench.runs.task import HasCompactForm, HasLogs, ReadsLogs, ReadsWeights, Task, has_corpus, user_side
+from dialogbench.runs.task import Task
 
 # %% ../../nbs/04_runs/08a_demonstrations.ipynb #ea19c00b
 def _unrewarded(obs: Array, mask: Array, action: Array, end: Array, next_obs: Array, next_mask: Array) -> Rollout:

@@ -21,12 +21,13 @@ from dialogbench.core.files import digest, digest_of_lines, read_bytes
 from dialogbench.core.interfaces import Spec
 from dialogbench.core.registry import ALGORITHMS, TASKS
 from dialogbench.core.settings import Need, Settings, as_typed, given_values, setting, warn_of_idle
+from dialogbench.runs.abilities import HasCompactForm, HasLogs, ReadsLogs, ReadsWeights, has_corpus, user_side
 from dialogbench.runs.agent import find_device
 from dialogbench.runs.checkpoint import state_hash
 from dialogbench.runs.demonstrations import is_checkpoint, log_file
 from dialogbench.runs.run import OWN_LEARNERS, Run, check_user, differences, plays, weights_of
 from dialogbench.runs.starts import Start, instead_of_weights, settled_network, starting_point
-from dialogbench.runs.task import HasCompactForm, HasLogs, ReadsLogs, ReadsWeights, Task, has_corpus, user_side
+from dialogbench.runs.task import Task
 from dialogbench.runs.trackers import chosen_trackers
 from dialogbench.runs.user_code import (
     check_call,

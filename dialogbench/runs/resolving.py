@@ -19,11 +19,12 @@ from dialogbench.core.errors import DialogbenchError, choose, unknown
 from dialogbench.core.files import digest, read_bytes, stamp, user_path
 from dialogbench.core.interfaces import Array, begin_episodes
 from dialogbench.core.registry import OWN, TASKS
+from dialogbench.runs.abilities import ModelFolder, ReadsModels
 from dialogbench.runs.agent import Agent, find_device, learner_of
 from dialogbench.runs.checkpoint import state_hash
 from dialogbench.runs.demonstrations import imported_agent
 from dialogbench.runs.run import Run, on_device, trained_task, weights_of
-from dialogbench.runs.task import DEFAULT_TASK, ModelFolder, ReadsModels, Task, build_task
+from dialogbench.runs.task import DEFAULT_TASK, Task, build_task
 from dialogbench.runs.user_code import (
     check_call,
     code_hash,
@@ -121,7 +122,8 @@ def _from_code(given: Any) -> ResolvedAgent:
         return code_hash(given)
 
     is_certain = code.is_pinned if isinstance(code, LLM) else learner is not None and not is_own(type(learner))
-    source = "{}:{}".format(*split_reference(given)) if is_reference(given) else given
+    travels = is_reference(given) and not isinstance(code, LLM)  # a model stays where its budget is counted
+    source = "{}:{}".format(*split_reference(given)) if travels else code
     return ResolvedAgent(name_of(given), source, lambda task: _own_player(given, task), contents, is_certain)
 
 # %% ../../nbs/04_runs/21_resolving.ipynb #bbaff75c

@@ -69,7 +69,7 @@ def writing_to(folder: Path) -> Iterator[None]:
     with ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(folder / ".lock", timeout=0))
+            stack.enter_context(FileLock(folder / ".result.lock", timeout=0))
         except Timeout:
             raise DialogbenchError(f"Another evaluation is writing to {folder}. Wait for it.") from None
         except OSError as error:

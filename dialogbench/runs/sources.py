@@ -14,7 +14,8 @@ import numpy as np
 from dialogbench.algos.learner import Exchanges, Learner, Rollout, forget, has_memory, trains_compactly
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.interfaces import Array, Env, Step
-from dialogbench.runs.task import Collects, HasCompactForm, Policy, Task, env_of
+from dialogbench.runs.abilities import Collects, HasCompactForm
+from dialogbench.runs.task import Policy, Task
 
 # %% ../../nbs/04_runs/08_sources.ipynb #d904aee0
 def _checked(reward: Callable[..., Array]) -> Callable[[Array, Array, Step], Array]:
@@ -90,7 +91,7 @@ def collector_for(
     if trains_compactly(learner) and isinstance(task, HasCompactForm):
         return Collector(task.compact_env(size, seed, _checked(reward) if reward else None), None, players)
     collector = task.collector if isinstance(task, Collects) else Collector
-    return collector(env_of(task, size, seed), reward, players)
+    return collector(task.env(size, seed), reward, players)
 
 # %% ../../nbs/04_runs/08_sources.ipynb #876c0e4c
 class PairCollector(Tally):

@@ -16,8 +16,9 @@ from dialogbench.algos.networks import NetworkSettings
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.interfaces import Spec
 from dialogbench.core.registry import ALGORITHMS
+from dialogbench.runs.abilities import ReadsWeights
 from dialogbench.runs.run import Run, weights_of
-from dialogbench.runs.task import ReadsWeights, Task
+from dialogbench.runs.task import Task
 
 # %% ../../nbs/04_runs/05_starts.ipynb #1b58f80e
 class Start(NamedTuple):

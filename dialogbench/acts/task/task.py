@@ -52,12 +52,13 @@ from dialogbench.core.late import torch
 from dialogbench.core.migrations import migrated
 from dialogbench.core.records import read_records
 from dialogbench.core.registry import Registry
+from dialogbench.runs.abilities import Transitions
 from dialogbench.runs.checkpoint import state_hash
 from dialogbench.runs.joined import JoinedEnv, part_seed
 from dialogbench.runs.resolving import resolve_agent
 from dialogbench.runs.run import Run, check_user, weights_of
 from dialogbench.runs.saved import under_saved_protocol
-from dialogbench.runs.task import Evaluation, Policy, Task, Transitions
+from dialogbench.runs.task import Evaluation, Policy, Task
 from dialogbench.talk.dialogue import Scenarios, of_try
 from dialogbench.talk.participants import Participant
 from dialogbench.talk.runner import play_scenarios, usual_parallel

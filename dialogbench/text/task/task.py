@@ -19,9 +19,10 @@ from dialogbench.algos.learner import Learner
 from dialogbench.core.errors import DialogbenchError, choose, located
 from dialogbench.core.interfaces import SPLITS, Spec
 from dialogbench.core.records import read_records
+from dialogbench.runs.abilities import ModelFolder
 from dialogbench.runs.agent import find_device, learner_of
 from dialogbench.runs.saved import under_saved_protocol
-from dialogbench.runs.task import Evaluation, ModelFolder, Task
+from dialogbench.runs.task import Evaluation, Task
 from dialogbench.text.data.files import read_goal, read_predictions
 from dialogbench.text.env.conversation import Chat
 from dialogbench.text.env.game import TextGame
