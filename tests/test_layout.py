@@ -93,6 +93,11 @@ def test_a_notebook_in_the_source_folder_trains_outside_it(tmp_path, monkeypatch
     run = db.train("mle", preset="smoke", progress=False)
     assert run.path.parent == tmp_path / "runs" and db.compare("runs").path.parent == tmp_path / "runs"
     assert sorted(source.iterdir()) == before and list(db.explore().runs) == [run.path.name]
+    mine = db.train("mle", preset="smoke", progress=False, run_dir="runs/mine", init=f"runs/{run.path.name}")
+    assert mine.path == db.load("runs/mine").path == tmp_path / "runs/mine"
+    assert list(db.explore("runs/mine").runs) == ["mine"]
+    db.evaluate("runs/mine", dialogues=2, out_dir="runs/tested")
+    assert len(db.score("runs/tested").dialogues) == 2 and not (source.parent / "runs").exists()
 
 
 @pytest.mark.parametrize("family", ["tree", "teams"])

@@ -67,6 +67,13 @@ def test_a_stored_run_opens_whole_and_goes_on(folder):
     assert told == (folder.parent.name != db.__version__)
 
 
+def test_a_run_whose_transcripts_were_cut_says_so():
+    run = db.load(shutil.copytree(FIXTURES / "0.2.0/acts", "run"), "cpu")
+    write_records(run.path / "transcripts.jsonl", run.dialogues[:-1])
+    with pytest.raises(db.DialogbenchError, match="transcripts.jsonl is cut short"):
+        len(run.dialogues)
+
+
 def test_a_score_under_other_rules_does_not_choose_the_checkpoint():
     run = db.load(shutil.copytree(FIXTURES / "0.2.0/acts", "run"), "cpu")
     last, world = checkpoint_path(run.path, None), world_id("town", run.spec)

@@ -17,7 +17,7 @@ import torch
 from dialogbench.algos.learner import Learner, LearnerSettings, trains_compactly
 from dialogbench.algos.networks import NetworkSettings
 from dialogbench.core.errors import DialogbenchError, choose, located, unknown
-from dialogbench.core.files import digest, digest_of_lines, read_bytes
+from dialogbench.core.files import digest, digest_of_lines, read_bytes, user_path
 from dialogbench.core.interfaces import Spec
 from dialogbench.core.registry import ALGORITHMS, TASKS
 from dialogbench.core.settings import Need, Settings, as_typed, given_values, setting, warn_of_idle
@@ -157,7 +157,7 @@ def _path_text(value: Any) -> Any:
     named = isinstance(value, os.PathLike) or (
         isinstance(value, str) and value.strip().lower() not in ("", "none", "null")
     )
-    return str(Path(value).expanduser().resolve()) if named else value
+    return str(user_path(value)) if named else value
 
 
 def _own_hooks(given: dict[str, Any]) -> tuple[Any, list[Any], dict[str, str]]:
@@ -225,7 +225,7 @@ def _expert_hashes(learning: LearnerSettings, task: Task) -> dict[str, str]:
 
 
 def _run_in(folder: str | None) -> Run | None:
-    path = Path(folder or "").expanduser()
+    path = user_path(folder or "")
     return Run(path, "cpu") if folder and (path / "config.json").is_file() else None
 
 

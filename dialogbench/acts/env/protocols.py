@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple
 from pydantic import field_validator
 
 from dialogbench.core.errors import DialogbenchError, choose
+from dialogbench.core.files import user_path
 from dialogbench.core.settings import Need, Settings, setting
 
 # %% ../../../nbs/10_acts/02_env/00_protocols.ipynb #8c66bd03
@@ -206,7 +207,7 @@ class ActSettings(Settings):
     def _named_or_found(cls, user: str) -> str:
         if user.strip().lower() in USERS or not (Path(user).expanduser().is_dir() or Path(user).name != user):
             return choose("user", user, USERS)
-        return str(Path(user).expanduser().resolve())
+        return str(user_path(user))
 
     @property
     def profile(self) -> str:

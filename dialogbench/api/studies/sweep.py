@@ -25,11 +25,12 @@ from dialogbench.api.studies.suite import play_world
 from dialogbench.api.studies.workers import Job, complaint, run_locally, usable_cores
 from dialogbench.api.train import train
 from dialogbench.core.errors import DialogbenchError, located
+from dialogbench.core.files import user_path
 from dialogbench.core.settings import Settings, setting
 from dialogbench.runs.agent import find_device
 from dialogbench.runs.folder import folder_in_sweep
 from dialogbench.runs.plan import Plan, make_plan
-from dialogbench.runs.run import Run, runs_folder
+from dialogbench.runs.run import Run
 from dialogbench.runs.stopping import explained
 from dialogbench.runs.user_code import package_hash
 
@@ -51,7 +52,7 @@ class SweepSettings(Settings):
     @property
     def folder(self) -> Path:
         """Where the runs are kept."""
-        return runs_folder(self.runs_dir)
+        return user_path(self.runs_dir)
 
 
 class Trial(NamedTuple):
