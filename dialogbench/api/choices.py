@@ -132,7 +132,7 @@ class Choices:
         if self._is_as_opened or not self._task:
             self._forget()
         else:
-            self._subject, self._loaded = None, {}
+            self._subject, self._loaded, self._stamp = None, {}, self._stamp_of_runs()
             self._offer_players(self._task)
 
     def list_runs(self, runs: dict[str, Run]) -> None:

@@ -170,7 +170,7 @@ class Workbench(Panel):
     def fill(self) -> None:
         """Bring the status, and the tab on show, up to date."""
         self.choices.follow()
-        found = f"{len(self.runs)} run{'s' * (len(self.runs) != 1)} to choose from."
+        found = f"Runs to choose from: {len(self.runs)}."
         none = found if self.runs else "No runs were found. Train one with db.train(), then press Rescan."
         lines = [_status(run) if (run := self.choices.run.value) else none, *self.complaints[:3]]
         progress = progress_html(run, run.metrics) if run and lines[0].startswith("Not finished") else ""
