@@ -10,7 +10,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # pip is told not to compile bytecode, which takes minutes, so Python must be free to keep it for what is imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup train lab export docs fixtures test test-oldest compile lint check-export notebooks pytest
+.PHONY: setup train lab export docs fixtures test test-oldest test-servers compile lint check-export notebooks pytest
 .PHONY: site pretrained bench reports report-index report-cuda report-small-model $(REPORTS)
 
 setup: .venv/.all
@@ -66,6 +66,10 @@ test-oldest: .venv/.all
 	old=$$(mktemp -d) && trap 'rm -rf "$$old"' EXIT && \
 	$(BIN)/pip install --quiet --no-compile --target "$$old" numba==$$(sed -n 's/.*"numba>=\([0-9.]*\).*/\1/p' pyproject.toml) && \
 	PYTHONPATH="$$old" OMP_NUM_THREADS=1 $(BIN)/pytest tests/test_engine_setups.py tests/test_clinic.py
+
+# Outside CI: it needs llama.cpp's llama-server on the path.
+test-servers: .venv/.all
+	$(BIN)/python -m scripts.llama_server
 
 pretrained: .venv/.all
 	$(BIN)/python -m scripts.pretrain

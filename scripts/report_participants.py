@@ -55,7 +55,10 @@ def from_the_manual(folder: Path) -> dict[str, str]:
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/participants.md").read_text(), re.DOTALL)
     slow = "class Slow{0}({0}):\n    async def respond(self, acts):\n        await asyncio.sleep({1})\n"
     slow += "        return super().respond(acts)\n"
-    source = "\n".join(["import asyncio", *examples, slow.format("MySystem", WAIT), slow.format("MyUser", WAIT)])
+    blocking = f"class Blocking(MySystem):\n    def respond(self, acts):\n        time.sleep({WAIT})\n"
+    blocking += "        return super().respond(acts)\n"
+    slower = slow.format("MySystem", WAIT), slow.format("MyUser", WAIT), blocking
+    source = "\n".join(["import asyncio, time", *examples, *slower])
     (folder / "mine.py").write_text(source)
     return {name: f"{folder / 'mine.py'}:{name}" for name in re.findall(r"^class (\w+)", source, re.MULTILINE)}
 
@@ -97,24 +100,36 @@ def turns_a_second(system: Any, user: Any) -> list[str]:
     assert isinstance(task, ActTask)
     turns = sum(len(dialogue["turns"]) for dialogue in db.evaluate(system, user=user).dialogues)
 
+    goals = task.game.goals("test")
+
     def rate(play: Callable[[], Any]) -> float:
         start = time.process_time()
         play()
         return turns / (time.process_time() - start)
 
-    ways = partial(task.solved, player, "test", None, 1), partial(db.evaluate, system, user=user)
+    ways = (
+        partial(task._play, player, task.user, goals, len(goals), 0, 0, "test"),
+        partial(db.evaluate, system, user=user),
+    )
     return [f"{statistics.median(rate(way) for _ in range(5)):,.0f}" for way in ways]
 
 
 def waiting(own: dict[str, str]) -> str:
-    """200 dialogues whose sides both wait before every move."""
-    seconds = []
-    for parallel in (1, 200):
+    """200 dialogues whose participants wait before every move."""
+
+    def seconds(system: str, user: str | None, parallel: int) -> float:
         start = time.perf_counter()
-        db.evaluate(own["SlowMySystem"], user=own["SlowMyUser"], dialogues=200, parallel=parallel)
-        seconds.append(time.perf_counter() - start)
-    row = [*(f"{each:.1f}" for each in seconds), f"{seconds[0] / seconds[1]:.0f}"]
-    return table(["seconds, one at a time", "seconds, all at once", "times sooner"], [row])
+        db.evaluate(system, user=user, dialogues=200, parallel=parallel)
+        return time.perf_counter() - start
+
+    rows = []
+    for name, cast, parallel in (
+        ("not `async`", (own["Blocking"], None), 32),
+        ("`async`", (own["SlowMySystem"], own["SlowMyUser"]), 200),
+    ):
+        alone, together = seconds(*cast, 1), seconds(*cast, parallel)
+        rows.append([name, parallel, f"{alone:.1f}", f"{together:.1f}", f"{alone / together:.0f}"])
+    return table(["system", "`parallel`", "seconds, one at a time", "seconds, together", "times sooner"], rows)
 
 
 def compiled_path(revision: str) -> str:
@@ -160,11 +175,12 @@ if __name__ == "__main__":
             same_as_compiled(own),
             "## Turns a second",
             "1,000 goals in `town`, by processor time; medians of 5. A turn is a move of each side. Play is what "
-            "training and cross-play do, with the engine's verdict. A whole `db.evaluate` also writes each transcript, "
-            "and judges it again from its strings.",
+            "training does, in one batch and with the engine's verdict. A whole `db.evaluate` plays each dialogue "
+            "of a Python participant on its own, writes it down, and judges it again from its strings.",
             table(["system, user", "play", "whole evaluation"], speeds),
             "## Waiting together",
-            f"200 dialogues of `MySystem` and `MyUser`, each made `async` to wait {WAIT * 1000:.0f} ms a move.",
+            f"200 dialogues of `MySystem`, made to wait {WAIT * 1000:.0f} ms a move. The `async` one talks to "
+            "`MyUser`, which waits too.",
             waiting(own),
             "## The compiled path",
             "Turns a second of the rule system in 1,024 MultiWOZ dialogues, by processor time, "

@@ -1,4 +1,4 @@
-"""A real model behind a real server, before and after it is fine-tuned on the rule system's dialogues.
+"""A real model behind a real server, untuned, fine-tuned on the rule system's dialogues, and reinforced.
 
 The server is llama.cpp's `llama-server`, which must be on the path. Each step keeps its result, so a repeat goes on.
 """
@@ -7,22 +7,21 @@ import csv
 import json
 import os
 import random
-import shutil
-import socket
-import subprocess
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from http.client import HTTPConnection
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import dialogbench as db
 from dialogbench.core.errors import require
+from scripts.llama_server import BASE, as_gguf, llama_server
 from scripts.reporting import RUNS, interval, lead, table, write
 
-BASE, FOLDER = "HuggingFaceTB/SmolLM2-135M-Instruct", RUNS / "agents"
-EXPORTED, GOALS, AT_ONCE, CONTEXT = 200, 100, 100, 512
+FOLDER = RUNS / "agents"
+EXPORTED, GOALS, UNTUNED_GOALS, AT_ONCE, CONTEXT = 200, 100, 20, 50, 768
+GRPO_MINUTES, GROUP, FIRST_STEPS = 12, 4, 5
+ON_THE_CPU: dict[str, Any] = {"use_cpu": True, "bf16": False, "model_init_kwargs": {"dtype": "float32"}}
+ON_THE_CPU |= {"gradient_checkpointing": False, "save_strategy": "no", "report_to": "none"}
 ASKING: dict[str, Any] = {"prompt": "You work in a bike shop.", "rows": 1}
 SHOP: dict[str, Any] = {"task": "custom", "data": str(FOLDER / "shop")}
 SCHEMA = """\
@@ -61,117 +60,102 @@ def unseen_goals() -> list[Any]:
     return [goal for name, goal in goals.items() if name not in seen][:GOALS]
 
 
+def save(trainer: Any, target: Path, cost: dict[str, Any]) -> None:
+    """The model with its adapter merged, and what it took."""
+    trainer.model.merge_and_unload().save_pretrained(target)
+    trainer.processing_class.save_pretrained(target)
+    (target / "cost.json").write_text(json.dumps(cost))
+
+
 def fine_tuned() -> Path:
     """One pass of LoRA over the exported dialogues, as the manual does it."""
     if not (target := FOLDER / "tuned").joinpath("cost.json").exists():
         trl, peft, datasets = (require(name, "rl") for name in ("trl", "peft", "datasets"))
         start, chats = time.process_time(), map(json.loads, (FOLDER / "chats.jsonl").read_text().splitlines())
         options = {"per_device_train_batch_size": 1, "num_train_epochs": 1, "learning_rate": 1e-3, "warmup_steps": 5}
-        options |= {"assistant_only_loss": True, "bf16": False, "gradient_checkpointing": False, "use_cpu": True}
         trainer = trl.SFTTrainer(
             BASE,
-            trl.SFTConfig(
-                str(target), **options, save_strategy="no", report_to="none", model_init_kwargs={"dtype": "float32"}
-            ),
+            trl.SFTConfig(str(target), **options, **ON_THE_CPU, assistant_only_loss=True),
             train_dataset=datasets.Dataset.from_list(list(chats), on_mixed_types="use_json"),
             processing_class=db.chat_tokenizer(BASE),
             peft_config=peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"),
         )
         trainer.train()
-        trainer.model.merge_and_unload().save_pretrained(target)
-        trainer.processing_class.save_pretrained(target)
-        (target / "cost.json").write_text(json.dumps({"cpu_seconds": time.process_time() - start}))
+        save(trainer, target, {"cpu_seconds": time.process_time() - start})
     return target
 
 
-def as_gguf(source: str | Path, path: Path) -> None:
-    """llama.cpp's form of a SmolLM2 model. It wants the two halves of each head's queries and keys interleaved."""
-    gguf, transformers = require("gguf", "dev"), require("transformers", "text")
-    model, tokenizer = (
-        transformers.AutoModelForCausalLM.from_pretrained(source, dtype="float32"),
-        db.chat_tokenizer(source),
-    )
-    config, out, merges = model.config, gguf.GGUFWriter(path, "llama"), json.loads(tokenizer.backend_tokenizer.to_str())
-    out.add_context_length(config.max_position_embeddings)
-    out.add_embedding_length(config.hidden_size)
-    out.add_block_count(config.num_hidden_layers)
-    out.add_feed_forward_length(config.intermediate_size)
-    out.add_head_count(config.num_attention_heads)
-    out.add_head_count_kv(config.num_key_value_heads)
-    out.add_layer_norm_rms_eps(config.rms_norm_eps)
-    out.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    out.add_tokenizer_model("gpt2")
-    out.add_tokenizer_pre("smollm")
-    out.add_token_list(tokens := tokenizer.convert_ids_to_tokens(range(config.vocab_size)))
-    out.add_token_types([3 if number in tokenizer.added_tokens_decoder else 1 for number in range(len(tokens))])
-    out.add_token_merges([" ".join(pair) for pair in merges["model"]["merges"]])
-    out.add_eos_token_id(tokenizer.eos_token_id)
-    out.add_add_bos_token(False)
-    out.add_chat_template(tokenizer.chat_template)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, weights in model.named_parameters():
-        if "q_proj" in name or "k_proj" in name:
-            weights = weights.reshape(-1, 2, config.head_dim // 2, config.hidden_size).transpose(1, 2).flatten(0, 2)
-        out.add_tensor(names.get_name(name, (".weight",)), weights.detach().numpy())
-    out.write_header_to_file()
-    out.write_kv_data_to_file()
-    out.write_tensors_to_file()
-    out.close()
+def reinforced() -> Path:
+    """GRPO with LoRA, as the manual does it, until `GRPO_MINUTES` of processor time are spent."""
+    if not (target := FOLDER / "reinforced").joinpath("cost.json").exists():
+        trl, peft, transformers = (require(name, "rl") for name in ("trl", "peft", "transformers"))
+        options = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": GROUP, "num_generations": GROUP}
+        options |= {"learning_rate": 1e-4, "lr_scheduler_type": "constant", "temperature": 0.8, "logging_steps": 1}
+        stopping, start = transformers.TrainerCallback(), time.process_time()
 
+        def on_step_end(_arguments: Any, _state: Any, control: Any, **_: Any) -> None:
+            control.should_training_stop = time.process_time() - start > 60 * GRPO_MINUTES
 
-@contextmanager
-def llama_server(path: Path) -> Iterator[str]:
-    """The URL of a server on loopback."""
-    if not shutil.which("llama-server"):
-        raise SystemExit("This report needs llama-server. conda-forge has it, in the package llama.cpp.")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    flags = f"-t 1 -c {CONTEXT * AT_ONCE} -np {AT_ONCE} --offline --no-ui --host 127.0.0.1 --port {port}".split()
-    flags += ["-fa", "off", "-ctk", "f32", "-ctv", "f32"]  # half precision is very slow in a build for any processor
-    with (
-        path.with_suffix(".log").open("w") as log,
-        subprocess.Popen(["llama-server", "-m", path, *flags], stderr=log) as server,
-    ):
-        try:
-            while server.poll() is None:
-                with suppress(OSError):
-                    (connection := HTTPConnection("127.0.0.1", port)).request("GET", "/health")
-                    if connection.getresponse().status == 200:
-                        break
-                time.sleep(0.5)
-            yield f"http://127.0.0.1:{port}/v1"
-        finally:
-            server.terminate()
+        stopping.on_step_end = on_step_end
+        trainer = trl.GRPOTrainer(
+            str(fine_tuned()),
+            args=trl.GRPOConfig(str(target), **options, **ON_THE_CPU, max_completion_length=CONTEXT),
+            processing_class=db.chat_tokenizer(fine_tuned()),
+            peft_config=peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"),
+            callbacks=[stopping],
+            **db.episodes(**SHOP, **ASKING).for_grpo(),
+        )
+        trainer.train()
+        rewards = [row["reward"] for row in trainer.state.log_history if "reward" in row]
+        save(trainer, target, {"cpu_seconds": time.process_time() - start, "rewards": rewards})
+    return target
 
 
 def served_score(name: str, source: str | Path, goals: list[Any]) -> Any:
     """A model's evaluation through the server."""
     if not (path := FOLDER / f"{name}.gguf").exists():
         as_gguf(source, path)
-    with llama_server(path) as url:
+    flags = f"-t 1 -c {CONTEXT * AT_ONCE} -np {AT_ONCE} --offline --no-ui".split()
+    flags += ["-fa", "off", "-ctk", "f32", "-ctv", "f32"]  # half precision is very slow in a build for any processor
+    with llama_server(path, *flags) as url:
         model = db.LLM(name, url, parallel=AT_ONCE, temperature=0, max_tokens=48, timeout=1800, **ASKING)
         return db.evaluate(model, goals=goals, out_dir=FOLDER / f"{name}-scored", **SHOP)
+
+
+def row(name: str, summary: dict[str, Any]) -> list[Any]:
+    """One model's line of the table."""
+    causes = ", ".join(f"{cause} {count}" for cause, count in summary["failures"].items() if count)
+    return [name, interval(summary), summary["dialogues"], summary["tool_calls"], summary["bad_calls"], causes]
 
 
 if __name__ == "__main__":
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     write_shop()
-    goals, rows = unseen_goals(), []
-    played = {"after": served_score("after", fine_tuned(), goals), "before": served_score("before", BASE, goals)}
-    for name, evaluation in reversed(played.items()):
-        summary = evaluation.summary
-        causes = ", ".join(f"{cause} {count}" for cause, count in summary["failures"].items() if count)
-        rows.append([name, interval(summary), summary["tool_calls"], summary["bad_calls"], causes])
-    minutes = json.loads((fine_tuned() / "cost.json").read_text())["cpu_seconds"] / 60
+    goals = unseen_goals()
+    tuning, grpo = (json.loads((folder / "cost.json").read_text()) for folder in (fine_tuned(), reinforced()))
+    played = {
+        "untuned": served_score("untuned", BASE, goals[:UNTUNED_GOALS]),
+        "fine-tuned": served_score("tuned", fine_tuned(), goals),
+        "reinforced": served_score("reinforced", reinforced(), goals),
+    }
+    rewards = grpo["rewards"]
+    first, last = fmean(rewards[:FIRST_STEPS]), fmean(rewards[-FIRST_STEPS:])
     write(
         "small-model",
         "report-small-model",
         "A small language model as an agent",
         f"{BASE}, served by llama.cpp on loopback at temperature 0, with {CONTEXT} tokens of context, a one-line "
-        "prompt and one row to a search. The world is a shop of 16 invented bikes, under `grounded`. The model was "
-        f"tuned once, with LoRA, for one pass over {EXPORTED} exported dialogues of the rule system, which took "
-        f"{minutes:.0f} minutes of one core. The {len(goals)} test goals are distinct, none is among those dialogues' "
-        "goals, and the user speaks in held-out phrasings.",
-        table(["", "success", "tool calls", "bad calls", "failures"], rows),
-        f"The gain, paired by goal, is {lead([played['after'].dialogues], [played['before'].dialogues])}.",
+        "prompt and one row to a search. The world is a shop of 16 invented bikes, under "
+        f"`{played['reinforced'].summary['protocol']}`. The model was tuned once, with LoRA, for one pass over "
+        f"{EXPORTED} exported dialogues of the rule system, which took {tuning['cpu_seconds'] / 60:.0f} minutes of one "
+        f"core. It then had {len(rewards)} steps of GRPO, each on {GROUP} rollouts of one training goal, in "
+        f"{grpo['cpu_seconds'] / 60:.0f} minutes. There was one run of each, and no setting was tuned. The test goals "
+        "are distinct, none is among the exported dialogues' goals, and the user speaks in held-out phrasings.",
+        table(
+            ["", "success", "dialogues", "tool calls", "bad calls", "failures"],
+            [row(name, evaluation.summary) for name, evaluation in played.items()],
+        ),
+        f"The rollouts of the first {FIRST_STEPS} steps earned a mean reward of {first:.2f}, and those of the last "
+        f"{FIRST_STEPS} one of {last:.2f}, on other goals. GRPO's gain on the test, paired by goal, is "
+        f"{lead([played['reinforced'].dialogues], [played['fine-tuned'].dialogues])}.",
     )

@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/03_talk/01_endpoint.ipynb #a82ce948
 import itertools
+import json
 import os
 import re
 import threading
@@ -118,7 +119,7 @@ class Endpoint:
         values = [*headers.values(), *address.query.values()]
         self._secrets = [secret for value in values if len(secret := value.removeprefix("Bearer ")) > 5]
         self._client = self._httpx.Client(
-            headers=dict(headers),
+            headers={"Content-Type": "application/json", **headers},
             params=address.query,
             timeout=timeout,
             limits=self._httpx.Limits(max_connections=None),
@@ -128,10 +129,9 @@ class Endpoint:
     def _ask(self, request: Mapping[str, Any]) -> tuple[Completion | Failure, float | None]:
         """The outcome of one try, and how long the server asks us to wait."""
         in_responses = self._address.url.endswith(RESPONSES)
+        sent = json.dumps(as_responses_request(request) if in_responses else request)
         try:
-            response = self._client.post(
-                self._address.url, json=as_responses_request(request) if in_responses else request
-            )
+            response = self._client.post(self._address.url, content=sent)
         except self._httpx.HTTPError as error:
             return Failure(None, str(error) or type(error).__name__), None
         body = parsed_object(response.text)
