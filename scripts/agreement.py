@@ -11,6 +11,7 @@ from dialogbench.acts.env.conversation import Conversation
 from dialogbench.acts.env.game import Game
 from dialogbench.acts.env.protocols import ActSettings
 from dialogbench.acts.env.recording import System, play_goals
+from dialogbench.acts.participants.tools import Tools
 from dialogbench.acts.scoring.statements import FALSE
 from dialogbench.core.interfaces import Array
 
@@ -25,8 +26,28 @@ def damaged(talk: Conversation, rng: random.Random) -> Iterator[list[str]]:
         if rng.random() < 0.12:
             other = f"{rng.randrange(40):08}" if slot == "Ref" else rng.choice(column or [value])
             value = rng.choice([other, other, value.upper(), "none", "?", "dontcare", "", "the moon"])
+        if rng.random() < 0.03 and intent == "Inform":
+            intent = rng.choice(["Select", "Recommend", "NoOffer"])
         if rng.random() > 0.05:
             yield [intent, label, slot, value]
+
+
+def _searched(talk: Conversation, tools: Tools, rng: random.Random) -> list[list[str]]:
+    """Search for what was heard, with slots dropped or changed. Returns what might be said of the result."""
+    domain = talk.world.by_label.get(talk.topic)
+    if domain is None:
+        return []
+    heard, search = talk.belief().get(domain.name, {}), {}
+    for slot in domain.having("search"):
+        if rng.random() < 0.1 and not (domain.size and slot.compare):
+            search[slot.label] = rng.choice(["zzzz", *domain.columns.get(slot.name, slot.values)[:2]])
+        elif slot.name in heard and rng.random() < 0.9:
+            search[slot.label] = heard[slot.name]
+    rows = tools.search(domain.label, search)
+    names = [row[domain.by_name[domain.entity].label] for row in rows[: rng.choice([2, 9])] if domain.entity]
+    offers = [["Select", domain.label, domain.by_name[domain.entity].label, name] for name in names]
+    count = ["Inform", domain.label, "Choice", str(len(rows))] if rows else ["NoOffer", domain.label, "none", "none"]
+    return rng.choice([[], [count], offers])
 
 
 def _babbler(acts: float) -> Callable[[Array, Array], Array]:
@@ -46,7 +67,10 @@ def _played(game: Game, clear: ActSettings, count: int) -> Iterator[tuple[Any, T
             talk = Conversation(game, settings, rng.choice(goals), episode)
             talk.user_moves()
             while not talk.ended:
-                talk.reply(list(damaged(talk, rng)))
+                tools = talk.tools()
+                found = _searched(talk, tools, rng) if rng.random() < 0.15 else []
+                talk.system_says([*damaged(talk, rng), *found])
+                talk.user_moves()
             yield talk.state.outcome, talk.transcript()
 
 

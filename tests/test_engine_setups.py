@@ -59,6 +59,13 @@ def test_the_engine_plays_the_same_as_plain_python():
     assert plain.strip() == ascii(compiled["played"])
 
 
+def test_a_first_chat_does_not_wait_for_the_compiler(tmp_path):
+    chat = "import dialogbench as db; print(db.responder('rule').chat('a cheap inn in the old town'))"
+    env = os.environ | {"DIALOGBENCH_CACHE": str(tmp_path)}
+    said = subprocess.check_output([sys.executable, "-c", chat], env=env, text=True)
+    assert said.strip() == db.responder("rule").chat("a cheap inn in the old town") and not any(tmp_path.rglob("*.bin"))
+
+
 def test_no_environment_takes_the_state_of_another(bike_shop):
     envs = [db.make(num_envs=2), db.make(num_envs=3), db.make("custom", data=bike_shop, num_envs=2)]
     envs += [db.make("tree", encoder="ngrams", num_envs=2, split=split) for split in ("train", "test")]

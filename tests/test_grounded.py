@@ -183,14 +183,6 @@ def test_a_booking_must_be_recorded_named_and_told():
             cause(wish, told, goal=goal, bookings=broken)
 
 
-def test_a_count_may_be_of_the_systems_own_search():
-    count = [["Inform", "inn", "Choice", str(len(town().tables["inn"].matching([("area", "harbour")])))]]
-    turns = [{"sys": [], "usr": WISH + ASK}, {"sys": OFFER + PHONE + count, "usr": []}]
-    assert verdict(town(), {"goal": GOAL, "turns": turns})["failure"]["cause"] == FALSE
-    turns[1]["searches"] = [{"domain": "inn", "constraints": {"area": "harbour"}}]
-    assert verdict(town(), {"goal": GOAL, "turns": turns})["success"]
-
-
 def test_a_shared_name_stands_for_one_row_until_it_is_said_again():
     game, settings = case("multiwoz")
     ids, days = (game.world.by_name["train"].columns[slot] for slot in ("trainID", "day"))
@@ -367,7 +359,7 @@ def test_saved_verdicts_survive_a_sorted_or_extended_table(bike_shop, system):
 
 
 def test_scoring_keeps_the_user_that_a_transcript_names():
-    played = db.evaluate("rule", dialogues=10)
+    played = db.evaluate("rule", dialogues=10, user="standard")
 
     def scored(named, **settings):
         lines = [

@@ -20,7 +20,6 @@ import llvmlite
 import numba
 import numpy as np
 from filelock import FileLock
-from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.caching import NullCache
@@ -139,25 +138,6 @@ register_model(_Bare)(_model)
 _address_of, _item_at = intrinsic(_address), intrinsic(_item)
 overload(bare, strict=False)(lambda array: lambda array: _address_of(array))
 overload(operator.getitem)(lambda at, i: (lambda at, i: _item_at(at, i)) if isinstance(at, _Bare) else None)
-
-# %% ../../nbs/00_core/12_compiling.ipynb #a430036b
-def prefetch(record: Any, offset: int = 0) -> None:
-    """A hint to the processor that the byte at `offset` will be needed, with no other effect."""
-
-
-def _prefetch(_: Any, record: Any, offset: Any) -> Any:
-    def build(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        address = builder.gep(builder.bitcast(values[0], cgutils.voidptr_t), [values[1]])
-        arguments = [address, *map(cgutils.int32_t, (1, 3, 1))]
-        kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
-        builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"), arguments)
-        return context.get_dummy_value()
-
-    return types.none(record, types.intp), build
-
-
-_prefetch_now = intrinsic(_prefetch)
-overload(prefetch, strict=False)(lambda record, offset=0: lambda record, offset=0: _prefetch_now(record, offset))
 
 # %% ../../nbs/00_core/12_compiling.ipynb #34da3616
 class _Cache(NullCache):  # type: ignore[misc]

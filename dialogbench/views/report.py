@@ -56,17 +56,22 @@ def _pairings(pairings: dict[str, dict[str, Any]]) -> str:
     return section("Pairings", table(rows, ["", *names])) if rows else ""
 
 
+def _profiles(shares: dict[str, float]) -> str:
+    return section("Success by profile", table([list(map(_cell, shares.values()))], list(shares))) if shares else ""
+
+
 def summary_html(summary: dict[str, Any]) -> str:
     """The headline, every other figure, and the notes."""
     shown = [
         (name.replace("_", " "), _cell(value))
         for name, value in summary.items()
-        if name not in ("success", "success_ci", "dialogues", "split", "notes", "pairings")
+        if name not in ("success", "success_ci", "dialogues", "split", "notes", "pairings", "success_by_profile")
     ]
     halves = "".join(f"<div>{table(half)}</div>" for half in (shown[: len(shown) // 2], shown[len(shown) // 2 :]))
     return (
         note(headline(summary), "bad" if "partial_success" in summary else "good")
         + f'<div class="db-row">{halves}</div>'
+        + _profiles(summary.get("success_by_profile", {}))
         + _pairings(summary.get("pairings", {}))
         + "".join(map(note, summary.get("notes", ())))
     )

@@ -134,7 +134,7 @@ def plan(w: Packed, d: Record, k: int) -> None:
     asking = d.domains[k].questions > 0
     if has_stacked(w, d, k, REQUEST if asking else INFORM, not asking):
         return
-    if asking and not w.rules.credulous_user and not HABITS[d.profile].eager:
+    if asking and not w.rules.credulous_user and not HABITS[d.profile].asks_all:
         s = _next_question(w, d, k)
         push(w, d, REQUEST, s, w.slots[s].ask)
         return

@@ -15,11 +15,15 @@ from dialogbench.core.compiling import Record, rule
 
 # %% ../../../nbs/10_acts/04_engine/08_bookings.ipynb #71dda9d0
 @rule
+def _log_is_full(w: Packed, d: Record, k: int) -> bool:
+    return bool(d.bookings.n + w.domains[k].end - w.domains[k].details >= len(d.bookings.at))
+
+
+@rule
 def _log(w: Packed, d: Record, k: int, code: int, turn: int) -> None:
-    if d.bookings.n + w.domains[k].end - w.domains[k].details < len(d.bookings.at):
-        add(d.bookings, turn, w.domains[k].first + REF, code)
-        for s in range(w.domains[k].details, w.domains[k].end):
-            add(d.bookings, turn, s, w.work.details[s - w.domains[k].details])
+    add(d.bookings, turn, w.domains[k].first + REF, code)
+    for s in range(w.domains[k].details, w.domains[k].end):
+        add(d.bookings, turn, s, w.work.details[s - w.domains[k].details])
 
 
 @rule
@@ -35,6 +39,8 @@ def booked_with_code(w: Packed, d: Record, code: int) -> int:
 @rule
 def is_refused(w: Packed, d: Record, k: int, turn: int) -> bool:
     """Whether `w.work.details` hold the goal's `fail_book` detail. A refusal is logged as part of reply `turn`."""
+    if _log_is_full(w, d, k):
+        return True
     for s in range(w.domains[k].details, w.domains[k].end):
         if d.slots[s].first and same(w, w.work.details[s - w.domains[k].details], d.slots[s].first):
             d.domains[k].refused = True
@@ -45,19 +51,23 @@ def is_refused(w: Packed, d: Record, k: int, turn: int) -> bool:
 
 @rule
 def book(w: Packed, d: Record, k: int, row: int, turn: int) -> None:
-    """Book a row for `w.work.details`, as part of reply `turn`."""
-    state, first = d.domains[k], d.domains[k].row < 0
-    if first:
+    """Book a row for `w.work.details`, as part of reply `turn`. To repeat the first booking changes nothing."""
+    state, details = d.domains[k], int(w.domains[k].details)
+    differs = state.row != row
+    for s in range(details, w.domains[k].end):
+        differs |= not same(w, w.work.details[s - details], d.slots[s].booked_with)
+    if not differs or _log_is_full(w, d, k):
+        return
+    is_first = state.row < 0
+    if is_first:
         state.row = row
         d.progress += state.books
     if w.rules.judges_form:
         return
-    state.rebooked |= state.row != row
-    state.refused, state.told = False, True
-    for s in range(w.domains[k].details, w.domains[k].end):
-        if first:
-            d.slots[s].booked_with = w.work.details[s - w.domains[k].details]
-        state.rebooked |= not same(w, w.work.details[s - w.domains[k].details], d.slots[s].booked_with)
+    state.rebooked, state.refused, state.told = not is_first, False, True
+    if is_first:
+        for s in range(details, w.domains[k].end):
+            d.slots[s].booked_with = w.work.details[s - details]
     _log(w, d, k, code_for(d, k, row), turn)
 
 # %% ../../../nbs/10_acts/04_engine/08_bookings.ipynb #48a98ec2

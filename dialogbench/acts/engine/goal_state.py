@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../../nbs/10_acts/04_engine/15_goal_state.ipynb #8b012484
 from dialogbench.acts.engine.lexicaliser import in_domain
-from dialogbench.acts.engine.lookup import satisfies
+from dialogbench.acts.engine.lookup import meaning, means_same, satisfies
 from dialogbench.acts.engine.records import (
     AFFIRM,
     ALTERNATIVE,
@@ -102,10 +102,10 @@ def _hear_refusal(w: Packed, d: Record, k: int, booking: bool) -> None:
 def _hear_value(w: Packed, d: Record, intent: int, s: int, value: int) -> None:
     slot, k = d.own.slots[s], w.slots[s].domain
     if intent == CONFIRM:
-        slot.contradicted |= w.terms[value].text != w.terms[slot.meant if slot.meant else w.slots[s].dontcare].text
+        slot.contradicted |= not means_same(w, d, value, slot.meant if slot.meant else w.slots[s].dontcare)
     elif d.slots[s].asked:
         slot.answered = unsaid_constraints(w, d, k) == 0 and (slot.requested or w.rules.credulous_user)
-    elif w.terms[slot.meant].fact and not satisfies(w, s, value, slot.meant):
+    elif w.terms[slot.meant].fact and not satisfies(w, s, meaning(w, d, value), meaning(w, d, slot.meant)):
         slot.contradicted = True
 
 

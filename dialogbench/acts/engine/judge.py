@@ -8,7 +8,17 @@ __all__ = []
 # %% ../../../nbs/10_acts/04_engine/10_judge.ipynb #7bee3302
 from dialogbench.acts.engine.agenda import outstanding
 from dialogbench.acts.engine.lexicaliser import in_domain
-from dialogbench.acts.engine.lookup import WANTED, cell, load_query, next_match, row_meets, same, satisfies, scan
+from dialogbench.acts.engine.lookup import (
+    WANTED,
+    cell,
+    load_query,
+    means_same,
+    next_match,
+    row_meets,
+    same,
+    satisfies,
+    scan,
+)
 from dialogbench.acts.engine.records import BOOK, FIELD, REQUEST, Packed, add
 from dialogbench.acts.engine.statements import FROM_USER, audit_reply, fits_pinned, mentioned
 from dialogbench.core.compiling import Record, rule
@@ -76,6 +86,17 @@ def _right_answers(w: Packed, d: Record, k: int, row: int) -> int:
 
 
 @rule
+def _ordered_rightly(w: Packed, d: Record, k: int) -> bool:
+    """Without a table: whether the system's last look-up, or else its belief, has each of the goal's values."""
+    for s in range(w.domains[k].fields, w.domains[k].searched):
+        state = d.slots[s]
+        ordered = state.sought if d.domains[k].sought else state.belief
+        if w.terms[state.wanted].fact and not means_same(w, d, ordered, state.wanted):
+            return False
+    return True
+
+
+@rule
 def _wishes_met(w: Packed, d: Record, k: int) -> bool:
     """Whether goal domain `k` is a success; adds its counts to the outcome."""
     state, asked, told, fine = d.domains[k], 0, 0, not d.domains[k].rebooked
@@ -85,6 +106,7 @@ def _wishes_met(w: Packed, d: Record, k: int) -> bool:
         told += slot.asked and slot.told != 0
         if w.slots[s].book and slot.wanted and slot.wanted != w.slots[s].dontcare:
             fine &= w.terms[slot.booked_with].text == w.terms[slot.wanted].text
+    fine &= w.domains[k].rows > 0 or _ordered_rightly(w, d, k)
     load_query(w, d, k, WANTED)
     if state.row >= 0 or w.domains[k].rows == 0:
         right = _right_answers(w, d, k, state.row)

@@ -55,6 +55,23 @@ def satisfies(w: Packed, s: int, value: int, constraint: int) -> bool:
 
 
 @rule
+def meaning(w: Packed, d: Record, value: int) -> int:
+    """A term itself, but for one such as "the hotel": that is the name of the hotel that was taken, if one was."""
+    k = int(w.terms[value].stands_for) - 1
+    if k < 0:
+        return int(value)
+    state, entity = d.domains[k], int(w.domains[k].entity)
+    name = int(cell(w, entity, state.row) if state.row >= 0 else state.taken if state.taken else d.slots[entity].said)
+    return name if w.terms[name].fact else int(value)
+
+
+@rule
+def means_same(w: Packed, d: Record, a: int, b: int) -> bool:
+    """Whether two terms are the same value, or the same place."""
+    return same(w, meaning(w, d, a), meaning(w, d, b))
+
+
+@rule
 def _first_listed(w: Packed, term: Record, row: int) -> int:
     """Where the rows from `row` on begin in a term's list."""
     low, high = int(term.rows), int(term.rows + term.row_count)
@@ -73,7 +90,8 @@ def row_meets(w: Packed, query: Record, row: int) -> bool:
     for i in range(query.n):
         s, term = query.at[i].slot, w.terms[query.at[i].value]
         if w.slots[s].delays >= 0:
-            met = w.terms[cell(w, s, row)].place + w.pool[w.slots[s].delays + row] <= term.place
+            place = w.terms[cell(w, s, row)].place + w.pool[w.slots[s].delays + row]
+            met = w.slots[s].direction * (place - term.place) >= 0
         elif w.slots[s].direction:
             met = _within(w, s, cell(w, s, row), query.at[i].value)
         elif term.dense:

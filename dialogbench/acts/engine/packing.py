@@ -40,7 +40,7 @@ from dialogbench.acts.engine.records import (
 )
 from dialogbench.acts.engine.references import read_code, spell_code
 from dialogbench.acts.env import quirks
-from dialogbench.acts.env.goals import implied
+from dialogbench.acts.env.goals import implied, stands_for
 from dialogbench.acts.env.protocols import Protocol
 from dialogbench.acts.env.search import Column, Tables, listed_items, tables_of
 from dialogbench.acts.env.vocabulary import Entry, vocabulary
@@ -229,6 +229,7 @@ class Lexicon:
         new["text"] = [self._texts.setdefault(keys[code], len(self._texts)) for code in codes]
         new["rows"], new["row_count"] = self._keep(column.sorted_rows if plain else []) + starts[codes], counts[codes]
         new["place"], new["constrains"], new["fact"], new["formed"] = math.nan, column.slot.search, True, True
+        new["option"] = True
         self._terms, self._arrays = np.concatenate([self._terms[:first], terms]).view(TERM), None
         known.update(zip(plain, range(first, first + len(plain)), strict=True))
         self.spellings += plain
@@ -257,7 +258,11 @@ class Lexicon:
         listed = listed_items(slot, spelling) if audited or slot.separator else []
         items = [self._texts.setdefault(item, len(self._texts)) for item in listed]
         kept = self._keep(items) if items else 0, len(items)
-        self._terms[t] = place, text, t, t, t, *index, constrains, fact, not fact, True, False, 0, 0, *kept, 0
+        self._terms[t] = place, text, t, t, t, *index, constrains, fact, not fact, True, False, 0, 0, *kept, 0, True, 0
+        if domain.name in self.tables and not self.lenient:
+            self._terms[t].option = self.tables[domain.name].can_offer(slot.name, spelling)
+            if place_domain := stands_for(self.layout.world, domain, spelling):
+                self._terms[t].stands_for = self.layout.world.domains.index(place_domain) + 1
         if self.layout.protocol.audits_replies and domain.name == BOOKING and slot.name not in SPECIAL_SLOTS:
             owners = (self.layout.by_name.get((other.name, slot.name)) for other in self.layout.world.domains)
             owned = self._keep([t if own is None else self.term(own, spelling) for own in owners])

@@ -24,7 +24,7 @@ NONE, CHOICE, REF, NOTBOOK, FIELD = range(5)
 """A slot's kind. The first four are also its place in its domain."""
 PARTS = ("info", "reqt", "book", "fail_info", "fail_book", "another")
 INFO, REQT, BOOKED, FAIL_INFO, FAIL_BOOK, ANOTHER, DOMAIN, IMPLIED = range(8)
-"""The kinds of goal item. `DOMAIN` opens a domain; `IMPLIED` is an answer that the user has ready, unscored."""
+"""The kinds of goal item. `DOMAIN` opens a domain; `IMPLIED` is an end of a ride that the other domains give."""
 NO_COUNT = NO_REF = -1
 ANY_COUNT = -2
 UNFILLED_REF = -2
@@ -60,7 +60,7 @@ SLOT_INFO = record(
     mute="?",  # it is not really a slot of its domain
     system_says="?", user_says="?", scored="?", costly="?", unchecked="?",
     cells="i4",  # where its column of terms starts in the pool, or -1
-    delays="i4",  # for an arrival time: where the minutes to add to each row's start in the pool, or -1
+    delays="i4",  # for a time of arrival or closing: where the minutes to add to each row's start in the pool, or -1
     choices="i4", choice_count="i4",  # its possible terms, in the pool
     none="i4", ask="i4", dontcare="i4", unfilled="i4",  # its terms for these words
     phrases="i4",  # its first "same day" term, or 0
@@ -79,6 +79,8 @@ TERM = record(
     chars="i4", length="i4",  # its spelling, in the pool
     listed="i4", listed_count="i4",  # if it lists several items: their `text` numbers, in the pool
     owned="i4",  # for a value of a `Booking` slot: where its term in each domain is, in the pool; or else 0
+    option="?",  # it may be put to the user under `Select`
+    stands_for="i4",  # for an end of a ride such as "the hotel": the number of that domain, plus 1; or else 0
 )  # fmt: skip
 
 ITEM = record(intent="i2", slot="i2", value="i4")
@@ -110,6 +112,7 @@ SLOT_STATE = record(
     told="i4", told_at="i2", extra="?", formed="?", booked_with="i4",  # the scorer's
     issued="i4", served="?",  # it was asked for and then told, at some time
     said="i4", sought="i4",  # the user's latest value, and the one in the system's own last search
+    heard="i4", doubted="?",  # the value that the user was last heard to give, and whether that is in doubt
     pinned="i4",  # what has been stated of the entity since it was named
     asking="?", answered="?",  # a request is open, as said or heard; the slot was told since the user last asked
     shared="?", queried="?",  # the system has told it of the row that it offers; it has asked for it or confirmed it

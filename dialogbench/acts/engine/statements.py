@@ -16,6 +16,7 @@ from dialogbench.acts.engine.lookup import (
     cell,
     lists,
     load_query,
+    means_same,
     next_match,
     same,
     satisfies,
@@ -26,6 +27,7 @@ from dialogbench.acts.engine.records import (
     ALTERNATIVE,
     BOOK,
     CHOICE,
+    DENY,
     FIELD,
     INFORM,
     NO_REF,
@@ -36,11 +38,12 @@ from dialogbench.acts.engine.records import (
     REF,
     REQUEST,
     SELECT,
+    SURE,
     Packed,
     add,
     discard,
 )
-from dialogbench.acts.env.protocols import UNASKED_IN_A_DOMAIN, UNASKED_IN_AN_ANSWER
+from dialogbench.acts.env.protocols import MOST_NAMES, UNASKED_IN_A_DOMAIN, UNASKED_IN_AN_ANSWER
 from dialogbench.core.compiling import Record, rule
 
 FROM_USER, FROM_SYSTEM = INFORM, RECOMMEND
@@ -53,15 +56,18 @@ TAKEN = -1
 def mentioned(w: Packed, d: Record, by: int, s: int, value: int) -> bool:
     for i in range(d.mentions.n):
         item = d.mentions.at[i]
-        if item.slot == s and item.intent == by and same(w, item.value, value):
+        if item.slot == s and item.intent == by and means_same(w, d, item.value, value):
             return True
     return False
 
 
 @rule
 def _mention(w: Packed, d: Record, by: int, s: int, value: int) -> None:
-    if not mentioned(w, d, by, s, value):
-        add(d.mentions, by, s, value)
+    for i in range(d.mentions.n):
+        item = d.mentions.at[i]
+        if item.slot == s and item.intent == by and same(w, item.value, value):
+            return
+    add(d.mentions, by, s, value)
 
 
 @rule
@@ -100,6 +106,10 @@ def note_user(w: Packed, d: Record) -> None:
         for i in range(turn.n):
             if w.slots[turn.at[i].slot].domain < w.rules.domains:
                 _note_user_act(w, d, turn.at[i], as_said)
+    for i in range(d.understood.n):
+        act, state = d.understood.at[i], d.slots[d.understood.at[i].slot]
+        if act.intent == INFORM or act.intent == AFFIRM or act.intent == DENY:
+            state.heard, state.doubted = act.value, act.intent == DENY or 2 * d.confidence[i] < SURE
 
 # %% ../../../nbs/10_acts/04_engine/09_statements.ipynb #f862f5f4
 @rule
@@ -147,10 +157,26 @@ def _name_fits(w: Packed, d: Record, k: int, name: int, pinned: bool) -> bool:
 
 
 @rule
+def _agree(w: Packed, a: int, b: int) -> bool:
+    """Whether two terms put the same constraint on a search, or none."""
+    return same(w, a, b) or not (w.terms[a].constrains or w.terms[b].constrains)
+
+
+@rule
 def _load_search(w: Packed, d: Record, k: int, whose: int) -> bool:
-    """False for a search of the system's own that it has not made."""
+    """False for a search that was not made, or that does not hold what the user said or was heard to say."""
     load_query(w, d, k, whose)
-    return bool(whose != SOUGHT or d.domains[k].sought)
+    if whose == SAID:
+        return True
+    for s in range(w.domains[k].fields, w.domains[k].searched):
+        state = d.slots[s]
+        value = state.belief if whose == BELIEVED else state.sought
+        if _agree(w, state.said, state.heard) and not state.doubted:
+            if not _agree(w, value, state.said):
+                return False
+        elif w.terms[value].constrains and not mentioned(w, d, FROM_USER, s, value):
+            return False
+    return bool(whose == BELIEVED or d.domains[k].sought)
 
 
 @rule
@@ -216,6 +242,51 @@ def _false_facts(w: Packed, d: Record, k: int) -> int:
             false += not _taken_fits(w, d, k)
     return false
 
+# %% ../../../nbs/10_acts/04_engine/09_statements.ipynb #4ae16ad9
+@rule
+def _offered_name(w: Packed, d: Record, i: int) -> int:
+    """The slot whose entity act `i` offers, or -1."""
+    act, s = d.reply.at[i], int(w.work.about[i])
+    offers = act.intent <= BOOK or act.intent == SELECT
+    return s if offers and s >= 0 and w.slots[s].names and w.terms[act.value].fact else -1
+
+
+@rule
+def _meets_search(w: Packed, d: Record, s: int, name: int) -> bool:
+    k = int(w.slots[s].domain)
+    for whose in (BELIEVED, SAID, SOUGHT):
+        if _load_search(w, d, k, whose):
+            if next_match(w, d, k, 0) < 0:
+                return True
+            add(w.work.query, 0, s, name)
+            if next_match(w, d, k, 0) >= 0:
+                return True
+    return False
+
+
+@rule
+def _is_false_offer(w: Packed, d: Record, i: int) -> bool:
+    act, s = d.reply.at[i], _offered_name(w, d, i)
+    is_option = act.intent == SELECT and w.work.about[i] >= 0 and w.slots[w.work.about[i]].kind == FIELD
+    if is_option and w.terms[act.value].fact and not w.terms[act.value].option:
+        return True
+    if s < 0 or mentioned(w, d, FROM_SYSTEM, s, act.value) or mentioned(w, d, FROM_USER, s, act.value):
+        return False
+    return not _meets_search(w, d, s, act.value)
+
+
+@rule
+def _offers_too_many(w: Packed, d: Record) -> bool:
+    if d.reply.n <= MOST_NAMES:
+        return False
+    for k in range(w.rules.domains):
+        names = 0
+        for i in range(d.reply.n):
+            names += w.domains[k].entity >= 0 and _offered_name(w, d, i) == w.domains[k].entity
+        if names > MOST_NAMES:
+            return True
+    return False
+
 # %% ../../../nbs/10_acts/04_engine/09_statements.ipynb #58306b64
 @rule
 def _count_is_true(w: Packed, d: Record, k: int, count: int) -> bool:
@@ -279,8 +350,10 @@ def _is_false(w: Packed, d: Record, i: int) -> bool:
 
 # %% ../../../nbs/10_acts/04_engine/09_statements.ipynb #05a337fc
 @rule
-def _repeats(w: Packed, s: int, value: int, constraint: int) -> bool:
-    return bool(w.terms[constraint].fact and (same(w, value, constraint) or satisfies(w, s, value, constraint)))
+def _repeats(w: Packed, d: Record, s: int, value: int, constraint: int) -> bool:
+    return bool(
+        w.terms[constraint].fact and (means_same(w, d, value, constraint) or satisfies(w, s, value, constraint))
+    )
 
 
 @rule
@@ -296,7 +369,7 @@ def _is_pointless(w: Packed, d: Record) -> bool:
             continue
         slot, state = w.slots[s], d.slots[s]
         answers |= state.asking and i < w.rules.acts_heard
-        repeats = slot.search and (_repeats(w, s, value, state.said) or _repeats(w, s, value, state.belief))
+        repeats = slot.search and (_repeats(w, d, s, value, state.said) or _repeats(w, d, s, value, state.belief))
         if not (state.asking or slot.names or slot.book or repeats):
             charged = d.domains[slot.domain if d.domains[slot.domain].in_goal or d.topic < 0 else d.topic]
             charged.unasked += 1
@@ -317,13 +390,15 @@ def audit_reply(w: Packed, d: Record) -> None:
             act = d.reply.at[i]
             if w.slots[s].kind == FIELD and w.terms[act.value].owned:  # only the domain's own term knows its rows
                 act.value = w.pool[w.terms[act.value].owned + w.slots[s].domain]
+    for i in range(d.reply.n):
+        false += _is_false_offer(w, d, i)
     for k in range(w.rules.domains):
         if spoken_of >> k & 1:
             d.domains[k].told = True
             false += _false_facts(w, d, k)
     for i in range(d.reply.n):
         false += _is_false(w, d, i)
-    pointless = _is_pointless(w, d)
+    pointless = _is_pointless(w, d) or _offers_too_many(w, d)
     d.outcome.false += false
     d.outcome.pointless += pointless
     d.faults = false + pointless

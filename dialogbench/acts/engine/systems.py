@@ -136,7 +136,7 @@ def _ask_the_rest(w: Packed, d: Record, k: int) -> None:
         asked
         or by_name
         or find(d.understood, INFORM, domain.first + CHOICE) >= 0
-        or (known > 1 and not d.domains[k].questioned)
+        or (known > 1 and domain.rows > 0 and not d.domains[k].questioned)
     ):
         return
     for s in range(domain.fields, domain.searched):

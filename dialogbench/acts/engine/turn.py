@@ -14,19 +14,18 @@ from typing import NamedTuple
 from dialogbench.acts.engine.agenda import HABITS, fill_agenda
 from dialogbench.acts.engine.bookings import make_bookings
 from dialogbench.acts.engine.cheats import scripted_reply
+from dialogbench.acts.engine.features import observe_compactly, remember_reply
 from dialogbench.acts.engine.judge import note_reply, reward
 from dialogbench.acts.engine.lexicaliser import say_bits, say_entry
-from dialogbench.acts.engine.outlook import observe_compactly, remember_reply
+from dialogbench.acts.engine.reactions import CHANGES_MIND, WANTS_ANOTHER
 from dialogbench.acts.engine.records import (
     ANOTHER,
     BOOKED,
     BYE,
-    DOMAIN_STATE,
     FAIL_BOOK,
     FAIL_INFO,
     IMPLIED,
     INFO,
-    ITEMS,
     RANKS,
     REQT,
     USER_STREAM,
@@ -42,9 +41,9 @@ from dialogbench.acts.engine.tracker import (
     track,
     transmit,
 )
-from dialogbench.acts.engine.user import CHANGES_MIND, WANTS_ANOTHER, user_move
+from dialogbench.acts.engine.user import user_move
 from dialogbench.core.chance import below, mix
-from dialogbench.core.compiling import Record, bare, cached, prefetch, record, rule, source_hash
+from dialogbench.core.compiling import Record, bare, cached, record, rule, source_hash
 from dialogbench.core.interfaces import Array
 
 NOBODY, OUTSIDE, BITS, INDEX, AGENDA = -1, -2, -3, -4, -5
@@ -58,10 +57,6 @@ ORDERS = record(
     restart="?",  # replace a dialogue that ends
     seed="i8", shuffle="?", next_episode="i8", ended="i8",
 )  # fmt: skip
-
-
-LINE, DOMAIN_BYTES, ITEMS_BYTES = 64, DOMAIN_STATE.itemsize, ITEMS.itemsize
-"""The memory is fetched a line of so many bytes at a time."""
 
 
 class Batch(NamedTuple):
@@ -95,8 +90,7 @@ def _clear(w: Packed, d: Record) -> None:
     outcome.ended = outcome.timed_out = outcome.success = outcome.complete = False
     outcome.gave_up = outcome.lenient_success = False
     outcome.false = outcome.pointless = outcome.empty = d.faults = d.surplus = 0
-    if not w.rules.judges_form:  # these lie far from the rest, and the other protocols need not fetch them
-        d.mentions.n = d.bookings.n = 0
+    d.mentions.n = d.bookings.n = 0
     d.focus = d.topic = d.venue = d.current = d.served = -1
     d.refusals = d.repeats = d.follow_ups = d.last_said = d.unasked = d.paid_fp = d.pushes = d.progress = 0
     d.reply.n = d.said.n = d.understood.n = d.goal.n = d.goal_domains = 0
@@ -138,7 +132,7 @@ def _adopt(w: Packed, d: Record, item: Record) -> None:
     elif item.intent == ANOTHER:
         state.alternatives, state.offer = item.value, item.slot
     elif item.intent == IMPLIED:
-        slot.active = item.value
+        slot.active, slot.wanted = item.value, 0 if w.rules.judges_form else item.value
         slot.extra = True  # the user says it, so repeating it is no unasked fact
     elif item.intent == FAIL_BOOK and w.rules.refuses_bookings:
         slot.first = slot.active = item.value
@@ -166,6 +160,22 @@ def _plant_whims(w: Packed, d: Record) -> None:
 
 
 @rule
+def _keep_one_constraint(w: Packed, d: Record, k: int) -> None:
+    """Waive the others, and the false start. A name is kept before all else."""
+    domain, kept, seen = w.domains[k], -1, 0
+    for s in range(domain.fields, domain.searched):
+        if w.terms[d.slots[s].wanted].constrains:
+            seen += 1
+            if kept < 0 or (kept != domain.entity and (s == domain.entity or below(d, USER_STREAM, seen) == 0)):
+                kept = s
+    for s in range(domain.fields, domain.searched):
+        slot = d.slots[s]
+        slot.wanted = slot.active = slot.wanted if s == kept else 0
+        slot.first = 0
+    d.domains[k].trying = False
+
+
+@rule
 def _key(orders: Record, episode: int) -> int:
     return mix(mix(orders.seed, episode >> 32), episode)
 
@@ -190,10 +200,11 @@ def begin(w: Packed, d: Record, items: Array, starts: Array, orders: Record) -> 
         _adopt(w, d, items[i])
     if HABITS[d.profile].fickle:
         _plant_whims(w, d)
+    if HABITS[d.profile].direct:
+        for k in range(w.rules.domains):
+            if d.domains[k].asks and w.domains[k].rows:
+                _keep_one_constraint(w, d, k)
     fill_agenda(w, d)
-    following = _goal(orders, episode + 1, goals)
-    for i in range(starts[following], starts[following + 1], 8):
-        prefetch(items[i])
 
 # %% ../../../nbs/10_acts/04_engine/14_turn.ipynb #11750f72
 @rule
@@ -245,38 +256,12 @@ def _answer(w: Packed, d: Record, user: int) -> None:
     d.unheard = True
 
 
-@rule
-def _warm(w: Packed, d: Record) -> None:
-    """Ask the memory for the parts of a coming dialogue that its turn will need."""
-    for offset in range(0, 4 * LINE, LINE):
-        prefetch(d, offset)
-    for items in (d.said, d.reply, d.agenda, d.goal, d.understood):
-        prefetch(items)
-    if not w.rules.judges_form:
-        prefetch(d.mentions)
-    prefetch(d.agenda, LINE)
-    prefetch(d.goal, LINE)
-    prefetch(d.goal, 2 * LINE)
-    for offset in range(0, DOMAIN_BYTES * w.rules.domains + LINE, LINE):
-        prefetch(d.domains[0], offset)
-    prefetch(d.understood, ITEMS_BYTES)  # the confidences
-
-
-@rule
-def _warm_slots(w: Packed, d: Record) -> None:
-    """Those of the topic, which `_warm` has fetched by now."""
-    for s in range(w.domains[max(0, d.topic)].fields, w.domains[max(0, d.topic)].end):
-        prefetch(d.slots[s])
-
-
 def play(w: Packed, batch: Batch, orders: Record) -> None:
     """Carry out `orders` for every dialogue. One that has ended and is not restarted stays as it is."""
     w = Packed(w.rules, w.work, bare(w.domains), bare(w.slots), bare(w.entries), bare(w.terms), bare(w.pool))
     for i in range(len(batch.dialogues)):
         d, starting = batch.dialogues[i], orders.begin
         batch.rewards[i] = 0
-        _warm(w, batch.dialogues[min(i + 2, len(batch.dialogues) - 1)])
-        _warm_slots(w, batch.dialogues[min(i + 1, len(batch.dialogues) - 1)])
         if not starting and not d.outcome.ended:
             if orders.system != NOBODY:
                 _compose(w, d, orders.system, batch.bits[i], batch.indices[i], batch.masks[mask_row(d)])

@@ -7,8 +7,10 @@ __all__ = ['ActEnv']
 
 # %% ../../../nbs/10_acts/02_env/05_env.ipynb #40ce121b
 import copy
+import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -35,11 +37,32 @@ from dialogbench.acts.env.protocols import ActSettings
 from dialogbench.acts.learning.pretrained import PRETRAINED, pretrained_reply
 from dialogbench.core.compiling import Record
 from dialogbench.core.errors import DialogbenchError, choose
-from dialogbench.core.files import digest
+from dialogbench.core.files import cache_folder, digest
 from dialogbench.core.interfaces import Array, ReadsCompact, Step
 from dialogbench.core.states import check_state, seal
 
 NAMED_SYSTEMS = (*SYSTEMS, PRETRAINED)
+
+# %% ../../../nbs/10_acts/02_env/05_env.ipynb #142e902a
+PLAIN_SECONDS = 10.0
+_plain_time: defaultdict[Callable[..., None], float] = defaultdict(float)
+
+
+@cache
+def _was_compiled(entry: Callable[..., None]) -> bool:
+    return any((cache_folder() / "engine" / engine_hash()).glob(f"*.{entry.__name__}-*"))
+
+
+def run_engine(entry: Callable[..., None], world: Packed, batch: Batch | UserBatch, *more: Any) -> None:
+    """Call one of the engine's entry points."""
+    if len(batch.dialogues) > 1:
+        _plain_time[entry] = PLAIN_SECONDS
+    if _plain_time[entry] >= PLAIN_SECONDS or _was_compiled(entry):
+        compiled(entry)(world, batch, *more)
+    else:
+        started = time.perf_counter()
+        entry(world, batch, *more)
+        _plain_time[entry] += time.perf_counter() - started
 
 # %% ../../../nbs/10_acts/02_env/05_env.ipynb #4067068c
 class LearnedUser(NamedTuple):
@@ -64,6 +87,8 @@ class Dialogues:
     ) -> None:
         self.game, self.settings, self.goals, self.size, self.user = game, settings, goals, size, user
         (self.lexicon, self.goal_items, self.goal_starts), self.rules = game.packed(goals), game.rules(settings)
+        if user:  # a profile is the agenda user's
+            self.rules.profile = 0
         self.masks = game.masks if settings.mask else np.ones_like(game.masks)
         self.states, self.orders = np.zeros(size, DIALOGUE), np.zeros(1, ORDERS)[0]
         self.orders.seed, self.orders.shuffle = seed, shuffle
@@ -140,15 +165,14 @@ class Dialogues:
             views=self.views,
             final_views=self.final_views,
         )
-        compiled(play)(self.packed, batch, orders)
+        run_engine(play, self.packed, batch, orders)
         return batch
 
     def _user_turn(self, speaking: Array, bits: Array, listeners: int) -> tuple[Array, Array]:
         game, spec = self.game, self.game.user_spec
         obs, mask = np.zeros((listeners, spec.observations), np.float32), np.zeros((listeners, spec.actions), bool)
-        compiled(play_user)(
-            self.packed, UserBatch(self.states, game.layout.user_entries, game.user_places, speaking, bits, obs, mask)
-        )
+        batch = UserBatch(self.states, game.layout.user_entries, game.user_places, speaking, bits, obs, mask)
+        run_engine(play_user, self.packed, batch)
         return obs, mask if self.settings.mask else np.ones_like(mask)
 
     def listen(self) -> tuple[Array, Array]:

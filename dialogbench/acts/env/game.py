@@ -6,10 +6,9 @@
 __all__ = []
 
 # %% ../../../nbs/10_acts/02_env/04_game.ipynb #91526421
-import json
 import random
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 
@@ -18,7 +17,7 @@ from dialogbench.acts.engine.packing import Layout, Lexicon, pack_goals
 from dialogbench.acts.engine.records import RANKS, RULES
 from dialogbench.acts.engine.user_turn import user_layout
 from dialogbench.acts.env.convlab2_goals import GoalSampler
-from dialogbench.acts.env.goals import sample_goal, solvable
+from dialogbench.acts.env.goals import SampledGoals, goal_key, solvable
 from dialogbench.acts.env.places import laid_out
 from dialogbench.acts.env.protocols import PROFILES, REWARDS, SWITCHES, ActSettings, Protocol
 from dialogbench.core.compact import Compact
@@ -132,18 +131,24 @@ class Game:
         return self.protocol.samples_goals or split not in self.world.goals
 
     @cached_property
-    def _sampler(self) -> Callable[[random.Random], Goal]:
-        if self.protocol.samples_goals:
-            return GoalSampler(self.tables, self.world.published_goals())
-        return partial(sample_goal, self.tables)
+    def _sampled(self) -> SampledGoals:
+        own = (goal for split in SPLITS if split in self.world.goals for goal in self.world.goals[split])
+        return SampledGoals(self.tables, taken=own)
+
+    @cached_property
+    def _convlab2_sampler(self) -> GoalSampler:
+        return GoalSampler(self.tables, self.world.published_goals())
 
     def goals(self, split: str, count: int | None = None) -> Sequence[Goal]:
-        """The first `count` goals of a split, or all of them. Sampled splits are the same for every seed."""
+        """The first `count` goals of a split, or as many as it has. Sampled splits are the same for every seed."""
         split = choose("split", split, SPLITS)
-        if self.is_sampled(split):
+        if self.protocol.samples_goals:
             known, count = self._goals.setdefault(split, []), count or SAMPLED[split]
             with uncollected():
-                known += [self._sampler(random.Random(f"{split} {i}")) for i in range(len(known), count)]
+                known += [self._convlab2_sampler(random.Random(f"{split} {i}")) for i in range(len(known), count)]
+        elif self.is_sampled(split):
+            with uncollected():
+                return self._sampled.of(split, count or SAMPLED[split])
         elif split not in self._goals:
             if not (goals := solvable(self.tables, self.world.goals[split])):
                 raise DialogbenchError(f"No {split} goal can be met by the tables. `db.check(folder)` says why.")
@@ -163,18 +168,13 @@ class Game:
         return known[1].fork(), known[2], known[3]
 
     def overlap(self) -> str | None:
-        """A warning if a tenth or more of the test goals are also training goals, as happens in a small world."""
+        """A warning if a tenth or more of the test goals are also training goals, as a corpus's own may be."""
         return self._overlap
 
     @cached_property
     def _overlap(self) -> str | None:
-        def key(goal: Goal) -> str:
-            return json.dumps(
-                {name: parts | {"reqt": sorted(parts.get("reqt", ()))} for name, parts in goal.items()}, sort_keys=True
-            )
-
         train, test = (
-            [key(goal) for goal in (self.goals(s) if self.is_sampled(s) else self.world.goals[s])]
+            [goal_key(goal) for goal in (self.goals(s) if self.is_sampled(s) else self.world.goals[s])]
             for s in ("train", "test")
         )
         repeated = sum(map(set(train).__contains__, test))

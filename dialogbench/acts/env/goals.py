@@ -6,13 +6,16 @@
 __all__ = []
 
 # %% ../../../nbs/10_acts/02_env/02_goals.ipynb #efa9385c
+import json
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from dialogbench.acts.data.world import Goal, Slot, World
+from dialogbench.acts.data.world import Domain, Goal, Slot, World
 from dialogbench.acts.env.protocols import PROFILES
 from dialogbench.acts.env.search import Table, Tables, obstacle
+from dialogbench.core.files import digest
+from dialogbench.core.interfaces import SPLITS
 from dialogbench.tables.values import BLANKS, UNKNOWN, clock, fold, minutes
 
 # %% ../../../nbs/10_acts/02_env/02_goals.ipynb #fcf6706c
@@ -51,12 +54,28 @@ def solvable(tables: Tables, goals: Sequence[Goal]) -> list[Goal]:
 
 
 def implied(world: World, goal: Goal, name: str) -> dict[str, str]:
-    """A ride without end points runs between the last two places before it, which is not scored."""
+    """A ride without end points runs between the last two places before it."""
     ends = [end for end in ("destination", "departure") if end in world.by_name[name].by_name]
     places = [other for other in list(goal)[: list(goal).index(name)] if "area" in world.by_name[other].by_name]
     named = [goal[place]["info"].get("name", f"the {place}") for place in reversed(places)]
     rides = not world.by_name[name].size
     return {end: place for end, place in zip(ends, named, strict=False) if rides and end not in goal[name]["info"]}
+
+
+def stands_for(world: World, domain: Domain, value: str) -> Domain | None:
+    """The domain whose entity is meant by an end of a ride such as "the hotel"."""
+    if domain.size or not fold(value).startswith("the "):
+        return None
+    return next((other for other in world.domains if other.entity and fold(value) == fold(f"the {other.name}")), None)
+
+
+def without_waived(goal: Goal, waived: Mapping[str, Sequence[str]]) -> Goal:
+    """The goal as it binds a system: without the constraints, by domain, that the user did not mind about."""
+    binding = dict(goal)
+    for name in waived.keys() & goal.keys():
+        info = {slot: value for slot, value in goal[name]["info"].items() if slot not in waived[name]}
+        binding[name] = {part: content for part, content in goal[name].items() if part != "fail_info"} | {"info": info}
+    return binding
 
 # %% ../../../nbs/10_acts/02_env/02_goals.ipynb #c42add70
 def _bound(table: Table, slot: Slot, row: int, rng: random.Random) -> str:
@@ -66,7 +85,6 @@ def _bound(table: Table, slot: Slot, row: int, rng: random.Random) -> str:
         return rng.choice(slot.items(cell))
     if (time := minutes(cell) if slot.direction else None) is None:
         return cell
-    time += table.delay(row, slot.name)
     return clock(time // 15 * 15 if slot.direction > 0 else -(-time // 15) * 15)
 
 
@@ -76,6 +94,7 @@ def _constraints(table: Table, rng: random.Random) -> dict[str, str]:
         return {slot.name: rng.choice(slot.values) for slot in rng.sample(slots, rng.randint(1, min(3, len(slots))))}
     domain, row = table.domain, rng.randrange(table.domain.size)
     known = [slot for slot in domain.having("search") if fold(table.cell(row, slot.name)) not in (UNKNOWN, *BLANKS)]
+    known = [slot for slot in known if not table.delay(row, slot.name)]  # nobody asks for a time such as 25:15
     by_name = [slot for slot in known if slot.name == domain.entity]
     others = [slot for slot in known if slot.name != domain.entity]
     if not others or (by_name and rng.random() < 0.2):
@@ -121,3 +140,43 @@ def sample_goal(tables: Tables, rng: random.Random) -> Goal:
     """A goal of one to three domains."""
     count = min(len(tables), rng.choices([1, 2, 3], [0.35, 0.48, 0.17])[0])
     return {name: _domain_goal(tables[name], rng) for name in rng.sample(list(tables), count)}
+
+# %% ../../../nbs/10_acts/02_env/02_goals.ipynb #c1789dd9
+_SHARES = ("test", "dev", "train", "train", "train", "train")
+
+
+def goal_key(goal: Goal) -> str:
+    """Equal for goals that want the same."""
+    wishes = [
+        [name, part, slot, "" if part == "reqt" else fold(parts[part][slot])]
+        for name, parts in goal.items()
+        for part in ("info", "reqt", "book")
+        for slot in parts.get(part, ())
+    ]
+    return json.dumps(sorted(wishes))
+
+
+class SampledGoals:
+    """Distinct goals, dealt to the splits. None is among those that are `taken`."""
+
+    def __init__(self, tables: Tables, taken: Iterable[Goal] = ()) -> None:
+        self._tables, self._rng, self._seen = tables, random.Random(0), set(map(goal_key, taken))
+        self._dealt: dict[str, list[Goal]] = {split: [] for split in SPLITS}
+        self._first: list[Goal] = []
+        self._repeats = self._distinct = 0
+
+    def _draw(self) -> None:
+        goal = sample_goal(self._tables, self._rng)
+        self._first = self._first or [goal]
+        if (key := goal_key(goal)) in self._seen:
+            self._repeats += 1
+        else:
+            self._seen.add(key)
+            self._distinct += 1
+            self._dealt[_SHARES[int(digest(key.encode())[:8], 16) % len(_SHARES)]].append(goal)
+
+    def of(self, split: str, count: int) -> list[Goal]:
+        """A split's first `count` goals, or fewer if the world runs out. With none, it borrows the first of all."""
+        while len(self._dealt[split]) < count and self._repeats < 1000 + 3 * self._distinct:
+            self._draw()
+        return self._dealt[split][:count] or self._first

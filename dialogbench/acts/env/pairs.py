@@ -43,7 +43,12 @@ class PairEnv:
         self.spec, self.user_spec, self.num_envs = game.spec, game.user_spec, num_envs
         each = int(scripted * num_envs / 2)
         sizes = dict(zip(PAIRINGS, (num_envs - 2 * each, each, each), strict=True))
-        self._groups = {name: Dialogues(game, settings, goals, n, seed, shuffle=True) for name, n in sizes.items() if n}
+        learned = settings.model_copy(update={"user": "standard"}) if settings.user == "mixed" else settings
+        self._groups = {
+            name: Dialogues(game, settings if name == AGENDA_USER else learned, goals, size, seed, shuffle=True)
+            for name, size in sizes.items()
+            if size
+        }
         self._cuts = np.cumsum([dialogues.size for dialogues in self._groups.values()])[:-1]
         self.reset()
 

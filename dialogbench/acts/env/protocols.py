@@ -61,7 +61,7 @@ class Protocol:
 SWITCHES = tuple(field.name for field in fields(Protocol) if field.type is bool)
 
 # %% ../../../nbs/10_acts/02_env/00_protocols.ipynb #2c33d333
-GROUNDED = Protocol("grounded", 1)
+GROUNDED = Protocol("grounded", 2)
 CONVLAB2 = Protocol(
     name="convlab2",
     version=1,
@@ -81,6 +81,8 @@ PROTOCOLS = {protocol.name: protocol for protocol in (GROUNDED, CONVLAB2)}
 
 UNASKED_IN_AN_ANSWER, UNASKED_IN_A_DOMAIN = 2, 7
 """Where replies are audited: the most facts that nobody asked for, in a reply to a question and in a whole domain."""
+MOST_NAMES = 8
+"""The most entities that one reply may offer in a domain."""
 
 # %% ../../../nbs/10_acts/02_env/00_protocols.ipynb #bff63eed
 class Profile(NamedTuple):
@@ -97,29 +99,39 @@ class Profile(NamedTuple):
     repeats: int = 99
     """It leaves rather than repeat its last turn for this many times."""
     eager: bool = False
-    """It goes on from its constraints to its requests or booking in the same turn."""
+    """It goes on from its constraints to its requests or booking in the same turn, and does not wait for a name."""
+    asks_all: bool = False
+    """It asks all of a domain's questions in one turn."""
     fickle: bool = False
     """In each domain it once changes a constraint, or asks for an alternative."""
     reticent: bool = False
     """It opens with one constraint, and gives the others only when it is asked or contradicted, two at a time."""
+    direct: bool = False
+    """Where it has a question about a table, it waives all constraints but one, and leaves if it is not answered."""
 
 
 PROFILES = {
     "standard": Profile(),
     "terse": Profile(initiative=1, most_acts=1, turns=40),
-    "talkative": Profile(initiative=10, eager=True),
+    "talkative": Profile(initiative=10, eager=True, asks_all=True),
     "impatient": Profile(turns=15, refusals=1, repeats=2),
     "fickle": Profile(turns=30, fickle=True),
     "reticent": Profile(turns=30, reticent=True),
+    "direct": Profile(initiative=10, eager=True, direct=True),
 }
 
 # %% ../../../nbs/10_acts/02_env/00_protocols.ipynb #2332523c
 USERS = (*PROFILES, "mixed")
 REWARDS = ("success", "evaluator", "user", "convlab3")
+ABOUT_USER = (
+    "A profile (`standard`, `terse`, `talkative`, `impatient`, `fickle`, `reticent` or `direct`), `mixed` to draw one "
+    "for each dialogue, the folder of a run that learned a user, or your own as a class or `file.py:Name`. Under "
+    "`convlab2` it is `standard`."
+)
 
 
 class ActSettings(Settings):
-    """Settings of the tasks that are played in dialogue acts."""
+    """Settings of play in dialogue acts. A task draws its users from all profiles, unless it is given one."""
 
     data: str | None = setting(None, "The folder to read. MultiWOZ and SGD are downloaded if this is left out.")
     protocol: Literal["grounded", "convlab2"] = setting(
@@ -127,11 +139,7 @@ class ActSettings(Settings):
     )
     services: str | None = setting(None, "For `sgd`: the services to use, with commas between. By default, eight.")
     world_seed: int = setting(0, "For `generated`: which world.", ge=0)
-    user: str = setting(
-        "standard",
-        "A profile (`standard`, `terse`, `talkative`, `impatient`, `fickle` or `reticent`), `mixed` to draw one for "
-        "each dialogue, the folder of a run that learned a user, or your own as a class or `file.py:Name`.",
-    )
+    user: str = setting("standard", ABOUT_USER)
     tracker: str | None = setting(None, "Your own belief tracker, as a class or `file.py:Name`.")
     parallel: int = setting(
         1024,

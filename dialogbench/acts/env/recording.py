@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from dialogbench.acts.data.world import Goal, Transcript
+from dialogbench.acts.engine.agenda import HABITS
 from dialogbench.acts.engine.packing import spell_acts
 from dialogbench.acts.engine.records import NO_REF, REF, SURE
 from dialogbench.acts.engine.references import behind_code, spell_code
@@ -68,6 +69,18 @@ def _ledger(dialogues: Dialogues, state: Record) -> dict[str, list[dict[str, Any
     return ledger
 
 
+def _waived(dialogues: Dialogues, state: Record) -> dict[str, list[str]]:
+    """By domain, the goal's constraints that a direct user does not mind about."""
+    if not HABITS[state["profile"]].direct:
+        return {}
+    wanted = slot_values(dialogues, state, "wanted")
+    return {
+        name: [slot for slot in parts["info"] if slot not in wanted.get(name, ())]
+        for name, parts in dialogues.goals[state["outcome"]["goal"]].items()
+        if parts.get("reqt") and dialogues.game.tables[name].domain.size
+    }
+
+
 class Recorder:
     """Writes the transcript of one dialogue."""
 
@@ -89,6 +102,8 @@ class Recorder:
             stored = [[name, slot, value] for name, values in self.answers.items() for slot, value in values.items()]
             if changed := [answer for answer in stored if before.get(answer[0], {}).get(answer[1]) != answer[2]]:
                 turn["heard"] = changed
+        if not self.turns and (waived := _waived(self.dialogues, state)):
+            turn["waived"] = waived
         self.turns.append(turn | dict(more) | {"reward": round(float(reward), 6)})
 
     def transcript(self, state: Record) -> Transcript:

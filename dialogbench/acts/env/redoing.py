@@ -52,7 +52,7 @@ def redo_reply(talk: Conversation, dialogue: Transcript, number: int, with_tools
 # %% ../../../nbs/10_acts/02_env/08_redoing.ipynb #59d49324
 def answered_alike(talk: Conversation, turn: Mapping[str, Any]) -> bool:
     """Whether the user's latest move, and what was heard of it, are those of a recorded turn."""
-    return all(talk.turns[-1].get(key) == turn.get(key) for key in ("usr", "usr_text", "understood"))
+    return all(talk.turns[-1].get(key) == turn.get(key) for key in ("usr", "usr_text", "understood", "waived"))
 
 
 def ended_alike(talk: Conversation, dialogue: Transcript) -> bool:

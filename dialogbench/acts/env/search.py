@@ -126,15 +126,23 @@ class Table:
 
     @cached_property
     def delays(self) -> dict[str, Array]:
-        """For an arrival time, the minutes to add in each row: a day, where it is earlier than the departure."""
+        """The minutes to add to each row's time of arrival or of closing: a day, where it is past midnight.
+
+        One searches for a journey that leaves after a time and arrives before another, and for a shop that opens before
+        a time and closes after another. So the end is whichever of the two is the later in most rows.
+        """
         bounds = {slot.compare: slot.name for slot in self.domain.slots if slot.name in self.domain.columns}
         if self.lenient or not {"at or after", "at or before"} <= bounds.keys():
             return {}
-        leaves, arrives = (
-            np.array([minutes(tidy(cell)) for cell in column.spellings], float)[column.codes]
-            for column in (self.column(bounds["at or after"]), self.column(bounds["at or before"]))
-        )
-        return {bounds["at or before"]: 24 * 60 * (arrives < leaves)}
+        start, end = bounds["at or after"], bounds["at or before"]
+        spans = self._minutes(end) - self._minutes(start)
+        if np.count_nonzero(spans < 0) > np.count_nonzero(spans > 0):
+            end, spans = start, -spans
+        return {end: 24 * 60 * (spans < 0)}
+
+    def _minutes(self, slot: str) -> Array:
+        column = self.column(slot)
+        return np.asarray(np.array([minutes(tidy(cell)) for cell in column.spellings], float)[column.codes])
 
     def delay(self, row: int, slot: str) -> int:
         """One row's part of `delays`."""
@@ -161,6 +169,12 @@ class Table:
         return slot in self.domain.columns and any(
             self.column(slot).key(value) in keys for keys in (self.column(slot).keys, self.column(slot).items)
         )
+
+    def can_offer(self, slot: str, value: str) -> bool:
+        """Whether a value may be put to the user as an option. Any bound may; any other value must be some row's."""
+        known = self.domain.by_name.get(slot)
+        is_free = known is None or slot not in self.domain.columns or known.book or bool(known.direction)
+        return is_free or fold(value) == UNKNOWN or self.holds(slot, value)
 
     def constrains(self, slot: str, value: str) -> bool:
         """Whether a constraint can rule out any row."""

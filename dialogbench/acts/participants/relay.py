@@ -50,8 +50,11 @@ class Relay(Responder):
     def _value(self, domain: Domain | None, act: Act) -> str:
         if act[2] == "Ref":
             return self._references.get(act[3], act[3])
-        issues = domain and not domain.size and act[0] == "Inform"
-        return self._tools.search(act[1])[0].get(act[2], act[3]) if issues else act[3]
+        if domain is None or domain.size or act[0] != "Inform":
+            return act[3]
+        belief = self._talk.belief().get(domain.name, {})
+        order = {slot.name: belief[slot.name] for slot in domain.having("search") if slot.name in belief}
+        return self._tools.search(act[1], order)[0].get(act[2], act[3])
 
     def _reply(self) -> list[list[str]]:
         before = self._talk.copy()

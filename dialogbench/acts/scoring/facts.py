@@ -62,6 +62,13 @@ def as_heard(turn: Transcript) -> Sequence[Act]:
     return acts
 
 
+def with_confidence(turn: Transcript) -> Iterator[tuple[Act, int]]:
+    """Each act `as_heard`, and the confidence in it, from 0 to `SURE`."""
+    confidences = turn.get("confidence", ())
+    for place, act in enumerate(as_heard(turn)):
+        yield act, round(SURE * confidences[place]) if place < len(confidences) else SURE
+
+
 class Hearing:
     """The system's belief, and the domain that the user last spoke of."""
 
@@ -94,15 +101,13 @@ class Hearing:
         """Take in the user's half of a turn. The values are those that it records as `tracked`, if it does."""
         if own_tracker := "tracked" in turn:
             self._adopt(turn["tracked"])
-        confidences = turn.get("confidence", ())
-        for place, (intent, label, slot, value) in enumerate(as_heard(turn)):
+        for (intent, label, slot, value), sure in with_confidence(turn):
             if label not in self.game.world.by_label:
                 continue
             self.topic = self.game.world.by_label[label]
             if slot not in self.topic.by_label:
                 continue
             key = self.topic.name, self.topic.by_label[slot].name
-            sure = round(SURE * confidences[place]) if place < len(confidences) else SURE
             if own_tracker:
                 self.affirmed -= {key} if intent == "Deny" else set()
             elif intent in ("Inform", "Affirm"):

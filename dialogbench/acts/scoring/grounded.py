@@ -9,29 +9,43 @@ __all__ = []
 from collections.abc import Iterator
 from typing import Any
 
-from dialogbench.acts.data.world import Transcript
-from dialogbench.acts.engine.packing import is_fact
+from dialogbench.acts.data.world import Goal, Transcript
+from dialogbench.acts.engine.packing import is_blank, is_fact
 from dialogbench.acts.env.game import Game
-from dialogbench.acts.scoring.facts import Facts, Reason
-from dialogbench.acts.scoring.statements import POINTLESS, Audit, Subject
-from dialogbench.acts.scoring.wishes import BOOKING_FAULT, score_wishes, unmet
+from dialogbench.acts.env.goals import implied
+from dialogbench.acts.scoring.facts import Facts, Reason, Told
+from dialogbench.acts.scoring.statements import POINTLESS, Audit, Ground, Subject
+from dialogbench.acts.scoring.wishes import BOOKING_FAULT, WRONG_VALUE, score_wishes, unmet
 from dialogbench.tables.values import fold
 
 UNNAMED = "wrong or unnamed entity"
 
 # %% ../../../nbs/10_acts/03_scoring/04_grounded.ipynb #6b59a8de
-def _unfit(subject: Subject, name: str, info: dict[str, str], answers: dict[str, str]) -> tuple[str | None, str] | None:
-    """Why no row of this name will do: a slot, and the reason."""
-    table = subject.table
-    rows = [row for row in subject.rows_named(name) if table.bears_out(row, subject.pinned.items())]
-    if not rows:
-        return None, f"{name} is not in the table"
-    if not (fitting := [row for row in rows if not any(unmet(table, row, info))]):
-        return next(unmet(table, rows[0], info))
-    wrong = min(
-        ([s for s, value in answers.items() if fold(value) != fold(table.cell(row, s))] for row in fitting), key=len
-    )
-    return (wrong[0], f"the user was left with {name}, but told {wrong[0]} {answers[wrong[0]]}") if wrong else None
+def _rows_left(subject: Subject, name: str) -> list[int]:
+    """The rows that the user's entity can still be."""
+    if subject.booking:
+        return [subject.booking.row]
+    return [row for row in subject.rows_named(name) if subject.table.bears_out(row, subject.pinned.items())]
+
+
+def _misfits(subject: Subject, entity: Told, info: dict[str, str], answers: dict[str, Told]) -> Iterator[Reason]:
+    """Each constraint that an entity breaks, and each answer that is not true of it. Its closest row is judged."""
+    table, name = subject.table, subject.table.domain.name
+
+    def untrue(row: int) -> list[str]:
+        return [slot for slot, told in answers.items() if fold(told.value) != fold(table.cell(row, slot))]
+
+    if not (rows := _rows_left(subject, entity.value)):
+        yield Reason(UNNAMED, name, None, entity.turn, f"{entity.value} is not in the table")
+        return
+    row = min(rows, key=lambda row: (len(list(unmet(table, row, info))), len(untrue(row))))
+    for slot, how in unmet(table, row, info):
+        given_at = subject.said_at[slot] if fold(subject.said.get(slot, "")) == fold(info[slot]) else -1
+        yield Reason(UNNAMED, name, slot, max(entity.turn, given_at + 1), f"the offer does not fit: {how}")
+    for slot in untrue(row):
+        told, truth = answers[slot], f"{entity.value}, which has {table.cell(row, slot)}"
+        cause, turn = (UNNAMED, entity.turn) if told.turn < entity.turn else (WRONG_VALUE, told.turn)
+        yield Reason(cause, name, slot, turn, f"told {slot} {told.value}, but the user was left with {truth}")
 
 
 def _was_turned_down(subject: Subject, name: str, info: dict[str, str]) -> bool:
@@ -41,25 +55,50 @@ def _was_turned_down(subject: Subject, name: str, info: dict[str, str]) -> bool:
     return len(fitting) > 1 and len(fitting.intersection(subject.rows_named(name))) == 1
 
 
-def _entity_faults(audit: Audit, subject: Subject, parts: dict[str, Any], facts: Facts, last: int) -> Iterator[Reason]:
-    domain, info = subject.table.domain, parts["info"]
-    answers = {
-        slot: facts.told[domain.name, slot].value for slot in parts.get("reqt", ()) if (domain.name, slot) in facts.told
-    }
-    given = subject.said.get(domain.entity, ""), audit.believed(domain).get(domain.entity, "")
-    own_names = [name for name in given if is_fact(audit.game.tables, domain.name, domain.entity, name)]
-    own_names = [name for name in own_names if (domain.entity, fold(name)) in subject.given]
+def entities(ground: Ground, subject: Subject) -> list[Told]:
+    """The entity that the user is left with, and since when. If it gave the name itself, as said and as heard."""
+    domain, taken = subject.table.domain, subject.taken
     if subject.booking:
-        names, turn = [subject.booked_name()], subject.booking.turn
-        if subject.reference_told and not subject.booked_by_name:
-            yield Reason(UNNAMED, domain.name, None, turn, f"{names[0]} was booked without having been named")
-    else:
-        names, turn = ([subject.taken.value], subject.taken.turn) if subject.taken else (own_names, last)
-        objections = [_unfit(subject, name, info, answers) for name in names] or [(None, "no entity was ever named")]
-        if all(objections) and objections[0]:
-            yield Reason(UNNAMED, domain.name, objections[0][0], turn, objections[0][1])
-    if (subject.booking or subject.taken) and _was_turned_down(subject, names[0], info):
-        yield Reason(UNNAMED, domain.name, None, turn, f"the user wanted an alternative, but was left with {names[0]}")
+        name, turn = subject.booked_name(), subject.booking.turn
+        return [Told(name, min(turn, taken.turn) if taken and fold(taken.value) == fold(name) else turn)]
+    if taken:
+        return [taken]
+    given = subject.said.get(domain.entity, ""), ground.believed(domain).get(domain.entity, "")
+    return [
+        Told(name, subject.said_at.get(domain.entity, 0))
+        for name in given
+        if is_fact(ground.game.tables, domain.name, domain.entity, name)
+        and (domain.entity, fold(name)) in subject.given
+    ]
+
+
+def _entity_faults(
+    subject: Subject, left_with: list[Told], info: dict[str, str], answers: dict[str, Told], last: int
+) -> Iterator[Reason]:
+    name = subject.table.domain.name
+    if not left_with:
+        yield Reason(UNNAMED, name, None, last, "no entity was ever named")
+        return
+    entity = left_with[0]
+    if subject.booking and subject.reference_told and not subject.booked_by_name:
+        yield Reason(UNNAMED, name, None, subject.booking.turn, f"{entity.value} was booked without having been named")
+    for reason in min((list(_misfits(subject, each, info, answers)) for each in left_with), key=len):
+        latest = subject.booking.turn if subject.booking and reason.cause == UNNAMED else last
+        yield reason._replace(turn=min(reason.turn, latest))
+    if (subject.booking or subject.taken) and _was_turned_down(subject, entity.value, info):
+        turn = min(max(entity.turn, subject.declined_at + 1), last)
+        yield Reason(UNNAMED, name, None, turn, f"the user wanted an alternative, but was left with {entity.value}")
+
+# %% ../../../nbs/10_acts/03_scoring/04_grounded.ipynb #2979916d
+def ride_faults(ground: Ground, goal: Goal, name: str, turn: int) -> Iterator[Reason]:
+    """Each way in which the order in a domain without a table is not the goal's. `turn` is the reply to blame."""
+    domain, sought = ground.game.world.by_name[name], ground.subjects[name].sought
+    order = ground.believed(domain) if sought is None else sought
+    for slot, wanted in (goal[name]["info"] | implied(ground.game.world, goal, name)).items():
+        ordered = order.get(slot, "")
+        if not is_blank(wanted) and ground.meaning(domain, ordered) != ground.meaning(domain, wanted):
+            given = f"no {slot}" if is_blank(ordered) else f"{slot} {ordered}"
+            yield Reason(BOOKING_FAULT, name, slot, turn, f"ordered with {given}, but the goal is {wanted}")
 
 # %% ../../../nbs/10_acts/03_scoring/04_grounded.ipynb #9d135f25
 def _out_of_turn(audit: Audit, name: str, requests: list[str], facts: Facts, last: int) -> Iterator[Reason]:
@@ -71,22 +110,33 @@ def _out_of_turn(audit: Audit, name: str, requests: list[str], facts: Facts, las
             )
 
 
+def _domain_faults(audit: Audit, name: str, facts: Facts, of_wishes: list[Reason]) -> Iterator[Reason]:
+    """Where the user is left with an entity, the answers are held against that, and not against any row."""
+    goal, subject, last = audit.dialogue["goal"], audit.subjects[name], len(audit.dialogue["turns"]) - 1
+    domain, requests = subject.table.domain, goal[name].get("reqt", [])
+    answers = {slot: facts.told[name, slot] for slot in requests if (name, slot) in facts.told}
+    if domain.entity:
+        left_with = entities(audit, subject)
+        yield from _entity_faults(subject, left_with, goal[name]["info"], answers, last)
+        of_wishes = [reason for reason in of_wishes if reason.cause != WRONG_VALUE or not left_with]
+    yield from of_wishes
+    if name in facts.bookings and not subject.reference_told:
+        yield Reason(BOOKING_FAULT, name, None, last, "the user was never given the booking's reference")
+    if answers and not domain.size:
+        yield from ride_faults(audit, goal, name, min(told.turn for told in answers.values()))
+    yield from _out_of_turn(audit, name, requests, facts, last)
+
+
 def score_grounded(game: Game, dialogue: Transcript, facts: Facts) -> tuple[dict[str, Any], list[Reason]]:
     """The scores of one dialogue, and every reason why it fails."""
-    (scores, reasons), audit = score_wishes(game, dialogue, facts), Audit(game, dialogue, facts)
-    last = len(dialogue["turns"]) - 1
-    reasons = audit.faults + reasons
+    (scores, of_wishes), audit = score_wishes(game, dialogue, facts), Audit(game, dialogue, facts)
+    last, reasons = len(dialogue["turns"]) - 1, list(audit.faults)
+    for name in dialogue["goal"]:
+        reasons += _domain_faults(audit, name, facts, [reason for reason in of_wishes if reason.domain == name])
+    reasons += [reason for reason in of_wishes if reason.domain not in dialogue["goal"]]
     for name, booking in audit.unconfirmed:
-        reasons.append(
-            Reason(BOOKING_FAULT, name, None, booking.turn, "booked before the user had affirmed every detail")
-        )
-    for name, parts in dialogue["goal"].items():
-        subject = audit.subjects[name]
-        if name in facts.bookings and not subject.reference_told:
-            reasons.append(Reason(BOOKING_FAULT, name, None, last, "the user was never given the booking's reference"))
-        if subject.table.domain.entity:
-            reasons += _entity_faults(audit, subject, parts, facts, last)
-        reasons += _out_of_turn(audit, name, parts.get("reqt", []), facts, last)
+        text = "booked before the user had affirmed every detail"
+        reasons.append(Reason(BOOKING_FAULT, name, None, booking.turn, text))
     lenient = all(reason.cause == POINTLESS for reason in reasons)
     if dialogue.get("gave_up") and not reasons:
         reasons.append(Reason(POINTLESS, next(reversed(dialogue["goal"])), None, last, "the user gave up unsatisfied"))

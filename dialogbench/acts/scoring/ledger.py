@@ -9,8 +9,9 @@ __all__ = []
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from dialogbench.acts.data.world import Domain, Transcript
+from dialogbench.acts.data.world import Domain, Goal, Transcript
 from dialogbench.acts.env.game import Game
+from dialogbench.acts.env.goals import without_waived
 from dialogbench.acts.env.search import Table
 from dialogbench.core.errors import DialogbenchError, located, unknown
 from dialogbench.tables.values import fold
@@ -88,6 +89,19 @@ def recorded_refusals(game: Game, dialogue: Transcript) -> set[tuple[str, int]]:
     refusals = list(_entries(game, dialogue, "refusals"))
     with located("refusals"):
         return {(domain.name, _turn(dialogue, entry, -1)) for domain, entry in refusals}
+
+
+def recorded_waivers(dialogue: Transcript) -> dict[str, list[str]]:
+    """By domain, the constraints that the user did not mind about. The first turn lists them."""
+    waived = dialogue["turns"][0].get("waived", {}) if dialogue["turns"] else {}
+    if not isinstance(waived, dict) or not all(isinstance(slots, list) for slots in waived.values()):
+        raise DialogbenchError(f"`waived` must map domains to lists of their slots, got {waived!r}.")
+    return waived
+
+
+def binding_goal(dialogue: Transcript) -> Goal:
+    """The goal, without the constraints that were waived."""
+    return without_waived(dialogue["goal"], recorded_waivers(dialogue))
 
 
 def recorded_searches(game: Game, turn: Transcript) -> dict[str, dict[str, str]]:

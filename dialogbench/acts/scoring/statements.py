@@ -10,10 +10,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from dialogbench.acts.data.world import BOOKING, Act, Domain, Slot, Transcript
 from dialogbench.acts.engine.packing import is_blank, is_fact, stated_count
+from dialogbench.acts.engine.records import SURE
 from dialogbench.acts.env.game import Game
-from dialogbench.acts.env.protocols import UNASKED_IN_A_DOMAIN, UNASKED_IN_AN_ANSWER
+from dialogbench.acts.env.goals import stands_for
+from dialogbench.acts.env.protocols import MOST_NAMES, UNASKED_IN_A_DOMAIN, UNASKED_IN_AN_ANSWER
 from dialogbench.acts.env.search import Table
 from dialogbench.acts.scoring.facts import (
     TELLING,
@@ -25,8 +29,10 @@ from dialogbench.acts.scoring.facts import (
     Told,
     as_heard,
     statements,
+    with_confidence,
 )
 from dialogbench.acts.scoring.ledger import Booking, recorded_refusals, recorded_searches
+from dialogbench.acts.scoring.wishes import unmet
 from dialogbench.tables.values import fold
 
 FALSE, POINTLESS = "false statement", "not to the point"
@@ -43,13 +49,19 @@ class Subject:
     """The user's latest value for each slot."""
     given: set[tuple[str, str]] = field(default_factory=set)
     """Every slot and folded value that the user was said or heard to give."""
+    heard: dict[str, str | None] = field(default_factory=dict)
+    """The value that the user was last heard to give for each slot; None where that is in doubt."""
+    said_at: dict[str, int] = field(default_factory=dict)
+    """The turn in which the user first gave each of the values in `said`."""
     offered: set[str] = field(default_factory=set)
     """Every name that the user was told, folded."""
     taken: Told | None = None
+    """The name on offer, and the turn since which it has been."""
     pinned: dict[str, str] = field(default_factory=dict)
     """What has been stated of the taken entity since it was named."""
     declined: str = ""
     """The name to which the user last wanted an alternative."""
+    declined_at: int = 0
     sought: dict[str, str] | None = None
     refused: bool = False
     booking: Booking | None = None
@@ -58,7 +70,9 @@ class Subject:
 
     def take(self, name: Told | None) -> None:
         """Put another entity on offer, or none."""
-        self.taken, self.pinned = name, {}
+        if not (name and self.taken and fold(name.value) == fold(self.taken.value)):
+            self.taken = name
+        self.pinned = {}
 
     def rows_named(self, name: str) -> list[int]:
         """The rows that a name can stand for."""
@@ -68,6 +82,25 @@ class Subject:
         """Empty without a booking, or without a name column."""
         entity = self.table.domain.entity
         return self.table.cell(self.booking.row, entity) if self.booking and entity else ""
+
+    def keeps_to_the_user(self, search: dict[str, str]) -> bool:
+        """Whether a search holds what the user said. Where that is in doubt, it may hold what was heard, or nothing."""
+
+        def constraint(slot: str, value: str) -> str:
+            return fold(value) if self.table.constrains(slot, value) else ""
+
+        for slot in (slot.name for slot in self.table.domain.having("search")):
+            value, said, heard = (
+                constraint(slot, search.get(slot, "")),
+                self.said.get(slot, ""),
+                self.heard.get(slot, ""),
+            )
+            if heard is not None and constraint(slot, heard) == constraint(slot, said):
+                if value != constraint(slot, said):
+                    return False
+            elif value and (slot, value) not in self.given:
+                return False
+        return True
 
 # %% ../../../nbs/10_acts/03_scoring/03_statements.ipynb #f9525b98
 class Ground:
@@ -89,7 +122,7 @@ class Ground:
         subject, slot = self.subjects[domain.name], domain.by_label.get(slot_label)
         taken = subject.taken.value if subject.taken else ""
         if intent == "Alternative" and as_said:
-            subject.declined = taken
+            subject.declined, subject.declined_at = taken, number
         elif slot and intent == "Request":
             self.open.add((domain.name, slot.name))
             self.asked |= {(domain.name, slot.name): number} if as_said else {}
@@ -100,7 +133,7 @@ class Ground:
             if names and fold(value) != fold(taken):
                 subject.take(None)
             if as_said and fold(value) != fold(subject.said.get(slot.name, "")):
-                subject.said[slot.name] = value
+                subject.said[slot.name], subject.said_at[slot.name] = value, number
                 subject.refused &= not slot.book
                 subject.declined = "" if slot.search else subject.declined
 
@@ -110,16 +143,35 @@ class Ground:
         for as_said, acts in ((True, turn["usr"]), (False, as_heard(turn))):
             for act in acts:
                 self._note(act, number, as_said)
+        for (intent, label, slot, value), sure in with_confidence(turn):
+            domain = self.game.world.by_label.get(label)
+            if domain and slot in domain.by_label and intent in ("Inform", "Affirm", "Deny"):
+                in_doubt = intent == "Deny" or 2 * sure < SURE
+                self.subjects[domain.name].heard[domain.by_label[slot].name] = None if in_doubt else value
         self.hearing.hear(turn)
+
+    def meaning(self, domain: Domain, value: str) -> str:
+        """A value, folded. An end of a ride such as "the hotel" means the hotel that was taken, if one was."""
+        if (place := stands_for(self.game.world, domain, value)) is None:
+            return fold(value)
+        subject = self.subjects[place.name]
+        name = subject.booked_name() or (subject.taken.value if subject.taken else subject.said.get(place.entity, ""))
+        return fold(name if is_fact(self.game.tables, place.name, place.entity, name) else value)
+
+    def was_given(self, domain: Domain, slot: str, value: str) -> bool:
+        """Whether the user was ever said or heard to give this value, or this place by another name."""
+        given = (known for name, known in self.subjects[domain.name].given if name == slot)
+        return any(self.meaning(domain, known) == self.meaning(domain, value) for known in given)
 
     def believed(self, domain: Domain) -> dict[str, str]:
         """The tracker's values in one domain."""
         return {slot: value for (name, slot), value in self.hearing.belief.items() if name == domain.name}
 
     def searches(self, domain: Domain) -> list[dict[str, str]]:
-        """What "the search" can mean: the tracker's belief, the user's words, or the system's own last look-up."""
+        """What "the search" can mean: the user's words, or a belief or last look-up that keeps to them."""
         subject, slots = self.subjects[domain.name], {slot.name for slot in domain.having("search")}
-        known = [values for values in (self.believed(domain), subject.said, subject.sought) if values is not None]
+        others = (values for values in (self.believed(domain), subject.sought) if values is not None)
+        known = [subject.said, *filter(subject.keeps_to_the_user, others)]
         return [{slot: value for slot, value in values.items() if slot in slots} for values in known]
 
 # %% ../../../nbs/10_acts/03_scoring/03_statements.ipynb #bfecee82
@@ -180,7 +232,7 @@ def false_facts(
             if fold(value) != fold(made := subject.booking.details[slot]):
                 yield slot, f"said {slot} {value}, but the booking has {made or 'none'}"
         elif slot not in domain.columns:
-            if fold(value) != fold(str(issued.get(slot, ""))) and (slot, fold(value)) not in subject.given:
+            if fold(value) != fold(str(issued.get(slot, ""))) and not ground.was_given(domain, slot, value):
                 yield slot, f"said {slot} {value}, which was not issued, and which the user did not give"
         elif slot != domain.entity:
             cells.append(fact)
@@ -191,6 +243,29 @@ def false_facts(
             yield from _misfits(subject.table, subject.rows_named(names[k].value), about, names[k].value)
 
 # %% ../../../nbs/10_acts/03_scoring/03_statements.ipynb #ba823746
+def offered_names(said: Sequence[Statement]) -> list[Statement]:
+    """The acts that tell a name, or put it to the user as an option."""
+    return [s for s in said if s.filled and s.slot == s.domain.entity and s.intent in (*TELLING, "Select")]
+
+
+def false_offers(ground: Ground, domain: Domain, said: Sequence[Statement]) -> Iterator[Fault]:
+    """What is false among one reply's offers in a domain, before the user has taken any."""
+    subject = ground.subjects[domain.name]
+    for s in said:
+        if s.intent == "Select" and s.filled and not subject.table.can_offer(s.slot, s.value):
+            yield s.slot, f"gave the option {s.slot} {s.value}, which is not in the table"
+    names = dict.fromkeys(s.value for s in offered_names(said) if fold(s.value) not in subject.offered)
+    if new := [name for name in names if not ground.was_given(domain, domain.entity, name)]:
+        matches = [subject.table.matching(search.items()) for search in ground.searches(domain)]
+        if not all(map(len, matches)):
+            return
+        for name in new:
+            rows = subject.rows_named(name)
+            if rows and not any(np.isin(rows, found).any() for found in matches):
+                _, how = next(unmet(subject.table, rows[0], ground.searches(domain)[0], "the user asked for"))
+                yield domain.entity, f"offered {name} as a match, though {how}"
+
+# %% ../../../nbs/10_acts/03_scoring/03_statements.ipynb #21054e18
 def _false_count(ground: Ground, domain: Domain, stated: str) -> Iterator[Fault]:
     table, count = ground.subjects[domain.name].table, stated_count(stated)
     true = [len(table.matching(search.items())) if domain.size else 1 for search in ground.searches(domain)]
@@ -201,7 +276,7 @@ def _false_count(ground: Ground, domain: Domain, stated: str) -> Iterator[Fault]
 def _false_no_offer(ground: Ground, domain: Domain, grounds: Sequence[Statement]) -> Iterator[Fault]:
     subject = ground.subjects[domain.name]
     stated = {s.slot: s.value for s in grounds if domain.by_name[s.slot].search}
-    if made_up := [s for s in grounds if (s.slot, fold(s.value)) not in subject.given]:
+    if made_up := [s for s in grounds if not ground.was_given(domain, s.slot, s.value)]:
         yield from ((s.slot, f"said NoOffer for {s.slot} {s.value}, which the user never asked for") for s in made_up)
     elif not domain.size or all(
         subject.table.any_match((search | stated).items()) for search in ground.searches(domain)
@@ -236,7 +311,8 @@ def is_unasked(ground: Ground, fact: Statement) -> bool:
     if fact.key in ground.open or slot.book or slot.name == fact.domain.entity:
         return False
     constraints = ground.subjects[fact.domain.name].said.get(slot.name, ""), ground.hearing.belief.get(fact.key, "")
-    return not (slot.search and any(_meets(slot, fact.value, constraint) for constraint in constraints))
+    same = (ground.meaning(fact.domain, fact.value) == ground.meaning(fact.domain, each) for each in constraints)
+    return not (slot.search and (any(same) or any(_meets(slot, fact.value, each) for each in constraints)))
 
 # %% ../../../nbs/10_acts/03_scoring/03_statements.ipynb #e586c2ec
 class Audit(Ground):
@@ -277,10 +353,14 @@ class Audit(Ground):
         for domain in dict.fromkeys(s.domain for s in said):
             own, issued = [s for s in said if s.domain is domain], self.dialogue.get("issued", {}).get(domain.name, {})
             faults = [
+                *false_offers(self, domain, own),
                 *false_facts(self, domain, [s for s in own if s.is_fact], issued, number),
                 *false_claims(self, domain, own),
             ]
             self.faults += [Reason(FALSE, domain.name, slot, number, text) for slot, text in faults]
+            if (count := len(offered_names(own))) > MOST_NAMES:
+                text = f"the reply offers {count} names, and a user takes in {MOST_NAMES}"
+                self.faults.append(Reason(POINTLESS, domain.name, None, number, text))
 
     def _check_references(self, acts: Sequence[Act], number: int) -> None:
         for place, act in enumerate(acts):

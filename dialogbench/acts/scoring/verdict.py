@@ -15,13 +15,15 @@ import numpy as np
 from dialogbench.acts.data.words import reworded
 from dialogbench.acts.data.world import BOOKING, Transcript
 from dialogbench.acts.env.game import Game
+from dialogbench.acts.env.protocols import PROFILES
 from dialogbench.acts.scoring.convlab2 import score_as_convlab2
 from dialogbench.acts.scoring.facts import Reason, read_facts
 from dialogbench.acts.scoring.grounded import UNNAMED, score_grounded
+from dialogbench.acts.scoring.ledger import binding_goal
 from dialogbench.acts.scoring.misreadings import misreading
 from dialogbench.acts.scoring.statements import FALSE, POINTLESS
 from dialogbench.acts.scoring.user_faults import USER_FAULT, against_goal, never_asked
-from dialogbench.acts.scoring.wishes import BOOKING_FAULT, UNANSWERED, UNSOLVABLE, WRONG_VALUE
+from dialogbench.acts.scoring.wishes import BOOKING_FAULT, NOT_BOOKED, UNANSWERED, UNSOLVABLE, WRONG_VALUE
 from dialogbench.core.intervals import wilson
 from dialogbench.core.registry import OWN
 from dialogbench.talk.dialogue import OVERFLOWED, UNCAUGHT, agent_fault
@@ -52,7 +54,7 @@ def _asked_at(game: Game, turns: Sequence[Mapping[str, Any]], reason: Reason) ->
 
 
 def _missing(reasons: Sequence[Reason]) -> list[Reason]:
-    return [r for r in reasons if r.cause == UNANSWERED or r.text == "no booking was made"]
+    return [r for r in reasons if r.cause == UNANSWERED or r.text == NOT_BOOKED]
 
 
 def diagnose(game: Game, turns: Sequence[Mapping[str, Any]], reasons: Sequence[Reason]) -> Reason:
@@ -61,7 +63,7 @@ def diagnose(game: Game, turns: Sequence[Mapping[str, Any]], reasons: Sequence[R
     missing = _missing(reasons)
     unfinished = [r for r in reasons if r.cause == UNNAMED and any(r.domain == other.domain for other in missing)]
     if mistakes := [reason for reason in reasons if reason not in missing + unfinished]:
-        return min(mistakes, key=lambda reason: (reason.cause != UNSOLVABLE, reason.cause != FALSE, reason.turn))
+        return min(mistakes, key=lambda reason: (reason.cause != UNSOLVABLE, reason.turn, reason.cause != FALSE))
     spoken = [act[1] for turn in turns for act in turn["usr"] if act[1] in game.world.by_label]
     topic = game.world.by_label[spoken[-1]].name if spoken else missing[0].domain
     for intent, label, slot, value in turns[-1]["sys"]:
@@ -117,6 +119,7 @@ def _note_misreading(game: Game, dialogue: Transcript, failure: dict[str, Any]) 
 # %% ../../../nbs/10_acts/03_scoring/08_verdict.ipynb #4ee94ce3
 def verdict(game: Game, dialogue: Transcript) -> dict[str, Any]:
     """The scores of one dialogue under the game's protocol, with `reasons` and a `failure` if it fails."""
+    dialogue = dialogue | {"goal": binding_goal(dialogue)}
     facts = read_facts(game, dialogue)
     if game.protocol.judges_form:
         scores, reasons = score_as_convlab2(game, dialogue)
@@ -174,6 +177,13 @@ def figures(game: Game, columns: Mapping[str, Any], goals: int) -> dict[str, Any
     }
 
 # %% ../../../nbs/10_acts/03_scoring/08_verdict.ipynb #91274c22
+def by_profile(users: Sequence[Any], successes: Sequence[bool]) -> dict[str, dict[str, float | None]]:
+    """`success_by_profile`, if several profiles played."""
+    won = {name: [ok for user, ok in zip(users, successes, strict=True) if user == name] for name in PROFILES}
+    shares = {name: _mean(each) for name, each in won.items() if each}
+    return {"success_by_profile": shares} if len(shares) > 1 else {}
+
+
 def summarise(game: Game, dialogues: Sequence[Transcript], goals: int) -> dict[str, Any]:
     """The figures of scored dialogues, with a count of each cause of failure."""
     columns = {name: [d[name] for d in dialogues] for name in ("success", "concise_success", "tp", "fp", "fn")}
@@ -189,6 +199,7 @@ def summarise(game: Game, dialogues: Sequence[Transcript], goals: int) -> dict[s
     if any("user_fault" in d for d in dialogues):
         known, fair = (*known, USER_FAULT), [d["success"] for d in dialogues if not d.get("user_fault")]
         means |= {"user_faults": len(dialogues) - len(fair), "success_without_user_faults": _mean(fair)}
+    means |= by_profile([d.get("user") for d in dialogues], columns["success"])
     if any("channel" in d for d in dialogues):
         means |= {"failures_from_misreading": sum("misreading" in (d["failure"] or ()) for d in dialogues)}
     return figures(game, columns, goals) | means | {"failures": {cause: causes[cause] for cause in known}}

@@ -20,27 +20,27 @@ from dialogbench.core.interfaces import Array
 from dialogbench.tables.values import fold
 
 UNANSWERED, WRONG_VALUE, BOOKING_FAULT = "request unanswered", "wrong value", "wrong or missing booking"
-UNSOLVABLE = "goal unsolvable"
+UNSOLVABLE, NOT_BOOKED = "goal unsolvable", "no booking was made"
 
 # %% ../../../nbs/10_acts/03_scoring/02_wishes.ipynb #e9533f8e
 def _named(table: Table, row: int) -> str:
     return table.cell(row, table.domain.entity) if table.domain.entity else f"row {row}"
 
 
-def unmet(table: Table, row: int, info: dict[str, str]) -> Iterator[tuple[str, str]]:
+def unmet(table: Table, row: int, info: dict[str, str], whose: str = "the goal is") -> Iterator[tuple[str, str]]:
     """Each constraint that a row breaks, and how."""
     for slot, value in info.items():
         if table.constrains(slot, value) and row not in table.rows_with(slot, value):
             wanted = f"{table.domain.by_name[slot].compare} {value}".strip()
             cell = table.cell(row, slot) + " on the next day" * bool(table.delay(row, slot))
-            yield slot, f"{_named(table, row)} has {slot} {cell}, but the goal is {wanted}"
+            yield slot, f"{_named(table, row)} has {slot} {cell}, but {whose} {wanted}"
 
 
 def _booking_faults(table: Table, parts: dict[str, Any], bookings: list[Booking], last: int) -> Iterator[Reason]:
     name, wanted = table.domain.name, parts.get("book")
     if not bookings:
         if wanted:
-            yield Reason(BOOKING_FAULT, name, None, last, "no booking was made")
+            yield Reason(BOOKING_FAULT, name, None, last, NOT_BOOKED)
         return
     first = bookings[0]
     if not wanted:
@@ -76,7 +76,9 @@ def _wrong_answers(
     best = int(rows[_agreement(table, rows, answers).argmax()]) if len(rows) else None
     for slot, (value, turn) in answers.items():
         if best is None or fold(value) != fold(table.cell(best, slot)):
-            truth = "no row meets the goal" if best is None else f"{_named(table, best)} has {table.cell(best, slot)}"
+            truth = "no one row that meets the goal fits the answers"
+            if booked is not None:
+                truth = f"the booked {_named(table, booked)} has {table.cell(booked, slot)}"
             yield Reason(WRONG_VALUE, table.domain.name, slot, turn, f"told {slot} {value}, but {truth}")
 
 

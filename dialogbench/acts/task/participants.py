@@ -8,17 +8,18 @@ __all__ = []
 # %% ../../../nbs/10_acts/10_task/01_participants.ipynb #3b0c7b8b
 import inspect
 from functools import partial
-from typing import Any, cast
+from typing import Any, Self, cast
 
-from pydantic import ValidationInfo, field_validator
+from pydantic import ValidationInfo, field_validator, model_validator
 
 from dialogbench.acts.agents.users import ModelUser
 from dialogbench.acts.data.world import World
 from dialogbench.acts.env.conversation import Responder
-from dialogbench.acts.env.protocols import ActSettings
+from dialogbench.acts.env.protocols import ABOUT_USER, PROTOCOLS, ActSettings
 from dialogbench.acts.participants.history import METHODS
 from dialogbench.core.errors import DialogbenchError, choose
 from dialogbench.core.registry import OWN
+from dialogbench.core.settings import setting
 from dialogbench.runs.user_code import is_reference, label_of, load_reference, split_reference
 from dialogbench.talk.llm import LLM
 from dialogbench.talk.participants import (
@@ -101,6 +102,15 @@ def is_participant(setting: object) -> bool:
 # %% ../../../nbs/10_acts/10_task/01_participants.ipynb #41d6be28
 class ActTaskSettings(ActSettings):
     """Settings of the tasks that are played in dialogue acts."""
+
+    user: str = setting("mixed", ABOUT_USER)
+
+    @model_validator(mode="after")
+    def _only_user_by_default(self) -> Self:
+        """A protocol with a single profile has nothing to mix."""
+        if "user" not in self.model_fields_set and len(profiles := PROTOCOLS[self.protocol].profiles) == 1:
+            self.__dict__["user"] = profiles[0]
+        return self
 
     @field_validator("user", "tracker", "reader", "wording", mode="wrap")
     @classmethod

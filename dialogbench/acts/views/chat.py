@@ -9,19 +9,15 @@ __all__ = []
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from dialogbench.acts.data.words import reworded, slot_word
-from dialogbench.acts.data.world import Act, Domain, Transcript, World
+from dialogbench.acts.data.words import reworded
+from dialogbench.acts.data.world import Act, Transcript, World
 from dialogbench.acts.env.game import Game
 from dialogbench.acts.participants.channel import topic_after
-from dialogbench.acts.scoring.facts import Facts, read_facts
-from dialogbench.acts.scoring.grounded import UNNAMED
+from dialogbench.acts.scoring.marks import goal_marks
 from dialogbench.acts.scoring.misreadings import _points
-from dialogbench.acts.scoring.statements import FALSE, POINTLESS, Audit
 from dialogbench.acts.scoring.user_faults import USER_FAULT
 from dialogbench.acts.scoring.verdict import GAVE_UP
-from dialogbench.acts.scoring.wishes import BOOKING_FAULT, UNANSWERED
 from dialogbench.acts.task.channels import wording_of
-from dialogbench.tables.values import fold
 from dialogbench.views.scene import Scene, bubble, chips, detail, fault_of, talk, verdict_note
 from dialogbench.views.style import section, small, table, text
 
@@ -79,67 +75,10 @@ def moves(world: World, turns: Sequence[Turn], upto: int | None = None, failure:
         yield bubble(side, move // 2, words, detail(act_text(turn[side])) + below, above, faults.get(move, ""))
 
 # %% ../../../nbs/10_acts/11_views/00_chat.ipynb #bd05b8e8
-def _latest(turns: Sequence[Turn], key: str) -> dict[tuple[str, str], str]:
-    acts = (act for turn in turns for act in turn.get(key, turn["usr"]))
-    return {(label, slot): fold(value) for intent, label, slot, value in acts if intent in ("Inform", "Request")}
-
-
-def _wishes(domain: Domain, dialogue: Transcript, facts: Facts, over: bool) -> Iterator[tuple[str, str]]:
-    parts, (said, heard) = dialogue["goal"][domain.name], (_latest(dialogue["turns"], k) for k in ("usr", "understood"))
-    faults = {
-        r["slot"]: r["cause"] for r in dialogue["reasons"] if r["domain"] == domain.name and r["cause"] != UNANSWERED
-    }
-    for part in ("info", "book"):
-        for slot, value in parts.get(part, {}).items():
-            key, first = (domain.label, domain.by_name[slot].label), parts.get(f"fail_{part}", {}).get(slot, value)
-            wish = (
-                f"{'book ' * (part == 'book')}{slot_word(domain, slot)} {domain.by_name[slot].compare or '='} {value}"
-            )
-            wish += f" (first tries {first})" * (first != value)
-            if slot in faults:
-                yield "✗", f"{wish}: {'misstated' if faults[slot] == FALSE else 'not met'}"
-            elif said.get(key) == fold(value):
-                yield ("✓", wish) if heard.get(key) == fold(value) else ("✗", f"{wish}: misheard")
-            else:
-                yield "·", wish
-    for slot in parts.get("reqt", ()):
-        wish = f"{slot_word(domain, slot)}?" + (
-            f" (turns down {parts['another'][slot]})" if slot in parts.get("another", ()) else ""
-        )
-        asked = (domain.label, domain.by_name[slot].label) in said
-        if not (told := facts.told.get((domain.name, slot))):
-            yield (
-                ("✗", f"{wish} {'never told' if asked else 'never reached'}") if over else ("…" if asked else "·", wish)
-            )
-        elif slot in faults:
-            yield "✗", f"{wish} {told.value}: {'told before it was asked' if faults[slot] == POINTLESS else 'wrong'}"
-        else:
-            yield "✓", f"{wish} {told.value}"
-
-
-def _outcomes(game: Game, domain: Domain, dialogue: Transcript, facts: Facts, over: bool) -> Iterator[tuple[str, str]]:
-    """The name that the user is left with, its booking, and whether it was told too much."""
-    causes = {reason["cause"] for reason in dialogue["reasons"] if reason["domain"] == domain.name}
-    missing = "✗" if over else "·"
-    if game.protocol.audits_replies and domain.entity:
-        subject = Audit(game, dialogue, facts).subjects[domain.name]
-        if name := subject.booked_name() or (subject.taken and subject.taken.value):
-            yield ("✗", f"offered {name}: does not fit") if UNNAMED in causes else ("✓", f"offered {name}")
-        elif UNNAMED in causes:
-            yield missing, "no name given" if over else "a name"
-    if domain.name in facts.bookings:
-        yield ("✗", "booked wrongly") if BOOKING_FAULT in causes else ("✓", "booked")
-    elif "book" in dialogue["goal"][domain.name]:
-        yield missing, "never booked" if over else "a booking"
-    yield from (("✗", cause) for cause in (FALSE, POINTLESS) if cause in causes)
-
-
 def goal_table(game: Game, dialogue: Transcript, over: bool = True) -> str:
     """Each item of a scored dialogue's goal, with its state."""
-    facts, domains = read_facts(game, dialogue), [game.world.by_name[name] for name in dialogue["goal"]]
-    shown = (
-        chips(d.name, [*_wishes(d, dialogue, facts, over), *_outcomes(game, d, dialogue, facts, over)]) for d in domains
-    )
+    marks = goal_marks(game, dialogue, over)
+    shown = (chips(name, [(mark.state, mark.text) for mark in own]) for name, own in marks.items())
     return section("Goal", "".join(shown) + small("✓ said or met, ✗ wrong, … asked, · to come"))
 
 # %% ../../../nbs/10_acts/11_views/00_chat.ipynb #384382f1
