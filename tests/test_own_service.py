@@ -59,6 +59,26 @@ def test_records_are_the_same_from_every_source(tmp_path):
         assert list(db.make("service", data=club(source)).records["members"].values()) == MEMBERS
 
 
+@pytest.mark.parametrize(
+    ("last", "outcome"),
+    [
+        ("M99,a@example.org,n/a", None),
+        ("M99,a@example.org,1.25E+01", 12.5),
+        ("M99,a@example.org,about 3", "row 14, column 'fine': 'about 3' is no number"),
+        ("Total,,84", "If that row is no record"),
+    ],
+)
+def test_an_odd_cell_does_not_turn_a_column_of_numbers_into_text(tmp_path, last, outcome):
+    lines = ["id,email,fine", *(f"{row['id']},{row['email']},{row['fine']}" for row in MEMBERS), last]
+    (tmp_path / "members.csv").write_text("\n".join(lines))
+    if isinstance(outcome, str):
+        with pytest.raises(db.DialogbenchError, match=outcome):
+            opened(club(tmp_path))
+    else:
+        members = opened(club(tmp_path)).records["members"]
+        assert (members["M0"]["fine"], members["M99"]["fine"]) == (1.5, outcome)
+
+
 def test_paths_are_counted_from_the_worlds_file_and_edits_are_seen(tmp_path):
     (folder := tmp_path / "world").mkdir()
     (folder / "world.py").write_text("import dialogbench as db\nclub = db.Service('club.json', 'policy.md')")

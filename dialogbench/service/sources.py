@@ -61,18 +61,30 @@ def tables_of(records: Any) -> Tables:
 
 # %% ../../nbs/14_service/04_sources.ipynb #b8509e38
 _CODE = re.compile(r"(^|[\s_-])(id|no|number|code|ref|reference|pin|isbn|card|mobile)$")
+_NOTHING = re.compile(r"(?i)n/?a|nan|null|none|[-–?]|#[A-Z/0]+[!?]?")
+
+
+def _kind(cell: str) -> str:
+    return "number" if re.fullmatch(r"-?\d+\.\d+[eE][-+]\d\d?", cell) else kind_of([cell])
 
 
 def _values(cells: Sequence[str]) -> dict[str, Any]:
-    """What each distinct cell of a column stands for."""
-    kind = kind_of(cells)
-    if kind == "yes or no":
-        return {cell: fold(cell) == YES for cell in cells}
-    if kind == "date":
-        return read_dates(cells).spellings
-    if kind != "number":
+    """What each distinct cell of a column stands for. One that is left out stands for nothing."""
+    kinds = {cell: _kind(cell) for cell in cells if not _NOTHING.fullmatch(cell)}
+    kind, count = Counter(kinds.values() or ["text"]).most_common(1)[0]
+    if kind in ("text", "time") or count < 0.9 * len(kinds):
         return {cell: str(cell) for cell in cells}
-    column = read_numbers(cells)
+    if odd := [cell for cell in kinds if kinds[cell] != kind]:
+        raise CellError(odd[0], f"is no {kind}, unlike the rest. Correct it, or end the column's name in ' code'.")
+    if kind == "yes or no":
+        return {cell: fold(cell) == YES for cell in kinds}
+    try:
+        column = read_dates(list(kinds)) if kind == "date" else read_numbers(list(kinds))
+    except CellError as error:  # its advice is about schemas, which these worlds do not have
+        advice = "Write dates as 2026-04-03, and numbers as 1200.5, in one unit."
+        raise CellError(error.cell, f"cannot be read with certainty. {advice}") from None
+    if kind == "date":
+        return column.spellings
     numbers = {cell: number(spelling, column.unit) or 0.0 for cell, spelling in column.spellings.items()}
     are_whole = all(value.is_integer() for value in numbers.values())
     return {cell: int(value) if are_whole else value for cell, value in numbers.items()}
@@ -80,13 +92,12 @@ def _values(cells: Sequence[str]) -> dict[str, Any]:
 
 def _column(sheet: Sheet, name: str, is_key: bool) -> list[Any]:
     cells = sheet.cells(name)
-    if is_key or _CODE.search(name) or CONTACT.search(name):
-        return [str(cell) or None for cell in cells]
     with sheet.locating(name, cells):
-        try:
-            values = _values([cell for cell in dict.fromkeys(cells) if cell])
-        except CellError as error:  # its advice is about schemas, which these worlds do not have
-            raise CellError(error.cell, "is ambiguous. Write dates as 2026-04-03, and numbers as 1200.5.") from None
+        if is_key and re.fullmatch(r"(?i)(grand )?totals?:?|sum|`+", cells[-1]):
+            raise CellError(cells[-1], "does not look like a record's key. If that row is no record, delete it.")
+        if is_key or _CODE.search(name) or CONTACT.search(name):
+            return [str(cell) or None for cell in cells]
+        values = _values([cell for cell in dict.fromkeys(cells) if cell])
     return [values.get(cell) for cell in cells]
 
 
