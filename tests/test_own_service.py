@@ -50,6 +50,16 @@ def test_the_manuals_world_is_short_and_works_from_a_file():
     assert db.evaluate("oracle", "service", data="library.py:library", dialogues=20).summary["success"] == 1
 
 
+def test_a_folder_is_resumed_in_the_same_world_and_refused_in_another():
+    def agent(messages, tools):
+        return "Hello."
+
+    for count in (2, 3):
+        assert len(db.evaluate(agent, "service", data=club(), dialogues=count, out_dir="eval").dialogues) == count
+    with pytest.raises(db.DialogbenchError, match="eval"):
+        db.evaluate(agent, "service", data=club({"members": MEMBERS[1:]}), dialogues=3, out_dir="eval")
+
+
 def test_records_are_the_same_from_every_source(tmp_path):
     (tmp_path / "club.json").write_text(json.dumps({"members": {row["id"]: row for row in MEMBERS}}))
     (tmp_path / "tables").mkdir()

@@ -18,6 +18,7 @@ from dialogbench.service.goals import draw_goal, split_customers
 from dialogbench.service.listening import listen
 from dialogbench.service.models import PLAY, REWORD
 from dialogbench.service.records import leaves
+from dialogbench.talk.remote import NEXT, REPLY, RemoteDialogues
 from scripts.endpoints import serving
 
 
@@ -286,6 +287,17 @@ def test_an_episode_rewards_the_oracles_messages():
     while not episode.ended:
         episode.step(model({"messages": episode.messages}))
     assert episode.reward == 1
+
+
+def test_a_remote_client_that_does_as_the_oracle_succeeds():
+    task = build_task("ferries", {})
+    remote = RemoteDialogues(task.scenarios("test", 1, None, 0), 1, None, lambda: None)
+    assert "Skerry Ferries" in remote.call(NEXT, {})["instructions"]
+    for turn in task.evaluate("oracle", "test", 1, None, 0).dialogues[0]["turns"][1:]:
+        for call in turn.get("calls", ()):
+            remote.call(call["tool"], json.loads(call["arguments"]))
+        assert remote.call(REPLY, {"text": turn["sys_text"]})["user"] == turn["usr_text"]
+    assert remote.result()[0]["success"] == 1
 
 
 def test_functions_and_classes_are_agents_and_can_be_tried_twice():

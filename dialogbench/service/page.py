@@ -70,6 +70,11 @@ class ServicePage(Page):
     """A stop is one reply of the agent, with the customer's answer."""
 
     prompt = 'Type a message, or a call: /tool {"argument": "value"}'
+    figures = {
+        "success_by_requests": "Success in tasks with so many requests.",
+        "success_by_manner": "Success with each manner of customer.",
+        "sees_the_task": "The agent is a script that reads the task, and so no baseline.",
+    }
 
     def __init__(self, frame: Any, subject: Subject) -> None:
         super().__init__(frame, subject)
@@ -102,6 +107,7 @@ class ServicePage(Page):
     def greet(self) -> Scene:
         number = self.frame.number.value
         goal = self.task.goal(self.subject.split, 0, number)
+        self.partner = CUSTOMER if self.side.value == AGENT else ""
         if self.side.value == AGENT:
             self.dialogue: ServiceDialogue = self.task.begin(goal, number)
         elif isinstance(agent := self.subject.agent(), str):

@@ -19,6 +19,7 @@ from dialogbench.core.files import digest, stamp
 from dialogbench.core.interfaces import SPLITS
 from dialogbench.core.intervals import wilson
 from dialogbench.core.records import read_records
+from dialogbench.core.registry import OWN
 from dialogbench.core.settings import Settings, setting
 from dialogbench.runs.task import Evaluation, Task
 from dialogbench.runs.user_code import code_hash, is_reference, label_of, load_reference
@@ -162,6 +163,9 @@ class ServiceTask(Task):
         if {"user", "wording"} <= self.models.keys():
             raise DialogbenchError("A model that plays the customer has its own words. Leave `wording` out.")
         self.world = world_of(name, settings.data)
+        self.partners = {part: model.label for part, model in self.models.items()}
+        if name == "service":  # its hash is `_content`
+            self.partners["data"] = f"{OWN}Service"
 
     @staticmethod
     def participant(code: Any) -> Participant:

@@ -26,6 +26,8 @@ class Page:
     """What the family's own figures mean."""
     prompt = ""
     """What the empty text box says. There is no box without it."""
+    partner = ""
+    """Whom a person talks to, if that is not the chosen system."""
     opens_at: int | None = END
     """The stop at which a new episode is shown. None leaves the cursor where it is."""
 

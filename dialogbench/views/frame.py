@@ -183,7 +183,7 @@ class Stepper(Panel):
 
     def _scenes(self) -> list[tuple[str, Scene]]:
         if self.chat and self.typed:
-            return [(f"You and {self.chat.player}", self.typed[self.cursor.value])]
+            return [(f"You and {self.chat.page.partner or self.chat.player}", self.typed[self.cursor.value])]
         last = [len(self.page.stops(line)) - 1 for _, line in self.lines]
         return [
             (t, self.page.scene(line, min(self.cursor.value, n))) for (t, line), n in zip(self.lines, last, strict=True)
