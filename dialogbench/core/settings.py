@@ -23,7 +23,7 @@ def setting(default: Any, about: str, **limits: Any) -> Any:
     return Field(default, description=about, **limits)
 
 # %% ../../nbs/00_core/01_settings.ipynb #200d3413
-def as_typed(name: str, value: Any) -> Any:
+def as_typed(value: Any) -> Any:
     """A number as text; any other value as it is."""
     return str(value) if isinstance(value, numbers.Real) and not isinstance(value, bool) else value
 
@@ -51,7 +51,7 @@ def _as_meant(name: str, kind: Any, value: Any) -> Any:
                 return float(value)
             except ValueError:
                 return value
-    return as_typed(name, value) if str in kinds and int not in kinds else value
+    return as_typed(value) if str in kinds and int not in kinds else value
 
 # %% ../../nbs/00_core/01_settings.ipynb #51ae0af9
 class Need(NamedTuple):

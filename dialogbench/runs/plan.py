@@ -251,7 +251,7 @@ def _protocol_of_init(run: RunSettings, kind: type[Task]) -> dict[str, Any]:
 def _with_full_paths(given: dict[str, Any], kind: type[Task]) -> dict[str, Any]:
     """`init` and `demonstrations` may be names instead, unless a run of that name is at hand."""
     paths = [name for name in given if name in ("data", "init", "user_init")]
-    full = {name: _path_text(as_typed(name, given[name])) for name in paths}
+    full = {name: _path_text(as_typed(given[name])) for name in paths}
     init, expert = given.get("init"), given.get("demonstrations")
     if isinstance(init, str) and init.lower() in kind._shipped and not Path(init, "config.json").exists():
         full["init"] = init.lower()
