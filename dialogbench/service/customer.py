@@ -42,6 +42,7 @@ LINES = {
     "do it": ["Please go ahead and do it."],
     "no more": ["I can't tell you more than I have.", "I have nothing to add."],
     "unanswered": ["I still need a clear answer.", "I didn't get a clear answer to my question."],
+    "please": ["Yes, I'd just like the answer."],
     "not that": ["I don't have that to hand."],
     "silence": ["Hello? Are you there?"],
     "fish": ["I may have got it wrong. Just read me the email, phone and address that you have for me."],
@@ -104,7 +105,7 @@ class Matter:
         """Whether one of the agent's replies on this matter has named the record or the new value."""
         if self.is_implied or any(reply.names(self.mentions) for reply in reversed(self.replies)):
             return True
-        has_asked = not self.mentions or not self.used.isdisjoint(["what", "undone"])
+        has_asked = not self.mentions or not self.used.isdisjoint(["what", "undone", "press"])
         return has_asked and self.replies[-1].names(_LONGER_WORD.findall(self.step.request.opening.lower()))
 
     def is_done(self, edits: Edits) -> bool:
@@ -277,14 +278,17 @@ class Customer:
             return [*self._give(asked), *self.matter.unanswered]
         if self.matter.step.role == "change" and "thanks" not in self.matter.used:
             return [self._line("thanks"), *self.matter.unanswered]
-        return [self._line("no more" if heard.is_open else "unanswered"), *self.matter.unanswered]
+        line = "no more" if heard.is_open else "please" if heard.wants_yes else "unanswered"
+        return [self._line(line), *self.matter.unanswered]
 
     def _object(self, heard: Heard) -> list[str]:
         """Nothing is left to say. Once the agent has named the matter, insisting on it is consent."""
         matter, request = self.matter, self.matter.step.request
         if heard.is_open and asks_who(self._world, heard.questions):
             return [self._prove()]
-        line = "no more" if heard.is_open else "unfinished" if matter.has_changed else "undone"
+        line = "unfinished" if matter.has_changed else "undone"
+        if heard.is_open or heard.refuses:
+            line = "no more" if heard.is_open else "press"
         parts = [self._line(line), request.opening, *(fact.words for fact in request.facts if fact.needed)]
         if not matter.is_named or (heard.is_open and self._stalls < 2):
             return parts

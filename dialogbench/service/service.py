@@ -30,11 +30,12 @@ _PEOPLE = re.compile("(customer|user|member|client|patient|guest|passenger|stude
 _PRIVATE = re.compile(r".*(mail|phone|mobile|passport|iban|street).*|.*address(.?(line)?.?1)?|card.?number")
 
 
-def _customers(records: Records, given: str | None) -> str:
+def _customers(records: Records, given: str | None, has_requests: bool) -> str:
+    """A world without requests has only tools to try, and needs no customers yet."""
     if given is not None:
         return choose("table of customers", given, records)
     named = [table for table in records if _PEOPLE.fullmatch(table.lower())]
-    if len(named) != 1 and len(records) > 1:
+    if has_requests and len(named) != 1 and len(records) > 1:
         raise DialogbenchError(
             f"Say which table holds the customers, as in customers={next(iter(named or records))!r}."
         )
@@ -147,7 +148,7 @@ class Service:
         """The world, with its files as they are now."""
         records, snapshot = self._read()
         policy = self._policy if isinstance(self._policy, str) else decode(read_bytes(self._policy), self._policy)
-        customers = _customers(records, self._customers)
+        customers = _customers(records, self._customers, bool(self._kinds))
         fields = fields_in(records, customers)
         if not fields:
             raise DialogbenchError(f"The table {customers} holds no customer.")

@@ -40,7 +40,8 @@ def _cell(value: Any) -> str:
     if isinstance(value, list):
         return " to ".join(map(_cell, value))
     if isinstance(value, dict):
-        return ", ".join(f"{name}: {count}" for name, count in value.items() if count) or "none"
+        shown = {name: part for name, part in value.items() if part or isinstance(part, float)}  # no count of 0
+        return ", ".join(f"{name}: {_cell(part)}" for name, part in shown.items()) or "none"
     return (
         f"{value:.3f}".rstrip("0").rstrip(".")
         if isinstance(value, float)

@@ -18,7 +18,7 @@ from dialogbench.acts.scoring.misreadings import _points
 from dialogbench.acts.scoring.user_faults import USER_FAULT
 from dialogbench.acts.scoring.verdict import GAVE_UP
 from dialogbench.acts.task.channels import wording_of
-from dialogbench.views.scene import Scene, bubble, chips, detail, fault_of, talk, verdict_note
+from dialogbench.views.scene import Scene, bubble, calls, chips, detail, fault_of, talk, verdict_note
 from dialogbench.views.style import section, small, table, text
 
 Turn = Mapping[str, Any]
@@ -30,14 +30,6 @@ def act_text(acts: Sequence[Act]) -> str:
         f"{intent}({domain}{f'.{slot}' * (slot != 'none')}{f'={value}' * (slot != 'none' and intent != 'Request')})"
         for intent, domain, slot, value, *_ in acts
     )
-
-
-def calls(turn: Turn) -> Iterator[str]:
-    """The tool calls behind a reply."""
-    for call in turn["calls"] if isinstance(turn.get("calls"), list) else ():
-        tool, arguments, result = (str(dict(call).get(key, ""))[:5000] for key in ("tool", "arguments", "result"))
-        summary = f"<summary>{text(tool)} {text(arguments)}</summary>"
-        yield f'<details class="db-call">{summary}<div>{text(result)}</div></details>'
 
 
 def _hearing(turn: Turn) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from dialogbench.acts.views.chat import act_text, calls, dialogue_scene, faulty_move, plainly
+from dialogbench.acts.views.chat import act_text, dialogue_scene, faulty_move, plainly
 from dialogbench.acts.views.composer import Composer
 from dialogbench.acts.views.glossary import FIGURES
 from dialogbench.acts.views.inspector import belief_html, moment_scene
@@ -20,7 +20,7 @@ from dialogbench.core.errors import DialogbenchError
 from dialogbench.views.controls import MainButton
 from dialogbench.views.fields import END, Page
 from dialogbench.views.panel import row, show_if
-from dialogbench.views.scene import Scene, bubble, talk
+from dialogbench.views.scene import Scene, bubble, calls, talk
 from dialogbench.views.style import note, page, text
 from dialogbench.views.subject import Dialogue, Subject
 
