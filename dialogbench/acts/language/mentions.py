@@ -181,7 +181,7 @@ class Index:
         self.terms.pop("", None)
         self._keys = sorted({*self.values, *self.terms, "\U0010ffff"})
         self._letters = "".join(dict.fromkeys("abcdefghijklmnopqrstuvwxyz" + "".join(sorted(self._words)[-200:])))[:60]
-        self._respelt, self._begins = lru_cache(1 << 16)(self._respell), lru_cache(1 << 16)(self._begins_a_key)
+        self.respelt, self._begins = lru_cache(1 << 16)(self._respell), lru_cache(1 << 16)(self._begins_a_key)
 
     def _term(self, phrase: str) -> Term:
         self._words.update(stems := stems_of(phrase))
@@ -275,7 +275,7 @@ class Index:
         """In order, and without overlap."""
         typed, found, place = tokens.stems, list[Mention](), 0
         stems = [
-            w if w in COMMON_WORDS and s not in self._words else self._respelt(s)
+            w if w in COMMON_WORDS and s not in self._words else self.respelt(s)
             for w, s in zip(tokens.words, typed, strict=True)
         ]
         respelt = stems != typed

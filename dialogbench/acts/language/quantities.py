@@ -38,16 +38,16 @@ class Quantity(NamedTuple):
     """The readings of a date, as year, month and day. What was left out is 0."""
 
 
-_MONTHS = "january february march april may june july august september october november december".split()
-_MONTHS_BY_WORD = {word: n for n, month in enumerate(_MONTHS, 1) for word in (month, month[:3], month[:4])}
-_ORDINALS = "first second third fourth fifth sixth seventh eighth ninth tenth eleventh twelfth thirteenth".split()
+MONTHS = "january february march april may june july august september october november december".split()
+_MONTHS_BY_WORD = {word: n for n, month in enumerate(MONTHS, 1) for word in (month, month[:3], month[:4])}
+ORDINALS = "first second third fourth fifth sixth seventh eighth ninth tenth eleventh twelfth thirteenth".split()
 _TIMES = {"hundred": 100, "thousand": 1000, "k": 1000, "grand": 1000, "million": 10**6}
 _HALVES = {("am",): 0, ("pm",): 12, ("a", "m"): 0, ("p", "m"): 12, ("in", "the", "morning"): 0, ("tonight",): 12}
 _HALVES |= {("in", "the", "evening"): 12, ("in", "the", "afternoon"): 12, ("at", "night"): 12}
 _ALONE = {("just", "me"): 1, ("myself",): 1, ("only", "me"): 1, ("both", "of", "us"): 2}
 _PARTNERS = frozenset({"wife", "husband", "partner", "friend", "girlfriend", "boyfriend", "son", "daughter"})
 OPENERS = frozenset(
-    {*_MONTHS_BY_WORD, *_ORDINALS, *CURRENCIES, "half", "quarter", "noon", "midday", "midnight", "a", "an", "couple"}
+    {*_MONTHS_BY_WORD, *ORDINALS, *CURRENCIES, "half", "quarter", "noon", "midday", "midnight", "a", "an", "couple"}
     | {"single", "just", "only", "myself", "both", "me"}
 )
 """Besides numbers, the words with which a quantity can begin."""
@@ -110,8 +110,8 @@ def _time(tokens: Tokens, place: int) -> Quantity | None:
 def _day_of_month(tokens: Tokens, place: int) -> tuple[int, int, bool]:
     """The day or 0, its end, and whether it is written as an ordinal."""
     word = _at(tokens.words, place)
-    if word in _ORDINALS:
-        return _ORDINALS.index(word) + 1, place + 1, False
+    if word in ORDINALS:
+        return ORDINALS.index(word) + 1, place + 1, False
     ordinal = _at(tokens.words, place + 1) in ("st", "nd", "rd", "th")
     return int(word) if word.isdecimal() and len(word) < 3 and int(word) < 32 else 0, place + 1 + ordinal, ordinal
 
