@@ -128,7 +128,9 @@ class Column:
         self.least, self.most = (np.nanmin(self.lows), np.nanmax(self.lows)) if self.ordered else NOWHERE
         self.scale = Scale(field) if self.kind == DATE else None
         named = (
-            part.unit for word in re.findall(r"[^\W\d_]+|[%£$€]", spaced(self.name)) if (part := amount(f"1 {word}"))
+            part.unit
+            for word in re.findall(r"[^\W\d_]+|[%£$€]", spaced(self.name).removeprefix("min "))
+            if (part := amount(f"1 {word}"))
         )
         self.written_unit = self.unit or next((unit for unit in named if ratio(unit, unit) or unit in ("mi", "%")), "")
         """The unit of its cells, or else the one in its name."""

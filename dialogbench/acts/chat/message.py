@@ -170,7 +170,7 @@ def _is_a_check(reader: Phrases, clause: range, wishes: Sequence[Wish]) -> bool:
     if any(place in clause for place in reader.nouns):
         return False
     return not re.match(r"(is|are) there", opening) or all(
-        w.kind == ALLERGY or w.columns[0].yes or w.columns[0].field.slot.separator for w in wishes
+        w.kind == ALLERGY or w.columns[0].yes or w.columns[0].end or w.columns[0].field.slot.separator for w in wishes
     )
 
 
@@ -220,7 +220,7 @@ def _note_forms(reader: Phrases, message: Message) -> None:
     }
     message.moves |= {move for move, pattern in forms.items() if re.search(pattern, line)}
     cues = {reader.cue(place) for place in range(len(reader.words))}
-    message.moves |= cues & {"greet", "thank", "bye", "indifferent", "any"}
+    message.moves |= cues & {"greet", "thank", "bye", "indifferent", "any", "unsure"}
     if re.search(r"^(\w+ )?(no|nope|nah)\b", " ".join(reader.words)) or "wrong" in cues:
         message.moves.add("no")
     if reader.tokens.questions or any(
@@ -240,6 +240,16 @@ def _note_forms(reader: Phrases, message: Message) -> None:
         message.moves.add("cancel now")
 
 # %% ../../../nbs/10_acts/12_chat/06_message.ipynb #4135f038
+def _answer_briefly(message: Message, column: Column) -> None:
+    """Take a bare yes, no or "I don't mind" as the answer to a question about a column."""
+    if message.searches or message.asks or message.named or message.unused or message.moves & {"book", "bye", "thank"}:
+        return
+    if column.yes and "yes" in message.moves:
+        message.wishes.append(flagged(column, True))
+    elif message.moves & {"no", "indifferent", "any", "unsure"}:
+        message.waived.append(column)
+
+
 def read(vocabulary: Vocabulary, text: str, topic: str = "", context: Mapping[str, Context] | None = None) -> Message:
     """All that a text says. It is about the `topic`, unless it speaks more of another table."""
     mentions = vocabulary.mentions(tokens := spelt_out(text))
@@ -267,6 +277,8 @@ def read(vocabulary: Vocabulary, text: str, topic: str = "", context: Mapping[st
     _note_forms(reader, message)
     message.moves |= reader.moves
     message.unused = [reader.typed(run) for run in reader.spare(range(len(reader.words)))]
+    for column in (reader.listing.of[own] for own in reader.wanted if own in reader.listing.of):
+        _answer_briefly(message, column)
     if "take" in message.moves and not (message.asked or message.unused):
         message.moves.add("book")
     if message.moves & {"decline", "terms", "later"}:

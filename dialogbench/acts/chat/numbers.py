@@ -329,6 +329,8 @@ def wishes_for(message: Clauses, figure: Figure, column: Column, sign: int, stri
         and re.search(r"\b(around|(?<!what )(?<!how )about|roughly|approx\w*)$", before)
         and column.kind != DATE
     ):
+        if column.is_price and re.search(r"\b(budget|spend|max|maximum)\b", before):
+            return [_at_least(column, -1, figure.first._replace(size=1.1 * figure.first.size))]
         margin = 60 if column.kind == TIME else 1 if column.field.role == "year" else abs(low) / 5
         return [
             between(

@@ -104,7 +104,7 @@ class _Offers:
         """What the system would like to ask next."""
         self.recent: list[int] = []
         """The last two rows that were in hand."""
-        self._offered, self._by_name = set[int](), False
+        self._offered, self._waived, self._by_name = set[int](), set[Column](), False
 
     def note(self, message: Message, new: Sequence[Wish]) -> list[Wish]:
         """Take in new wishes. Returns the old ones that still stand."""
@@ -126,13 +126,18 @@ class _Offers:
             [*old, *new],
             order or (self.order if not anew and (not new or "brief" in moves) else None),
         )
+        self._waived.update(message.waived)
         self.dangers = list(dict.fromkeys(self.dangers + message.dangers))
         return old
 
     def _labels(self, rows: Sequence[int], wishes: Sequence[Wish], asked: Sequence[Column]) -> list[str]:
         """With the cells that the wishes do not already give, and the price."""
         vague = [wish for wish in wishes if wish.kind != VALUE]
-        always = [*asked, *([self.order.column] if self.order else []), *filter(None, [self.listing.price])]
+        always = [
+            *asked,
+            *([self.order.column] if self.order else []),
+            *(price for price in [self.listing.price] if price and all(price not in wish.columns for wish in wishes)),
+        ]
         return [label(self.listing, row, [*columns_of(self.listing, vague, row), *always]) for row in rows]
 
     def _present(self, message: Message, rows: Array, wishes: Sequence[Wish], told_of: Sequence[Wish]) -> str:
@@ -150,7 +155,7 @@ class _Offers:
         first, self.question = self._choose(self.listing, wishes, rows[:1] if self.order or told_of != wishes else rows)
         self.focus, self.shown = [first], [first, *(row for row in rows[:5].tolist() if row != first)]
         self.shown = self.shown[: 3 if len(rows) > 5 else 5]
-        self.question = self.question if len(rows) > len(self.shown) else None
+        self.question = self.question if len(rows) > len(self.shown) and self.question not in self._waived else None
         name, *others = self._labels(self.shown, told_of, message.asked)
         some = "Others include" if len(rows) > len(self.shown) else "There is also"
         return f"I suggest {name}." + (f" {some} {listed(others)}." if others else "")
@@ -181,7 +186,8 @@ class _Offers:
             dropped = _left_out(listing, old, new)
             plainly = certain and new and not len(listing.rows(new))
             said.append(f"{'No' if plainly else 'Sorry'}, I have no match{_resting_on(wishes)}.")
-            self.wishes = [w for w in wishes if _is_a_need(w) or w not in (new if dropped is None else dropped)]
+            spent = [w for w in dropped or new if not w.meets.any() or (w in old and not _is_a_need(w))]
+            self.wishes = [wish for wish in wishes if wish not in spent or _is_firm(wish)]
             if dropped is None:
                 self.focus = self.shown = []
                 columns = [w.columns[0] for w in new if w.kind == VALUE and not w.meets.any() and not w.columns[0].yes]
