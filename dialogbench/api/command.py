@@ -43,8 +43,10 @@ def copy_notebooks(folder: Path) -> list[str]:
     return told
 
 
-def _responder(folder: Path, system: str | None) -> Any:
+def _responder(folder: Path, system: Any) -> Any:
     if (folder / "config.json").is_file():
+        if system is not None:
+            raise DialogbenchError(f"{folder} is a run, which is its own system. Give the folder with the tables.")
         return dialogbench.responder(folder)
     if folder.is_dir() and not any((folder / name).exists() for name in ("schema.toml", "data.zip")):
         dialogbench.draft_schema(folder)
@@ -52,7 +54,7 @@ def _responder(folder: Path, system: str | None) -> Any:
     return dialogbench.responder(system or "pretrained", "custom", data=folder)
 
 
-def chat(folder: Path, system: str | None = None, show_acts: bool = False) -> None:
+def chat(folder: Path, system: Any = None, show_acts: bool = False) -> None:
     """Answer each line that is typed, until a goodbye or the end of the input."""
     desk = _responder(folder, system)
     print(desk.chat("Hello"))
@@ -89,7 +91,10 @@ def _parser() -> argparse.ArgumentParser:
     about = "talk to a system about the tables in a folder, or to the run in it"
     talk = commands.add_parser("chat", help=about, description=about)
     talk.add_argument("folder", metavar="FOLDER", type=Path, help="without a schema.toml, one is drafted there")
-    talk.add_argument("--system", help="pretrained (the default), rule, a run's folder, or file.py:Name")
+    player = talk.add_mutually_exclusive_group()
+    player.add_argument("--system", help="pretrained (the default), rule, a run's folder, or file.py:Name")
+    player.add_argument("--model", help="a language model to chat with: its name on the server, or on Hugging Face")
+    talk.add_argument("--base-url", metavar="URL", help="the model's server, such as http://localhost:11434/v1")
     talk.add_argument("--acts", action="store_true", help="show what was understood")
     about = "score an agent; exit with 1 if it fails the gate, and with 2 if there is no score"
     gate = commands.add_parser("evaluate", help=about, description=about, epilog=_OTHERS, allow_abbrev=False)
@@ -131,7 +136,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.parse_args(arguments)  # the other commands take no settings
     try:
         if given.command == "chat":
-            chat(given.folder.expanduser(), given.system, given.acts)
+            if given.base_url and not given.model:
+                parser.error("--base-url needs --model.")
+            system = dialogbench.LLM(given.model, given.base_url) if given.model else given.system
+            chat(given.folder.expanduser(), system, given.acts)
         else:
             told = copy_notebooks(given.folder.expanduser())
             print(*told, "In that folder, open index.ipynb, or run: papermill train.ipynb out.ipynb", sep="\n")

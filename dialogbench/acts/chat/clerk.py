@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../../../nbs/10_acts/12_chat/10_clerk.ipynb #08644b37
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from dialogbench.acts.chat.answers import in_words, label, quoted, tell, warnings
@@ -15,40 +15,12 @@ from dialogbench.acts.chat.message import Message
 from dialogbench.acts.chat.phrases import Context
 from dialogbench.acts.chat.query import ALLERGY, Listing
 from dialogbench.acts.chat.search import Chooser, Search
+from dialogbench.acts.language.apologies import allowed, ruled_out, what_i_can_do
 from dialogbench.acts.language.fields import FLAG, Field, Fields
-from dialogbench.acts.language.wording import listed, one
+from dialogbench.acts.language.wording import listed
 from dialogbench.tables.values import fold
 
-MOST_LISTED = 8
-
 # %% ../../../nbs/10_acts/12_chat/10_clerk.ipynb #a343aef7
-def _some(fields: Sequence[Field]) -> str:
-    return listed([field.word for field in fields[:MOST_LISTED]], "or")
-
-
-def what_i_can_do(fields: Fields, topic: str = "") -> str:
-    """The domains, or the slots of the one under discussion."""
-    nouns = [one(noun) for noun in dict.fromkeys(fields.nouns.values())]
-    if not (domain := topic or (next(iter(fields.of)) if len(nouns) == 1 else "")):
-        return f"I can help you find {listed(nouns, 'or')}."
-    columns = [field for field in fields.of[domain] if not field.slot.book and not field.names]
-    books = ", and book it" if any(field.slot.book for field in fields.of[domain]) else ""
-    return f"I can find {one(fields.nouns[domain])}{f' by {_some(columns)}' if columns else ''}{books}."
-
-
-def allowed(field: Field) -> str:
-    """The values that a detail of a booking can have."""
-    values = field.slot.values
-    return listed(values, "or") if len(values) <= 12 else f"{', '.join(values[:3])} and so on, up to {values[-1]}"
-
-
-def ruled_out(field: Field, value: str) -> str:
-    """An apology if a booking cannot have this detail, and otherwise nothing."""
-    if not field.slot.values or fold(value) in map(fold, field.slot.values):
-        return ""
-    return f"Sorry, I can't book with {value} as the {field.word}: it can be {allowed(field)}."
-
-
 def _contact(search: Search) -> str:
     columns = [column for column in search.listing.columns if column.field.role in ("phone", "email")]
     return tell(search.listing, search.focus, columns[:1]) if columns and len(search.focus) == 1 else ""
@@ -178,6 +150,27 @@ class Clerk(_Booker):
         return {
             domain: Context(own.focus, own.shown, self.wanted, self.under_way) for domain, own in self.searches.items()
         }
+
+    def settles(self, message: Message) -> bool:
+        """Whether a message is a yes or a plain no to what was proposed."""
+        search, proposed = self.searches[message.listing.domain.label], self.bookings.proposed
+        refuses = message.moves & {"no", "decline", "keep"} and not (
+            message.unused or message.details or message.named or message.searches or message.asks
+        )
+        return bool(proposed and (refuses or self._is_agreed(message, search, proposed)))
+
+    def propose(self, booking: Booking, is_extra: bool, is_change: bool) -> str:
+        """Ask for a yes to a booking that a system wants to make. Booking a row again changes its booking."""
+        search = next(own for own in self.searches.values() if own.listing.domain.name == booking.domain)
+        search.point_at([booking.row])
+        self.topic = search.listing.domain.label
+        earlier = [
+            b for b in self.bookings.standing if b.domain == booking.domain and (is_change or b.row == booking.row)
+        ]
+        if not is_extra and any((b.row, b.details) == (booking.row, booking.details) for b in earlier):
+            return self.bookings.status()
+        replaces = earlier[-1].reference if earlier and not is_extra else ""
+        return self.bookings.propose(replace(booking, name=label(search.listing, booking.row), replaces=replaces))
 
     def _wants_to_book(self, message: Message, search: Search) -> bool:
         moves = message.moves

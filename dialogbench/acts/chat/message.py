@@ -17,7 +17,7 @@ from dialogbench.acts.chat.clauses import Vocabulary, spelt_out
 from dialogbench.acts.chat.columns import Column
 from dialogbench.acts.chat.english import MOVES, QUESTION_WORDS
 from dialogbench.acts.chat.phrases import Context, Phrases
-from dialogbench.acts.chat.query import ALLERGY, REFUSAL, Listing, Order, Wish
+from dialogbench.acts.chat.query import ALLERGY, REFUSAL, Listing, Order, Wish, flagged
 from dialogbench.acts.data.world import GENERAL
 from dialogbench.acts.language.fields import Field
 from dialogbench.acts.language.sentence import domain_scores

@@ -10,12 +10,12 @@ import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Any, Self, cast
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from dialogbench.acts.data.schema import TOWN, read_folder
-from dialogbench.acts.data.world import BOOKING, GENERAL, Act, Goal, Transcript, checked_goal
+from dialogbench.acts.data.world import Act, Goal, Transcript, checked_goal
 from dialogbench.acts.engine.records import Packed
 from dialogbench.acts.engine.turn import AGENDA, NOBODY, OUTSIDE, Batch
 from dialogbench.acts.env.env import LearnedUser
@@ -24,7 +24,6 @@ from dialogbench.acts.env.protocols import PROTOCOLS, ActSettings
 from dialogbench.acts.env.recording import Recorder, System, slot_values, spelt
 from dialogbench.acts.participants.channel import Acts, Channel, Exchange, checked_text, topic_after
 from dialogbench.acts.participants.driver import BYE, Driver, User
-from dialogbench.acts.participants.steering import Steering
 from dialogbench.acts.participants.tool_state import ToolState
 from dialogbench.acts.participants.tools import Tools
 from dialogbench.acts.scoring.verdict import verdict
@@ -38,6 +37,9 @@ from dialogbench.talk.participants import Participant
 def town(protocol: str = "grounded") -> Game:
     """The built-in world."""
     return Game(read_folder(TOWN, "town"), PROTOCOLS[protocol])
+
+
+State = TypeVar("State", bound=ToolState)
 
 
 class Conversation:
@@ -96,6 +98,11 @@ class Conversation:
     def tools(self) -> Tools:
         """The tools of a system that replies through `system_says`."""
         return self._dialogues.tools(0)
+
+    def use_tool_state(self, state: State) -> State:
+        """Let the system's tools work on this. Call it before the system's first move."""
+        self._dialogues.histories[0].tool_state = state
+        return state
 
     def system_says(self, move: str | Sequence[Act]) -> None:
         """Reply in words or acts, after using `tools`."""
@@ -251,7 +258,7 @@ class Conversation:
 
 # %% ../../../nbs/10_acts/02_env/07_conversation.ipynb #f02f74d1
 class Responder:
-    """A system in one conversation at a time: acts in and acts with values out, or words in and words out."""
+    """A system in one conversation at a time: acts in, and acts with values out."""
 
     def __init__(
         self,
@@ -263,14 +270,13 @@ class Responder:
     ) -> None:
         self._tracker, self._channel = _tracker, _channel
         self._game, self._system, self._settings = game, system, settings.model_copy(update={"noise": 0.0})
-        self._chats, self._desk = isinstance(system, Participant) and system.chats, cast(ToolState | None, None)
+        self._chats = isinstance(system, Participant) and system.chats
         self.reset()
 
     def reset(self) -> None:
         """Start a new conversation."""
         channel = replace(self._channel, reads=False) if self._channel and self._chats else None
         self._talk = Conversation(self._game, self._settings, {}, tracker=self._tracker, channel=channel)
-        self._steerings: dict[int, Steering] = {}
         self.understood: Acts = []
         """What `chat` made of its latest text: acts with their confidences."""
         begin_episodes(self._system)
@@ -286,78 +292,12 @@ class Responder:
     def _reply(self) -> list[list[str]]:
         return self._talk.system_moves(self._system)
 
-    def _missing_details(self) -> list[list[str]]:
-        """Requests for what a booking in the topic still lacks."""
-        domain = self._game.world.by_label[self._talk.topic]
-        known = self.belief.get(domain.name, {})
-        return [["Request", BOOKING, slot.label, "?"] for slot in domain.having("book") if slot.name not in known]
-
-    def _hear(self, acts: Acts) -> None:
-        """Inside a simulation, and with a tracker of one's own, acts reach the system unsteered."""
-        domains = self._game.world.domains if not (self._desk or self._tracker) else ()
-        steered = {
-            k: domain for k, domain in enumerate(domains) if domain.size and domain.label in {a[1] for a in acts}
-        }
-        for k, domain in steered.items():
-            steering = self._steerings.setdefault(k, Steering(self._game.tables[domain.name]))
-            acts = steering.steer(acts, self.belief.get(domain.name, {}))
-        self._talk.user_moves(acts)
-        for k in steered:
-            if (row := self._steerings[k].row) is not None:
-                self._talk.state["domains"]["found"][k, 0] = row
-
-    def _own_answers(self, acts: Acts) -> list[list[str]]:
-        """The facts that were asked for, if they are of a row that was named, or in a column that is only searched."""
-        k = int(self._talk.state.topic)
-        domain, state = self._game.world.domains[k], self._talk.state["domains"][k]
-        asked = [domain.by_label[act[2]] for act in acts if act[:2] == ["Request", domain.label] and act[2] != "Ref"]
-        named = any(
-            slot.name == domain.entity and ["Inform", domain.label, slot.label] in (a[:3] for a in acts)
-            for slot in domain.slots
-        )
-        if not (asked and state["count"] and domain.size) or (not named and all(slot.request for slot in asked)):
-            return []
-        row = self._game.tables[domain.name].content(
-            int(state["found"][0] if named or state["row"] < 0 else state["row"])
-        )
-        told = [slot for slot in domain.slots if slot.name in row and (slot in asked or slot.name == domain.entity)]
-        return [["Inform", domain.label, slot.label, row[slot.name]] for slot in told]
-
-    def _answer(self, acts: Acts, refused: bool) -> list[list[str]]:
-        """Systems know no act for "book it", nor that a detail was ruled out, so then we ask for the details."""
-        self._hear([act for act in acts if act[1] != GENERAL and act[2] != "Ref"] or acts)
-        own = self._own_answers(acts) if not self._desk else []
-        if refused or all(act[2] == "Ref" for act in acts):
-            told = [act for turn in self._talk.turns for act in turn["sys"] if act[2] == "Ref"]
-            own = self._missing_details() or (told[-1:] if not refused else [])
-        return self._talk.system_moves(own) if own else self._reply()
-
-    def chat(self, text: str) -> str:
-        """The reply to a person's words, in words. After a goodbye, the next words begin a new conversation.
-
-        A text of more than 2,000 characters is refused.
-        """
-        if (channel := self._channel) is None:
-            raise DialogbenchError("This responder has no words. Make it with db.responder.")
-        if self._talk.ended:
-            self.reset()
-        self.understood, apology = self._talk.understand(channel, text, self._desk)
-        acts, topic, seed = self.understood, self._talk.topic, len(self._talk.turns)
-        if self._chats:
-            self._talk.user_moves([act for act in acts if act[0] != "bye"], text)
-            reply = self._reply()
-            return self._talk.reply_text() or channel.say("sys", reply, topic, seed)
-        if not acts:
-            return apology
-        if any(act[0] == "bye" for act in acts):
-            self._talk.user_moves([BYE])
-            return channel.say("sys", [BYE], topic, seed)
-        if all(act[1] == GENERAL for act in acts):
-            courtesy = ["welcome" if acts[0][0] == "thank" else "greet", *["reqmore"] * bool(topic)]
-            said = channel.say("sys", [[intent, *BYE[1:]] for intent in courtesy], topic, seed)
-            return said if topic else f"{said} {channel.offer_help()}"
-        reply = self._answer(acts, bool(apology)) or [["reqmore", *BYE[1:]]]
-        return f"{apology} {channel.say('sys', reply, self._talk.topic, seed)}".strip()
+    def _reply_in_words(self, channel: Channel, text: str, acts: Acts) -> str:
+        """The reply of a system that has `chat`."""
+        topic, seed = self._talk.topic, len(self._talk.turns)
+        self._talk.user_moves([act for act in acts if act[0] != "bye"], text)
+        reply = self._reply()
+        return self._talk.reply_text() or channel.say("sys", reply, topic, seed)
 
     @property
     def ended(self) -> bool:

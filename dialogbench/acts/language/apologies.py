@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dialogbench.acts.data.world import Act
 from dialogbench.acts.language.fields import Field, Fields
 from dialogbench.acts.language.wording import listed, one
+from dialogbench.tables.values import fold
 
 MOST_LISTED = 8
 
@@ -20,28 +21,29 @@ def _some(fields: Sequence[Field]) -> str:
 
 
 def what_i_can_do(fields: Fields, topic: str = "") -> str:
-    """The domains, and the slots of the one under discussion."""
+    """The domains, or the slots of the one under discussion."""
     nouns = [one(noun) for noun in dict.fromkeys(fields.nouns.values())]
-    if not (label := topic or (next(iter(fields.of)) if len(nouns) == 1 else "")):
+    if not (domain := topic or (next(iter(fields.of)) if len(nouns) == 1 else "")):
         return f"I can help you find {listed(nouns, 'or')}."
-    search, request, book = (
-        [f for f in fields.of[label] if getattr(f.slot, use)] for use in ("search", "request", "book")
-    )
-    found = f"find {one(fields.nouns[label])}" + (f" by {_some(search)}" if search else "")
-    abilities = [found, *[f"tell you its {_some(request)}"] * bool(request), *["book it"] * bool(book)]
-    others = [noun for noun in nouns if noun != one(fields.nouns[label])]
-    told = "; ".join(abilities[:-1]) + "; and " * bool(abilities[1:]) + abilities[-1]
-    return f"I can {told}." + (f" I can also find {listed(others, 'or')}." if others else "")
+    columns = [field for field in fields.of[domain] if not field.slot.book and not field.names]
+    books = ", and book it" if any(field.slot.book for field in fields.of[domain]) else ""
+    return f"I can find {one(fields.nouns[domain])}{f' by {_some(columns)}' if columns else ''}{books}."
 
 
-def apology(fields: Fields, ruled_out: Sequence[Act], topic: str) -> str:
-    """For the booking details that are `ruled_out`. Without any, for having understood nothing."""
-    sentences = []
-    for _, label, slot, value, *_ in ruled_out:
-        if field := fields.find(label, slot):
-            values = field.slot.values
-            allowed = (
-                listed(values, "or") if len(values) <= 12 else f"{', '.join(values[:3])} and so on, up to {values[-1]}"
-            )
-            sentences.append(f"I can't book with {value} as the {field.word}: it can be {allowed}.")
-    return "Sorry, " + (" ".join(sentences) or f"I did not understand that. {what_i_can_do(fields, topic)}")
+def allowed(field: Field) -> str:
+    """The values that a detail of a booking can have."""
+    values = field.slot.values
+    return listed(values, "or") if len(values) <= 12 else f"{', '.join(values[:3])} and so on, up to {values[-1]}"
+
+
+def ruled_out(field: Field, value: str) -> str:
+    """An apology if a booking cannot have this detail, and otherwise nothing."""
+    if not field.slot.values or fold(value) in map(fold, field.slot.values):
+        return ""
+    return f"Sorry, I can't book with {value} as the {field.word}: it can be {allowed(field)}."
+
+
+def apology(fields: Fields, details: Sequence[Act], topic: str) -> str:
+    """For booking details that are ruled out. Without any, for having understood nothing."""
+    sentences = [ruled_out(field, act[3]) for act in details if (field := fields.find(act[1], act[2]))]
+    return " ".join(sentences) or f"Sorry, I did not understand that. {what_i_can_do(fields, topic)}"

@@ -7,13 +7,15 @@ __all__ = []
 
 # %% ../../../nbs/10_acts/06_participants/05_relay.ipynb #d6f69f64
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 
-from dialogbench.acts.data.world import Act, Domain
+from dialogbench.acts.data.world import BOOKING, GENERAL, Act, Domain
 from dialogbench.acts.env.conversation import Conversation, Responder
 from dialogbench.acts.env.recording import System
-from dialogbench.acts.participants.channel import Channel
+from dialogbench.acts.participants.channel import Acts, Channel
+from dialogbench.acts.participants.driver import BYE
 from dialogbench.acts.participants.tool_state import reference_of
 from dialogbench.acts.participants.tools import Tools, dialogues_behind, state_behind
 from dialogbench.talk.participants import Participant
@@ -63,3 +65,33 @@ class Relay(Responder):
         if refused := [k for k in booked if not self._book(k)]:
             reply = self._refused(before, reply, refused)
         return [[*act[:3], self._value(self._game.world.by_label.get(act[1]), act)] for act in reply]
+
+    def _answer(self, acts: Acts, refused: bool) -> list[list[str]]:
+        """Systems know no act for "book it", nor that a detail was ruled out, so then we ask for the details."""
+        self._talk.user_moves([act for act in acts if act[1] != GENERAL and act[2] != "Ref"] or acts)
+        if refused or all(act[2] == "Ref" for act in acts):
+            domain = self._game.world.by_label[self._talk.topic]
+            known = self.belief.get(domain.name, {})
+            missing = [["Request", BOOKING, s.label, "?"] for s in domain.having("book") if s.name not in known]
+            told = [act for turn in self._talk.turns for act in turn["sys"] if act[2] == "Ref" and not refused]
+            if missing or told:
+                return self._talk.system_moves(missing or told[-1:])
+        return self._reply()
+
+    def chat(self, text: str) -> str:
+        """The system's own reply to a user's words, in words. It is being scored, so nothing guards or helps it."""
+        channel = cast(Channel, self._channel)
+        if self._talk.ended:
+            self.reset()
+        self.understood, apology = self._talk.understand(channel, text, self._desk)
+        acts, topic, seed = self.understood, self._talk.topic, len(self._talk.turns)
+        if self._chats:
+            return self._reply_in_words(channel, text, acts)
+        if not acts:
+            return apology
+        if any(act[0] == "bye" for act in acts):
+            self._talk.user_moves([BYE])
+            return channel.say("sys", [BYE], topic, seed)
+        reply = [] if all(act[1] == GENERAL for act in acts) else self._answer(acts, bool(apology))
+        said = channel.say("sys", reply or [["reqmore", *BYE[1:]]], self._talk.topic, seed)
+        return f"{apology} {said}".strip()

@@ -17,6 +17,7 @@ import numpy as np
 
 from dialogbench.acts.agents.chats import turns_in_words
 from dialogbench.acts.agents.dialogue import ActDialogue
+from dialogbench.acts.chat.responder import Chat
 from dialogbench.acts.data.transcripts import checked_dialogue, goal_of, read_transcripts
 from dialogbench.acts.data.world import Goal, Transcript
 from dialogbench.acts.env.compact_env import CompactEnv
@@ -441,4 +442,4 @@ class ActTask(Task):
         return Relay(tools, agent.player(task), task.tracker, task.channels.in_words())
 
     def responder(self, agent: System) -> Responder:
-        return Responder(self.game, self.settings, agent, self.tracker, self.channels.in_words())
+        return Chat(self.game, self.settings, agent, self.tracker, self.channels.in_words())
