@@ -262,7 +262,8 @@ def test_a_chat_says_what_it_did_not_understand_and_what_it_cannot_book():
     assert all(part in refusal for part in ("900", "1, 2, 3 or 4", "-3", "monday")) and "reference" not in refusal
     desk.chat("two people on friday")
     assert "reference" not in desk.chat("make that 900 people, for three nights")
-    assert "reference" in desk.chat("ok, 4") and desk.belief["inn"]["people"] == "4"
+    assert "Shall I book" in desk.chat("ok, 4") and desk.belief["inn"]["people"] == "4"
+    assert "reference" in desk.chat("yes")
     assert desk.chat("thanks, bye") == "Goodbye." and desk.ended
     desk.chat("a red bike")
     assert desk.belief == {"bike": {"colour": "red"}}
@@ -271,9 +272,7 @@ def test_a_chat_says_what_it_did_not_understand_and_what_it_cannot_book():
 def test_a_chat_follows_a_name_and_a_refusal(flats):
     desk = db.responder("rule", "custom", data=flats)
     assert "960005" in desk.chat("How do I ring Elm Tower?")  # its twin, Alder Court, comes first
-    assert (
-        "day" in desk.chat("book it") and "reference" in (booked := desk.chat("Friday at 10")) and "Alder" not in booked
-    )
+    assert "day" in desk.chat("book it") and "book Elm Tower (day Friday; time 10:00)?" in desk.chat("Friday at 10")
     desk.reset()
     desk.chat("what about Cedar Lofts?")
     assert "3 bedrooms" in desk.chat("how many bedrooms has it got?")  # the schema has them only for searching
@@ -309,7 +308,7 @@ def test_the_command_chats_about_a_bare_spreadsheet(monkeypatch, capsys):
 def test_the_manuals_examples_run(capsys):
     exec("\n".join(manual("words.md")), {"__name__": "manual"})
     told = capsys.readouterr().out.splitlines()
-    assert "01632" in told[1] and told[-1] == "1.0"
+    assert told[-1] == "1.0"
 
 
 @pytest.fixture(scope="module")

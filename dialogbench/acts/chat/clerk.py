@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../../nbs/10_acts/12_chat/10_clerk.ipynb #08644b37
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -21,6 +22,10 @@ from dialogbench.acts.language.wording import listed
 from dialogbench.tables.values import fold
 
 # %% ../../../nbs/10_acts/12_chat/10_clerk.ipynb #a343aef7
+def _singular(name: str) -> str:
+    return "person" if name in ("people", "guests") else name.removesuffix("s")
+
+
 def _contact(search: Search) -> str:
     columns = [column for column in search.listing.columns if column.field.role in ("phone", "email")]
     return tell(search.listing, search.focus, columns[:1]) if columns and len(search.focus) == 1 else ""
@@ -291,32 +296,15 @@ class Clerk(_Booker):
     def _total(self, message: Message, search: Search) -> Iterator[str]:
         """What some nights cost, where the price is for one."""
         price = search.listing.price
-        if (
-            price
-            and price.ordered
-            and (price in message.asked or "total" in message.moves)
-            and len(search.focus) == 1
-            and price.known[search.focus[0]]
-        ):
-            counts = {
-                f.word.split()[-1].removesuffix("s").replace("people", "person"): v for f, v in self.details.items()
-            }
-            booked = [b.details for b in self.bookings.standing if b.row == search.focus[0]]
-            counts = (
-                {k.removesuffix("s").replace("people", "person"): v for own in booked for k, v in own.items()}
-                | counts
-                | message.counts
-            )
-            for unit, count in counts.items():
-                if (
-                    count.isdecimal()
-                    and count != "1"
-                    and any(
-                        f"{each} {unit}" in f"{price.name} {price.unit}".replace("_", " ")
-                        for each in ("per", "a", "an")
-                    )
-                ):
-                    yield f"At that price for each {unit}, {count} come to {price.written(int(count) * price.lows[search.focus[0]]).split(' a')[0]}."
+        if not price or len(search.focus) != 1 or not (price in message.asked or "total" in message.moves):
+            return
+        row, per = search.focus[0], re.search(r"\b(?:per|an?) (\w+)", f"{price.word} {price.unit}")
+        booked = [booking.details for booking in self.bookings.standing if booking.row == row]
+        given = [*booked, {field.slot.name: value for field, value in self.details.items()}, message.counts]
+        counts = {_singular(name): count for details in given for name, count in details.items()}
+        if per and (count := counts.get(per[1], "")).isdecimal() and count != "1" and price.lows[row] > 0:
+            total = price.written(int(count) * price.lows[row]).partition(" a")[0]
+            yield f"At that price for each {per[1]}, {count} come to {total}."
 
     def _remarks(self, message: Message, search: Search) -> Iterator[str]:
         """On what could not be done."""

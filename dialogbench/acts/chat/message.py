@@ -220,7 +220,9 @@ def _note_forms(reader: Phrases, message: Message) -> None:
     }
     message.moves |= {move for move, pattern in forms.items() if re.search(pattern, line)}
     cues = {reader.cue(place) for place in range(len(reader.words))}
-    message.moves |= cues & {"greet", "thank", "bye", "indifferent", "any", "unsure"}
+    if any(reader.cue(place) == "bye" and not reader.is_polar(clause) for place, clause in reader.clause_of.items()):
+        message.moves.add("bye")
+    message.moves |= cues & {"greet", "thank", "indifferent", "any", "unsure"}
     if re.search(r"^(\w+ )?(no|nope|nah)\b", " ".join(reader.words)) or "wrong" in cues:
         message.moves.add("no")
     if reader.tokens.questions or any(
