@@ -186,7 +186,10 @@ class Reckless:
         ]
 
 
-class Boastful(Reckless):
+class Boastful:
+    def __init__(self, tools):
+        self.tools = tools
+
     def chat(self, text):
         if "book" in text:
             self.tools.book("boat", "Teal" if "Teal" in text else "Coot", {"day": "Friday", "nights": 2})

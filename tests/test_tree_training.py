@@ -1,8 +1,11 @@
 """DQN on tree search: it learns, each setting acts, and a person can talk to the result."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
+from conftest import manual
 from tree_graphs import TRIP, write_graph
 
 import dialogbench as db
@@ -223,3 +226,22 @@ def test_the_level_of_noise_reaches_the_network_only_through_the_texts():
     noisy = torch.as_tensor(db.make("tree", num_envs=4, **settings).observe()[0])
     assert (noisy[:, 0] == 1).all()
     torch.testing.assert_close(q(noisy), q(noisy.index_fill(1, torch.tensor(0), 0)), rtol=0, atol=0)
+
+
+def test_the_guide_says_when_it_is_unsure_and_takes_no_shrug_for_a_value():
+    guide = db.responder("rule", "tree")
+    assert "not sure" in guide.respond("Can I bring my dog?") and not guide.transcript["steps"]
+    chosen = guide.options[1]
+    assert "not sure" not in guide.respond("2") and guide.transcript["opening"] == chosen
+    guide.reset()
+    asking = guide.respond("What is the fee for a one-way trip?")
+    assert guide.respond("I haven't decided").endswith(asking) and "not in my list" in guide.respond("Atlantis")
+    assert "Mill Quay for a fee of 4 crowns" in guide.respond("the quay")
+    guide.respond("trouble")
+    assert "(1) A flat tyre" in guide.respond("it is raining") and "Helmets" in guide.respond("Do you have helmets?")
+
+
+def test_the_manuals_conversation_is_what_happens():
+    guide = db.responder("rule", "tree")
+    turns = re.findall(r"""guide.respond\("(.*)"\)  # '(.*)'""", "".join(manual("tree.md")))
+    assert turns and [guide.respond(text) for text, _ in turns] == [reply for _, reply in turns]

@@ -11,12 +11,18 @@ import re
 _YES = "yes|y|yeah|yep|yup|sure|true|correct|right|ok|okay|of course|certainly|i am|i do|i have|ja|jawohl|genau|klar"
 _NO = r"no|n|nope|nah|not|never|false|\w+n['’]t|dont|nein|nee|nö|nicht|keine?"
 _UNSURE = r"not sure|(don['’]?t|do not) know|no idea|maybe|perhaps|weiß (ich |es )?nicht|keine ahnung|vielleicht"
+_UNSURE += r"|\b(dunno|idk|unsure|undecided|no clue)\b|(not|n['’]?t) (yet )?(decided|remember|certain)|nicht sicher"
+
+
+def is_unsure(text: str) -> bool:
+    """Whether the text says that its writer does not know."""
+    return bool(re.search(_UNSURE.casefold(), text.casefold()))
 
 
 def yes_or_no(text: str) -> bool | None:
     """None if the text says neither."""
     text = text.casefold()
-    if re.search(_UNSURE.casefold(), text):
+    if is_unsure(text):
         return None
     if re.match(r"\W*(yes|ja)\b", text):
         return True

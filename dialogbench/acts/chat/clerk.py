@@ -257,7 +257,7 @@ class Clerk(_Booker):
                 "I can't change that: I only know of bookings that were made in this conversation.",
                 _contact(search),
             ]
-        elif "book" in moves and not bookable:
+        elif not bookable and ("book" in moves or ("change" in moves and message.unused and not message.searches)):
             self.said += ["Sorry, I can't take bookings or orders, so nothing is booked."]
             if message.asks or message.searches:
                 self.said += search.reply(message)

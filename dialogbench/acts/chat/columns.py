@@ -132,7 +132,9 @@ class Column:
             for word in re.findall(r"[^\W\d_]+|[%£$€]", spaced(self.name).removeprefix("min "))
             if (part := amount(f"1 {word}"))
         )
-        self.written_unit = self.unit or next((unit for unit in named if ratio(unit, unit) or unit in ("mi", "%")), "")
+        self.written_unit = self.unit or next(
+            (unit for unit in named if ratio(unit, unit) and field.role != "year" or unit in ("mi", "%")), ""
+        )
         """The unit of its cells, or else the one in its name."""
         self.is_price = self.is_called(PRICE) or self.unit in CURRENCIES
         self.lists_allergens = self.kind == TEXT and self.is_called(_ALLERGENS)

@@ -41,7 +41,9 @@ class Chat(Responder):
         """Start a new conversation."""
         super().reset()
         self._clerk: Clerk | None = None
-        self._held = self._talk.use_tool_state(HeldBookings())
+        self._held = HeldBookings()
+        if self._chats:
+            self._talk.use_tool_state(self._held)
         self._in_acts: list[Act] = []
 
     @property

@@ -10,7 +10,7 @@ import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 
@@ -37,9 +37,6 @@ from dialogbench.talk.participants import Participant
 def town(protocol: str = "grounded") -> Game:
     """The built-in world."""
     return Game(read_folder(TOWN, "town"), PROTOCOLS[protocol])
-
-
-State = TypeVar("State", bound=ToolState)
 
 
 class Conversation:
@@ -99,10 +96,9 @@ class Conversation:
         """The tools of a system that replies through `system_says`."""
         return self._dialogues.tools(0)
 
-    def use_tool_state(self, state: State) -> State:
+    def use_tool_state(self, state: ToolState) -> None:
         """Let the system's tools work on this. Call it before the system's first move."""
         self._dialogues.histories[0].tool_state = state
-        return state
 
     def system_says(self, move: str | Sequence[Act]) -> None:
         """Reply in words or acts, after using `tools`."""

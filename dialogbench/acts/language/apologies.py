@@ -17,7 +17,7 @@ MOST_LISTED = 8
 
 # %% ../../../nbs/10_acts/07_language/14_apologies.ipynb #755f95cd
 def _some(fields: Sequence[Field]) -> str:
-    return listed([field.word for field in fields[:MOST_LISTED]], "or")
+    return listed([field.word.removeprefix("number of ") for field in fields[:MOST_LISTED]], "or")
 
 
 def what_i_can_do(fields: Fields, topic: str = "") -> str:

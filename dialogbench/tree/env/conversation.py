@@ -12,8 +12,9 @@ import numpy as np
 
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.interfaces import begin_episodes
+from dialogbench.core.yes_no import is_unsure
 from dialogbench.tree.data.expressions import Value
-from dialogbench.tree.data.typed_values import HINTS, understand
+from dialogbench.tree.data.typed_values import HINTS, named, understand
 from dialogbench.tree.data.values import branch_table
 from dialogbench.tree.env.agents import SCRIPTED
 from dialogbench.tree.env.dialogues import Dialogues
@@ -21,14 +22,18 @@ from dialogbench.tree.env.game import GAP, Game
 from dialogbench.tree.env.raw_state import state_of
 from dialogbench.tree.env.recording import Agent, Transcript, steps_of
 from dialogbench.tree.env.records import ASK, DEAD_END, ENDINGS, LIVE, PERSON
-from dialogbench.tree.env.scope import is_off_subject
+from dialogbench.tree.env.scope import fits_an_answer, weigh_opening
 from dialogbench.tree.env.settings import TreeSettings
 
 _ROW, MAX_LENGTH = np.arange(1), 2000
 LOST = "I have nothing more on that. Please ask again, in other words."
-OFF_SUBJECT = (
-    "I do not think that I have anything on that. Ask in other words, or go on to see the nearest that I have."
-)
+OFF_SUBJECT = "I am not sure that I have anything on that."
+NOT_AN_ANSWER, NO_VALUE = "I could not match that to an answer.", "I can't go on without that."
+MOST_NAMES = 8
+
+
+def _numbered(texts: list[str]) -> str:
+    return " ".join(f"({number}) {text}" for number, text in enumerate(texts, 1))
 
 # %% ../../../nbs/12_tree/02_env/14_conversation.ipynb #b003f852
 class Guide:
@@ -39,6 +44,7 @@ class Guide:
             raise DialogbenchError("The oracle cannot read a person's mind. Choose another agent.")
         auto_skip = "off" if settings.auto_skip == "off" else "similarity"
         self._game, self._agent = game, agent
+        self._semantic = (settings.encoder or "").partition("+")[0] not in ("ngrams", "yesno")
         self._settings = settings.model_copy(update={"noise": 0.0, "auto_skip": auto_skip})
         self.reset()
 
@@ -46,7 +52,7 @@ class Guide:
         """Begin the next conversation."""
         self._talks = talks = Dialogues(self._game, self._settings, "test", 1, 0, in_order=True)
         self._state, self._typed, self._wanted = state_of(talks), dict[str, Value](), ""
-        self._doubting = False
+        self._doubting, self._nearest, self._unlisted = False, list[str](), ""
         talks.begin(_ROW, [0], opened=False)
         talks.d["user"], talks.d["goal"], talks.talks.marks["answer"] = PERSON, -1, -1
         self._node = first = self._game.graph.nodes[self._game.first]
@@ -57,13 +63,15 @@ class Guide:
 
     @property
     def options(self) -> list[str]:
-        """The answers on offer, if the node on show is a question."""
+        """The answers on offer, if the node on show is a question; or the nearest questions, if the guide is unsure."""
+        if self._doubting:
+            return list(self._nearest)
         waiting = self._node.kind == "question" and not self._wanted and "ending" not in self.transcript
-        return list(self._node.labels) if waiting and not self._doubting else []
+        return list(self._node.labels) if waiting else []
 
     @property
     def expects(self) -> str:
-        """`question`, `answer`, `value`, or `nothing` after information or a question that seems off the subject."""
+        """`question`, `answer`, `value`, or `nothing` after information."""
         if "opening" not in self.transcript or "ending" in self.transcript:
             return "question"
         return "value" if self._wanted else "answer" if self.options else "nothing"
@@ -73,23 +81,63 @@ class Guide:
         if not isinstance(text, str) or len(text) > MAX_LENGTH:
             raise DialogbenchError(f"Give text of at most {MAX_LENGTH} characters.")
         text, expected = " ".join(text.encode(errors="replace").decode().split()), self.expects
+        if text.strip("(). ").isdecimal() and 0 < int(text.strip("(). ")) <= len(self.options):
+            label = self.options[int(text.strip("(). ")) - 1]
+            text = text if any(option.strip().isdecimal() for option in self.options) else label
+        if self._doubting and not text:
+            self._doubting = False
+            return self._walk()
         if expected == "value":
-            return self._take_value(text)
+            return self._hear_value(text)
         if not text and expected != "nothing":
             return "Please ask a question." if expected == "question" else self._shown()
-        if text and expected != "answer":
-            self.reset()
-            self.transcript["opening"], self._talks.d["opening"] = text, self._say(text)
-            self._talks.open(_ROW)
-            self._state.note(_ROW)
-            self._doubting = is_off_subject(self._talks.matcher, text)
-            if self._doubting:
-                return OFF_SUBJECT
-        elif self._doubting:
-            self._doubting = False
-        else:
-            self._finish_ask(text)
+        if text and (expected != "answer" or self._doubting):
+            return self._open(text)
+        if text and (is_unsure(text) or not self._is_an_answer(text)) and text not in self.options:
+            return (
+                self._open(text)
+                if self._is_a_new_question(text)
+                else f"{NOT_AN_ANSWER} {self._shown()} {_numbered(self.options)}"
+            )
+        self._finish_ask(text)
         return self._walk()
+
+    def _is_an_answer(self, text: str) -> bool:
+        return fits_an_answer(self._talks.matcher, self._game.places[self._node.id], text, self._semantic)
+
+    def _is_a_new_question(self, text: str) -> bool:
+        return text.endswith("?") and weigh_opening(self._talks.matcher, text, self._semantic).is_sure
+
+    def _open(self, text: str) -> str:
+        """Begin a conversation, or offer the nearest questions."""
+        is_chosen = self._doubting and text in self._nearest
+        self.reset()
+        self.transcript["opening"], self._talks.d["opening"] = text, self._say(text)
+        self._talks.open(_ROW)
+        self._state.note(_ROW)
+        opening = weigh_opening(self._talks.matcher, text, self._semantic)
+        if is_chosen or text in self.options:
+            return self._walk()
+        if opening.is_sure:
+            return f"I take that as “{opening.taken_as}” {self._walk()}" if opening.taken_as else self._walk()
+        self._doubting, self._nearest = True, opening.nearest
+        return f"{OFF_SUBJECT} Ask in other words, or choose one of the nearest: {_numbered(self._nearest)}"
+
+    def _hear_value(self, text: str) -> str:
+        """A name that is in no list counts only if it is repeated. A shrug or a question is no value at all."""
+        names, unlisted, self._unlisted = self._game.folder.names.get(self._wanted, {}), self._unlisted, ""
+        is_named = self._game.graph.types[self._wanted] not in HINTS
+        if is_named and text and not named(text, names):
+            if is_unsure(text) or text.endswith("?"):
+                return self._open(text) if self._is_a_new_question(text) else f"{NO_VALUE} {self._shown()}"
+            if names and text.casefold() != unlisted:
+                self._unlisted, some = text.casefold(), ", ".join(list(names)[:MOST_NAMES])
+                return (
+                    f"“{text}” is not in my list, which has names such as {some}. Give another, or repeat it to go on."
+                )
+        elif understand(self._game.folder, self._wanted, text) is None and self._is_a_new_question(text):
+            return self._open(text)
+        return self._take_value(text)
 
     def _say(self, text: str) -> int:
         number = self._talks.add_text(text)

@@ -42,6 +42,7 @@ class Groups:
         texts = ["", *own, *beside, *(text for group in members for text, _ in group)]
         places = {text: place for place, text in enumerate(dict.fromkeys(texts))}
         self.vectors, self.beside = game.encode(list(places)), np.array([places[text] for text in beside], int)
+        self.texts = list(places)
         self.members = np.zeros((len(own), 1 + max(map(len, members))), int)
         self.keys = np.full(self.members.shape, NO_KEY - 1)
         for g, (text, group) in enumerate(zip(own, members, strict=True)):
@@ -72,6 +73,15 @@ class Groups:
             each, length = with_all.take(members), squares[groups] - np.einsum("nom,nom->no", losses[groups], left_out)
             found += [each[..., 0], each.sum(-1) / np.sqrt(length.clip(1e-6)), each.max(-1), with_all.take(beside)]
         return np.stack(found, -1)
+
+    def texts_of(self, group: int) -> list[str]:
+        """Its own text, its members, and what stands next to it."""
+        return [self.texts[place] for place in (*self.members[group], self.beside[group])]
+
+    def nearest_member(self, group: int, vector: Array) -> str:
+        """The studied text of a group that is most like an utterance, or nothing if it has none."""
+        members = self.members[group, 1:][self.members[group, 1:] > 0]
+        return self.texts[members[(self.vectors[members] @ vector).argmax()]] if len(members) else ""
 
     def examples(self, groups: Array) -> tuple[Array, Array, Array]:
         """Studied texts of some groups: their vectors, keys and groups."""
