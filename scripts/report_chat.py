@@ -8,7 +8,8 @@ import dialogbench as db
 from scripts.reporting import SHARED
 
 EXPECTED = {
-    "m1": ["without peanuts|Chickpea Curry|!Pad Thai|!Satay", "^Yes.|peanuts, egg, soya", "without peanuts|!Pad Thai", "Goodbye"],
+    "m1": ["without peanuts|Chickpea Curry|!Pad Thai|!Satay", "^Yes.|peanuts, egg, soya",
+           "without peanuts|!Pad Thai", "Goodbye"],
     "m2": ["Margherita Pizza|!Fish", "10.95", "Lemon Sorbet|!Brownie"],
     "m3": ["Walnut Brownie|Lemon Sorbet|Sticky Toffee", "^Lemon Sorbet|4.75", "^Yes. Lemon Sorbet"],
     "m4": ["^Beef Burger|lower price", "^Fish and Chips|lower number of calories"],
@@ -19,7 +20,8 @@ EXPECTED = {
     "c1": ["I suggest Rose Cottage|!Harbour", "120", "Shall I book Rose Cottage (day friday; nights 3)?", "!reference"],
     "c2": ["I suggest Bramble Lodge|2 matches", "^Yes. Bramble Lodge", "I suggest Orchard End"],
     "c3": ["Smugglers Rest|!Driftwood", "^No.|2027-06-30", "01632 960109"],
-    "c4": ["Shall I book Puffin Nook (day saturday; nights 2)?", "Shall I book Puffin Nook (day saturday; nights 3)?", "no booking"],
+    "c4": ["Shall I book Puffin Nook (day saturday; nights 2)?",
+           "Shall I book Puffin Nook (day saturday; nights 3)?", "no booking"],
     "c5": ["Padstow|240", "240|!Shall", "All right|!Shall"],
     "c6": ["Mill House", "320", "I suggest Bramble Lodge", "^No. Bramble Lodge"],
     "c7": ["can't cancel|01632 960105", "no information", "01632 960105"],
@@ -40,7 +42,7 @@ def misses(reply: str, expected: str) -> list[str]:
 
 
 def shared_customers(system: str, scratch: Path) -> dict[str, list[tuple[str, str]]]:
-    """The turns that go wrong, under drafted schemas and under edited ones. A draft takes no bookings, and must say so."""
+    """The turns that go wrong, under drafted schemas and edited ones. A draft takes no bookings, and must say so."""
     source, wrong = SHARED / "cases/chat/customers", {}
     conversations = json.loads((source / "conversations.json").read_text(encoding="utf-8"))["conversations"]
     for schema, suffix in (("drafted", ""), ("edited", "_schema")):

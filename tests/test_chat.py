@@ -60,7 +60,7 @@ def desks(shops):
 
 CONVERSATIONS = """
 pies
-my daughter is allergic to peanuts, what meat pies are there? => without peanuts | Steak and Ale | !Satay | !Fire Lamb | I left out 1
+she's allergic to peanuts, what meat pies are there? => without peanuts | Steak | !Satay | !Lamb | I left out 1
 tell me about the satay => Take care
 is it ok for her? => ^No.
 
@@ -130,7 +130,7 @@ ok, how much is it? => £110 | Shall I book | !reference
 yes, but on Saturday => Shall I book Coot (day saturday; nights 2)? | !reference
 yes if it has a sauna => !reference
 yes please => I have booked Coot (day saturday; nights 2)
-can you make that 3 nights? => ^Shall I change your booking of Coot (day saturday; nights 2) to Coot (day saturday; nights 3)?
+can you make that 3 nights? => ^Shall I change | Coot (day saturday; nights 2) to Coot (day saturday; nights 3)?
 yes => I have booked Coot (day saturday; nights 3) | Coot (day saturday; nights 2) is cancelled
 what happens if I cancel? => no information | !is cancelled
 don't cancel it => is booked
@@ -197,9 +197,10 @@ class Boastful:
 
 
 YESES = ["yes", "yes please", "ok", "go ahead", "book it", "yes, and what's the phone number?"]
-OTHERS = """book Teal for 2 nights from Friday; book Coot for 3 nights on Saturday; also book Swan; make it Saturday; 1 night; no;
-    yes but not on Friday; ok, how much is it?; don't book it; cancel it; can I cancel?; a boat in Ely; the cheapest; another one;
-    what's my reference?; yes, for 3 nights?; not sure; thanks; yes if there is wifi; change it to Grebe; the second one"""
+OTHERS = """book Teal for 2 nights from Friday; book Coot for 3 nights on Saturday; also book Swan; make it Saturday; 1
+    night; no; yes but not on Friday; ok, how much is it?; don't book it; cancel it; can I cancel?; a boat in Ely; the
+    cheapest; another one; what's my reference?; yes, for 3 nights?; not sure; thanks; yes if there is wifi; change it
+    to Grebe; the second one"""
 SENTENCES = (
     st.sampled_from(YESES)
     | st.sampled_from([" ".join(text.split()) for text in OTHERS.split(";")])

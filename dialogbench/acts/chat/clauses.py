@@ -16,7 +16,7 @@ from dialogbench.acts.chat.query import Listing
 from dialogbench.acts.data.world import Domain, Slot
 from dialogbench.acts.env.game import Game
 from dialogbench.acts.language.english import phrases_in
-from dialogbench.acts.language.fields import TEXT, Field
+from dialogbench.acts.language.fields import FLAG, TEXT, Field
 from dialogbench.acts.language.mentions import NO_TERM, NOUN, WEAK, Index, Mention, Value
 from dialogbench.acts.language.quantities import MAX_SPELLINGS
 from dialogbench.acts.language.tokens import Tokens, key_of, tokenise
@@ -64,32 +64,42 @@ _NEGATIONS = frozenset(
 _REACHED_OVER = frozenset(
     """a an the any anything something anywhere one ones it that this which is are be being have has having contain
     contains containing with in on at to of for from want wants like likes eat eats do does drink really too very so
-    much overly keen fan big fancy stand spend pay go cost costs costing afford interested into made located looking after all more i we rather""".split()
+    much overly keen fan big fancy stand spend pay go cost costs costing afford
+    interested into made located looking after all more i we rather""".split()
 )
 
 
 class Clauses:
     """One message about one table."""
 
-    def __init__(self, vocabulary: Vocabulary, listing: Listing, tokens: Tokens, mentions: Sequence[Mention]) -> None:
-        self.vocabulary, self.listing, self.tokens, self.mentions = vocabulary, listing, tokens, mentions
-        self.words, self.used = tokens.words, set[int]()
+    def __init__(self, vocabulary: Vocabulary, listing: Listing, text: str) -> None:
+        self.vocabulary, self.listing, self.tokens = vocabulary, listing, spelt_out(text)
+        self.words, self.mentions = self.tokens.words, vocabulary.mentions(self.tokens)
+        self.at = {place: mention for mention in self.mentions for place in range(mention.start, mention.end)}
+        self.used: set[int] = set()
         self.unplaced: set[int] = set()
         """The words of numbers and questions that fit no column. They count as unused, however common they are."""
-        self.at = {place: mention for mention in mentions for place in range(mention.start, mention.end)}
-        self.masked = list(self.words)
+        self.masked = self._masked()
         """The words, with `@` for a row's name and `_` for another value. Such a value's further words are empty."""
-        for mention in mentions:
-            values = [value for value in self.values(mention) if value.strength > WEAK]
-            if values and (not mention.slipped or mention.end - mention.start > 1 or values[0].field.names):
-                mark = "@" if all(value.field.names for value in values) else "_"
-                self.masked[mention.start : mention.end] = [mark, *[""] * (mention.end - mention.start - 1)]
+        domains = [mention.start for mention in self.mentions if listing.domain.label in mention.term.domains]
+        self.nouns = [place for place in domains if self.masked[place] not in ("@", "_")]
+        """Where the message says "bike" or "bicycle"."""
         starts = [0] if self.words else []
         for place in range(1, len(self.words)):
             if self._begins_a_clause(place, starts[-1]):
                 starts.append(place)
         self.clauses = [range(*ends) for ends in zip(starts, [*starts[1:], len(self.words)], strict=False)]
         self.clause_of = {place: clause for clause in self.clauses for place in clause}
+
+    def _masked(self) -> list[str]:
+        """A lone word that had to be respelt may mean something else: "cheapest" is not the value `cheap`."""
+        words = list(self.words)
+        for mention in self.mentions:
+            values, length = [v for v in self.values(mention) if v.strength > WEAK], mention.end - mention.start
+            if values and (not mention.slipped or length > 1 or values[0].field.names):
+                mark = "@" if all(value.field.names for value in values) else "_"
+                words[mention.start : mention.end] = [mark, *[""] * (length - 1)]
+        return words
 
     def _begins_a_clause(self, place: int, start: int) -> bool:
         word, before, earlier = self.masked[place], self.masked[place - 1], self.masked[start:place]
@@ -98,24 +108,17 @@ class Clauses:
         if LEAD_INS.issuperset(earlier):
             return False
         if word in AUXILIARIES and self.word(place + 1) in _SUBJECTS:
-            return before in LEAD_INS or (
-                QUESTION_WORDS.isdisjoint(earlier)
-                and before not in _SUBJECTS
-                and word != "have"
-                and self.word(place + 1) not in ("the", "@")
-            )
-        return word in QUESTION_WORDS and (
-            before in LEAD_INS or word in ("how", "what") and before not in ("me", "know")
-        )
+            is_a_statement = before in _SUBJECTS or word == "have" or self.word(place + 1) in ("the", "@")
+            return before in LEAD_INS or (QUESTION_WORDS.isdisjoint(earlier) and not is_a_statement)
+        if word in ("how", "what"):
+            return before not in ("me", "know")
+        return word in QUESTION_WORDS and before in LEAD_INS
 
     def values(self, mention: Mention) -> list[Value]:
         """The words of this table, or the details of its bookings, that a mention could be. Numbers are read apart."""
-        own = [value for value in mention.values if value.field.domain.label == self.listing.domain.label]
-        return [
-            value
-            for value in own
-            if (self.listing.of[value.field].kind in (TEXT, "yes or no") if value.field in self.listing.of else True)
-        ]
+        columns = self.listing.of
+        own = [v for v in mention.values if v.field.domain.label == self.listing.domain.label]
+        return [value for value in own if value.field not in columns or columns[value.field].kind in (TEXT, FLAG)]
 
     def word(self, place: int) -> str:
         """The masked word at a place, or nothing."""
@@ -162,6 +165,12 @@ class Clauses:
                 if first not in self.used:
                     yield range(first, last + 1)
 
+    def take(self, pattern: str) -> list[range]:
+        """As `find`, but the words are marked as used."""
+        matches = list(self.find(pattern))
+        self.used.update(place for places in matches for place in places)
+        return matches
+
     def is_polar(self, clause: range) -> bool:
         """Whether a clause asks for a yes or a no."""
         opening, asks = self.opening(clause), self.tokens.sentences[clause.start] in self.tokens.questions
@@ -178,7 +187,7 @@ class Clauses:
         for place in range(start - 1, clause.start - 1, -1):
             if self.cue(place) in ("indifferent", "needless", "unsure", "more", "less", "thank"):
                 return False
-            if self.word(place) == "no" and place == clause.start and start - place > 1:
+            if self.word(place) == "no" and start - place > 1 and LEAD_INS.issuperset(self.before(place).split()):
                 return self.word(place + 1) == "more"
             if self.word(place) in _NEGATIONS or self.cue(place) == "not":
                 return not (place == clause.start and self.word(place + 1) in ("it", "that", "there"))

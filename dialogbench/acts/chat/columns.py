@@ -103,52 +103,63 @@ def words_in(cell: str) -> set[str]:
 _LOWER_END = r"min|minimum|(available|valid|open|ages?) from|opens|opening"
 _UPPER_END = rf"max|maximum|(available|valid|open|ages?) to|until|closes|closing|{CAPACITY}|{PLACES_LEFT}"
 _ALLERGENS = r"allergens?|allerg(y|ies)|^contains$|may contain|traces"
-_ADJECTIVE = r".*(ed|free|ble|ly|al|ic|proof|less|safe|ant|ent|ous|ive)|(in|on|for) .+|.+ (to|for) .+|new|open|vega\w+|vegetarian|spicy|indoor|outdoor|hardy|online"
+_ADJECTIVE = (
+    r".*(ed|free|ble|ly|al|ic|proof|less|safe|ant|ent|ous|ive)|(in|on|for) .+|.+ (to|for) .+"
+    r"|new|open|vega\w+|vegetarian|spicy|indoor|outdoor|hardy|online"
+)
 _UNCOUNTED = r".*(ing|s|wi-?fi|internet|breakfast|delivery|lunch|food|power|bluetooth|equipment|electricity|storage)"
+
+
+def _word_for(field: Field) -> str:
+    word = re.sub(r"\b(from|to|until) date$", r"\1", field.word)
+    counts_people = field.kind == NUMBER and re.sub("s( left| available)?$", "", word) in PEOPLE
+    return f"number of {word}" if counts_people else word
+
+
+def _unit_in_name(field: Field) -> str:
+    """As in `weight (kg)` and `km driven`, but not `min age` or `year`."""
+    words = re.findall(r"[^\W\d_]+|%", spaced(field.slot.name).removeprefix("min ")) if field.role != "year" else []
+    units = [parts.unit for word in words if (parts := amount(f"1 {word}"))]
+    return next((unit for unit in units if ratio(unit, unit) or unit in ("mi", "%")), "")
 
 
 class Column:
     """One column of a table."""
 
     def __init__(self, field: Field, table: Table) -> None:
-        self.field, self.name = field, field.slot.name
-        self.word = re.sub(r"(?<= from| till) date$|(?<= to) date$|(?<= until) date$", "", field.word)
-        if field.kind == NUMBER and re.sub("s( left| available)?$", "", self.word) in PEOPLE:
-            self.word = f"number of {self.word}"
-        indexed = table.column(self.name)
-        self.codes, self.cells = indexed.codes, indexed.spellings
+        self.field, self.name, self.label, self.word = field, field.slot.name, field.slot.label, _word_for(field)
+        self.codes, self.cells = table.column(self.name).codes, table.column(self.name).spellings
         """Each row's place among the distinct cells, and those cells."""
         places = [place for place, cell in enumerate(self.cells) if cell and fold(cell) != UNKNOWN]
         self.known = self.rows_of(places)
-        self.kind, stretches, self.unit = in_order(field, [self.cells[place] for place in places])
+        self._put_in_order(places)
+        self._index(places if self.kind in (TEXT, FLAG) or len(places) < 3 else [])
+        self.is_price = self.is_called(PRICE) or self.unit in CURRENCIES
+        self.is_timed = self.kind in (TIME, DATE) or field.role == "year"
+        self.lists_allergens = self.kind == TEXT and self.is_called(_ALLERGENS)
+
+    def _put_in_order(self, places: list[int]) -> None:
+        self.kind, stretches, self.unit = in_order(self.field, [self.cells[place] for place in places])
+        self.written_unit = self.unit or _unit_in_name(self.field)
         ends = np.full((len(self.cells), 2), np.nan)
         ends[places] = np.reshape(stretches, (-1, 2))
         self.lows, self.highs = ends[self.codes, 0], ends[self.codes, 1]
         self.ordered = not np.isnan(self.lows).all()
         self.least, self.most = (np.nanmin(self.lows), np.nanmax(self.lows)) if self.ordered else NOWHERE
-        self.scale = Scale(field) if self.kind == DATE else None
-        named = (
-            part.unit
-            for word in re.findall(r"[^\W\d_]+|[%£$€]", spaced(self.name).removeprefix("min "))
-            if (part := amount(f"1 {word}"))
-        )
-        self.written_unit = self.unit or next(
-            (unit for unit in named if ratio(unit, unit) and field.role != "year" or unit in ("mi", "%")), ""
-        )
-        """The unit of its cells, or else the one in its name."""
-        self.is_price = self.is_called(PRICE) or self.unit in CURRENCIES
-        self.lists_allergens = self.kind == TEXT and self.is_called(_ALLERGENS)
+        self.scale = Scale(self.field) if self.kind == DATE else None
+
+    def _index(self, places: list[int]) -> None:
         self._by_value, self._by_word = dict[str, list[int]](), dict[str, list[int]]()
-        for place in places if self.kind in (TEXT, FLAG) or len(places) < 3 else ():
-            for item in field.slot.items(self.cells[place]):
+        has_words = self.field.role not in ("phone", "website", "email")
+        for place in places:
+            for item in self.field.slot.items(self.cells[place]):
                 self._by_value.setdefault(fold(item), []).append(place)
-            for word in words_in(self.cells[place]) if field.role not in ("phone", "website", "email") else ():
+            for word in words_in(self.cells[place]) if has_words else ():
                 self._by_word.setdefault(word, []).append(place)
-        ones = ["1"] if self._by_value.keys() == {"0", "1"} else []
-        self.yes = next((value for value in (YES, *sorted(INCLUDED), *ones) if value in self._by_value), "")
+        self.yes = next((value for value in (YES, *sorted(INCLUDED)) if value in self._by_value), "")
         """The value that says yes, in a column that answers a yes-or-no question."""
-        if self.kind == FLAG or ones:
-            self.kind, self.yes, self.ordered = FLAG, self.yes or YES, False
+        if self.kind == FLAG or self._by_value.keys() == {"0", "1"}:
+            self.kind, self.yes, self.ordered = FLAG, YES if self.kind == FLAG else "1", False
 
     def is_called(self, pattern: str) -> bool:
         """Whether its name has these words. The pattern may also name a kind, as `<time>` does."""

@@ -17,7 +17,8 @@ SHORTHAND = {
     r"yea+h*|yess+|ye|yh|yas": "yes", r"okey|kk|okie": "ok", r"nvm|nevermind": "never mind", r"pp": "per person",
     r"canc[ea]l+|cancle|cnacel": "cancel", r"al+erg?ic|alergic": "allergic", r"cheep": "cheap", r"hw": "how",
     r"cheepest|chepest|cheapst|cheapets": "cheapest", r"mins": "minutes", r"how (?:mch|muc|mutch)": "how much",
-    r"my (?:wife|husband|partner|friend|girlfriend|boyfriend) and (?:i|me)": "2 people", r"nite": "night", r"a tenner": "10 pounds",
+    r"my (?:wife|husband|partner|friend|girlfriend|boyfriend) and (?:i|me)": "2 people",
+    r"nite": "night", r"a tenner": "10 pounds",
     r"a fiver": "5 pounds", r"veggie": "vegetarian", r"gf": "gluten free",
 }  # fmt: skip
 
@@ -28,19 +29,24 @@ MOVES = {
     "person": r"(speak|talk|chat) (to|with) (a |an |the |some )?(real |actual )?(human|person|someone|somebody|manager"
     r"|agent|staff|member)|real person|(a )?human( being)?",
     "terms": r"cancel+ation( policy| fees?| charges?| terms)?|refund(s|able|ed)?|money back"
-    r"|(if|whether) (i|we) (need to |have to |want to |had to )?(cancel|change)|(cancel|change)( it)? (later|for free|if)",
+    r"|(if|whether) (i|we) (need to |have to |want to |had to )?(cancel|change)|(cancel|change)( it)? (later|for free"
+    r"|if)",
     "keep": r"(not|never) (want to |need to |want you to )?(cancel|change)( it| that| anything)?"
     r"|keep (it|(the|my|our) (booking|reservation))|leave it as( it)? is",
-    "cancel": r"cancel(ling)?|call (it|that) off|(scrap|delete|remove|drop) (it|(the|my|that|our) (booking|reservation))"
+    "cancel": r"cancel(ling)?|call (it|that) off|(scrap|delete|remove|drop) (it|(the|my|that|our) (booking"
+    r"|reservation))"
     r"|not make it( any ?more| after all)?$|unbook",
     "status": r"((booking|confirmation|reservation) )?(reference|ref)( number| code| no)?|confirmation (number|code)"
     r"|booking number|(is|was|has) (it|that|this|anything|(my|the|our) \w+)( still| all| been| now| definitely)* "
-    r"(booked|confirmed|cancel+ed|reserved|gone through)|(did|have) (you|i|we) (just |already |actually )?(book|cancel)\w*"
+    r"(booked|confirmed|cancel+ed|reserved|gone through)|(did|have) (you|i|we) (just |already |actually )?(book"
+    r"|cancel)\w*"
     r"|what (did|have) (i|we)( got)? (book|reserv)\w*|(am i|are we)( still| all)? booked( in)?|did (it|that) go through"
-    r"|(what|when|check|confirm|about|read|of|see|show)( is| was| are| me| back| day| time)* (my|our) (bookings?|reservations?)"
+    r"|(what|when|check|confirm|about|read|of|see|show)( is| was| are| me| back| day| time)* (my|our) (bookings?"
+    r"|reservations?)"
     r"|nothing( is| was| has been)? booked|not( been)? (booked|charged)|(i|we)( have| am| are)? booked( for| in)?",
     "decline": rf"(not|never|without|no need)( \w+){{0,4}} {_BOOK}(ing)?( it| anything)?( just)?( yet| now)?|no booking"
-    rf"|before (i|we) {_BOOK}|{_BOOK} (it )?(later|myself)|(just|only) (looking|browsing|asking|checking|curious)(?! for)"
+    rf"|before (i|we) {_BOOK}|{_BOOK} (it )?(later|myself)|(just|only) (looking|browsing|asking|checking"
+    r"|curious)(?! for)"
     r"|hold (off|on)|hang on|not (just )?yet|not now|forget it|leave it|never mind$|changed my mind|scratch that",
     "later": r"(think|sleep) (about|on) (it|that|this)|(have a )?think it over|have a think|get back to you"
     r"|(talk|speak|check|discuss)( it)? (to|with) (my|the) \w+|ask (my|the) \w+|(come|call|be) back( later)?$"
@@ -54,11 +60,14 @@ MOVES = {
     "afresh": r"start (over|again|afresh)|from scratch|forget (all )?(that|everything|those)|overall|of all|in general"
     r"|(whole|entire|full) (menu|list|range|stock|catalog\w*)|altogether|(different|new|separate) (question|search)",
     "choose": r"recommend\w*|suggest\w*|surprise me|you (choose|pick|decide)|(pick|choose) (one|for me)|up to you",
-    "another": r"(what|who|anything|something|somewhere|anywhere|someone) (else|different)|another|(any|some|the) others?"
+    "another": r"(what|who|anything|something|somewhere|anywhere|someone) (else|different)|another|(any|some"
+    r"|the) others?"
     r"|other (ones?|options?|choices?)|(what|which) other|alternatives?|a different|next one|(any|show( me)?|see) more$"
-    r"|more (options|choices)|the rest|not (like |want |fancy )?(that|this)( one)?$|(the )?only (one|option)|any ?more$",
+    r"|more (options|choices)|the rest|not (like |want |fancy )?(that|this)( one)?$|(the )?only (one|option)"
+    r"|any ?more$",
     "about": r"(tell|know|hear)( me| us)?( a bit| a little)?( more)? about|(tell me )?more (about|on|info\w*|details?)"
-    r"|tell me more|(the )?(details?|info|information|specs)( on| about| of| for)?|describe|what( is)?(?= (the )?(@|it|that) like)",
+    r"|tell me more|(the )?(details?|info|information|specs)( on| about| of| for)?|describe|what( is)?(?= (the )?(@"
+    r"|it|that) like)",
     "contents": r"what( is| comes| goes)? (in|on|with)(?= (it|that|this|the|@))|ingredients|what( is)? included"
     r"|made (of|with|from)|(does|do) \S+ (come with|include|contain)$",
     "compare": r"compare\w*|comparison|differences?( between)?|versus|vs",
@@ -68,6 +77,26 @@ MOVES = {
     "total": r"(in )?total|all in|come to",
     "also": r"also|as well|too$|in addition|additional|a second|one more",
 }  # fmt: skip
+
+FORMS = {
+    "list": r"(^|, )(what|which)( \S+){0,4} (do you|have you|are|can|you got|you have)\b"
+    r"|\b(what|which) (_ )*\w+[^s\W]s\b(?<!does)|are there|what _",
+    "kinds": r"\b(what|which) .*\b(do you|have you|are there|are available|you have|you got)"
+    r"|\b(kinds|types|sorts|range) of",
+    "which": r"\bwhich( one)? (is|has|of|one|costs?|was|would|does)\b|\bof (the two|those|these|them|the three)\b"
+    r"|^what (is )?\w+er\b",
+    "likewise": r"^((what|how) about |and )?(for |in )?(the )?\S+( one)?$|\b(what|how) about\b",
+    "picks": r"\bthe (\S+ ){1,2}one\b|\bthe one (in|on|at|with|for|that)\b",
+    "both": r"\b(both|each|either|(all|any) of them|are they|those|these)\b",
+    "in all": r"\byour\b|\byou (have|got|sell|do|offer|stock)\b",
+    "yours": r"\b(you|your)\b(?<!thank you)",
+    "it": r"\b(it|its|that one|this one|they)\b",
+    "it than": r"\b(it|that|this)( \w+){1,3} than",
+    "brief": r"^\S+( \S+){0,3}$",
+    "cancel now": r"(^|, )((can|could|would|will) you |(can|could) (i|we) |(i|we) (\w+ ){0,3}to |let |you can "
+    r"|go ahead and )?(please |just )?cancel",
+}
+"""Ways of putting things. They use up no words, and see the whole message, with commas between its clauses."""
 
 AUXILIARIES = frozenset("is are was does do did has have can could will would may am".split())
 QUESTION_WORDS = frozenset("what which how when where who whose why".split())
@@ -151,8 +180,8 @@ COLUMN_WORDS = {
     r"mileage|odometer": "mile, mileage, km, on the clock",
     r"calories|kcal": "calorie, kcal, cal",
     r"allergens?": "allergen, allergy information, allergy info",
-    r"teacher|tutor|instructor|trainer|coach|guide|leader|host": "teach, taught, run by, who runs, lead, led, instructor,"
-    " teacher, tutor, who takes",
+    r"teacher|tutor|instructor|trainer|coach|guide|leader|host": "teach, taught, run by, who runs, lead,"
+    " led, instructor, teacher, tutor, who takes",
     r"age": "year old, yr old, yo, aged, age limit, age",
     r"transmission|gearbox": "gearbox, transmission",
     r"abv|alcohol": "alcohol, abv, percentage",
@@ -164,6 +193,14 @@ COLUMN_WORDS = {
     r"description|notes?": "description",
 }
 """By a pattern for the column's name."""
+ASKED_BY = {
+    "when|what time": "<time>|<date>|day|days|time|hours|date|season",
+    "where|whereabouts": "address|location|area|town|city|village|region|district|room|studio|venue|site|branch|shop"
+    "|country|meeting",
+    "who": "teacher|tutor|instructor|trainer|coach|guide|leader|host|author|artist|director|brand|maker|agent",
+}
+"""For each question word: the names of the columns that may answer it."""
+CONTENTS = "description|ingredients|includes?|included|features|materials?|notes?"
 PEOPLE = frozenset(
     "people person adult kid child children guest ppl pax passenger traveller teen teenager toddler friend player "
     "attendee delegate ticket seat place spot space".split()
@@ -185,19 +222,20 @@ ALLERGENS = {
 # %% ../../../nbs/10_acts/12_chat/00_english.ipynb #cb1ef9f6
 _TELLING = """afternoon authentic beautiful business city class clean drink drive early easy evening family famous far
     fast free fresh front fun hard high home hot inside late light line live local lunch mail main morning near nearby
-    nearest night old open outside park party pay play popular quiet regular round sweet today tomorrow tonight town walk
-    watch water week weekend young big cool dinner close closer closest short small long low house card share group"""
+    nearest night old open outside park party pay play popular quiet regular round sweet today tomorrow tonight town
+    walk watch water week weekend young big cool dinner close closer closest short small long low house card share
+    group"""
 FILLERS = (COMMON_WORDS - set(_TELLING.split())) | frozenset(
     """ah aha alright anybody anymore apologies approx approximately asap awful bear blimey bloody brill brilliant btw
     buying bye cheers choosing considering contain contains containing cos cost costing curious dad darn dear definitely
-    eh er erm etc excuse fab fancy folks gift girlfriend boyfriend gonna goodness gosh gotcha grab grand guys ha haha hang
-    happen hey hire hiring hiya hm hmm hmmm id ideal ill isn item ive keen kindly ladies lemme lets liked likes lol loves
-    mam mate max maximum mum mom nah needed needs nope noted oh ohh ooh oof ooo oops ouch partner perfectly phew plus
-    present product purchase remind rent roughly runs safe sell selling sir somebody sold stock stocked suits super
+    eh er erm etc excuse fab fancy folks gift girlfriend boyfriend gonna goodness gosh gotcha grab grand guys ha haha
+    hang happen hey hire hiring hiya hm hmm hmmm id ideal ill isn item ive keen kindly ladies lemme lets liked likes lol
+    loves mam mate max maximum mum mom nah needed needs nope noted oh ohh ooh oof ooo oops ouch partner perfectly phew
+    plus present product purchase remind rent roughly runs safe sell selling sir somebody sold stock stocked suits super
     th st nd rd thankyou therefore tho thx totally ugh uh um umm understood whoa whoops wow yay yeah yep yikes yup
     yourself birthday anniversary colleague steep fits says saying suited friendly allowed interesting either neither
     both ones whichever got gets getting goes join attend begin currently moment ourselves mine ours theirs itself
-    basically literally obviously honestly seriously unfortunately hopefully absolutely slightly kinda tad severe severely
-    serious badly strictly important wondered asking asked told mentioned earlier previous again per each
+    basically literally obviously honestly seriously unfortunately hopefully absolutely slightly kinda tad severe
+    severely serious badly strictly important wondered asking asked told mentioned earlier previous again per each
     welcome ok okay apart were being having stuff bits gone whereabouts versus ago away getaway use uses""".split()
 )

@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../../nbs/10_acts/12_chat/02_query.ipynb #75dc8360
 import math
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -37,13 +38,18 @@ class Wish:
     """For each row, whether the table settles the matter."""
     value: str = ""
     """What a system would search its first column for, if it could."""
-    stretch: tuple[float, float] | None = None
+    stretch: tuple[float, ...] = ()
     """The ends of a bound."""
+
+    @property
+    def is_a_mention(self) -> bool:
+        """Whether it is about a word in a name or a description, which settles nothing."""
+        return " mention of " in self.text
 
     def opposite(self) -> "Wish":
         """The wish not to have this."""
-        text = f"not {self.text}" if self.kind != WORDS else self.text.replace("a mention", "no mention", 1)
-        return replace(self, kind=REFUSAL, text=text, meets=self.known & ~self.meets, stretch=None)
+        text = f"not {self.text}" if not self.is_a_mention else self.text.replace("a mention", "no mention", 1)
+        return replace(self, kind=REFUSAL, text=text, meets=self.known & ~self.meets, stretch=())
 
     def or_else(self, other: "Wish") -> "Wish":
         """The wish for either."""
@@ -118,6 +124,9 @@ class Listing:
         self.price = min(
             prices, key=lambda c: c.is_called("sale|compare|was|deposit|members?|child|extra"), default=None
         )
+        per = re.search(r"\b(?:per|an?) (\w+)", f"{self.price.word} {self.price.unit}") if self.price else None
+        self.price_is_for = per[1] if per else ""
+        """Such as a night."""
         self.everything = self.name.known if self.name else np.ones(self.domain.size, bool)
         """The rows that can be offered."""
 

@@ -21,11 +21,12 @@ SAME, CLOSE_QUESTION, CLOSE_ANSWER = 0.99, 0.6, 0.4
 """Cosines: of the same text by any encoder, and of a close one by a sentence encoder."""
 
 # %% ../../../nbs/12_tree/02_env/13_scope.ipynb #2a5f248e
-_SMALL = """a about also am an and any are as at be been but by can could d did do does for from get got had has have hello hey hi
-    how i if in is it its just know like ll m me much my need of on or our please re s should so some t tell than thanks that the
-    their there they this to us ve want was we were what when where which who why will with would you your
-    aber als an auch auf bei bin bitte das dass dem den der die du ein eine einem einen einer es für gibt habe haben hallo ich im
-    ist kann man mein meine mich mir mit muss nach oder sie sind und von wann was welche wenn wer wie wir wird wo zu zum zur"""
+_SMALL = """a about also am an and any are as at be been but by can could d did do does for from get got had has have
+    hello hey hi how i if in is it its just know like ll m me much my need of on or our please re s should so some t
+    tell than thanks that the their there they this to us ve want was we were what when where which who why will with
+    would you your aber als an auch auf bei bin bitte das dass dem den der die du ein eine einem einen einer es für gibt
+    habe haben hallo ich im ist kann man mein meine mich mir mit muss nach oder sie sind und von wann was welche wenn
+    wer wie wir wird wo zu zum zur"""
 _SMALL_WORDS = frozenset(_SMALL.split())
 
 
