@@ -25,7 +25,11 @@ ANYTHING_ELSE = "Can I help with anything else?"
 # %% ../../../nbs/10_acts/12_chat/16_clerk.ipynb #b17c9e38
 def _total(message: Message, search: Search, booker: Booker) -> str:
     price, unit = search.listing.price, search.listing.price_is_for
-    if not price or not unit or len(search.focus) != 1 or not (price in message.asked or message.does("total")):
+    if not price or not (price in message.asked or message.does("total")):
+        return ""
+    if message.does("total") and search.by_name and search.focus[1:] and price.lows[search.focus].min() > 0:
+        return f"One of each comes to {price.written(price.lows[search.focus].sum())}."
+    if not unit or len(search.focus) != 1:
         return ""
     booked = [booking.details for booking in booker.bookings.standing if booking.row == search.focus[0]]
     count, each = "", price.lows[search.focus[0]]
@@ -128,7 +132,7 @@ class Clerk:
                 yield what_i_can_do(self._fields, self.topic)
 
     def _courtesy(self, message: Message, search: Search) -> Reply:
-        if message.does("thank") and not message.does("no", "yes"):
+        if message.does("thank") and not message.does("no"):
             return Reply(["You are welcome."], ANYTHING_ELSE)
         if message.does("greet", "small talk"):
             return Reply(["Hello.", what_i_can_do(self._fields, self.topic)])

@@ -18,7 +18,7 @@ SHORTHAND = {
     r"canc[ea]l+|cancle|cnacel": "cancel", r"al+erg?ic|alergic": "allergic", r"cheep": "cheap", r"hw": "how",
     r"cheepest|chepest|cheapst|cheapets": "cheapest", r"mins": "minutes", r"how (?:mch|muc|mutch)": "how much",
     r"my (?:wife|husband|partner|friend|girlfriend|boyfriend) and (?:i|me)": "2 people",
-    r"nite": "night", r"a tenner": "10 pounds",
+    r"(?<=staying )a week": "for a week", r"nite": "night", r"a tenner": "10 pounds",
     r"a fiver": "5 pounds", r"veggie": "vegetarian", r"gf": "gluten free",
 }  # fmt: skip
 
@@ -47,7 +47,8 @@ MOVES = {
     "decline": rf"(not|never|without|no need)( \w+){{0,4}} {_BOOK}(ing)?( it| anything)?( just)?( yet| now)?|no booking"
     rf"|before (i|we) {_BOOK}|{_BOOK} (it )?(later|myself)|(just|only) (looking|browsing|asking|checking"
     r"|curious)(?! for)"
-    r"|hold (off|on)|hang on|not (just )?yet|not now|forget it|leave it|never mind$|changed my mind|scratch that",
+    r"|hold off|not (just )?yet|not now|forget it|leave it|never mind$|changed my mind|scratch that",
+    "pause": r"hold on|hang on",
     "later": r"(think|sleep) (about|on) (it|that|this)|(have a )?think it over|have a think|get back to you"
     r"|(talk|speak|check|discuss)( it)? (to|with) (my|the) \w+|ask (my|the) \w+|(come|call|be) back( later)?$"
     r"|maybe (later|another time|next time)|let you know|be in touch|(look|try) elsewhere|some other time",
@@ -58,8 +59,9 @@ MOVES = {
     "take": r"(i|we)( will| would| shall)?( like to| want to)? (take|have|go (with|for))(?= (it|that|this|the|@))"
     rf"|let( us)? (do|go (with|for)|take)|{_BOOK}(?= (it|that|this|one|the|@))",
     "afresh": r"start (over|again|afresh)|from scratch|forget (all )?(that|everything|those)|overall|of all|in general"
-    r"|(whole|entire|full) (menu|list|range|stock|catalog\w*)|altogether|(different|new|separate) (question|search)",
-    "choose": r"recommend\w*|suggest\w*|surprise me|you (choose|pick|decide)|(pick|choose) (one|for me)|up to you",
+    r"|(whole|entire|full) (menu|list|range|stock|catalog\w*)|(different|new|separate) (question|search)",
+    "choose": r"recommend\w*|suggest\w*|surprise me|you (choose|pick|decide)|(pick|choose) (one|for me)|up to you"
+    r"|what( is)? good",
     "another": r"(what|who|anything|something|somewhere|anywhere|someone) (else|different)|another|(any|some"
     r"|the) others?"
     r"|other (ones?|options?|choices?)|(what|which) other|alternatives?|a different|next one|(any|show( me)?|see) more$"
@@ -74,7 +76,7 @@ MOVES = {
     "the two": r"(the|these|those) two|the 2|both",
     "count": r"how many",
     "list": r"list|show|options|choices|menu|selection|catalog\w*|all (of )?(the|your|them)|everything|which ones",
-    "total": r"(in )?total|all in|come to",
+    "total": r"(in )?total|altogether|all in|come to",
     "also": r"also|as well|too$|in addition|additional|a second|one more",
 }  # fmt: skip
 
@@ -82,7 +84,10 @@ FORMS = {
     "list": r"(^|, )(what|which)( \S+){0,4} (do you|have you|are|can|you got|you have)\b"
     r"|\b(what|which) (_ )*\w+[^s\W]s\b(?<!does)|are there|what _",
     "kinds": r"\b(what|which) .*\b(do you|have you|are there|are available|you have|you got)"
-    r"|\b(kinds|types|sorts|range) of",
+    r"|\b(kinds|types|sorts|range) of|\b(much|what) are your\b|\bprice range",
+    "such": r"\b(which|any|what|anything|something|one)( \w+){0,3} (do|does|is|are|has|have|can)(?<!you have)"
+    r"(?<!you do)(?<!i have)( both| that| one)?( then)?$",
+    "goes on": r"\b(those|these|them|also|too|as well|instead|still|same|else|other)\b|\b(what|how) about\b",
     "which": r"\bwhich( one)? (is|has|of|one|costs?|was|would|does)\b|\bof (the two|those|these|them|the three)\b"
     r"|^what (is )?\w+er\b",
     "likewise": r"^((what|how) about |and )?(for |in )?(the )?\S+( one)?$|\b(what|how) about\b",
@@ -237,5 +242,6 @@ FILLERS = (COMMON_WORDS - set(_TELLING.split())) | frozenset(
     both ones whichever got gets getting goes join attend begin currently moment ourselves mine ours theirs itself
     basically literally obviously honestly seriously unfortunately hopefully absolutely slightly kinda tad severe
     severely serious badly strictly important wondered asking asked told mentioned earlier previous again per each
-    welcome ok okay apart were being having stuff bits gone whereabouts versus ago away getaway use uses""".split()
+    arrive arriving arrival welcome ok okay apart were being having stuff bits gone whereabouts versus ago away getaway
+    use uses""".split()
 )

@@ -68,6 +68,8 @@ def _single(message: Clauses, place: int) -> Figure | None:
         quantity, has_unit_word = quantity._replace(unit="people"), True
     elif quantity.kind == NUMBER and not quantity.unit and (is_a_party or message.after(end).startswith("of us")):
         quantity = quantity._replace(unit="people")
+    if is_a_party and before.endswith(" of"):
+        message.use(place - 2)
     if message.word(place) == "one" and not quantity.unit and NOUN not in message.fields_at(end).values():
         stands_alone = re.search(r"(^|\b(for|just|only|to|it))$", before) and following in ("", "please")
         if not stands_alone and following not in ("night", "day"):

@@ -15,8 +15,8 @@ from dialogbench.acts.chat.english import ADJECTIVES, PEOPLE, SUPERLATIVE
 from dialogbench.acts.chat.figures import Bound, Figure, bound_of, figures_in
 from dialogbench.acts.chat.findings import Findings
 from dialogbench.acts.chat.query import Wish, between, beyond
-from dialogbench.acts.chat.values import take_detail
-from dialogbench.acts.language.fields import DATE, NUMBER, TIME, Field
+from dialogbench.acts.chat.values import take_detail, take_nights
+from dialogbench.acts.language.fields import DATE, FLAG, NUMBER, TIME, Field
 from dialogbench.acts.language.mentions import ASK, NOUN
 from dialogbench.acts.language.quantities import Quantity
 from dialogbench.tables.amounts import CURRENCIES, ratio
@@ -193,6 +193,11 @@ def _wishes(found: Findings, figure: Figure, column: Column, bound: Bound) -> li
 def _take_as_detail(found: Findings, figure: Figure, field: Field) -> None:
     quantity = figure.last if found.message.does("change") else figure.first
     take_detail(found, figure.places, field, found.vocabulary.scale_of[field].spell(quantity) or "")
+    if field.kind == DATE and figure.first != figure.last:
+        first, last = (
+            magnitude(found.vocabulary.scale_of[field].spell(end) or "") for end in (figure.first, figure.last)
+        )
+        take_nights(found, last - first)
     for place in found.clause_of[figure.places.start]:
         if found.fields_at(place).get(field, ASK) != ASK:
             found.use(place)
@@ -248,6 +253,8 @@ def take_numbers(found: Findings) -> None:
             continue
         _take_figure(found, figure)
         _note_count(found, figure)
+        if stop in found.clause_of[start] and any(field.kind == FLAG for field in found.fields_at(stop)):
+            found.used.update(figure.places)  # "2 dogs"
         if start not in found.used and not figure.loosely:
             counts_the_next = figure.first.kind == NUMBER and not figure.first.unit and not _is_bare(found, figure)
             found.unplaced.update(range(start, stop + counts_the_next))

@@ -53,7 +53,7 @@ def _left_out(listing: Listing, old: Sequence[Wish], new: Sequence[Wish]) -> Seq
         wishes.sort(key=lambda wish: (is_a_need(wish), wish.kind == VALUE))
     tries: list[Sequence[Wish]] = [*combinations(older, 1), *combinations(older[:6], 2), older]
     if new and not len(listing.rows(new)):
-        tries = [*combinations(newer, 1), *((*older, wish) for wish in newer)]
+        tries = [dropped for wish in newer for dropped in ([wish], [*older, wish])]
     elif any(wish.kind != BOUND for wish in new):  # a new subject, for which only the needs and the budget still count
         tries.insert(0, [wish for wish in older if not is_a_need(wish) and not wish.columns[0].is_price])
     for dropped in filter(None, tries):
@@ -105,8 +105,11 @@ class Offers:
             order and order.degree == SUPERLATIVE and {"noun", "in all"} <= message.moves and not message.does("both")
         )
         afresh = of_all or message.does("afresh")
+        changes_subject = any(wish.kind in (VALUE, WORDS) for wish in new) and not message.does("goes on")
+        asks_anew = bool(new) and {"a noun", "question"} <= message.moves and not message.does("goes on")
         for wish in self.wishes:
             lapses = (afresh and wish.kind != ALLERGY) or set(wish.columns) <= set(message.waived)
+            lapses |= (asks_anew and not is_a_need(wish)) or (changes_subject and wish.is_passing)
             if not lapses and not any(_gives_way(wish, other, message) for other in new):
                 old.append(wish)
         keeps_order = not afresh and (not new or message.does("brief"))

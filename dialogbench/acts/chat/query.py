@@ -40,6 +40,8 @@ class Wish:
     """What a system would search its first column for, if it could."""
     stretch: tuple[float, ...] = ()
     """The ends of a bound."""
+    is_passing: bool = False
+    """Whether it lapses with the next subject, as "cheaper" does."""
 
     @property
     def is_a_mention(self) -> bool:
@@ -49,7 +51,7 @@ class Wish:
     def opposite(self) -> "Wish":
         """The wish not to have this."""
         text = f"not {self.text}" if not self.is_a_mention else self.text.replace("a mention", "no mention", 1)
-        return replace(self, kind=REFUSAL, text=text, meets=self.known & ~self.meets, stretch=())
+        return replace(self, kind=REFUSAL, text=text, meets=self.known & ~self.meets, stretch=(), is_passing=False)
 
     def or_else(self, other: "Wish") -> "Wish":
         """The wish for either."""
@@ -154,7 +156,9 @@ class Listing:
             np.logical_or.reduce([c.mentioning(stem) for c in own]) for stem, own in zip(stems, holders, strict=True)
         ]
         columns = tuple(dict.fromkeys(column for own in holders for column in own))
-        return Wish(WORDS, columns, f"a mention of “{typed}”", np.logical_and.reduce(each), self.everything)
+        return Wish(
+            WORDS, columns, f"a mention of “{typed}”", np.logical_and.reduce(each), self.everything, is_passing=True
+        )
 
     def _kin(self, stem: str) -> list[str]:
         """What the table may list for an allergen. If it never lists walnuts, they are among its nuts."""

@@ -101,7 +101,7 @@ def _judge_clause(found: Findings, clause: range) -> None:
             message.moves.add("polar")
         elif wishes:
             message.moves.add("unsettled")
-        if not wishes and re.search(r"\b(safe|ok|okay|suitable|fine|alright|eat|have (it|that))\b", opening):
+        if not wishes and re.search(r"\b(safe|ok|okay|suitable|fine|alright|eat|have (it|that|the))\b|have @", opening):
             message.moves.add("safe")
         return
     message.wishes += wishes
@@ -175,8 +175,10 @@ def read(vocabulary: Vocabulary, text: str, topic: str = "", contexts: Mapping[s
         _judge_clause(found, clause)
     _note_forms(found)
     _answer_briefly(found)
-    if message.does("take") and not (message.asked or message.unused):
+    if message.does("take") and not message.asked and (message.details or not message.unused):
         message.moves.add("book")
+    if message.does("pause") and message.is_bare:
+        message.moves.add("decline")
     if message.does("decline", "terms", "later"):
         message.moves -= {"book", "yes"}
     if message.does("unsettled"):

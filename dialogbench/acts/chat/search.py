@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../../nbs/10_acts/12_chat/13_search.ipynb #627fb778
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -24,7 +25,8 @@ def _surpassing(order: Order, rows: Sequence[int]) -> list[Wish]:
         return []
     row = max(placed, key=lambda row: order.sign * column.lows[row])
     word = (("before", "after") if column.is_timed else ("under", "over"))[order.sign > 0]
-    return [beyond(column, order.sign, column.lows[row] + order.sign * 1e-6, f"{word} {column.cell(row)}")]
+    wish = beyond(column, order.sign, column.lows[row] + order.sign * 1e-6, f"{word} {column.cell(row)}")
+    return [replace(wish, is_passing=True)]
 
 
 def _variants(listing: Listing, rows: Sequence[int], checks: Sequence[Wish]) -> Sequence[int]:
@@ -137,6 +139,8 @@ class Search(Offers):
 
     def reply(self, message: Message) -> list[str]:
         """Some sentences, or none if the message asks nothing of the table."""
+        if message.does("such") and not (message.wishes or message.named or message.asks or message.unused):
+            message.wishes += self._last[1]  # "which ones do?"
         order, named, self.question = message.order, self.meant(message), None
         wishes = [wish for wish in message.wishes if wish.kind != ALLERGY]
         if len(wishes) < len(message.wishes):

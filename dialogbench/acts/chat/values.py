@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../../nbs/10_acts/12_chat/06_values.ipynb #e51a4146
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import reduce
 
 import numpy as np
@@ -20,6 +21,7 @@ from dialogbench.acts.language.fields import DATE, FLAG, WEEKDAYS, Field
 from dialogbench.acts.language.mentions import WEAK, Mention, Value
 from dialogbench.acts.language.quantities import ORDINALS
 from dialogbench.core.interfaces import Array
+from dialogbench.tables.values import fold
 
 # %% ../../../nbs/10_acts/12_chat/06_values.ipynb #81ee31f9
 _PLACES = {word: place for place, word in enumerate(ORDINALS[:10])} | {"former": 0, "latter": -1, "last": -1}
@@ -98,6 +100,8 @@ def _take_allergen(found: Findings, place: int) -> None:
     if in_a_longer_value or (is_a_dish and not avoided and not speaks_of_an_allergy(found)):
         return
     wanted = not avoided and _is_wanted(found, place)
+    if wanted and stem not in (*ALLERGENS, "milk") and not any(c.has_word(stem) for c in listing.allergens):
+        return  # a dish that lists milk need not have cheese
     if wish := listing.free_of(stem, word) if known else None:
         found.use(place, place + 1 + after.startswith("free"))
         containing = Wish(WORDS, wish.columns, f"with {word}", wish.known & ~wish.meets, wish.known)
@@ -142,6 +146,14 @@ def _is_believed(found: Findings, mention: Mention, value: Value) -> bool:
     return value.strength > WEAK or _fit(found, mention, value) >= 3 or has_its_capital or is_an_answer
 
 
+def take_nights(found: Findings, nights: float) -> bool:
+    """Those between two days, if a booking counts them."""
+    field = next((field for field in found.listing.details if field.role == "nights"), None)
+    if field and nights > 0:
+        found.message.details.setdefault(field, f"{nights:g}")
+    return bool(field)
+
+
 def take_detail(found: Findings, places: range, field: Field, value: str) -> None:
     """Of two values for a detail of a booking the first counts, but in "change it from Friday to Monday" the last."""
     message, changes = found.message, found.message.does("change")
@@ -153,6 +165,11 @@ def take_detail(found: Findings, places: range, field: Field, value: str) -> Non
     elif field not in message.details or changes:
         found.used.update(places)
         message.details[field] = value
+    elif found.word(places.start - 1) in ("to", "until", "till") and {fold(value), fold(message.details[field])} <= {
+        *WEEKDAYS
+    }:
+        first, last = (WEEKDAYS.index(fold(day)) for day in (message.details[field], value))
+        found.used.update(places if take_nights(found, (last - first) % 7 or 7) else ())
 
 
 def _take_value(found: Findings, mention: Mention) -> None:
@@ -180,7 +197,8 @@ def take_values(found: Findings) -> None:
         for places in found.take("week ?(end|day)s?") if column.field.role == "day" else ():
             days = WEEKDAYS[5:] if "end" in found.typed(places) else WEEKDAYS[:5]
             listed = [value for value in column.field.values if any(day.startswith(value.lower()) for day in days)]
-            found.keep(places, reduce(Wish.or_else, (having(column, day) for day in listed or days)))
+            either = reduce(Wish.or_else, (having(column, day) for day in listed or days))
+            found.keep(places, replace(either, text=f"{column.word} {days[0]} to {days[-1]}"))
 
 # %% ../../../nbs/10_acts/12_chat/06_values.ipynb #e00d0a40
 _POINTS_AT_A_ROW = re.compile(r"\b(the|that|book|is|does|about|than|or|and)( _)?$")
