@@ -108,7 +108,7 @@ def test_a_family_goes_with_its_folder_and_one_line(family):
     for path in Path("dialogbench").glob("**/[!_]*.py"):
         assert not re.search(rf'(dialogbench\.|"){family}\.\w', path.read_text()), path
     code = (
-        "import dialogbench, gymnasium; from dialogbench.core.registry import *;"
+        "import dialogbench, gymnasium; from dialogbench.core.registry import ALGORITHMS, PAGES, TASKS;"
         "print([table.data for table in (TASKS, ALGORITHMS, PAGES, dialogbench._PUBLIC)], list(gymnasium.registry))"
     )
     left = subprocess.check_output([sys.executable, "-c", code], text=True).lower()

@@ -132,6 +132,7 @@ def test_opening_a_folder_runs_no_code_that_it_names():
     assert db.show("out") and not db.explore("out").errors and not Path("ran").exists()
 
 
+@pytest.mark.filterwarnings("ignore:.*is read as")
 def test_a_stray_mark_makes_no_new_value(bike_shop):
     clean = db.evaluate("rule", "custom", data=bike_shop, dialogues=3).summary
     table = bike_shop / "bikes.csv"

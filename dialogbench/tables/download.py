@@ -83,7 +83,7 @@ def fetch(base_url: str, checksums: Mapping[str, str], folder: Path) -> Path:
             missing = [name for name, expected in checksums.items() if not _matches(folder / name, expected)]
             with tqdm(unit="B", unit_scale=True, disable=not missing) as bar:
                 for number, name in enumerate(missing, 1):
-                    bar.set_description(f"Downloading {folder.name}, file {number} of {len(missing)}")
+                    bar.set_description_str(f"Downloading {folder.name}, file {number} of {len(missing)}")
                     bar.set_postfix_str("")
                     _fetch_one(f"{base_url}/{name}", folder / name, checksums[name], bar)
     except OSError as error:

@@ -169,7 +169,7 @@ def _column(sheet: Sheet, slot: Slot, options: ReadOptions) -> tuple[Slot, list[
     else:
         spellings |= _answers([*known, YES] if slot.name in options.yes_no else known)
         strays = _stray_marks(known) if slot.search else {}
-        spellings |= strays
+        spellings, known = spellings | strays, [cell for cell in known if cell not in strays]
         sheet.doubts.extend(
             f"{sheet.place(cells.index(cell), column)}: {cell!r} is read as {meant!r}."
             for cell, meant in strays.items()
