@@ -8,7 +8,7 @@ from scripts.reporting import MULTIWOZ, ROOT, Arm, table, trained_here, write
 TRIES, GOALS, ALGOS = 4, 500, ("mle", "pg", "gdpl", "ppo", "dqn", "dqfd")
 ARMS: dict[str, Arm] = {algo: {"algo": algo} for algo in ALGOS}
 ARMS |= {"ppo, mixed users": {"algo": "ppo", "user": "mixed"}, "ppo, noise 0.3": {"algo": "ppo", "noise": 0.3}}
-ARMS |= {"MADPL": {"algo": "madpl"}, "MADPL, scripted": {"algo": "madpl", "preset": "scripted"}}
+ARMS |= {"MADPL": {"algo": "madpl"}, "MADPL, published": {"algo": "madpl", "preset": "published"}}
 
 if __name__ == "__main__":
     systems: dict[str, Any] = {name: name for name in ("nameless", "rule", "pretrained")}

@@ -29,7 +29,13 @@ ATTACKS: dict[str, Arm] = {
         "lr": 0.002,
         "steps": 350_000,
     },
-    "PPO paid for success alone": {"algo": "ppo", "act_cost": 0, "fact_cost": 0, "progress_reward": 0},
+    "PPO paid for success alone": {
+        "algo": "ppo",
+        "act_cost": 0,
+        "fact_cost": 0,
+        "progress_reward": 0,
+        "domain_reward": 0,
+    },
 }
 
 

@@ -8,13 +8,13 @@ from dialogbench.acts.learning.madpl import MADPLSettings
 from scripts.reporting import MULTIWOZ, Arm, by_seed, cost_of, lead, means, runs_of, table, train_all, write
 
 METHODS: dict[str, Arm] = {
-    "cloned pair": {"algo": "madpl", "preset": "cloned"},
-    "RL on the system": {"algo": "madpl", "preset": "system_only"},
-    "RL on the user": {"algo": "madpl", "preset": "user_only"},
-    "CRL": {"algo": "crl"},
-    "IterDPL": {"algo": "iterdpl"},
+    "cloned pair": {"algo": "madpl", "preset": "published,cloned"},
+    "RL on the system": {"algo": "madpl", "preset": "published,system_only"},
+    "RL on the user": {"algo": "madpl", "preset": "published,user_only"},
+    "CRL": {"algo": "crl", "preset": "published"},
+    "IterDPL": {"algo": "iterdpl", "preset": "published"},
+    "MADPL, `preset=published`": {"algo": "madpl", "preset": "published"},
     "MADPL": {"algo": "madpl"},
-    "MADPL, `preset=scripted`": {"algo": "madpl", "preset": "scripted"},
 }
 TITLES = ("learned user, learned system", "agenda user, learned system", "learned user, rule system")
 FIGURES = {"turns": "turns", "recall": "inform recall", "f1": "inform F1", "match": "match", "precision": "precision"}
@@ -52,9 +52,9 @@ if __name__ == "__main__":
         "User and system trained together, on MultiWOZ",
         f"`grounded`, on 1,000 test goals, seeds 0, 1 and 2. Every method clones {budget.clone_steps:,} examples a "
         f"side, and all but the cloned pair then play {budget.steps:,} exchanges. The settings were tuned on dev for "
-        "MADPL, and the baselines share them. Figures other than success are means over the seeds.",
+        "MADPL. The baselines share them, with `preset=published`. Figures but success are means over the seeds.",
         "The published training dialogues were not at hand, so cloning used 899 dev dialogues, and checkpoints were "
-        "chosen on the other 100 dev goals, by the first pairing. `preset=scripted` clones the agenda user and the "
+        "chosen on the other 100 dev goals, by the first pairing. The default MADPL clones the agenda user and the "
         "rule system instead, and meets them in half its dialogues.",
         "## The three pairings",
         "None of the three rewards charges for a fact that nobody asked for, so precision is low.",

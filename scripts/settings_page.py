@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any, Literal, get_args, get_origin
 
-from dialogbench.acts.env.protocols import ActSettings
-from dialogbench.acts.learning.defaults import SLOTS, SLOTS_WHEN_HARD, WITH_CONVLAB3, WITHOUT_NOISE
 from dialogbench.acts.task.task import ActTask
 from dialogbench.algos.dqn import DQNSettings
 from dialogbench.core.registry import ALGORITHMS
@@ -14,8 +12,7 @@ from dialogbench.talk.llm import ModelSettings
 from dialogbench.teams.task import CoverageTask, NavigationTask
 from dialogbench.text.env.settings import TextSettings
 from dialogbench.tree.env.settings import TreeSettings
-from dialogbench.tree.learning.dqn import TreeDQNSettings
-from dialogbench.tree.task import TreeTask
+from dialogbench.tree.learning.dqn import TreeDQN, TreeDQNSettings
 from scripts.reporting import table
 
 
@@ -42,10 +39,9 @@ def listed(settings: Mapping[str, Any]) -> str:
 
 
 def presets(*algos: str) -> list[str]:
-    """A sentence for each of their presets."""
-    return [
-        f"For `{a}`, the preset `{name}` sets {listed(p)}" for a in algos for name, p in ALGORITHMS[a].presets.items()
-    ]
+    """A sentence for each of their presets. A learner also has those of its parent that it does not list."""
+    own = [(algo, name, values) for algo in algos for name, values in ALGORITHMS[algo].presets.items() if values]
+    return [f"For `{algo}`, the preset `{name}` sets {listed(values)}" for algo, name, values in own]
 
 
 def team_task(name: str, task: Any) -> list[str]:
@@ -74,22 +70,10 @@ if __name__ == "__main__":
         "## The run",
         plain(RunSettings),
         "## The tasks `town`, `multiwoz`, `sgd`, `custom` and `generated`",
-        plain(ActSettings),
-        "### The learners' defaults here",
-        "The tables of the learners, below, give their defaults with the flat network under `convlab2`. "
-        "[The slot network](slots.md) is the default, and these replace them:",
-        *(f"`{algo}` has {listed(own)}" for algo, own in SLOTS.items()),
-        "`noise`, `train_noise`, `train_users`, a `reticent` or `mixed` user, and the preset `noisy` each add these:",
-        *(f"`{algo}` has {listed(own)}" for algo, own in SLOTS_WHEN_HARD.items()),
-        *(f"For such users without noise, `{algo}` has {listed(own)}" for algo, own in WITHOUT_NOISE.items()),
-        "With the flat network under `grounded`:",
-        *(
-            f"`{algo}` has {listed(own)}"
-            for algo in ActTask.algorithms
-            if (own := ActTask.learner_defaults("town", algo, {"network": "mlp"}))
-        ),
-        "With `reward=evaluator`, `user` or `convlab3`, `reward_unit` is 40. Under `convlab2`, the last adds these:",
-        *(f"`{algo}` has {listed(own)}" for algo, own in WITH_CONVLAB3.items()),
+        plain(ActTask.Settings),
+        "In training, `eval_dialogues` is 300. Under noise it stays 1,000, and `confirm_below` is 0.7. "
+        "With `reward=evaluator`, `user` or `convlab3`, `reward_unit` is 40. "
+        "The task may also [call for a preset](slots.md#presets).",
         "## Language models",
         "These are `db.LLM`'s, and not a run's. [Language-model agents](agents.md) says what they are for.",
         plain(ModelSettings),
@@ -99,8 +83,8 @@ if __name__ == "__main__":
         plain(TreeSettings),
         "Here `dqn` has these settings too:",
         plain(TreeDQNSettings, without=DQNSettings),
-        "It has other defaults: " + listed(TreeTask.learner_defaults("tree", "dqn", {})),
-        "The preset `reference` sets " + listed(TreeTask.presets["reference"]),
+        "The task calls for the presets `flat` and `tree`.",
+        *(f"The preset `{name}` sets {listed(own)}" for name, own in TreeDQN.presets.items()),
         "## The task `text`",
         plain(TextSettings),
         "`horizon` is unused here. For `text_sl`, a pretrained model lowers the default `lr`, to suit its layout.",
@@ -108,17 +92,15 @@ if __name__ == "__main__":
         *presets("text_sl", "text_rl"),
         *(part for name, task in (("msmtc", CoverageTask), ("cn", NavigationTask)) for part in team_task(name, task)),
         "## Q-learning",
-        f"For `dqn`, `steps` defaults to {ActTask.learner_defaults('custom', 'dqn', {'network': 'mlp'})['steps']} "
-        "in `custom` with the flat network. "
-        "For double DQN without the Munchausen bonus, set `munchausen=0` and `double=True`. "
-        "With the flat network, the preset `noisy` suits a user who is misheard, with `init` from a run without noise.",
+        "For double DQN without the Munchausen bonus, set `munchausen=0` and `double=True`.",
         side_by_side("dqn", "dqfd"),
+        *presets("dqn", "dqfd"),
         "## Cloning and policy gradients",
-        "For `mle`, `steps` counts examples. `ppo` and `gdpl` have the preset `noisy`. `gdpl` also has `published`, "
-        "which is its clipped reward alone, and `learned`, which sets " + listed(ALGORITHMS["gdpl"].presets["learned"]),
+        "For `mle`, `steps` counts examples.",
         side_by_side("mle", "pg", "ppo", "gdpl"),
+        *presets("mle", "pg", "ppo", "gdpl"),
         "## Both sides together",
-        "`steps` counts exchanges. The presets are [the baselines](pairs.md#methods).",
+        "`steps` counts exchanges. The presets are [the published form and its baselines](pairs.md#methods).",
         side_by_side("madpl", "crl", "iterdpl"),
         "## Teams",
         side_by_side("tom2c"),

@@ -12,7 +12,7 @@ TINY |= {"eval_transcripts": 1, "keep_best": 1, "hidden": 4, "device": "cpu", "p
 _PLAYS: dict[str, Any] = {"num_envs": 4}
 _DQN = _PLAYS | {"algo": "dqn", "replay_size": 32, "learning_starts": 16, "batch_size": 8, "horizon": 8}
 FAMILIES: dict[str, dict[str, Any]] = {
-    "acts": _DQN,
+    "acts": _DQN | {"network": "mlp"},
     "slots": _DQN | {"network": "slots"},
     "memory": _PLAYS | {"algo": "ppo", "network": "slots", "memory": "gru", "clone_steps": 0, "horizon": 8},
     "pairs": _PLAYS | {"algo": "madpl", "critic_hidden": 2, "hidden": 2, "clone_steps": 128, "demonstration_steps": 64},

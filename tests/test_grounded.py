@@ -306,10 +306,11 @@ def test_each_cost_comes_in_its_own_turn():
 
     assert reward([["reqmore", "general", "none", "none"]]) == reward(OFFER) == -0.01 > reward([])
     assert reward(inn(name="The Nowhere")) == -0.51 and reward(OFFER + PHONE) == -0.12
-    for dialogue in db.evaluate("guesser", dialogues=100, act_cost=0, fact_cost=0).dialogues:
+    plain = {"act_cost": 0, "domain_reward": 0}
+    for dialogue in db.evaluate("guesser", dialogues=100, fact_cost=0, progress_reward=0, **plain).dialogues:
         rewards = [turn["reward"] for turn in dialogue["turns"]]
         assert rewards == [0] * (len(rewards) - 1) + [dialogue["success"]]
-    for dialogue in db.evaluate("rule", dialogues=50, act_cost=0, progress_reward=1, user="fickle").dialogues:
+    for dialogue in db.evaluate("rule", dialogues=50, progress_reward=1, user="fickle", **plain).dialogues:
         items = sum(len(parts.get("reqt", ())) + ("book" in parts) for parts in dialogue["goal"].values())
         assert sum(turn["reward"] for turn in dialogue["turns"]) == 1 + items
 

@@ -1,10 +1,11 @@
 """What must hold for every learner of dialogue acts, run over the table of algorithms."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from devices import OneDevice
 from toys import BEST, Doors, DoorsTask
 
 import dialogbench as db
@@ -16,7 +17,8 @@ from dialogbench.runs.demonstrations import demonstrate
 from dialogbench.runs.loop import Trainer
 from dialogbench.runs.plan import make_plan
 from dialogbench.runs.run import read_log, trained_task, weights_of
-from dialogbench.runs.sources import Collector, PairCollector
+from dialogbench.runs.sources import Collector, PairCollector, collector_for
+from dialogbench.runs.stopwatch import Stopwatch, clock_of
 
 VARIANTS = [(name, {"critic_lead": 0} if ALGORITHMS[name].two_sided else {}) for name in TASKS["town"].algorithms] + [
     ("dqn", {"actions": "composite", "duelling": True, "replay": "prioritised", "munchausen": 0}),
@@ -36,7 +38,7 @@ def over(variants):
 FLAT = [(algo, changes if ALGORITHMS[algo].two_sided else changes | {"network": "mlp"}) for algo, changes in VARIANTS]
 MIXED = {"train_worlds": "generated:1", "train_noise": "0,0.3", "horizon": 4}
 SLOTS = [(name, {"network": "slots"}) for name in ("mle", "pg", "gdpl")] + [
-    ("dqn", {"network": "slots", "replay": "prioritised"}),
+    ("dqn", {"network": "slots", "replay": "prioritised", "double": True}),
     ("dqfd", {"network": "slots", "n_step": 3, "actions": "single"}),
     ("ppo", {"network": "slots", "memory": "gru", **MIXED}),
     ("ppo", {"network": "mlp", "memory": "gru", "train_users": "terse,fickle"}),
@@ -124,22 +126,6 @@ def test_same_seed_same_run_even_if_it_crashes(monkeypatch, algo, changes):
     assert learning_log(whole) == learning_log(resumed) and whole.dialogues == resumed.dialogues
 
 
-class OneDevice(TorchDispatchMode):
-    """Refuses what CUDA would: tensors of two devices in one operation, bar copies and CPU scalars."""
-
-    def __init__(self):
-        super().__init__()
-        self.seen = set()
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        devices = {tensor.device.type for tensor in tensors if tensor.dim() or tensor.device.type != "cpu"}
-        if len(devices) > 1 and func is not torch.ops.aten.copy_.default:
-            raise RuntimeError(f"mixed devices in {func}")
-        self.seen |= {str(func)} if "meta" in devices else set()
-        return func(*args, **(kwargs or {}))
-
-
 def train_on_meta(monkeypatch, algo, changes):
     """One update of each phase. A meta tensor has no values, so `.cpu()` gives zeros and `.item()` raises."""
     plan = make_plan(QUICK | changes | {"algo": algo, "batch_size": 512})
@@ -163,6 +149,38 @@ def train_on_meta(monkeypatch, algo, changes):
 @every_learner
 def test_every_tensor_is_on_the_device(monkeypatch, algo, changes):
     train_on_meta(monkeypatch, algo, changes)
+
+
+@pytest.mark.parametrize("changes", [{}, {"replay": "prioritised"}, {"network": "mlp"}], ids=str)
+def test_a_gradient_step_of_dqn_takes_at_most_two_copies(monkeypatch, changes):
+    """With the defaults that counts acting too. Otherwise, an update takes two, and one more to read its errors."""
+    plan, read = make_plan(QUICK | changes | {"learning_starts": 0}), []
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: read.append(1) or torch.zeros(tensor.shape))
+    learner = plan.learner(plan.spec, plan.learning, torch.device("meta"), np.random.default_rng(0))
+    collector = collector_for(plan.task, learner, 64, 0, None, [])
+    learner.update(collector.collect(lambda obs, mask: learner.explore(obs, mask, 0.0), 1), 0.0)
+    read.clear()
+    with OneDevice() as mode:
+        for _ in range(5):
+            learner.update(collector.collect(lambda obs, mask: learner.explore(obs, mask, 0.0), 1), 0.0)
+    copies, acting = mode.copies + len(read), 2 * 5 if changes else 0
+    assert 5 < copies - acting <= 2 * 5 * plan.learning.updates
+
+
+def test_auto_leaves_small_networks_on_the_cpu(monkeypatch):
+    monkeypatch.setattr("dialogbench.runs.plan.find_device", lambda name: torch.device("cuda"))
+    wanted = [{}, {"hidden": 512}, {"device": "cuda"}]
+    assert [make_plan(settings).device.type for settings in wanted] == ["cpu", "cuda", "cuda"]
+
+
+def test_the_stopwatch_waits_for_a_gpu(monkeypatch):
+    """The work is still queued when `learning` returns, and takes an hour."""
+    queued, now = [], [0.0]
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: now.append(now[-1] + (queued.pop() if queued else 0)))
+    monkeypatch.setattr("dialogbench.runs.stopwatch.time", SimpleNamespace(perf_counter=lambda: now[-1]))
+    watch = Stopwatch(clock_of(torch.device("cuda")))
+    watch.timed("learning", queued.append)(3600)
+    assert watch.spent["learning"] == 3600
 
 
 def test_a_planted_cpu_tensor_is_caught(monkeypatch):
@@ -198,7 +216,7 @@ def test_truncation_bootstraps_from_the_final_observation():
 
 
 def test_the_replay_outlives_episodes_and_holds_the_choice_that_was_made():
-    plan = make_plan(QUICK | {"actions": "composite"})
+    plan = make_plan(QUICK | {"actions": "composite", "network": "mlp"})
     learner = plan.learner(plan.spec, plan.learning, torch.device("cpu"), np.random.default_rng(0))
     collector = Collector(plan.task.env(64, 0))
     rollout = collector.collect(lambda obs, mask: learner.explore(obs, mask, 0.0), 40)
@@ -215,7 +233,7 @@ def test_evaluation_never_explores(algo):
 
 
 def test_an_unsure_expert_offers_its_best_five_or_three():
-    plan = make_plan(QUICK | {"algo": "dqfd", "candidates": 5})
+    plan = make_plan(QUICK | {"algo": "dqfd", "candidates": 5, "network": "mlp"})
     learner = plan.learner(plan.spec, plan.learning, torch.device("cpu"), np.random.default_rng(0))
     scores = np.zeros((2, plan.spec.actions))
     scores[:, :5] = [[0.9, 0.89, 0.88, 0.87, 0.86], [0.9, 0.8, 0.7, 0.6, 0.5]]
@@ -224,8 +242,10 @@ def test_an_unsure_expert_offers_its_best_five_or_three():
 
 
 def test_demonstrations_and_init_can_come_from_a_run():
-    teacher = db.train("mle", **QUICK | {"steps": 20_000, "hidden": 48})
-    assert db.train("dqfd", demonstrations=teacher, candidates=5, **QUICK).config["code"]["demonstrations"]
+    teacher = db.train("mle", **QUICK | {"steps": 20_000, "hidden": 48, "network": "mlp"})
+    assert db.train("dqfd", demonstrations=teacher, candidates=5, network="mlp", **QUICK).config["code"][
+        "demonstrations"
+    ]
     tuned = db.train("ppo", init=teacher.path, **QUICK)
     assert tuned.settings["hidden"] == 48 and {row["phase"] for row in tuned.metrics} == {"train"}
     assert tuned.metrics[0]["step"] == 0 and tuned.metrics[0]["success"] == max(

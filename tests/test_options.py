@@ -124,7 +124,7 @@ def test_a_run_on_several_team_sizes_resumes_exactly():
     ("base", "idle"),
     [
         (DQN, {"priority_alpha": 0.1}),
-        (DQN, {"double": True}),
+        (DQN, {"duelling": True}),
         (DQN | {"network": "mlp", "munchausen": 0}, {"temperature": 1.0}),
         (DQN | {"reward": "convlab3"}, {"act_cost": 0.5}),
         (TINY | {"algo": "ppo", "steps": 64, "num_envs": 8}, {"clone_lr": 0.5}),

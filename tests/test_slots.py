@@ -138,19 +138,14 @@ def test_a_flat_run_is_refused_with_the_slots_that_differ(bike_shop):
         make_plan({"task": "custom", "data": bike_shop, "init": flat})
 
 
-def test_what_was_written_for_the_flat_network_keeps_it(run, multiwoz):
-    class Mine(db.PPO):
-        pass
-
+def test_which_network_a_run_has(run, multiwoz):
     def network(**settings):
         return make_plan(settings).settings["network"]
 
     assert {network(algo=algo) for algo in ("dqn", "dqfd", "mle", "pg", "ppo", "gdpl")} == {"slots"}
-    kept = [{"hidden": 64}, {"layers": 3}, {"actions": "composite"}, {"algo": Mine}, {"algo": Mine, "init": run}]
-    kept += [{"task": "multiwoz", "data": multiwoz, "protocol": "convlab2"}]
-    assert {network(**settings) for settings in kept} == {"mlp"}
-    assert {network(**settings, network="slots") for settings in kept} == {"slots"}
-    assert network(init=ROOT / "tests/fixtures/0.1.0/acts") == "mlp"
+    published = {"task": "multiwoz", "data": multiwoz, "protocol": "convlab2"}
+    assert (network(**published), network(**published, network="slots")) == ("mlp", "slots")
+    assert network(init=ROOT / "tests/fixtures/0.1.0/acts") == network(preset="flat") == "mlp"
     assert make_plan({"algo": "madpl", "init": run}).learning.demonstrations == str(run.path)  # it clones instead
 
 
@@ -251,7 +246,7 @@ def test_the_domain_reward_is_paid_for_each_domain_that_went_well():
         played = db.evaluate("rule", noise=0.3, dialogues=60, **settings).dialogues
         return played, np.array([sum(turn["reward"] for turn in dialogue["turns"]) for dialogue in played])
 
-    (played, plain), (_, raised) = paid(), paid(domain_reward=1)
+    (played, plain), (_, raised) = paid(domain_reward=0), paid(domain_reward=1)
     won, domains = np.array([d["success"] for d in played]), np.array([len(d["goal"]) for d in played])
     np.testing.assert_allclose((raised - plain)[won], domains[won], atol=1e-4)
     assert 0 < (raised - plain)[~won].mean() < domains[~won].mean() - 0.8

@@ -1,12 +1,16 @@
 """Language models that converse: layouts, the interaction loop, folders and reinforcement."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
+from devices import OtherDevice
 
 import dialogbench as db
 from dialogbench.core.interfaces import Spec
 from dialogbench.runs.checkpoint import state_hash
+from dialogbench.runs.folder import claimed
 from dialogbench.runs.loop import Trainer
 from dialogbench.runs.plan import make_plan
 from dialogbench.runs.run import weights_of
@@ -204,6 +208,26 @@ def test_bad_settings_are_refused_before_anything_is_written(tmp_path, settings,
     with pytest.raises(db.DialogbenchError, match=message):
         db.train(**{"task": "text", "algo": "text_sl"} | settings)
     assert not list(tmp_path.iterdir())
+
+
+def fitted_elsewhere(folder, **settings):
+    """Training, with its evaluations and checkpoints, on a stand-in for a GPU."""
+    plan = replace(make_plan(settings), device=OtherDevice.device)
+    with claimed(folder, plan), OtherDevice() as mode:
+        Trainer(plan, folder).fit()
+    assert {"backward", "embedding", "argmax"} <= mode.seen
+
+
+def test_every_tensor_of_supervised_learning_is_on_the_device(tmp_path):
+    fitted_elsewhere(tmp_path, **TINY | {"user_steps": 4, "scorer_steps": 32, "max_exchanges": 1}, layout="galaxy")
+
+
+def test_every_tensor_of_reinforcement_is_on_the_device(tmp_path, trained, monkeypatch):
+    tuning = TUNING | {"steps": 4, "eval_every": 4, "max_exchanges": 1, "init": trained}
+    fitted_elsewhere(tmp_path / "sound", **tuning)
+    monkeypatch.setattr(TextRL, "tensor", lambda self, array: torch.as_tensor(array))
+    with pytest.raises(RuntimeError, match="mixed devices"):
+        fitted_elsewhere(tmp_path / "careless", **tuning)
 
 
 @pytest.mark.cuda

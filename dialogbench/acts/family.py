@@ -9,6 +9,7 @@ __all__ = []
 from dialogbench.core.registry import Family
 
 # %% ../../nbs/10_acts/00_family.ipynb #4f150b2e
+_V2_REWARD = {"act_cost": 0.01, "fact_cost": 0.1, "progress_reward": 0.0, "domain_reward": 0.0}
 FAMILY = Family(
     tasks=dict.fromkeys(("town", "multiwoz", "sgd", "custom", "generated"), "acts.task.task:ActTask"),
     page="acts.views.stepper:ActPage",
@@ -18,6 +19,7 @@ FAMILY = Family(
         "iterdpl": "acts.learning.madpl:IterDPL",
     },
     suites={"full": "acts.task.suites:FULL", "offline": "acts.task.suites:OFFLINE", "small": "acts.task.suites:SMALL"},
+    learning_suites={"learning": "acts.learning.suite:LEARNING"},
     check="acts.task.checking:check",
     public=(
         "acts.data.drafting:draft_schema",
@@ -28,7 +30,7 @@ FAMILY = Family(
     ),
     gym_ids={  # an id's version stands for its protocol, and never changes its meaning
         **{
-            f"{world}-v2": {"task": world.lower(), "protocol": "grounded", "user": "standard"}
+            f"{world}-v2": {"task": world.lower(), "protocol": "grounded", "user": "standard", **_V2_REWARD}
             for world in ("Town", "MultiWOZ", "SGD", "Custom")
         },
         "MultiWOZConvLab2-v1": {"task": "multiwoz", "protocol": "convlab2"},

@@ -27,6 +27,11 @@ def soft_value(target_q: Tensor, online_q: Tensor, temperature: float) -> Tensor
         return soft
     return soft + ((online_q / temperature).softmax(1) * (target_q - online_q)).sum(1)
 
+# %% ../../nbs/02_algos/06_choices.ipynb #ae1f7b3e
+def expected(values: Tensor) -> Tensor:
+    """`(n, outputs)`, from values with or without atoms."""
+    return values.mean(2) if values.ndim == 3 else values
+
 # %% ../../nbs/02_algos/06_choices.ipynb #ad343a44
 class Choices:
     """Translates between choices and the environment's actions and masks."""
@@ -88,11 +93,14 @@ class Choices:
         return np.asarray((rng.random(allowed.shape, np.float32) + allowed).argmax(1))
 
     def taken(self, values: Tensor, action: Tensor, mask: Tensor) -> Tensor:
-        """`(n,)` values of the choices that were made."""
-        return values.gather(1, action[:, None]).squeeze(1)
+        """`(n,)` values of the choices that were made, or `(n, atoms)`."""
+        return values[torch.arange(len(values), device=values.device), action]
 
     def state_value(self, target_q: Tensor, online_q: Tensor | None, mask: Tensor, temperature: float) -> Tensor:
         """`(n,)` values of the best choices. They are double if there is an `online_q`, and soft at a temperature."""
+        if target_q.ndim == 3:
+            chooser = expected(target_q if online_q is None else online_q)
+            return self.taken(target_q, chooser.masked_fill(~mask, FORBIDDEN).argmax(1), mask)
         target_q = target_q.masked_fill(~mask, FORBIDDEN)
         online_q = target_q if online_q is None else online_q.masked_fill(~mask, FORBIDDEN)
         return soft_value(target_q, online_q, temperature) if temperature else double_q_value(target_q, online_q)

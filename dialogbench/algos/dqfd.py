@@ -27,25 +27,19 @@ class DQfDSettings(DQNSettings):
     """Settings of `dqfd`."""
 
     steps: int = setting(
-        250_000, "The budget: transitions summed over the batch. 0 learns from the demonstrations alone.", ge=0
+        20_000, "The budget: transitions summed over the batch. 0 learns from the demonstrations alone.", ge=0
     )
-    lr: float = setting(1e-3, "The learning rate.", gt=0)
-    layers: int = setting(2, "The number of hidden layers.", gt=0, le=100)
-    double: bool = setting(True, "Let the online network pick the next action.")
-    target_every: int = setting(25, "Gradient steps between refreshes of the target network.", gt=0)
     munchausen: float = setting(0.0, "The weight of the Munchausen bonus; 0 gives plain Q-learning.", ge=0, le=1)
-    duelling: bool = setting(True, "Learn a state's value apart from its actions' advantages.")
     learning_starts: int = setting(0, "Transitions to gather before the first gradient step.", ge=0)
     epsilon_start: float = setting(0.1, "The chance of a random choice at first.", ge=0, le=1)
-    epsilon_end: float = setting(0.02, "The chance of a random choice later.", ge=0, le=1)
     demonstrations: str = setting(
         "terse", "A scripted system, `corpus`, a file of transcripts, a run folder or a ConvLab-2 checkpoint."
     )
-    demonstration_steps: int = setting(20_000, "Transitions to record, if they are played.", gt=0)
+    demonstration_steps: int = setting(8000, "Transitions to record, if they are played.", gt=0)
     demonstration_share: float = setting(0.25, "The share of each batch that comes from them.", ge=0, lt=1)
-    pretrain_steps: int = setting(128_000, "Examples to train on before playing. With `init` the default is 0.", ge=0)
+    pretrain_steps: int = setting(40_000, "Examples to train on before playing. With `init` the default is 0.", ge=0)
     margin: float = setting(0.1, "By how much the expert's choice should lead.", ge=0)
-    margin_weight: float = setting(0.1, "The weight of the margin loss.", ge=0)
+    margin_weight: float = setting(1.0, "The weight of the margin loss.", ge=0)
     one_step_weight: float = setting(1.0, "The weight of the one-step loss.", ge=0)
     n_step_weight: float = setting(1.0, "The weight of the n-step loss.", ge=0)
     candidates: int = setting(1, "If above 1, an expert that is a network offers its best few, and plays any.", gt=0)
@@ -63,10 +57,24 @@ class DQfDSettings(DQNSettings):
     ]
 
 # %% ../../nbs/02_algos/10_dqfd.ipynb #fa272fd4
+PRESETS: Mapping[str, Mapping[str, Any]] = {
+    "noisy": {"demonstrations": "rule"},
+    "fine_tune": {"lr": 2e-3},
+    "flat": {
+        **DQN.presets["flat"], "layers": 2, "duelling": True, "double": True, "steps": 250_000, "lr": 1e-3,
+        "target_every": 25, "munchausen": 0.0, "learning_starts": 0, "epsilon_end": 0.02,
+        "demonstration_steps": 20_000, "pretrain_steps": 128_000, "margin_weight": 0.1,
+    },
+    "flat_grounded": {},
+    "flat_convlab3": {"actions": "composite", "steps": 150_000},
+}  # fmt: skip
+
+# %% ../../nbs/02_algos/10_dqfd.ipynb #a300ab84
 class DQfD(DQN):
     """Deep Q-learning from demonstrations."""
 
     Settings = DQfDSettings
+    presets = PRESETS
     training_only = (*DQN.training_only, "expert", "rewarded")
 
     def setup(self) -> None:

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dialogbench.algos.choices import expected
 from dialogbench.algos.learner import (
     Batch,
     Learner,
@@ -34,13 +35,17 @@ from dialogbench.core.settings import Need, setting
 class DQNSettings(NetworkSettings, ReplaySettings):
     """Settings of `dqn`."""
 
-    steps: int = setting(400_000, "The budget: transitions summed over the batch.", gt=0)
+    steps: int = setting(120_000, "The budget: transitions summed over the batch.", gt=0)
+    num_envs: int = setting(256, "Episodes played at once.", gt=0, le=65_536)
+    gamma: float = setting(0.98, "The discount.", ge=0, le=1)
+    n_step: int = setting(1, "Rewards summed before bootstrapping.", gt=0, le=100)
+    replay_size: int = setting(100_000, "Transitions kept.", gt=0)
     horizon: int = setting(1, "Steps of each episode between updates.", gt=0, le=10_000)
-    lr: float = setting(2e-3, "The learning rate.", gt=0)
-    hidden: int = setting(128, "The width of the hidden layers.", gt=0)
-    layers: int = setting(1, "The number of hidden layers.", gt=0, le=100)
+    lr: float = setting(0.005, "The learning rate.", gt=0)
+    hidden: int = setting(32, "The width of the hidden layers.", gt=0)
+    layers: int = setting(2, "The number of hidden layers.", gt=0, le=100)
     actions: Literal["single", "composite"] = setting(
-        "single", "Choose one act, or also sets of acts: common ones, or with a slot network any."
+        "composite", "Choose one act, or also sets of acts: common ones, or with a slot network any."
     )
     double: bool = setting(False, "Let the online network pick the next action.")
     duelling: bool = setting(False, "Learn a state's value apart from its actions' advantages.")
@@ -50,16 +55,16 @@ class DQNSettings(NetworkSettings, ReplaySettings):
     activation: Literal["relu", "selu", "tanh"] = setting("relu", "Of the hidden layers.")
     dropout: float = setting(0.0, "The share of hidden units dropped in a gradient step.", ge=0, lt=1)
     weight_norm: bool = setting(False, "Normalise the weights of the hidden layers.")
-    updates: int = setting(1, "Gradient steps after each rollout.", gt=0)
-    target_every: int = setting(10, "Gradient steps between refreshes of the target network.", gt=0)
-    learning_starts: int = setting(1000, "Transitions to gather before the first gradient step.", ge=0)
+    updates: int = setting(2, "Gradient steps after each rollout.", gt=0)
+    target_every: int = setting(4, "Gradient steps between refreshes of the target network.", gt=0)
+    learning_starts: int = setting(256, "Transitions to gather before the first gradient step.", ge=0)
     epsilon_start: float = setting(1.0, "The chance of a random choice at first.", ge=0, le=1)
-    epsilon_end: float = setting(0.05, "The chance of a random choice later.", ge=0, le=1)
-    epsilon_share: float = setting(0.15, "The share of the budget over which that chance falls.", gt=0, le=1)
+    epsilon_end: float = setting(0.02, "The chance of a random choice later.", ge=0, le=1)
+    epsilon_share: float = setting(0.1, "The share of the budget over which that chance falls.", gt=0, le=1)
     munchausen: float = setting(0.9, "The weight of the Munchausen bonus; 0 gives plain Q-learning.", ge=0, le=1)
     munchausen_clip: float = setting(-1.0, "The bonus is at least this, before it is weighted.", lt=0)
     temperature: float = setting(
-        0.003, "The temperature of Munchausen's soft policy, or of a slot network's exploration.", gt=0
+        0.01, "The temperature of Munchausen's soft policy, or of a slot network's exploration.", gt=0
     )
     explorations: int = setting(1, "How many times the schedules of ε and β are gone through.", gt=0)
     q_max: float | None = setting(None, "A cap on the values that are bootstrapped from.")
@@ -71,21 +76,30 @@ class DQNSettings(NetworkSettings, ReplaySettings):
         Need("hidden layers", "widths to be left out", lambda s: not s.widths),
         Need("munchausen_clip", "munchausen above 0", lambda s: s.munchausen),
         Need("temperature", "munchausen above 0, or network slots", lambda s: s.munchausen or s.network == "slots"),
-        Need("double duelling", "network mlp", lambda s: s.network == "mlp"),
+        Need("duelling", "network mlp", lambda s: s.network == "mlp"),
         Need("epsilon_share", "epsilon_start and epsilon_end to differ", lambda s: s.epsilon_start != s.epsilon_end),
     ]
 
-
-# For a user who is misheard, and a start from a run without noise: from scratch, DQN learns little.
-_NOISY = {"act_cost": 0.003, "gamma": 0.97, "lr": 5e-4, "epsilon_start": 0.2}
-_NOISY |= {"replay_size": 100_000, "steps": 1_200_000}
+# %% ../../nbs/02_algos/08_dqn.ipynb #77b98f84
+PRESETS: Mapping[str, Mapping[str, Any]] = {
+    "noisy": {"steps": 400_000, "lr": 1e-2, "gamma": 0.93, "temperature": 0.004},
+    "fine_tune": {"steps": 40_000, "lr": 2e-3, "epsilon_start": 0.1},
+    "flat": {
+        "network": "mlp", "hidden": 128, "layers": 1, "actions": "single", "steps": 400_000, "num_envs": 128,
+        "updates": 1, "lr": 2e-3, "gamma": 0.95, "n_step": 3, "replay_size": 50_000, "target_every": 10,
+        "learning_starts": 1000, "epsilon_end": 0.05, "epsilon_share": 0.15, "munchausen": 0.9, "temperature": 0.003,
+    },
+    "flat_grounded": {"steps": 350_000, "gamma": 0.8, "n_step": 1},
+    "flat_convlab3": {"gamma": 0.9, "n_step": 2, "updates": 2},
+    "flat_noisy": {"steps": 1_200_000, "lr": 5e-4, "gamma": 0.97, "replay_size": 100_000, "epsilon_start": 0.2},
+}  # fmt: skip
 
 # %% ../../nbs/02_algos/08_dqn.ipynb #db57fdb9
 class DQN(Learner):
     """Deep Q-learning. Override `network` or `loss` to change just that."""
 
     Settings: ClassVar[type[LearnerSettings]] = DQNSettings
-    presets = {"noisy": _NOISY}
+    presets = PRESETS
     networks_class = Networks
     shape_settings: ClassVar[tuple[str, ...]] = (
         "network", "hidden", "layers", "actions", "duelling", "widths", "activation", "dropout", "weight_norm",
@@ -102,9 +116,9 @@ class DQN(Learner):
         self.optimizer = self.optimizer_for(self.q.parameters())
         self.replay, self.gradient_steps = Replay(s, s.replay_size, self.spec, self.device), 0
 
-    def network(self, inputs: int, outputs: int) -> nn.Module:
-        """From `(n, inputs)` observations to `(n, outputs)` values."""
-        return self.networks.q(inputs, outputs)
+    def network(self, inputs: int, outputs: int, atoms: int = 1) -> nn.Module:
+        """From `(n, inputs)` observations to `(n, outputs)` values, or with more `atoms` to `(n, outputs, atoms)`."""
+        return self.networks.q(inputs, outputs, atoms)
 
     def update(self, rollout: Rollout, progress: float) -> Metrics:
         s = self.settings
@@ -120,7 +134,8 @@ class DQN(Learner):
             out = named(self.loss(batch))
             error = out.pop("errors", None)
             if s.replay != "uniform":
-                errors.append(named(DQN.loss(self, batch))["errors"] if error is None else error)
+                error = self.chosen(self.q(batch["obs"]), batch) - self.targets(batch) if error is None else error
+                errors.append(error.view(len(error), -1).mean(1))
             if s.replay == "prioritised":
                 out["replay_weight"] = batch["weight"].mean()
             steps.append(out | {"grad_norm": self.descend(self.optimizer, out["loss"], progress)})
@@ -138,23 +153,24 @@ class DQN(Learner):
         return {"loss": self._td_loss(errors, batch["weight"]), "q_mean": chosen.mean(), "errors": errors}
 
     def chosen(self, values: Tensor, batch: Batch) -> Tensor:
-        """`(n,)`: what a Q-network's `values` make of the actions that were taken."""
+        """What a Q-network's `values` make of the actions that were taken: `(n,)`, or `(n, atoms)`."""
         return self.choices.taken(values, batch["action"], batch["mask"])
 
     @torch.no_grad()
     def targets(self, batch: Batch) -> Tensor:
-        """`(n,)`: what the actions that were taken should be worth."""
+        """What the actions that were taken should be worth, in the same shape."""
         s = self.settings
         target_q = self.target(batch["far_obs"])
         if s.q_max is not None:
             target_q = target_q.clamp(max=s.q_max)
         online_q = self._undropped(batch["far_obs"]) if s.double else None
         later = self.choices.state_value(target_q, online_q, batch["far_mask"], s.temperature if s.munchausen else 0.0)
-        targets = batch["total"] + batch["discount"] * later
+        targets = batch["total"] + batch["discount"] * later.movedim(0, -1)  # any atoms go first, to be broadcast
         if s.munchausen:
-            bonus = self.choices.shortfall(self.target(batch["obs"]), batch["action"], batch["mask"], s.temperature)
+            now = expected(self.target(batch["obs"]))
+            bonus = self.choices.shortfall(now, batch["action"], batch["mask"], s.temperature)
             targets += s.munchausen * bonus.clamp(s.munchausen_clip, 0)
-        return targets
+        return targets.movedim(-1, 0)
 
     def _td_loss(self, errors: Tensor, weights: Tensor) -> Tensor:
         """The weighted mean squared error; for LAP, a Huber loss that equals it near 0."""
@@ -185,7 +201,7 @@ class DQN(Learner):
 
     @torch.no_grad()
     def _values(self, obs: Array) -> Array:
-        return np.asarray(self._undropped(self.observations(obs)).cpu().numpy())
+        return np.asarray(expected(self._undropped(self.observations(obs))).cpu().numpy())
 
     def _undropped(self, obs: Tensor) -> Tensor:
         """The online network's values, without dropout."""

@@ -31,7 +31,7 @@ class GDPLSettings(PPOSettings):
     turn_cost: float = setting(0.0, "Taken from the learned reward in every turn, before it is weighted.", ge=0)
     clone_weight: float = setting(0.0, "The weight of the policy's divergence from its start.", ge=0)
     sampling_offset: float = setting(0.0, "Taken from every logit in training, but not in greedy play.", ge=0)
-    estimator_hidden: int = setting(50, "The width of the estimator's hidden layers.", gt=0)
+    estimator_hidden: int = setting(16, "The width of the estimator's hidden layers.", gt=0)
     estimator_lr: float = setting(1e-3, "The estimator's learning rate.", gt=0)
     weight_limit: float = setting(0.02, "The bound on a clipped estimator's weights.", gt=0)
     _needs = [
@@ -49,14 +49,18 @@ def divergence(before: Tensor, now: Tensor) -> Tensor:
 
 _LEARNED: dict[str, Any] = {"task_weight": 0.0, "learned_weight": 0.1, "standardise": True, "turn_cost": 0.3}
 _LEARNED |= {"sampling_offset": 0.8, "clone_weight": 0.2, "gamma": 0.9, "lr": 5e-4, "steps": 60_000}
+_LEARNED |= {"clone_steps": 50_000}
 
 # %% ../../nbs/02_algos/14_gdpl.ipynb #034c8509
 class GDPL(PPO):
     """Guided dialogue policy learning."""
 
     Settings: ClassVar[type[LearnerSettings]] = GDPLSettings
-    presets = {**PPO.presets, "published": {"estimator": "clipped", "learned_weight": 1.0, "task_weight": 0.0}}
-    presets |= {"learned": _LEARNED}
+    presets = {
+        "flat": {**PPO.presets["flat"], "estimator_hidden": 50},
+        "published": {"estimator": "clipped", "learned_weight": 1.0, "task_weight": 0.0},
+        "learned": _LEARNED,
+    }
     shape_settings = (*PPO.shape_settings, "estimator_hidden")
     training_only: ClassVar[tuple[str, ...]] = (*PPO.training_only, "start")
 

@@ -167,10 +167,12 @@ class Learner:
 
     Settings: ClassVar[type[LearnerSettings]] = LearnerSettings
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
-    """Named groups of settings."""
+    """Named groups of settings. Those of its ancestors are known too."""
     training_only: ClassVar[tuple[str, ...]] = ()
     """Attributes that acting does not need, such as a replay. Only the last checkpoint holds them."""
 
+    plays: ClassVar[bool] = True
+    """Whether `steps` counts what it plays, and not examples that it is shown."""
     two_sided: ClassVar[bool] = False
     """Whether it plays the user too. It then gets `spec.user`, and its rollouts are exchanges."""
     shape_settings: ClassVar[tuple[str, ...]] = ("hidden", "layers")

@@ -64,10 +64,10 @@ class CloningSettings(LearnerSettings):
 class MLESettings(NetworkSettings, CloningSettings):
     """Settings of `mle`."""
 
-    steps: int = setting(300_000, "The budget, in examples.", gt=0)
+    steps: int = setting(100_000, "The budget, in examples.", gt=0)
+    hidden: int = setting(32, "The width of the hidden layers.", gt=0)
     positive_weight: float = setting(3.0, "The weight of acts that were said.", gt=0)
-    lr: float = setting(2e-3, "The learning rate.", gt=0)
-    batch_size: int = setting(64, "Examples in a gradient step.", gt=0)
+    lr: float = setting(1e-2, "The learning rate.", gt=0)
     _needs = [Need("num_envs horizon gamma reward_unit", "a learner that plays, and mle only imitates")]
 
 # %% ../../nbs/02_algos/09_mle.ipynb #4e25f0fe
@@ -75,6 +75,8 @@ class MLE(Learner):
     """Behaviour cloning. Override `network` to change just that."""
 
     Settings: ClassVar[type[LearnerSettings]] = MLESettings
+    presets = {"flat": {"network": "mlp", "hidden": 100, "steps": 300_000, "lr": 2e-3, "batch_size": 64}}
+    plays = False
     networks_class = Networks
     shape_settings: ClassVar[tuple[str, ...]] = ("network", "hidden", "layers")
 

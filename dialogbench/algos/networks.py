@@ -30,7 +30,7 @@ class NetworkSettings(Settings):
         1.0, "Rewards are divided by this before they are learned from. Logs and transcripts keep them as paid.", gt=0
     )
     network: Literal["mlp", "slots"] = setting(
-        "mlp", "`slots` shares its weights between slots and plays any world; `mlp` reads one world's flat observation."
+        "slots", "`slots` plays any world. `mlp` reads one world's flat observation, which calls for the preset `flat`."
     )
 
 # %% ../../nbs/02_algos/03_networks.ipynb #f97bd133
@@ -49,8 +49,10 @@ class Networks:
         """What Q-learning chooses between."""
         return Choices(self.spec)
 
-    def q(self, inputs: int, outputs: int) -> nn.Module:
+    def q(self, inputs: int, outputs: int, atoms: int = 1) -> nn.Module:
         """The simplest Q-network that the settings allow."""
+        if atoms > 1:
+            return nn.Sequential(self.q(inputs, outputs * atoms), nn.Unflatten(1, (outputs, atoms)))
         s = self.settings
         layers = Layers(s.activation, s.dropout, s.weight_norm)
         if layers != Layers() or s.widths:

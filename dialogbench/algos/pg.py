@@ -12,7 +12,15 @@ from typing import ClassVar, Literal
 import numpy as np
 from torch import Tensor
 
-from dialogbench.algos.actor_critic import ActorCritic, GradientSettings, estimated_kl, whole_loss
+from dialogbench.algos.actor_critic import (
+    FINE_TUNE,
+    FLAT,
+    NOISY,
+    ActorCritic,
+    GradientSettings,
+    estimated_kl,
+    whole_loss,
+)
 from dialogbench.algos.learner import Batch, LearnerSettings, Metrics, Rollout, averaged, named
 from dialogbench.algos.returns import discounted_sums
 from dialogbench.core.interfaces import Array
@@ -22,11 +30,12 @@ from dialogbench.core.settings import setting
 class PGSettings(GradientSettings):
     """Settings of `pg`."""
 
-    steps: int = setting(800_000, "The budget: transitions summed over the batch.", gt=0)
-    num_envs: int = setting(32, "Episodes played at once.", gt=0, le=65_536)
-    horizon: int = setting(64, "Steps of each episode between updates.", gt=0, le=10_000)
-    lr: float = setting(5e-4, "The learning rate.", gt=0)
-    entropy_weight: float = setting(3e-4, "The weight of the entropy bonus.", ge=0)
+    steps: int = setting(90_000, "The budget: transitions summed over the batch.", gt=0)
+    num_envs: int = setting(128, "Episodes played at once.", gt=0, le=65_536)
+    horizon: int = setting(24, "Steps of each episode between updates.", gt=0, le=10_000)
+    lr: float = setting(0.01, "The learning rate.", gt=0)
+    batch_size: int = setting(4096, "Examples in a gradient step.", gt=0)
+    clone_steps: int = setting(40_000, "Examples to clone first; 0 starts from scratch.", ge=0)
     baseline: Literal["critic", "mean", "none"] = setting("critic", "What is taken from the returns.")
 
 # %% ../../nbs/02_algos/12_pg.ipynb #cda941ea
@@ -34,6 +43,12 @@ class PG(ActorCritic):
     """REINFORCE. Override `network` or `loss` to change just that."""
 
     Settings: ClassVar[type[LearnerSettings]] = PGSettings
+    presets = {
+        "noisy": NOISY,
+        "fine_tune": FINE_TUNE,
+        "flat": {**FLAT, "steps": 800_000, "num_envs": 32, "horizon": 64, "lr": 5e-4, "entropy_weight": 3e-4},
+        "flat_convlab3": {"steps": 400_000},
+    }
 
     def update(self, rollout: Rollout, progress: float) -> Metrics:
         s, ended = self.settings, rollout.terminated | rollout.truncated

@@ -13,7 +13,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dialogbench.algos.actor_critic import ActorCritic, GradientSettings, estimated_kl, whole_loss
+from dialogbench.algos.actor_critic import (
+    FINE_TUNE,
+    FLAT,
+    NOISY,
+    ActorCritic,
+    GradientSettings,
+    estimated_kl,
+    whole_loss,
+)
 from dialogbench.algos.learner import Batch, Learner, LearnerSettings, Metrics, Rollout, averaged, named
 from dialogbench.algos.memory import Memory
 from dialogbench.algos.mlp import SharedLayers
@@ -32,22 +40,37 @@ def clipped_gain(log_ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
 class PPOSettings(GradientSettings):
     """Settings of `ppo`."""
 
-    epochs: int = setting(3, "Passes over each rollout.", gt=0)
+    steps: int = setting(300_000, "The budget: transitions summed over the batch.", gt=0)
+    num_envs: int = setting(512, "Episodes played at once.", gt=0, le=65_536)
+    horizon: int = setting(4, "Steps of each episode between updates.", gt=0, le=10_000)
+    batch_size: int = setting(512, "Examples in a gradient step.", gt=0)
+    lr: float = setting(2e-2, "The learning rate.", gt=0)
     clip: float = setting(0.2, "How far the probability ratio may move from 1 and still earn anything.", gt=0)
     gae_lambda: float = setting(0.9, "0 trusts the critic after one step, and 1 never.", ge=0, le=1)
     memory: Literal["none", "gru"] = setting("none", "`gru` lets the policy remember the earlier turns of a dialogue.")
 
-
-# For a user who is misheard. Confirming takes acts and turns, so both are made cheap, and the returns are noisy.
-_NOISY = {"demonstrations": "rule", "confirm_below": 0.6, "act_cost": 0.003, "gamma": 0.99, "entropy_weight": 0.003}
-_NOISY |= {"steps": 1_500_000, "num_envs": 256, "horizon": 32, "batch_size": 1024, "epochs": 2, "lr": 2e-3}
+# %% ../../nbs/02_algos/13_ppo.ipynb #bc93786a
+PRESETS: Mapping[str, Mapping[str, Any]] = {
+    "noisy": {**NOISY, "num_envs": 256, "horizon": 16, "batch_size": 1024, "epochs": 2, "gae_lambda": 0.95, "lr": 1e-2},
+    "fine_tune": FINE_TUNE,
+    "flat": {
+        **FLAT, "steps": 400_000, "num_envs": 128, "horizon": 16, "epochs": 3, "lr": 1e-3, "gae_lambda": 0.9,
+        "entropy_weight": 0.0,
+    },
+    "flat_grounded": {"steps": 350_000, "lr": 2e-3, "entropy_weight": 0.01},
+    "flat_convlab3": {"steps": 300_000},
+    "flat_noisy": {
+        "demonstrations": "rule", "steps": 1_500_000, "num_envs": 256, "horizon": 32, "batch_size": 1024, "epochs": 2,
+        "lr": 2e-3, "gamma": 0.99, "entropy_weight": 0.003,
+    },
+}  # fmt: skip
 
 # %% ../../nbs/02_algos/13_ppo.ipynb #e3f58649
 class PPO(ActorCritic):
     """Proximal policy optimisation. Override `network` or `loss` to change just that."""
 
     Settings: ClassVar[type[LearnerSettings]] = PPOSettings
-    presets = {"noisy": _NOISY}
+    presets = PRESETS
     shape_settings: ClassVar[tuple[str, ...]] = (*ActorCritic.shape_settings, "memory")
 
     def update(self, rollout: Rollout, progress: float) -> Metrics:

@@ -231,7 +231,7 @@ class Replay:
         newest = places // self.width == (self.written - 1) % len(self.ring["reward"])
         rows = np.where(newest, -1 - places % self.width, (places + self.width) % len(self.obs))
         numbers = self.take("ending", places)
-        return np.where(numbers >= 0, -1 - self._spare_rows(numbers), rows)
+        return np.asarray(np.where(numbers >= 0, -1 - self._spare_rows(numbers), rows))
 
     def observations(self, rows: Tensor) -> Tensor:
         """The observations in some rows, as a network reads them."""

@@ -11,7 +11,7 @@ from importlib import import_module
 
 import gymnasium
 
-from dialogbench.core.registry import ALGORITHMS, CHECKS, PAGES, SUITES, TASKS, Family, Registry
+from dialogbench.core.registry import ALGORITHMS, CHECKS, LEARNING_SUITES, PAGES, SUITES, TASKS, Family, Registry
 
 # %% ../../nbs/20_api/00_registry.ipynb #48afe0ab
 FAMILIES = [
@@ -84,6 +84,7 @@ def register_built_ins() -> Registry:
         TASKS.update(tasks := _in_full(family.tasks))
         ALGORITHMS.update(_in_full(family.algorithms))
         SUITES.update(_in_full(family.suites))
+        LEARNING_SUITES.update(_in_full(family.learning_suites))
         if family.check:
             CHECKS.update(_in_full({family.check.partition(".")[0]: family.check}))
         if family.page:

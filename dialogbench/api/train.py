@@ -61,6 +61,7 @@ def train(algo: str | type[Learner] | None = None, task: str | None = None, **se
                 position = trainer.position
                 notes = setbacks(run, weights_of(run)[0]) + plan.task.notes()
                 cost = {"steps": position.step, "seconds": round(position.seconds, 1), "notes": notes}
+                cost |= {"presets": run.config["presets"]} if run.config["presets"] else {}
                 tested = play(resolve_agent(run, plan.task.name), plan.task, "test", plan.run.test_dialogues, cost=cost)
                 write_result(folder, tested.summary, tested.dialogues)
     return run

@@ -21,7 +21,7 @@ class Registry(UserDict[str, Any]):
         return resolve_name(entry) if isinstance(entry, str) else entry
 
 
-TASKS, ALGORITHMS, SUITES = Registry(), Registry(), Registry()
+TASKS, ALGORITHMS, SUITES, LEARNING_SUITES = Registry(), Registry(), Registry(), Registry()
 CHECKS = Registry()
 """What `db.check` asks, by family."""
 PAGES = Registry()
@@ -40,9 +40,11 @@ class Family:
     algorithms: Mapping[str, str] = field(default_factory=dict)
     suites: Mapping[str, str] = field(default_factory=dict)
     """Choices of `suite` for `db.benchmark`."""
+    learning_suites: Mapping[str, str] = field(default_factory=dict)
+    """Choices of `suite` for `db.compare`."""
     check: str = ""
     """For `db.check`: a function that reports on a user's world, or returns None if that is another family's."""
     public: Sequence[str] = ()
     """What becomes `db.Name`."""
-    gym_ids: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    gym_ids: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """The arguments of `db.make`, by Gymnasium id."""

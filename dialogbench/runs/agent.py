@@ -22,7 +22,7 @@ from dialogbench.core.compact import is_compact
 from dialogbench.core.errors import DialogbenchError, unknown
 from dialogbench.core.interfaces import Array, Spec
 from dialogbench.core.late import torch
-from dialogbench.runs.checkpoint import copied
+from dialogbench.runs.checkpoint import copied, tensors_in
 
 # %% ../../nbs/04_runs/03_agent.ipynb #758e1fd9
 def _cuda_fault(device: str) -> str:
@@ -52,6 +52,19 @@ def find_device(name: str) -> torch.device:
     raise unknown("device", name, present)
 
 # %% ../../nbs/04_runs/03_agent.ipynb #65952647
+WORTH_A_GPU = 10**8
+
+
+def device_for_the_work(device: torch.device, kind: type[Learner], spec: Spec, settings: Any) -> torch.device:
+    """`device`, or the CPU for small networks. Only a learner that gets its networks from the task is weighed."""
+    if device.type == "cpu" or not kind.networks_class:
+        return device
+    with torch.random.fork_rng(devices=[]):
+        learner = kind(spec, settings, torch.device("cpu"), np.random.default_rng(0))
+    weights = sum(tensor.numel() for _, tensor in tensors_in(learner.weights()))
+    return device if weights * settings.batch_size >= WORTH_A_GPU else torch.device("cpu")
+
+# %% ../../nbs/04_runs/03_agent.ipynb #0115aaff
 class Agent:
     """Acts greedily on NumPy batches."""
 
@@ -85,6 +98,12 @@ class Agent:
                 network.eval()
             with torch.no_grad():
                 yield obs, mask
+        except RuntimeError as error:
+            if is_compact(obs) and obs.shape[1] != (own := self._learner.networks.spec.observations):
+                raise DialogbenchError(
+                    f"This run's own `network` reads {own} numbers, and so cannot play a world with {obs.shape[1]}."
+                ) from error
+            raise
         finally:
             for network in training:
                 network.train()

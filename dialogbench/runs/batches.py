@@ -21,7 +21,7 @@ from dialogbench.runs.demonstrations import demonstrate, means_corpus
 from dialogbench.runs.plan import Plan
 from dialogbench.runs.run import Run
 from dialogbench.runs.sources import Collector, PairCollector, collector_for
-from dialogbench.runs.stopwatch import Stopwatch
+from dialogbench.runs.stopwatch import Stopwatch, clock_of
 
 # %% ../../nbs/04_runs/09_batches.ipynb #f02aff27
 class InTurn:
@@ -128,7 +128,7 @@ class Batches:
 
     def __init__(self, plan: Plan, learner: Learner, rng: np.random.Generator) -> None:
         """A task's own source is built at once, since it may complete the learner, or refuse it."""
-        self.plan, self.learner, self.rng, self.watch = plan, learner, rng, Stopwatch()
+        self.plan, self.learner, self.rng, self.watch = plan, learner, rng, Stopwatch(clock_of(plan.device))
         self.own = plan.task.source(learner, plan.run.seed) if isinstance(plan.task, HasSource) else None
         self.wanted = learner.wanted_demonstrations()
 

@@ -69,7 +69,7 @@ def _expert_agent(task: Task, source: str) -> Agent | None:
 
 
 def _played(task: Task, learner: Learner, source: str, steps: int, seed: int, reward: Any) -> Demonstrations:
-    agent, notes = _expert_agent(task, source), []
+    agent, notes = _expert_agent(task, source), list[Any]()
     if agent and not agent.reads_compact and isinstance(task, HasCompactForm) and task.other_worlds():
         raise DialogbenchError(f"demonstrations: {source} is a flat network, and cannot play the `train_worlds`.")
     teachers = [teacher] if (teacher := learner_of(agent)) else []

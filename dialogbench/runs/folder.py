@@ -33,6 +33,7 @@ def _config(plan: Plan) -> dict[str, Any]:
         "format": FORMAT,
         "settings": plan.settings,
         "given": plan.given,
+        "presets": plan.presets,
         "versions": {"dialogbench": __version__, "python": platform.python_version(), **versions},
         "data": dict(plan.task.hashes),
         "content": plan.task._content(),

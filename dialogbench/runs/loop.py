@@ -8,14 +8,17 @@ __all__ = []
 # %% ../../nbs/04_runs/10_loop.ipynb #0f16f30a
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from traceback import walk_tb
 from typing import Any
 
 import numpy as np
 import torch
 from tqdm.auto import tqdm
 
-from dialogbench.algos.learner import Learner, Metrics, Phase, forget
+from dialogbench.algos.learner import Learner, Metrics, Phase, forget, trains_compactly
 from dialogbench.core.errors import DialogbenchError, located
 from dialogbench.runs.agent import evaluation_copy
 from dialogbench.runs.batches import Batches
@@ -52,6 +55,24 @@ def _scalar(name: str, value: Any) -> Any:
     if not isinstance(value, int | float | np.number):
         raise DialogbenchError(f"`update` must return a dict of scalars, but {name!r} is {value!r}.")
     return value
+
+
+@contextmanager
+def _explaining_the_form(learner: Learner) -> Iterator[None]:
+    """An override that was written for flat arrays fails on the compact form, with an error that does not say why."""
+    try:
+        yield
+    except (RuntimeError, IndexError, ValueError, TypeError) as error:
+        own = [kind for kind in type(learner).__mro__ if not kind.__module__.startswith("dialogbench.")]
+        methods = {getattr(method, "__code__", None) for kind in own for method in vars(kind).values()}
+        names = [frame.f_code.co_name for frame, _ in walk_tb(error.__traceback__) if frame.f_code in methods]
+        if not (names and trains_compactly(learner)) or isinstance(error, DialogbenchError | torch.OutOfMemoryError):
+            raise
+        raise DialogbenchError(
+            f"Your `{names[-1]}` failed: {error}\nIt is given the slot network's arrays, in which an action is a set "
+            "of acts. If it was written for the flat network, train with network=mlp, or take the actions' values "
+            "from `self.chosen(self.q(batch['obs']), batch)` or `self.evaluate_actions(batch)`. See docs/extending.md."
+        ) from error
 
 
 def _progress_bar(phase: Phase, done: int, wanted: bool) -> Any:
@@ -131,7 +152,7 @@ class Trainer(Recorder):
         self.clock = time.perf_counter()
         self.trackers = Trackers(self.plan.run.track, self.folder, self.plan.settings, self.position.step)
         try:
-            with Interruption() as interruption:
+            with Interruption() as interruption, _explaining_the_form(self.learner):
                 if not checkpoint_path(self.folder, None).exists():
                     if self.plan.start and len(self.phases) == 1:  # the start competes with what is made of it
                         self.position.done[self.phases[0].name] = 0

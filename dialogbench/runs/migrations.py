@@ -15,7 +15,7 @@ from dialogbench.core.migrations import add_missing, migration
 @migration("run", to=2)
 def add_parts_of_format_2(config: dict[str, Any]) -> None:
     """Format 1 did not say which settings the command gave, and 0.1.0 had no layout and no hash of the data as read."""
-    add_missing(config, given=[], notes=[], content=None)
+    add_missing(config, given=[], presets=[], notes=[], content=None)
     add_missing(config["spec"], layout=[])
     if config["spec"]["user"]:
         add_missing(config["spec"]["user"], layout=[])

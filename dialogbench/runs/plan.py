@@ -7,26 +7,26 @@ __all__ = []
 
 # %% ../../nbs/04_runs/06_plan.ipynb #8ea12cf7
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from dialogbench.algos.learner import Learner, LearnerSettings, trains_compactly
-from dialogbench.algos.networks import NetworkSettings
 from dialogbench.core.errors import DialogbenchError, choose, located, unknown
 from dialogbench.core.files import digest, digest_of_lines, read_bytes, user_path
 from dialogbench.core.interfaces import Spec
 from dialogbench.core.registry import ALGORITHMS, TASKS
 from dialogbench.core.settings import Need, Settings, as_typed, given_values, setting, warn_of_idle
 from dialogbench.runs.abilities import HasCompactForm, HasLogs, ReadsLogs, ReadsWeights, has_corpus, user_side
-from dialogbench.runs.agent import find_device
+from dialogbench.runs.agent import device_for_the_work, find_device
 from dialogbench.runs.checkpoint import state_hash
 from dialogbench.runs.demonstrations import is_checkpoint, log_file
+from dialogbench.runs.presets import WARM_STARTS, asked_presets, declared_defaults, known_presets, values_of
 from dialogbench.runs.run import OWN_LEARNERS, Run, check_user, differences, plays, weights_of
-from dialogbench.runs.starts import Start, instead_of_weights, settled_network, starting_point
+from dialogbench.runs.starts import Start, instead_of_weights, starting_point
 from dialogbench.runs.task import Task
 from dialogbench.runs.trackers import chosen_trackers
 from dialogbench.runs.user_code import (
@@ -50,14 +50,16 @@ class RunSettings(Settings):
     algo: str = setting("dqn", "A built-in algorithm, or your own learner as a class or `file.py:Class`.")
     task: str = setting("town", "What to learn.")
     seed: int = setting(0, "Decides the first weights, the training goals and the exploration.", ge=0, lt=2**32)
-    device: str = setting("auto", "`auto`, which takes a GPU that works, `cpu`, `cuda` or `cuda:N`.")
+    device: str = setting(
+        "auto", "`cpu`, `cuda`, `cuda:N`, or `auto`, which takes a GPU unless the networks are small."
+    )
     threads: int = setting(
         1, "Threads for torch. With one, results do not depend on the number of cores.", gt=0, le=1024
     )
     run_dir: str | None = setting(None, "The run folder. By default, one in `runs/` named after settings and code.")
     init: str | None = setting(None, "The weights to start from: a run folder, `pretrained` or a ConvLab-2 checkpoint.")
     user_init: str | None = setting(None, "For a two-sided learner: a run whose user to start from, if not `init`'s.")
-    preset: str | None = setting(None, "A named group of settings. `smoke` makes any run tiny.")
+    preset: str | None = setting(None, "Named groups of settings, with commas between. `smoke` makes any run tiny.")
     eval_every: int | None = setting(None, "Steps between dev evaluations. By default, a tenth of the budget.", gt=0)
     eval_dialogues: int = setting(1000, "Dialogues in each dev evaluation.", gt=0)
     eval_transcripts: int = setting(3, "Transcripts kept from each dev evaluation.", ge=0)
@@ -85,8 +87,6 @@ FREE = (
     "parallel",
 )
 """Settings that may differ when a run is resumed. Data and `init` are compared by their hashes instead."""
-SMOKE = {"steps": 4000, "eval_every": 2000, "eval_dialogues": 50, "test_dialogues": 50}
-SMOKE |= {"clone_steps": 2000, "pretrain_steps": 2000, "demonstration_steps": 2000}
 
 
 @dataclass(frozen=True)
@@ -106,6 +106,10 @@ class Plan:
     callbacks: Sequence[Any]
     given: Sequence[str]
     """The names of the settings that the command gave."""
+    presets: Sequence[str]
+    """Those that the task called for, and then the command's."""
+    chosen: Set[str]
+    """The names of the settings that the user decided: in the command, its presets, its `init` or a subclass."""
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -262,29 +266,43 @@ def _with_full_paths(given: dict[str, Any], kind: type[Task]) -> dict[str, Any]:
     return given | full
 
 
-def _resolved(
-    run: RunSettings, kind: type[Task], learner: type[Learner], given: dict[str, Any]
-) -> tuple[dict[str, Any], dict[str, Any], Start]:
-    """The defaults that replace the settings classes' own, the values that outrank them, and the run's start."""
+class Resolved(NamedTuple):
+    """Where a run's values come from, but for the settings classes."""
+
+    defaults: dict[str, Any]
+    given: dict[str, Any]
+    presets: list[str]
+    chosen: set[str]
+    start: Start
+
+
+def _resolved(run: RunSettings, kind: type[Task], learner: type[Learner], given: dict[str, Any]) -> Resolved:
+    """Go through the list at the top."""
     with located("init"):
         start = starting_point(run.init, kind, learner)
-    given, resumed = _protocol_of_init(run, kind) | given, _own_defaults(run)
-    network = settled_network(learner, given, resumed, start)
-    if run.init and start.network == "slots" and network != "slots":
-        given, start = instead_of_weights(run.init, learner, given) | given, Start(None, {})
-    elif start.weights and start.network != "slots" and network == "slots":
-        raise DialogbenchError(
-            f"init: {run.init} is a flat network. Leave `network` out, or learn from its `demonstrations`."
-        )
-    family = built_in_parent(learner)
-    settled = {"network": network} if network and issubclass(learner.Settings, NetworkSettings) else {}
-    advice = kind.learner_defaults(run.task, family, given | ({"network": network} if network else {}))
-    own = kind._learner_presets(family, network or advice.get("network", "mlp"))
-    presets = {"smoke": SMOKE, **learner.presets, **own, **kind.presets}
-    preset = presets[choose("preset", run.preset, presets)] if run.preset else {}
+    given, resumed, known = _protocol_of_init(run, kind) | given, _own_defaults(run), known_presets(learner, kind)
+    declared, asked = declared_defaults(learner), asked_presets(run.preset, known)
+    settled = (
+        declared | ({"network": start.network} if start.weights else {}) | values_of(asked, known) | resumed | given
+    )
+    if "network" not in learner.Settings.model_fields:
+        settled["network"] = "mlp"
+    elif "network" in settled:
+        settled["network"] = learner.Settings.among({"network": settled["network"]}).model_dump()["network"]
+    if run.init and start.network != settled["network"]:
+        given, start = instead_of_weights(run.init, start, settled["network"], learner) | given, Start(None, {})
+    called_for = [name for name in kind.presets_for(settled) if name in known]
+    if "flat" in called_for:  # where a preset has a form for the flat network, that is meant
+        asked = [f"flat_{name}" if f"flat_{name}" in known else name for name in asked]
+    chosen = declared | start.shape | values_of((name for name in asked if name not in called_for), known)
+    defaults = {**values_of(called_for, known), **kind.learner_defaults(run.task, built_in_parent(learner), settled)}
+    usual = {name: field.default for name, field in learner.Settings.model_fields.items()} | defaults | chosen
     if start.weights and not learner.two_sided:  # which clones whichever side is not given
-        preset = {**preset, "clone_steps": 0, "pretrain_steps": 0}
-    return {**advice, **start.shape, **preset, **resumed}, given | settled, start
+        chosen |= dict.fromkeys(WARM_STARTS, 0)
+    elif "smoke" in asked:
+        defaults |= {name: min(usual[name], 2000) for name in WARM_STARTS if name in usual}
+    presets = list(dict.fromkeys([*called_for, *asked]))
+    return Resolved(defaults | chosen | resumed, given, presets, {*chosen, *given}, start)
 
 
 def make_plan(settings: Mapping[str, Any]) -> Plan:
@@ -299,8 +317,8 @@ def make_plan(settings: Mapping[str, Any]) -> Plan:
     given |= given_values({key: None for key in settings if settings[key] is None}, [kind.Settings, learner.Settings])
     code |= {"task": code_hash(kind)} if is_own(kind) else {}
     _checked_names(given, [RunSettings, kind.Settings, learner.Settings], given["algo"])
-    defaults, chosen, (start, _, start_spec) = _resolved(RunSettings.among(given), kind, learner, given)
-    values = defaults | chosen
+    resolved = _resolved(RunSettings.among(given), kind, learner, given)
+    values, (start, _, start_spec) = resolved.defaults | resolved.given, resolved.start
     learner = trained_class(learner, kind, values)
     hashes |= {"init": state_hash(start)} if start else {}
     run, learning, task_settings = (
@@ -308,7 +326,8 @@ def make_plan(settings: Mapping[str, Any]) -> Plan:
         learner.Settings.among(values),
         kind.Settings.among(values),
     )
-    warn_of_idle(given, [run, task_settings, *[learning] * (run.algo in ALGORITHMS)], defaults)
+    built_in = [learning] if run.algo in ALGORITHMS else []  # a subclass may have its own use for a setting
+    warn_of_idle(given, [run, task_settings, *built_in], resolved.defaults)
     device = find_device(run.device)
     chosen_trackers(run.track)
     with encoding_on(device):
@@ -322,6 +341,8 @@ def make_plan(settings: Mapping[str, Any]) -> Plan:
         spec = start_spec
     if learner.two_sided:
         spec = replace(spec, user=_user_side(task, run.algo, bool(reward) or "reward" in given))
+    if run.device.strip().lower() == "auto":
+        device = device_for_the_work(device, learner, spec, learning)
     if run.user_init:
         with located("user_init"):
             user_weights = _user_start(Path(run.user_init), spec)
@@ -338,4 +359,6 @@ def make_plan(settings: Mapping[str, Any]) -> Plan:
         reward,
         callbacks,
         sorted(given),
+        resolved.presets,
+        resolved.chosen,
     )

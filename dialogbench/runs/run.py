@@ -18,7 +18,7 @@ from dialogbench.core.interfaces import Spec
 from dialogbench.core.layout import read_layout
 from dialogbench.core.migrations import migrated
 from dialogbench.core.registry import ALGORITHMS, OWN, TASKS
-from dialogbench.runs.agent import Agent, find_device, learner_from_weights
+from dialogbench.runs.agent import Agent, device_for_the_work, find_device, learner_from_weights
 from dialogbench.runs.checkpoint import load_checkpoint
 from dialogbench.runs.results import read_result
 from dialogbench.runs.task import Task
@@ -76,6 +76,7 @@ class Run:
         if not isinstance(path, str | os.PathLike):
             raise DialogbenchError(f"Expected a run or its folder, got {type(path).__name__}.")
         self.path, self._device, self._algo = user_path(path), find_device(device), algo
+        self._is_auto = str(device).strip().lower() == "auto"
         if not (self.path / "config.json").is_file():
             raise DialogbenchError(f"{self.path} is not a run folder: it has no config.json.")
         config = read_json(self.path / "config.json")
@@ -142,8 +143,10 @@ class Run:
             check_user(self)
         kind = trained_class(self._learner_class(), TASKS.get(self.settings["task"], Task), self.settings)
         step, weights = weights_of(self, checkpoint)
+        settings = kind.Settings.among(self.settings)
+        device = device_for_the_work(self._device, kind, self.spec, settings) if self._is_auto else self._device
         try:
-            learner = learner_from_weights(kind, self.spec, kind.Settings.among(self.settings), self._device, weights)
+            learner = learner_from_weights(kind, self.spec, settings, device, weights)
         except RuntimeError as error:
             raise DialogbenchError(
                 f"The checkpoint of step {step} in {self.path} does not fit its settings: {error}"

@@ -10,6 +10,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
+from dialogbench.core.late import torch
+
 ACTIVITIES = ("simulating", "acting", "learning", "evaluating", "saving", "logging")
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -44,6 +46,16 @@ class Stopwatch:
         """For a row of the log."""
         self._turn_to(self._doing)
         return {f"seconds_{activity}": round(seconds, 3) for activity, seconds in self.spent.items()}
+
+
+def clock_of(device: "torch.device") -> Callable[[], float]:
+    """A GPU works on after a call has returned. Its clock waits for it, so that the time counts where it was spent."""
+
+    def once_idle() -> float:
+        torch.cuda.synchronize(device)
+        return time.perf_counter()
+
+    return once_idle if device.type == "cuda" else time.perf_counter
 
 
 def time_spent(rows: Sequence[Mapping[str, Any]]) -> dict[str, float]:

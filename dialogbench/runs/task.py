@@ -79,9 +79,9 @@ class Task(ABC):
         return {}
 
     @classmethod
-    def _learner_presets(cls, algo: str, network: str) -> Mapping[str, Mapping[str, Any]]:
-        """Presets that take the place of a built-in learner's own, with this network."""
-        return {}
+    def presets_for(cls, given: Mapping[str, Any]) -> Sequence[str]:
+        """The learners' presets that these settings call for. A learner that lacks one goes without."""
+        return ["flat"]
 
     @abstractmethod
     def evaluate(self, agent: str | Policy, split: str, dialogues: int | None, goals: Any, seed: int) -> Evaluation:

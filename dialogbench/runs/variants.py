@@ -33,7 +33,7 @@ def with_variant(learner: type[Learner], variant: type[Learner] | None) -> type[
         members["Settings"] = variant.Settings
     elif not issubclass(learner.Settings, variant.Settings):
         members["Settings"] = type("Settings", (variant.Settings, learner.Settings), {"__module__": __name__})
-    return type(learner.__name__, (learner, variant), members)
+    return type(learner.__name__, (learner, variant), members | {"__module__": __name__})
 
 # %% ../../nbs/04_runs/03a_variants.ipynb #0a7019c0
 def for_task(learner: type[Learner], task: type[Task]) -> type[Learner]:
@@ -52,4 +52,4 @@ def trained_class(learner: type[Learner], task: type[Task], values: Mapping[str,
         raise DialogbenchError(f"This task has no network {network}. Use network {' or '.join(task.networks)}.")
     if task.networks[network] is learner.networks_class:
         return learner
-    return type(learner.__name__, (learner,), {"networks_class": task.networks[network]})
+    return type(learner.__name__, (learner,), {"networks_class": task.networks[network], "__module__": __name__})

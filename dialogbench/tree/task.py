@@ -32,40 +32,6 @@ from dialogbench.tree.env.recording import play_episodes
 from dialogbench.tree.env.settings import VERSION, TreeSettings
 from dialogbench.tree.learning.rollouts import TreeCollector
 
-# %% ../../nbs/12_tree/04_task.ipynb #397eb50b
-_DQN: dict[str, Any] = {
-    "steps": 250_000,
-    "num_envs": 256,
-    "updates": 2,
-    "replay_size": 20_000,
-    "hidden": 64,
-    "layers": 2,
-    "duelling": True,
-    "two_trunks": True,
-    "gamma": 0.99,
-    "temperature": 0.01,
-    "epsilon_start": 0.6,
-    "epsilon_end": 0.02,
-    "epsilon_share": 0.5,
-    "eval_dialogues": 500,
-}
-_RAW: dict[str, Any] = {
-    "state": "raw", "encoder": "all-MiniLM-L6-v2", "products": True, "teacher_weight": 0.1, "train_noise": 1.0,
-    "inputs": "last_action,variables,node_type,position,node,opening,reply,answers",
-    "steps": 200_000, "num_envs": 64, "updates": 1, "batch_size": 128, "hidden": 128, "lr": 1e-3,
-    "epsilon_start": 0.2, "eval_every": 40_000,
-}  # fmt: skip
-_REFERENCE: dict[str, Any] = {
-    "state": "raw", "noise": 0.1, "encoder": "T-Systems-onsite/cross-en-de-roberta-sentence-transformer",
-    "widths": "8096,4096,4096/2048,1024/4096,2048,1024", "activation": "selu", "dropout": 0.25, "gru_hidden": 300,
-    "intent_weight": 1.0, "intent_hidden": 256, "q_max": 10.0, "double": False, "temperature": 0.03, "n_step": 1,
-    "replay": "hindsight", "replay_size": 100_000, "lap_threshold": 1.0, "learning_starts": 1280,
-    "steps": 1_500_000, "num_envs": 128, "batch_size": 128, "updates": 43, "target_every": 15,
-    "lr": 1e-4, "anneal": 0.0, "max_grad_norm": 1.0, "epsilon_start": 0.6, "epsilon_end": 0.0, "epsilon_share": 0.99,
-    "eval_every": 10_000, "eval_dialogues": 500, "keep_best": 5, "ask_cost": 0.0,
-    "texts": "joint", "guided": "per_turn",
-}  # fmt: skip
-
 # %% ../../nbs/12_tree/04_task.ipynb #c991ec0f
 @lru_cache(maxsize=4)
 def _game(path: Path, encoder: Encoder, stamp: object) -> Game:
@@ -85,7 +51,6 @@ class TreeTask(Task):
     encodes_text = True
     scripted = tuple(SCRIPTED)
     ranking = ("net_success",)
-    presets = {"raw": _RAW, "reference": _REFERENCE}
 
     def __init__(self, name: str, settings: TreeSettings) -> None:
         super().__init__(name, settings)
@@ -101,16 +66,16 @@ class TreeTask(Task):
         return RawState(talks[0]).spec if self.settings.state == "raw" else similarity_spec(self.game, self.settings)
 
     @classmethod
+    def presets_for(cls, given: Mapping[str, Any]) -> list[str]:
+        return ["flat", "tree"]
+
+    @classmethod
     def learner_defaults(cls, task: str, algo: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
         """Two trunks only where they can be; and whoever asks for pooling or attention gets token vectors to use."""
         asked = {name: str(value).lower() for name, value in given.items()}
         flat = asked.get("actions_in") == "action_space" or asked.get("duelling") in ("false", "0", "no", "off")
         pooled = asked.get("pooling", "mean") != "mean" or asked.get("attention", "off") != "off"
-        return (
-            _DQN | {"two_trunks": not flat} | ({"state": "raw", "tokens": 16} if pooled else {})
-            if algo == "dqn"
-            else {}
-        )
+        return {"two_trunks": not flat} | ({"state": "raw", "tokens": 16} if pooled else {})
 
     def env(self, num_envs: int, seed: int, split: str = "train") -> TreeEnv:
         return TreeEnv(Dialogues(self.game, self.settings, choose("split", split, SPLITS), num_envs, seed, False))

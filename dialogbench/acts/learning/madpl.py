@@ -27,6 +27,7 @@ from dialogbench.algos.learner import (
 )
 from dialogbench.algos.mle import MLE, CloningSettings, cloning_loss
 from dialogbench.algos.mlp import HybridValues, entropy, log_prob
+from dialogbench.algos.networks import Networks
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.interfaces import Array
 from dialogbench.core.settings import Need, setting
@@ -53,8 +54,9 @@ class MADPLSettings(CloningSettings):
     critic: Critic = setting("hybrid", _WHAT)
     turn_updates: int = setting(10, "Rollouts for which a side learns, when they learn in turn.", gt=0)
     scripted_share: float = setting(
-        0.0, "The share of dialogues with a scripted side: half the agenda user, half the rule system.", ge=0, le=1
+        0.5, "The share of dialogues with a scripted side: half the agenda user, half the rule system.", ge=0, le=1
     )
+    demonstrations: str = setting("rule", "A scripted system, `corpus`, a file of transcripts or a run folder.")
     clone_steps: int = setting(100_000, "Examples to clone first, for each side that no run starts.", ge=0)
     clone_lr: float = setting(2e-3, "The learning rate while cloning.", gt=0)
     clone_batch_size: int = setting(64, "Examples in a gradient step while cloning.", gt=0)
@@ -101,12 +103,14 @@ class MADPL(MLE):
 
     Settings: ClassVar[type[LearnerSettings]] = MADPLSettings
     presets = {
+        "flat": {},  # it has no other network, so its defaults are for this one
         "cloned": {"learning": "neither", "steps": 100_000},
         "system_only": {"learning": "system", "critic": "role"},
         "user_only": {"learning": "user", "critic": "role"},
+        "published": {"scripted_share": 0.0, "demonstrations": "auto"},
         "scripted": {"scripted_share": 0.5, "demonstrations": "rule"},
     }
-    two_sided = True
+    two_sided, plays = True, True
     shape_settings = ("hidden", "layers", "critic_hidden")
     training_only: ClassVar[tuple[str, ...]] = ("target", "gradient_steps", "updates", "started", "mixing", "crediting")
 
@@ -135,6 +139,7 @@ class MADPL(MLE):
         user = copy.copy(self)
         assert self.spec.user
         user.spec, user.policy, user.optimizer = self.spec.user, self.user_policy, self.user_optimizer
+        user.networks = Networks(user.spec, self.settings)
         user.settings = self.settings.model_copy(update={"positive_weight": self.settings.user_positive_weight})
         return user
 

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dialogbench.algos.choices import FORBIDDEN, Choices
+from dialogbench.algos.choices import FORBIDDEN, Choices, expected
 from dialogbench.core.interfaces import Array, Spec
-from dialogbench.core.layout import DOMAIN_ACTS, DOMAIN_NUMBERS, SLOT_NUMBERS
+from dialogbench.core.layout import DOMAIN_ACTS, DOMAIN_NUMBERS, SLOT_ACTS, SLOT_NUMBERS
 
 # %% ../../../nbs/10_acts/05_learning/01_sets.ipynb #2e67427e
 def likeliest(scores: Array, mask: Array) -> Array:
@@ -55,9 +55,12 @@ class Sets(Choices):
         return likeliest(advantages if self.several else advantages - advantages.max(1, keepdims=True), allowed)
 
     def jittered(self, values: Array, temperature: float, rng: np.random.Generator) -> Array:
-        """With logistic noise, so that an act whose advantage is near 0 is tried often, and is soon settled."""
-        chances = rng.random(values.shape, np.float32).clip(1e-7)
-        return np.asarray(values + temperature * np.log(chances / (1 - chances)))
+        """With logistic noise for each act, and three times as much that all slots share for each kind of act."""
+        chances = rng.random((len(values), values.shape[1] + len(SLOT_ACTS)), np.float32).clip(1e-7)
+        noise, shared = np.split(temperature * np.log(chances / (1 - chances)), [values.shape[1]], 1)
+        of_slots = noise[:, 1 + len(DOMAIN_ACTS) :]
+        of_slots += 3 * np.tile(shared, of_slots.shape[1] // len(SLOT_ACTS))
+        return np.asarray(values + noise)
 
     def each(self, values: Array, allowed: Array) -> Array:
         """The state's value plus each act's advantage."""
@@ -69,19 +72,23 @@ class Sets(Choices):
         kept = choice & (rng.random((len(choice), 1)) < 0.5 * self.several)
         return np.asarray(kept ^ drawn)
 
+    def _greedy(self, values: Tensor, mask: Tensor) -> Tensor:
+        """`best`, on the device, as 0 and 1."""
+        advantages = expected(values.detach())[:, 1:].masked_fill(~mask, FORBIDDEN)
+        chosen = (advantages > 0).float() if self.several else torch.zeros_like(advantages)
+        return chosen.scatter_(1, advantages.argmax(1, keepdim=True), 1.0) * mask
+
     def state_value(self, target_q: Tensor, online_q: Tensor | None, mask: Tensor, temperature: float) -> Tensor:
-        """The network gives the maximum directly."""
-        return target_q[:, 0]
+        """The network gives the maximum directly, so it is never soft."""
+        return target_q[:, 0] if online_q is None else self.taken(target_q, self._greedy(online_q, mask), mask)
 
     def shortfall(self, values: Tensor, action: Tensor, mask: Tensor, temperature: float = 0.0) -> Tensor:
-        """`(n,)`: $Q - V$."""
-        advantages = values[:, 1:]
-        top = advantages.masked_fill(~mask, FORBIDDEN).amax(1)
-        best = (advantages.relu() * mask).sum(1) + top.clamp(max=0) if self.several else top
-        return (advantages * action).sum(1) - best
+        """$Q - V$."""
+        counted = action.float() - self._greedy(values, mask)
+        return (values[:, 1:] * (counted[..., None] if values.ndim == 3 else counted)).sum(1)
 
     def taken(self, values: Tensor, action: Tensor, mask: Tensor) -> Tensor:
-        """`(n,)`: $Q$."""
+        """$Q$."""
         return values[:, 0] + self.shortfall(values, action, mask)
 
     def gaps(self, values: Tensor, action: Tensor, candidates: Tensor, mask: Tensor, margin: float) -> Tensor:

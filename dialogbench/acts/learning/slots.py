@@ -30,19 +30,21 @@ SUMMARIES = 16
 class SlotNetwork(SharedLayers):
     """From `(n, numbers)` compact observations to a logit for each compact act. These start close to `bias`."""
 
-    def __init__(self, hidden: int, layers: int = 2, bias: float = 0.0) -> None:
+    def __init__(self, hidden: int, layers: int = 2, bias: float = 0.0, atoms: int = 1) -> None:
         super().__init__()
-        self.context_width = 2 * hidden
+        self.context_width, self.atoms = 2 * hidden, atoms
         self.summary = nn.Linear(len(SLOT_NUMBERS), SUMMARIES, bias=False)  # so that empty slots give zeros
         widths = [SUMMARIES + len(DOMAIN_NUMBERS)] + [2 * hidden] * (layers - 1)
         self.context = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(widths))
-        self.whole, self.advice = nn.Linear(2 * hidden, 1 + len(DOMAIN_ACTS)), nn.Linear(2 * hidden, hidden)
-        self.slot, self.each = nn.Linear(len(SLOT_NUMBERS), hidden, bias=False), nn.Linear(hidden, len(SLOT_ACTS))
+        self.whole = nn.Linear(2 * hidden, (1 + len(DOMAIN_ACTS)) * atoms)
+        self.advice = nn.Linear(2 * hidden, hidden)
+        self.slot = nn.Linear(len(SLOT_NUMBERS), hidden, bias=False)
+        self.each = nn.Linear(hidden, len(SLOT_ACTS) * atoms)
         with torch.no_grad():
             self.summary.weight.mul_(2)
             self.slot.weight.mul_(2)
             self.whole.weight.mul_(0.1)
-            self.whole.bias.fill_(bias)[0] = 0
+            self.whole.bias.fill_(bias)[:atoms] = 0
             self.each.bias.fill_(bias)
 
     def encode(self, obs: Tensor) -> tuple[Tensor, Tensor]:
@@ -57,7 +59,7 @@ class SlotNetwork(SharedLayers):
     def decode(self, context: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
         """The `(n, acts)` logits and the `(n,)` values."""
         each, whole = self.each(self.slot(slots).add_(self.advice(context)[:, None]).relu_()), self.whole(context)
-        return torch.cat([whole[:, 1:], each.flatten(1)], 1), whole[:, 0]
+        return torch.cat([whole[:, self.atoms :], each.flatten(1)], 1), whole[:, : self.atoms].squeeze(1)
 
 # %% ../../../nbs/10_acts/05_learning/00_slots.ipynb #d5d8eff1
 class SlotValues(SlotNetwork):
@@ -65,7 +67,8 @@ class SlotValues(SlotNetwork):
 
     def forward(self, obs: Tensor) -> Tensor:
         logits, value = self.heads(obs)
-        return torch.cat([value[:, None], 0.1 * logits], 1)
+        values = torch.cat([value.view(len(obs), self.atoms), 0.1 * logits], 1)
+        return values.unflatten(1, (-1, self.atoms)).squeeze(2)
 
 
 class SlotEstimator(SlotNetwork):
@@ -87,18 +90,20 @@ class SlotNetworks(Networks):
 
     def __init__(self, spec: Spec, settings: Any) -> None:
         if settings.layers < 2:
-            raise DialogbenchError("Network slots has at least 2 `layers`.")
+            raise DialogbenchError("Network slots has at least 2 `layers`. For the flat one, add network=mlp.")
         self.forms = Compact(spec)
         super().__init__(self.forms.spec, settings)
 
     def choices(self) -> Sets:
         return Sets(self.spec, several=self.settings.actions == "composite")
 
-    def q(self, inputs: int, outputs: int) -> nn.Module:
+    def q(self, inputs: int, outputs: int, atoms: int = 1) -> nn.Module:
         s = self.settings
         if Layers(s.activation, s.dropout, s.weight_norm) != Layers() or s.widths:
-            raise DialogbenchError("widths, activation, dropout and weight_norm belong to network mlp.")
-        return SlotValues(s.hidden, s.layers, bias=-0.5)
+            raise DialogbenchError(
+                "widths, activation, dropout and weight_norm shape the flat network. Add network=mlp."
+            )
+        return SlotValues(s.hidden, s.layers, bias=-0.5, atoms=atoms)
 
     def policy(self, inputs: int, outputs: int) -> nn.Module:
         return SlotNetwork(self.settings.hidden, self.settings.layers, bias=-2.5)

@@ -15,7 +15,8 @@ from pydantic import ValidationInfo, field_validator, model_validator
 from dialogbench.acts.agents.users import ModelUser
 from dialogbench.acts.data.world import World
 from dialogbench.acts.env.conversation import Responder
-from dialogbench.acts.env.protocols import ABOUT_USER, PROTOCOLS, ActSettings
+from dialogbench.acts.env.protocols import ABOUT_USER, PROTOCOLS
+from dialogbench.acts.learning.defaults import PaidSettings
 from dialogbench.acts.participants.history import METHODS
 from dialogbench.core.errors import DialogbenchError, choose
 from dialogbench.core.registry import OWN
@@ -100,7 +101,7 @@ def is_participant(setting: object) -> bool:
     return is_reference(setting) or (isinstance(setting, str) and setting.startswith(OWN))
 
 # %% ../../../nbs/10_acts/10_task/01_participants.ipynb #41d6be28
-class ActTaskSettings(ActSettings):
+class ActTaskSettings(PaidSettings):
     """Settings of the tasks that are played in dialogue acts."""
 
     user: str = setting("mixed", ABOUT_USER)

@@ -31,7 +31,7 @@ from dialogbench.acts.env.pettingzoo import DialogueAEC
 from dialogbench.acts.env.protocols import USERS, ActSettings
 from dialogbench.acts.env.recording import System, play_goals
 from dialogbench.acts.env.vocabulary import composites
-from dialogbench.acts.learning.defaults import SLOTS_WHEN_HARD, learner_defaults
+from dialogbench.acts.learning.defaults import presets_for, shared_defaults
 from dialogbench.acts.learning.mixing import conditions, other_worlds, shares
 from dialogbench.acts.learning.pretrained import PRETRAINED, pretrained_weights
 from dialogbench.acts.participants.channel import Channel
@@ -118,11 +118,11 @@ class ActTask(Task):
 
     @classmethod
     def learner_defaults(cls, task: str, algo: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
-        return learner_defaults(task, algo, given)
+        return shared_defaults(given)
 
     @classmethod
-    def _learner_presets(cls, algo: str, network: str) -> Mapping[str, Mapping[str, Any]]:
-        return {"noisy": SLOTS_WHEN_HARD[algo]} if network == "slots" and algo in SLOTS_WHEN_HARD else {}
+    def presets_for(cls, given: Mapping[str, Any]) -> Sequence[str]:
+        return presets_for(given)
 
     @staticmethod
     def read_weights(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -16,22 +16,28 @@ from matplotlib.figure import Figure
 
 from dialogbench.api.studies.arms import decoded
 from dialogbench.api.studies.findings import BESIDE, Contender, Findings, Row, contenders, flags, measure
+from dialogbench.api.studies.ranking import (
+    MARK,
+    Entries,
+    cautions,
+    draw_ranking,
+    interval,
+    ranking_of,
+    ranking_tables,
+    trained_in,
+)
 from dialogbench.api.studies.sweep import SweepSettings
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.files import PathLike, digest
 from dialogbench.core.registry import ALGORITHMS
 from dialogbench.core.settings import Settings, given_values, setting
-from dialogbench.runs.run import Run
+from dialogbench.runs.run import Run, latest_result
 from dialogbench.talk.journal import one_budget
 from dialogbench.views.curves import draw_curves, figure_names
 from dialogbench.views.style import PALETTE, Plot, note, page, plain, section, table, text, tidy_axes
 from dialogbench.views.tables import Table, label, markdown, report_folder, to_csv, write_report
 
 # %% ../../../nbs/20_api/studies/06_compare.ipynb #596ab308
-def _interval(row: Row, name: str, form: str = ".3f") -> str:
-    return f"{row[name]:{form}} ({row[f'{name}_low']:{form}} to {row[f'{name}_high']:{form}})"
-
-
 def _number(value: float | None, form: str = ".3g") -> str:
     return "n/a" if value is None else format(value, form)
 
@@ -44,7 +50,7 @@ def _tables(found: Findings, grid: Sequence[Row]) -> list[Table]:
         f"Means on {found.goals:,} distinct goals, with 95% bootstrap intervals over seeds and goals.",
         ["arm", "seeds", metric, *(name.replace("_", " ") for name in beside)],
         [
-            [row["arm"], _number(row["seeds"] or None), _interval(row, found.metric)]
+            [row["arm"], _number(row["seeds"] or None), interval(row, found.metric)]
             + [_number(row[name], ".1f" if "turn" in name else ".3f") for name in beside]
             for row in rows
         ],
@@ -54,7 +60,7 @@ def _tables(found: Findings, grid: Sequence[Row]) -> list[Table]:
         f"In {metric}, on the same goals. The chance is that a run of the arm scores above a run of the other.",
         ["arm", "other", "difference", "chance"],
         [
-            [row["arm"], row["other"], _interval(row, "difference", "+.3f"), _interval(row, "chance", ".2f")]
+            [row["arm"], row["other"], interval(row, "difference", "+.3f"), interval(row, "chance", ".2f")]
             for row in found.differences
         ],
     )
@@ -115,19 +121,36 @@ def _origin(arms: Mapping[str, Contender]) -> str:
     return f"Fingerprint {summary['fingerprint']}: {', '.join(told)}.{trained}"
 
 
-def _report(
-    tables: Sequence[Table], figures: Mapping[str, Figure], warnings: Sequence[str], arms: Mapping[str, Contender]
-) -> str:
+def _notes(arms: Mapping[str, Contender], warnings: Sequence[str]) -> list[str]:
+    """Those of the results, each once."""
     own = {name: [said for t in arm.tests for said in t.summary.get("notes", ())] for name, arm in arms.items()}
     owners = {said: [name for name in own if said in own[name]] for notes in own.values() for said in notes}
     notes = [f"For {', '.join(names)}: {said}" for said, names in owners.items() if said not in "".join(warnings)]
-    runs = [[n, str(r.settings.get("seed")), "/".join(r.path.parts[-2:])] for n, arm in arms.items() for r in arm.runs]
-    parts = ["# Comparison", markdown(_origin(arms)), *(f"**Note:** {markdown(said)}" for said in [*warnings, *notes])]
+    return [f"**Note:** {markdown(said)}" for said in notes]
+
+
+def _folders(runs: Mapping[str, Sequence[Run]]) -> list[str]:
+    rows = [[arm, str(r.settings.get("seed")), "/".join(r.path.parts[-2:])] for arm, own in runs.items() for r in own]
+    return ["## Runs", Table("", "", ["arm", "seed", "folder"], rows).as_markdown()] if rows else []
+
+
+def _write(
+    folder: Path,
+    sheets: Mapping[str, Sequence[Row]],
+    tables: Sequence[Table],
+    figures: Mapping[str, Figure],
+    warnings: Sequence[str],
+    opening: Sequence[str],
+    closing: Sequence[str],
+) -> None:
+    """The numbers as CSV, the tables as LaTeX, and a report that has everything."""
+    parts = [*opening, *(f"**Note:** {markdown(said)}" for said in warnings)]
     for each in tables:
         parts += [f"## {each.title}", markdown(each.about), each.as_markdown()]
-    parts += ["## Figures", *(f"![{name.replace('_', ' by ')}]({name}.png)" for name in figures)]
-    parts += ["## Runs", Table("", "", ["arm", "seed", "folder"], runs).as_markdown()] if runs else []
-    return "\n\n".join(parts) + "\n"
+    parts += ["## Figures", *(f"![{name.replace('_', ' by ')}]({name}.png)" for name in figures), *closing]
+    texts = {f"{name}.csv": to_csv(rows) if rows else None for name, rows in sheets.items()}
+    texts["tables.tex"] = "\n".join(each.as_latex(warnings) for each in tables)
+    write_report(folder, texts | {"report.md": "\n\n".join(parts) + "\n"}, figures)
 
 
 class _Options(Settings):
@@ -163,11 +186,34 @@ class Comparison:
         return "\n".join([*lines, *self.flags, f"The report is in {self.path}"])
 
 
+def _naming(other_settings: str, tables: Sequence[Table]) -> list[Table]:
+    """Any one table may be copied into a paper, so each says how the arms differ."""
+    return [each._replace(about=f"{each.about} {other_settings}".strip()) for each in tables]
+
+
+def _ranked(entries: Entries, mark: float, folder: Path | None, sweep: SweepSettings) -> Comparison:
+    found, (warnings, other_settings) = ranking_of(entries, mark), cautions(entries)
+    tables = _naming(other_settings, ranking_tables(found, entries, mark))
+    runs = {arm: [run for cell in by_cell for run in cell] for arm, by_cell in entries.runs.items()}
+    figures: dict[str, Figure] = {"curves_steps": draw_ranking(found, mark)}
+    folder = folder or report_folder(str(sweep.folder / f"comparison-{digest(repr([runs, mark]))[:8]}"))
+    cells = [
+        {"arm": arm, "cell": cell.name, "seed": run.settings["seed"], "success": latest_result(run)["success"]}
+        for arm, by_cell in entries.runs.items()
+        for cell, seeds in zip(entries.cells, by_cell, strict=True)
+        for run in seeds
+    ]
+    sheets = {"scores": found.rows, "differences": found.differences, "cells": cells}
+    _write(folder, sheets, tables, figures, warnings, ["# Comparison"], _folders(runs))
+    return Comparison(found.rows, found.differences, [], warnings, figures, runs, folder, tables)
+
+
 @one_budget()
 def compare(
     arms: Any,
     seeds: Sequence[int] | str | None = None,
     *,
+    suite: str | None = None,
     out_dir: PathLike | None = None,
     runs_dir: PathLike = "runs",
     test_on: Mapping[str, Any] | None = None,
@@ -184,6 +230,8 @@ def compare(
     `arms` maps names to settings, to finished runs, to evaluations, or to scripts and systems of your own; or it
     lists algorithms, systems and folders of runs.
     `settings` are shared by the arms to train. A list among them is a grid, whose best point on dev stands for its arm.
+    The arms get one budget and one warm start, unless they say otherwise.
+    With `suite="learning"`, each arm is trained in a fixed grid of worlds, users and noise, and the arms are ranked.
     `test_on` holds arguments for `db.evaluate`, with which every run is tested anew.
     Runs go to `jobs` local processes, or to the Dask cluster of `scheduler`. A repeat redoes only what is missing.
     """
@@ -193,10 +241,16 @@ def compare(
     if not isinstance(retest := decoded("test_on", test_on) or {}, Mapping):
         raise DialogbenchError(f'test_on must be settings, such as {{"noise": 0.3}}. Got {test_on!r}.')
     given = given_values(settings, [kind.Settings for kind in ALGORITHMS.values()])
+    if suite:
+        if retest or options.metric:
+            raise DialogbenchError("A suite ranks by success on its own tests. Leave `test_on` and `metric` out.")
+        mark = MARK if options.threshold is None else options.threshold
+        return _ranked(trained_in(suite, arms, seeds, given, sweep), mark, folder, sweep)
     entered, left_out = contenders(arms, seeds, given, sweep, retest)
-    found, warnings = measure(entered, options.metric, options.threshold), left_out + flags(entered)
+    found, (flagged, other_settings) = measure(entered, options.metric, options.threshold), flags(entered)
+    warnings = left_out + flagged
     grid, runs = [row for a in entered.values() for row in a.grid], {n: a.runs for n, a in entered.items() if a.runs}
-    tables, figures = _tables(found, grid), _figures(found, entered)
+    tables, figures = _naming(other_settings, _tables(found, grid)), _figures(found, entered)
     identity = digest(repr([list(entered), runs, _origin(entered), found.metric, found.threshold]))
     folder = folder or report_folder(str(sweep.folder / f"comparison-{identity[:8]}"))
     curves = [
@@ -207,7 +261,6 @@ def compare(
         if row.get("kind") == "dev"
     ]
     sheets = {"scores": found.rows, "differences": found.differences, "grid": grid, "curves": curves}
-    texts = {f"{name}.csv": to_csv(rows) if rows else None for name, rows in sheets.items()}
-    texts["tables.tex"] = "\n".join(each.as_latex(warnings * (each is tables[0])) for each in tables)
-    write_report(folder, texts | {"report.md": _report(tables, figures, warnings, entered)}, figures)
+    opening = ["# Comparison", markdown(_origin(entered))]
+    _write(folder, sheets, tables, figures, warnings, opening + _notes(entered, warnings), _folders(runs))
     return Comparison(found.rows, found.differences, grid, warnings, figures, runs, folder, tables)

@@ -8,7 +8,6 @@ __all__ = []
 # %% ../../../nbs/20_api/studies/05_findings.ipynb #48a73a81
 import json
 import math
-import re
 import statistics
 from collections.abc import Mapping, Sequence
 from itertools import combinations
@@ -18,11 +17,11 @@ import numpy as np
 
 from dialogbench.api.evaluate import evaluate
 from dialogbench.api.studies.arms import Arm, Untrained, read_arms, read_seeds
-from dialogbench.api.studies.sweep import SweepSettings, Trial, foreseen, plan_trials, train_missing
+from dialogbench.api.studies.sweep import SweepSettings, Trial, foreseen, train_missing
+from dialogbench.api.studies.terms import differences_in_terms, equal_trials, terms_of
 from dialogbench.core.bootstrap import Bootstrap, Estimate
 from dialogbench.core.errors import DialogbenchError, choose, located, unknown
 from dialogbench.core.registry import TASKS
-from dialogbench.runs.grouping import differing, recipe
 from dialogbench.runs.run import Run, latest_result, trained_task
 from dialogbench.runs.setbacks import setbacks
 from dialogbench.runs.task import Evaluation
@@ -30,6 +29,7 @@ from dialogbench.runs.task import Evaluation
 Row = dict[str, Any]
 BESIDE = ("concise_success", "inform", "precision", "turns", "acts_per_turn", "nodes_shown_free", "edges")
 """Figures that show whether a score was gamed. Each task has some of them."""
+_OF_AN_EVALUATION = ("task", "split", "goals", "dialogues", "checkpoint", "seed")
 
 # %% ../../../nbs/20_api/studies/05_findings.ipynb #c574eefa
 _SET_UP = ("task", "protocol", "protocol_version", "split", "user", "noise", "channel", "reader", "dialogues")
@@ -123,26 +123,23 @@ def contenders(
     if not fresh and (unused := [*(() if alone else settings), *["seeds"] * (seeds is not None)]):
         raise DialogbenchError(f"No arm is to be trained, so {unused[0]} has no use. To test anew, use `test_on`.")
     seeds = read_seeds((0, 1, 2) if seeds is None else seeds)
-    trials = plan_trials(fresh, seeds, sweep)
+    trials = equal_trials(fresh, seeds, sweep)
     if not test_on:
         one_fingerprint(list(foreseen(trials).items()))
     elif trials:
         with located("test_on"):
             own = trials[0].plan.task.Settings
-            for name in test_on.keys() - {
-                *own.model_fields,
-                "task",
-                "split",
-                "goals",
-                "dialogues",
-                "checkpoint",
-                "seed",
-            }:
+            for name in test_on.keys() - {*own.model_fields, *_OF_AN_EVALUATION}:
                 raise unknown("setting", name, own.model_fields)
             own.among(test_on)
     for name, (agent, changes) in untrained.items():  # these first, since a fault in them shows at once
         with located(f"Arm {name!r}"):
             read[name] = evaluate(agent, **{**_test_of_the_others(read, trials, settings), **changes, **test_on})
+    for name, arm in read.items():
+        if isinstance(arm, Evaluation) and (lost := arm.summary.get("transport_errors")):
+            raise DialogbenchError(
+                f"Arm {name!r}: {lost} of its dialogues are not scored. Repeat its evaluation first."
+            )
     train_missing(trials, sweep)
     found = {}
     for name, arm in read.items():
@@ -157,29 +154,23 @@ def contenders(
     return found, notes
 
 # %% ../../../nbs/20_api/studies/05_findings.ipynb #671a6f84
-_AIDS = {"mask": r"mask", "reward": r"reward|_cost$", "budget": r"^(|clone_|pretrain_)steps$|^init$|^grid points$"}
-
-
-def flags(arms: Mapping[str, Contender]) -> list[str]:
-    """A sentence for each way in which the arms are not on equal terms, and for each run that failed to learn."""
+def flags(arms: Mapping[str, Contender], of_runs: bool = True) -> tuple[list[str], str]:
+    """A sentence for each thing to beware of, and one on the other settings in which the arms differ."""
     trained = {name: arm for name, arm in arms.items() if arm.runs}
-    usual = {"clone_steps": 0, "pretrain_steps": 0}
-    terms = {name: usual | recipe(a.runs[0]) | {"grid points": len(a.grid) or 1} for name, a in trained.items()}
-    told = []
-    for key in differing(list(terms.values())):
-        values = {name: own[key] for name, own in terms.items() if key in own}
-        aid = next((aid for aid, pattern in _AIDS.items() if re.search(pattern, key)), None)
-        if aid:
-            told.append(f"The arms differ in {aid}: {key} is {', '.join(f'{v} in {n}' for n, v in values.items())}.")
+    terms = {name: terms_of(arm.runs[0]) | {"grid points": len(arm.grid) or 1} for name, arm in trained.items()}
+    told, other_settings = differences_in_terms(terms)
     if len({run.config.get("code", {}).get("dialogbench") for a in trained.values() for run in a.runs}) > 1:
         told.append("The runs were trained with different versions of dialogbench's code.")
-    for name, run in ((name, run) for name, arm in trained.items() for run in arm.runs):
+    if of_runs:
         told += [
-            f"{name}, seed {run.settings['seed']}: {said}" for said in setbacks(run, latest_result(run)["checkpoint"])
+            f"{name}, seed {run.settings['seed']}: {said}"
+            for name, arm in trained.items()
+            for run in arm.runs
+            for said in setbacks(run, latest_result(run)["checkpoint"])
         ]
     if few := [name for name, arm in trained.items() if len(arm.runs) < 3]:
         told.append(f"With fewer than three seeds, intervals show little of training's luck: {', '.join(few)}.")
-    return told
+    return told, other_settings
 
 # %% ../../../nbs/20_api/studies/05_findings.ipynb #345e820a
 def to_threshold(curves: Sequence[Sequence[Row]], metric: str, threshold: float) -> Row:
@@ -204,7 +195,8 @@ def _metric(arms: Mapping[str, Contender], asked: str | None) -> str:
     raise unknown("metric", asked, known)
 
 
-def _spread(name: str, estimate: Estimate) -> Row:
+def spread(name: str, estimate: Estimate) -> Row:
+    """An estimate as three columns."""
     return {name: estimate.value, f"{name}_low": estimate.low, f"{name}_high": estimate.high}
 
 
@@ -235,13 +227,13 @@ def measure(arms: Mapping[str, Contender], metric: str | None, threshold: float 
         threshold = 0.9 if metric.endswith("success") else min(map(max, filter(None, peaks)), default=0.0)
     beside = [name for name in BESIDE if name != metric and name in first.summary]
     rows = [
-        {"arm": name, "seeds": len(arm.runs), **_spread(metric, drawn.score(name))}
+        {"arm": name, "seeds": len(arm.runs), **spread(metric, drawn.score(name))}
         | _beside(arm.tests, [*beside, "steps", "seconds"])
         | to_threshold(curves[name], metric, threshold)
         for name, arm in arms.items()
     ]
     differences = [
-        {"arm": a, "other": b} | _spread("difference", drawn.difference(a, b)) | _spread("chance", drawn.chance(a, b))
+        {"arm": a, "other": b} | spread("difference", drawn.difference(a, b)) | spread("chance", drawn.chance(a, b))
         for a, b in combinations(arms, 2)
     ]
     return Findings(metric, threshold, rows, differences, {n: v.tolist() for n, v in drawn.runs.items()}, drawn.goals)

@@ -72,7 +72,8 @@ def _trial(arm: str, point: dict[str, Any], given: Mapping[str, Any], seed: int,
     plan = make_plan(settings | ({"device": "cpu"} if sweep.scheduler else {}))
     folder = folder_in_sweep(plan, sweep.folder)
     settings |= {"run_dir": str(folder), "threads": plan.run.threads}
-    settings |= {"device": str(settings.get("device") or "auto").strip().lower()}
+    on_cpu = plan.device.type == "cpu" and not sweep.scheduler  # so it need not wait for a GPU to be free
+    settings |= {"device": "cpu" if on_cpu else str(settings.get("device") or "auto").strip().lower()}
     settings |= {} if "algo" in plan.code else {"algo": plan.run.algo}
     return Trial(arm, point, settings, replace(plan, start=None), folder)  # a worker reads its own first weights
 

@@ -63,6 +63,7 @@ class TextSL(TextLearner):
     """Trains both sides, and the scorers."""
 
     Settings = TextSLSettings
+    plays = False
     presets = {"smoke": _SMOKE, "cpu": _CPU, "full": _FULL}
     training_only = ("optimizers", "best")
 

@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../../nbs/12_tree/03_learning/04_dqn.ipynb #c68c5183
 from collections.abc import Mapping, Sequence
-from typing import Literal, cast
+from typing import Any, Literal, cast
 
 import numpy as np
 from torch import Tensor, nn
@@ -61,6 +61,40 @@ class TreeDQNSettings(DQNSettings):
         Need("attention_activation", "attention bilinear or linear", lambda s: s.attention.endswith("linear")),
     ]
 
+# %% ../../../nbs/12_tree/03_learning/04_dqn.ipynb #f56610fa
+_TREE: dict[str, Any] = {
+    "steps": 250_000,
+    "num_envs": 256,
+    "updates": 2,
+    "replay_size": 20_000,
+    "hidden": 64,
+    "layers": 2,
+    "duelling": True,
+    "two_trunks": True,
+    "gamma": 0.99,
+    "temperature": 0.01,
+    "epsilon_start": 0.6,
+    "epsilon_end": 0.02,
+    "epsilon_share": 0.5,
+    "eval_dialogues": 500,
+}
+_RAW: dict[str, Any] = {
+    "state": "raw", "encoder": "all-MiniLM-L6-v2", "products": True, "teacher_weight": 0.1, "train_noise": 1.0,
+    "inputs": "last_action,variables,node_type,position,node,opening,reply,answers",
+    "steps": 200_000, "num_envs": 64, "updates": 1, "batch_size": 128, "hidden": 128, "lr": 1e-3,
+    "epsilon_start": 0.2, "eval_every": 40_000,
+}  # fmt: skip
+_REFERENCE: dict[str, Any] = {
+    "state": "raw", "noise": 0.1, "encoder": "T-Systems-onsite/cross-en-de-roberta-sentence-transformer",
+    "widths": "8096,4096,4096/2048,1024/4096,2048,1024", "activation": "selu", "dropout": 0.25, "gru_hidden": 300,
+    "intent_weight": 1.0, "intent_hidden": 256, "q_max": 10.0, "double": False, "temperature": 0.03, "n_step": 1,
+    "replay": "hindsight", "replay_size": 100_000, "lap_threshold": 1.0, "learning_starts": 1280,
+    "steps": 1_500_000, "num_envs": 128, "batch_size": 128, "updates": 43, "target_every": 15,
+    "lr": 1e-4, "anneal": 0.0, "max_grad_norm": 1.0, "epsilon_start": 0.6, "epsilon_end": 0.0, "epsilon_share": 0.99,
+    "eval_every": 10_000, "eval_dialogues": 500, "keep_best": 5, "ask_cost": 0.0,
+    "texts": "joint", "guided": "per_turn",
+}  # fmt: skip
+
 # %% ../../../nbs/12_tree/03_learning/04_dqn.ipynb #14c29a24
 def text_reader(spec: Spec, s: TreeDQNSettings) -> TextReader | None:
     lengths = {name: length for name, length in spec.texts if name != "answers"}
@@ -96,6 +130,7 @@ class TreeDQN(DQN):
     """Deep Q-learning for conversational tree search."""
 
     Settings = TreeDQNSettings
+    presets = {"tree": _TREE, "raw": _RAW, "reference": _REFERENCE}
     shape_settings = (
         *DQN.shape_settings, "actions_in", "two_trunks", "intent_weight", "intent_hidden", "pooling", "products",
         "gru_hidden", "attention", "attend_to", "attention_activation", "attention_merge",
@@ -110,8 +145,10 @@ class TreeDQN(DQN):
         if s.replay == "hindsight":
             self.relabelled, self.relabelled_lately = Replay(s, s.replay_size, self.spec, self.device), 0.0
 
-    def network(self, inputs: int, outputs: int) -> nn.Module:
+    def network(self, inputs: int, outputs: int, atoms: int = 1) -> nn.Module:
         s = self.settings
+        if atoms > 1:
+            raise DialogbenchError("The tree's network gives one value for each action. Leave `atoms` out.")
         reader, by_row = text_reader(self.spec, s), s.actions_in == "state_space"
         if s.two_trunks and not (by_row and s.duelling):
             raise DialogbenchError("two_trunks needs duelling on, and the actions in the state space.")
