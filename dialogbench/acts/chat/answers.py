@@ -136,7 +136,8 @@ def overview(column: Column, rows: Array) -> str:
     ):
         low, high = (column.cell(rows[pick(column.lows[rows])]) for pick in (np.nanargmin, np.nanargmax))
         return f"The {column.word} goes from {low} to {high}."
-    cells = (column.cells[code] for code in np.unique(column.codes[rows])[:200])
+    rows = rows[np.unique(column.codes[rows], return_index=True)[1]][:200]
+    cells = map(column.cell, rows[np.argsort(column.lows[rows], kind="stable")])
     values = list(dict.fromkeys(item for cell in cells for item in column.field.slot.items(cell)))
     shown = [*values[:MOST_VALUES], "others"] if len(values) > MOST_VALUES else values
     return f"The {column.word} can be {listed(shown, 'or')}."

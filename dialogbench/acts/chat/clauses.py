@@ -57,6 +57,7 @@ def spelt_out(text: str) -> Tokens:
     return tokenise(re.sub(r"(?<!\S)([<>])=? ?(?=\D?\d)", lambda sign: "under " if sign[1] == "<" else "over ", text))
 
 # %% ../../../nbs/10_acts/12_chat/03_clauses.ipynb #b9745c66
+NEARBY = 12
 _SUBJECTS = frozenset("it they that this there you i we he she the @".split())
 _NEGATIONS = frozenset(
     "not no without never nothing none except excluding avoid hate hates dislike non nor neither".split()
@@ -143,12 +144,12 @@ class Clauses:
         return " ".join(filter(None, map(self.word, places)))
 
     def before(self, place: int) -> str:
-        """The line of a clause up to a place."""
-        return self.line(range(self.clause_of[place].start, place))
+        """The last words of a clause up to a place."""
+        return self.line(range(self.clause_of[place].start, place)[-NEARBY:])
 
     def after(self, end: int) -> str:
-        """The line of a clause after a phrase that ends there."""
-        return self.line(range(end, self.clause_of[end - 1].stop))
+        """The next words of a clause after a phrase that ends there."""
+        return self.line(range(end, self.clause_of[end - 1].stop)[:NEARBY])
 
     def opening(self, clause: range) -> str:
         """The line of a clause, from where it really begins."""

@@ -128,8 +128,10 @@ class Offers:
     def _present(self, message: Message, rows: Array, dropped: Sequence[Wish] = ()) -> str:
         order = message.order
         if order and order.degree == SUPERLATIVE and not message.limit and not np.isnan(keys := order.keys(rows))[0]:
-            self.point_at(rows[keys == keys[0]][:MOST_ROWS].tolist(), by_name=False)
+            tied = rows[keys == keys[0]]
+            self.point_at(tied[:MOST_ROWS].tolist(), by_name=False)
             names = self._labels(self.shown, message.asked, dropped)
+            names += [f"{len(tied) - MOST_ROWS:,} more"] if len(tied) > MOST_ROWS else []
             return f"{listed(names)} {'share' if names[1:] else 'has'} {extreme(order)}."
         wants_a_list = message.does("list", "count") and not message.does("choose")
         if len(rows) > 1 and (wants_a_list or message.limit or message.asked):

@@ -55,6 +55,8 @@ class Wish:
 
     def or_else(self, other: "Wish") -> "Wish":
         """The wish for either."""
+        if other.text == self.text:
+            return self
         columns = tuple(dict.fromkeys(self.columns + other.columns))
         second = other.text.removeprefix(f"{columns[0].word} ")
         meets = self.meets | other.meets
