@@ -1,6 +1,5 @@
 """How well people's words are read, what systems score through the channels, and how fast it all is."""
 
-import random
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -141,20 +140,8 @@ def turns_a_second(**world: Any) -> float:
     return 1024 * 10 / seconds(lambda: [env.step("rule") for _ in range(10)])
 
 
-def slowest_reply(folder: Path) -> float:
-    """Of 200 replies by `pretrained`, in milliseconds."""
-    desk, rng, times = db.responder("pretrained", "custom", data=folder), random.Random(0), []
-    desk.chat("a bike")
-    for _ in range(40):
-        desk.reset()
-        colour, number = rng.choice(["red", "green", "blakc"]), rng.randrange(100_000)
-        texts = [f"a large {colour} cargo bike", "how do I ring them?", "another one", f"how much is model {number}?"]
-        times += [seconds(lambda text=text: desk.chat(text)) for text in (*texts, "book it for two hours on friday")]  # type: ignore[misc]
-    return 1000 * max(times)
-
-
 def speed() -> list[str]:
-    """Building readers, single replies, and batched play."""
+    """Building readers, and batched play."""
     large = write_shop(RUNS / "large-shop", 100_000)
     multiwoz, shop = world_of("multiwoz", SHARED / "data/multiwoz"), world_of("custom", large)
     assert (spoken := multiwoz.spoken)
@@ -162,7 +149,6 @@ def speed() -> list[str]:
         ["the schema's reader of MultiWOZ", f"{seconds(lambda: SchemaReader(multiwoz)):.2f} s"],
         ["the schema's reader of 100,000 named rows", f"{seconds(lambda: SchemaReader(shop)):.1f} s"],
         ["the corpus's reader of MultiWOZ", f"{seconds(lambda: CorpusReader.fit(multiwoz, spoken('train'))):.0f} s"],
-        ["the slowest of 200 replies, with 100,000 rows", f"{slowest_reply(large):.0f} ms"],
         ["batched play, the town with `words`", f"{turns_a_second(task='town', channel='words'):,.0f} turns a second"],
         ["batched play, MultiWOZ with `human`", f"{turns_a_second(**MULTIWOZ, channel='human'):,.0f} turns a second"],
     ]

@@ -84,6 +84,11 @@ CHECKING = [["Confirm", "flat", "day", "Friday"], ["Confirm", "flat", "time", "1
             "the district isn't important, but it must be furnished",
             "Inform district dontcare; Inform furnished yes",
         ),
+        (
+            OFFER,
+            "one in size L with no pets and that costs no more than £900",
+            "Inform size L; Inform rent £900; Inform pets allowed no",
+        ),
         (OFFER, "are pets allowed?", "Request pets allowed ?"),
         (OFFER, "how do I ring them, and how much is it?", "Request phone ?; Request rent ?"),
         (OFFER, "I don't need the phone number", ""),

@@ -217,7 +217,7 @@ class _Slots(Values):
         if how == ASK:  # but "how much water" asks for the water
             yields = (
                 later
-                and later.start == mention.end
+                and self.tokens.words[mention.end : later.start] in ([], ["of"])
                 and (own := self._slot_of(later))
                 and own[1] == NOUN
                 and own[0] is not field
@@ -266,9 +266,10 @@ class Sentence(_Slots):
                 yield from (Finding("Inform", field, DONTCARE, 0.7) for field in placed if field not in known)
 
     def _is_a_check(self, found: Finding) -> bool:
-        """ "Is it in the north?" asks where it is."""
+        """ "Is it in the north?" asks where it is, and "Is breakfast included?" for the breakfast."""
         leading = " ".join(self.words[: found.place - self.start])
-        return self.can_be_asked(found.field) and not found.field.names and bool(_CHECKING.match(leading))
+        checks = _CHECKING.match(leading) or leading in (f"{verb} {found.field.word}" for verb in ("is", "are"))
+        return self.can_be_asked(found.field) and not found.field.names and bool(checks)
 
     def findings(self, offered: bool = False) -> list[Finding]:
         """Values first, and then what is asked or waved aside."""

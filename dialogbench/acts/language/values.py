@@ -83,7 +83,8 @@ class Surroundings:
         before = self.mentions[number - 1]
         if not number or before.term.cue not in ("more", "less") or mention.start - before.end > 1:
             return 0
-        flipped = any(other.term.cue in ("not", "no") for _, other in self.earlier(number))
+        denials = [other for _, other in self.earlier(number) if other.term.cue in ("not", "no")]
+        flipped = any("and" not in self.tokens.words[other.end : before.start] for other in denials)
         return _BOUNDS[before.term.cue] * (-1 if flipped else 1)
 
     def is_refused(self, number: int) -> bool:
@@ -130,6 +131,8 @@ class Evidence(Surroundings):
         if not (later := self.following(number)) or not (how := later.term.slots.get(field)):
             return False
         between = " ".join(self.tokens.words[self.mentions[number].end : later.start])
+        if between and self.tokens.words[self.mentions[number].start] == "one":  # "one in size 28"
+            return False
         return (
             (not between and field.kind not in (TIME, DATE))
             if how != NOUN
