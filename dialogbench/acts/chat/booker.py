@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 
 from dialogbench.acts.chat.answers import contact, in_words, label, tell, warnings
 from dialogbench.acts.chat.bookings import Booking, Bookings
+from dialogbench.acts.chat.columns import counts_people
 from dialogbench.acts.chat.message import Message
 from dialogbench.acts.chat.query import ALLERGY
 from dialogbench.acts.chat.search import Search
@@ -149,7 +150,7 @@ class Booker:
         if len(rows) != 1:
             return Reply([], f"Which {'of them' if rows else listing.noun} would you like to book?")
         details = {detail: self.details[detail] for detail in listing.details if detail in self.details}
-        people = next((int(count) for own, count in details.items() if own.role == "people" and count.isdecimal()), 0)
+        people = next((int(count) for own, count in details.items() if counts_people(own) and count.isdecimal()), 0)
         if too_small := [c for c in listing.capacities if c.end >= 0 and c.highs[rows[0]] < people]:
             self.drop()
             return Reply([f"I can't book it for {people}.", tell(listing, rows, too_small)])

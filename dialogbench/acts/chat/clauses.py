@@ -11,15 +11,23 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from dialogbench.acts.chat.english import AUXILIARIES, COLUMN_WORDS, FILLERS, LEAD_INS, QUESTION_WORDS, SHORTHAND
+from dialogbench.acts.chat.english import (
+    AUXILIARIES,
+    COLUMN_WORDS,
+    COUNTRIES,
+    FILLERS,
+    LEAD_INS,
+    QUESTION_WORDS,
+    SHORTHAND,
+)
 from dialogbench.acts.chat.query import Listing
 from dialogbench.acts.data.world import Domain, Slot
 from dialogbench.acts.env.game import Game
-from dialogbench.acts.language.english import phrases_in
+from dialogbench.acts.language.english import groups_in, phrases_in
 from dialogbench.acts.language.fields import FLAG, TEXT, Field
 from dialogbench.acts.language.mentions import NO_TERM, NOUN, WEAK, Index, Mention, Value
 from dialogbench.acts.language.quantities import MAX_SPELLINGS
-from dialogbench.acts.language.tokens import Tokens, key_of, tokenise
+from dialogbench.acts.language.tokens import Tokens, key_of, stems_of, tokenise
 from dialogbench.tables.kinds import likely_separator
 
 # %% ../../../nbs/10_acts/12_chat/03_clauses.ipynb #709db1f9
@@ -42,6 +50,11 @@ class Vocabulary(Index):
         super()._add_domain(label, fields)
         table = self._tables[self.fields.world.by_label[label].name]
         self.listings[label] = listing = Listing(fields, table, self.fields.nouns[label])
+        for column in listing.called("country|origin|made in"):
+            for country, *others in groups_in(COUNTRIES):
+                if value := next((value for value in column.field.values if value.lower() == country), ""):
+                    for other in others:
+                        self._add_value(stems_of(other), Value(column.field, value))
         own = {key_of(field.word) for field in fields}
         for pattern, phrases in COLUMN_WORDS.items():
             for column in listing.called(pattern):

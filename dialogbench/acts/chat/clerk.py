@@ -118,6 +118,8 @@ class Clerk:
             yield "I have no information on refunds or on the terms for changing and cancelling."
         if message.does("person"):
             yield from ("I can't put you through to a person.", contact(search.listing, search.focus))
+        if message.does("vacant") and message.details:
+            yield "I have no calendar of what is taken."
         if message.does("no such place"):
             yield "I don't know which one you mean."
         if message.unused and is_answered:

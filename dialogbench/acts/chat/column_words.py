@@ -25,11 +25,12 @@ _PRAISE = frozenset({"good", "well", "top"})
 def _measured(found: Findings, place: int) -> tuple[Column, int] | None:
     """The column that an adjective is about, and whether it means much of it or little."""
     word, listing = found.words[place], found.listing
-    senses, fields = ADJECTIVES[word][1], found.fields_at(place + 1)
+    noun = place + 2 if found.word(place + 1) in ("in", "on") else place + 1
+    senses, fields = ADJECTIVES[word][1], found.fields_at(noun)
     named = [listing.of[field] for field, how in fields.items() if field in listing.of and how != ASK]
     named = sorted((column for column in named if column.ordered), key=lambda column: column is not listing.price)
-    if named and place + 1 not in (*found.used, *found.nouns) and not word.startswith("cheap"):
-        found.use(place + 1)
+    if named and noun not in (*found.used, *found.nouns) and not word.startswith("cheap"):
+        found.use(noun)
         return named[0], -1 if named[0].is_price and word in ("good", "better", "best") else senses[0][0]
     for sign, pattern in senses:
         for column in listing.called(pattern):
@@ -152,9 +153,14 @@ def _asks_by_a_hint(found: Findings, places: range, columns: list[Column]) -> bo
 def take_nouns(found: Findings) -> None:
     """And then "when", "where" and "who", in a clause that asks for nothing else."""
     for mention in found.mentions:
-        is_taken = found.used.issuperset(range(mention.start, mention.end)) or mention.start in found.unplaced
+        is_taken = mention.end - 1 in found.used or mention.start in found.unplaced
         if found.fields_at(mention.start) and not is_taken:
             _take_noun(found, mention)
+    for place, stem in enumerate(found.tokens.stems):
+        if len(stem) > 3 and found.is_spare(place) and place not in found.unplaced:  # "water" for `watering`
+            columns = [c for c in found.listing.columns if not c.yes and re.search(rf"\b{re.escape(stem)}\w", c.word)]
+            found.asked += [(place, column) for column in columns]
+            found.used.update([place] if columns else ())
     for question, names in ASKED_BY.items():
         for places in found.find(rf"({question})(?= (is|are|do|does|can|will|exactly|it|that)\b|$)"):
             if not any(place in found.clause_of[places.start] for place, _ in found.asked):

@@ -110,17 +110,24 @@ _ADJECTIVE = (
 _UNCOUNTED = r".*(ing|s|wi-?fi|internet|breakfast|delivery|lunch|food|power|bluetooth|equipment|electricity|storage)"
 
 
+def counts_people(field: Field) -> bool:
+    """Whether it is a number of guests, tickets or the like."""
+    return field.role == "people" or (field.kind == NUMBER and field.word.split()[-1].removesuffix("s") in PEOPLE)
+
+
 def _word_for(field: Field) -> str:
     word = re.sub(r"\b(from|to|until) date$", r"\1", field.word)
-    counts_people = field.kind == NUMBER and re.sub("s( left| available)?$", "", word) in PEOPLE
-    return f"number of {word}" if counts_people else word
+    is_a_count = field.kind == NUMBER and re.sub("s( left| available)?$", "", word) in PEOPLE
+    return f"number of {word}" if is_a_count else word
 
 
 def _unit_in_name(field: Field) -> str:
     """As in `weight (kg)` and `km driven`, but not `min age` or `year`."""
-    words = re.findall(r"[^\W\d_]+|%", spaced(field.slot.name).removeprefix("min ")) if field.role != "year" else []
+    words = (
+        re.findall(r"[^\W\d_]+|[%£$€]", spaced(field.slot.name).removeprefix("min ")) if field.role != "year" else []
+    )
     units = [parts.unit for word in words if (parts := amount(f"1 {word}"))]
-    return next((unit for unit in units if ratio(unit, unit) or unit in ("mi", "%")), "")
+    return next((unit for unit in units if ratio(unit, unit) or unit in ("mi", "%", *CURRENCIES)), "")
 
 
 class Column:
@@ -202,7 +209,8 @@ class Column:
         if self.kind == TIME:
             return clock(int(size))
         digits = f"{size:.2f}".removesuffix(".00") if self.is_price else f"{size:.10g}"
-        return f"{self.unit}{digits}" if self.unit in CURRENCIES else f"{digits} {self.written_unit}".strip()
+        unit = self.written_unit
+        return f"{unit}{digits}" if unit in CURRENCIES else f"{digits} {unit}".strip()
 
     def flag(self, holds: bool) -> tuple[str, str]:
         """A yes or a no, as a clause and in brief."""

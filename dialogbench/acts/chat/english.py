@@ -72,6 +72,7 @@ MOVES = {
     r"|it|that) like)",
     "contents": r"what( is| comes| goes)? (in|on|with)(?= (it|that|this|the|@))|ingredients|what( is)? included"
     r"|made (of|with|from)|(does|do) \S+ (come with|include|contain)$",
+    "vacant": r"(?:(?<=it )|(?<=@ )|(?<=that ))(free|available)(?= (on|in|for|at|from|this|next|_))",
     "compare": r"compare\w*|comparison|differences?( between)?|versus|vs",
     "the two": r"(the|these|those) two|the 2|both",
     "count": r"how many",
@@ -134,6 +135,7 @@ _OPPOSITES = [
     ("spicy hot", "mild", [_HEAT]),
     ("hard difficult tough challenging", "easy gentle simple", [_LEVEL]),
     ("strong powerful", "weak", [r"abv|alcohol|strength|power|hp|bhp|watts?|intensity"]),
+    ("sweet", "dry", [r"sweetness"]),
     ("fast", "slow", [r"speed|mph"]),
     ("loud noisy", "quiet", [r"noise|db"]),
     ("", "healthy", [r"calories|kcal"]),
@@ -172,6 +174,7 @@ RANKS = [
     "xs | s, small | m, medium | l, large | xl, extra large | xxl",
     "very easy | easy, beginner, beginners, gentle | moderate, medium, intermediate, improver"
     " | hard, difficult, advanced, challenging, strenuous | expert, very hard",
+    "dry, brut | off-dry, medium dry | medium, medium sweet | sweet",
     "none | low, light | medium, moderate | high | very high",
 ]
 """Words that stand in an order."""
@@ -188,6 +191,7 @@ COLUMN_WORDS = {
     r"teacher|tutor|instructor|trainer|coach|guide|leader|host": "teach, taught, run by, who runs, lead,"
     " led, instructor, teacher, tutor, who takes",
     r"age": "year old, yr old, yo, aged, age limit, age",
+    r"toxic|poisonous": "toxic, poisonous, harmful",
     r"transmission|gearbox": "gearbox, transmission",
     r"abv|alcohol": "alcohol, abv, percentage",
     r"storage|ssd": "storage, ssd, disk, hard drive",
@@ -198,6 +202,11 @@ COLUMN_WORDS = {
     r"description|notes?": "description",
 }
 """By a pattern for the column's name."""
+COUNTRIES = """france, french | spain, spanish | italy, italian | germany, german | portugal, portuguese | greece, greek
+usa, american, united states | uk, british, united kingdom | england, english | scotland, scottish | wales, welsh
+ireland, irish | australia, australian, aussie | argentina, argentinian | chile, chilean | japan, japanese
+china, chinese | india, indian | belgium, belgian | netherlands, dutch | switzerland, swiss | austria, austrian
+mexico, mexican | brazil, brazilian | colombia, colombian | ethiopia, ethiopian | kenya, kenyan | korea, korean"""
 ASKED_BY = {
     "when|what time": "<time>|<date>|day|days|time|hours|date|season",
     "where|whereabouts": "address|location|area|town|city|village|region|district|room|studio|venue|site|branch|shop"
@@ -241,7 +250,7 @@ FILLERS = (COMMON_WORDS - set(_TELLING.split())) | frozenset(
     yourself birthday anniversary colleague steep fits says saying suited friendly allowed interesting either neither
     both ones whichever got gets getting goes join attend begin currently moment ourselves mine ours theirs itself
     basically literally obviously honestly seriously unfortunately hopefully absolutely slightly kinda tad severe
-    severely serious badly strictly important wondered asking asked told mentioned earlier previous again per each
+    severely serious badly strictly important wondered asking asked told mentioned earlier previous again per each drink
     arrive arriving arrival welcome ok okay apart were being having stuff bits gone whereabouts versus ago away getaway
     use uses""".split()
 )

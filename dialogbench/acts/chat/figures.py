@@ -42,6 +42,9 @@ def _period(message: Clauses, place: int) -> Figure | None:
     return Figure(here, first, last, loosely=True)
 
 
+_ALL_OF_US = r"of us(?! (is|are|has|have|uses?|needs?|not)\b)"
+
+
 def _quantity(message: Clauses, place: int) -> Quantity | None:
     tokens, before = message.tokens, message.before(place)
     if re.search(r"\b(adults?|of us) (and|plus)$", before) and re.match(
@@ -66,7 +69,7 @@ def _single(message: Clauses, place: int) -> Figure | None:
     ) and not message.fields_at(end)
     if quantity.kind == NUMBER and following.removesuffix("s") in PEOPLE:
         quantity, has_unit_word = quantity._replace(unit="people"), True
-    elif quantity.kind == NUMBER and not quantity.unit and (is_a_party or message.after(end).startswith("of us")):
+    elif quantity.kind == NUMBER and not quantity.unit and (is_a_party or re.match(_ALL_OF_US, message.after(end))):
         quantity = quantity._replace(unit="people")
     if is_a_party and before.endswith(" of"):
         message.use(place - 2)

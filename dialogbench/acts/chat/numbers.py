@@ -10,8 +10,8 @@ import math
 import re
 from collections.abc import Sequence
 
-from dialogbench.acts.chat.columns import Column
-from dialogbench.acts.chat.english import ADJECTIVES, PEOPLE, SUPERLATIVE
+from dialogbench.acts.chat.columns import Column, counts_people
+from dialogbench.acts.chat.english import ADJECTIVES, SUPERLATIVE
 from dialogbench.acts.chat.figures import Bound, Figure, bound_of, figures_in
 from dialogbench.acts.chat.findings import Findings
 from dialogbench.acts.chat.query import Wish, between, beyond
@@ -75,7 +75,7 @@ def _for_a_number(found: Findings, figure: Figure, column: Column, bounded: bool
         return SURE * column.is_called("ages?")
     if quantity.unit in CURRENCIES:
         hints = sum(column.field in found.fields_at(place) for place in found.clause_of[figure.places.start])
-        fits = column.is_price and (column.unit == quantity.unit or column.unit not in CURRENCIES)
+        fits = column.is_price and (unit == quantity.unit or unit not in CURRENCIES)
         return 5 + hints + 0.5 * is_the_price if fits else 0
     following = found.tokens.stems[figure.places.stop : figure.places.stop + 1]
     if unit and (quantity.unit == unit or ratio(quantity.unit, unit) or following == unit.split()[:1]):
@@ -100,13 +100,19 @@ def _for_a_column(found: Findings, figure: Figure, column: Column, bounded: bool
     return 3 + _by_words(found, figure, column.field) if column.kind == figure.first.kind or is_an_hour else 0
 
 
+def _spelt(found: Findings, field: Field, quantity: Quantity) -> str:
+    """The value that a quantity would be for a detail of a booking, or nothing."""
+    scale, is_people = found.vocabulary.scale_of.get(field), quantity.unit == "people" and counts_people(field)
+    return (scale and scale.spell(quantity._replace(unit="") if is_people else quantity)) or ""
+
+
 def _for_a_detail(found: Findings, figure: Figure, field: Field) -> float:
     quantity, scale, bare = figure.first, found.vocabulary.scale_of.get(field), _is_bare(found, figure)
-    if not scale or figure.loosely or scale.spell(quantity) is None:
+    if not scale or figure.loosely or not _spelt(found, field, quantity):
         return 0
     if field.kind != NUMBER:
         return 3 * (quantity.kind == field.kind or (bare and found.word(figure.places.start - 1) == "at"))
-    if _counts_people(found, figure) and (field.role == "people" or field.word.split()[-1].removesuffix("s") in PEOPLE):
+    if _counts_people(found, figure) and counts_people(field):
         return SURE
     if ratio(quantity.unit, scale.unit) or (quantity.unit, field.role) == ("day", "nights"):
         return 5
@@ -119,10 +125,9 @@ def _likeliest_detail(found: Findings, figure: Figure, booking: bool) -> tuple[f
     evidence = {field: _for_a_detail(found, figure, field) for field in found.listing.details}
     if evidence and evidence[best := max(evidence, key=evidence.__getitem__)] >= ENOUGH:
         return evidence[best], best
-    scales = found.vocabulary.scale_of
-    fitting = [f for f in evidence if f in scales and f not in found.message.details and scales[f].spell(figure.last)]
+    fitting = [field for field in evidence if field not in found.message.details and _spelt(found, field, figure.last)]
     asked = [field for field in fitting if field in found.context.wanted]
-    asked.sort(key=lambda field: scales[field].spell(figure.last) not in field.slot.values)
+    asked.sort(key=lambda field: _spelt(found, field, figure.last) not in field.slot.values)
     counts = asked[:1] or [field for field in fitting if field.kind == NUMBER and booking]
     return (2.8, counts[0]) if len(counts) == 1 and _is_bare(found, figure) else (0, None)
 
@@ -192,11 +197,9 @@ def _wishes(found: Findings, figure: Figure, column: Column, bound: Bound) -> li
 # %% ../../../nbs/10_acts/12_chat/08_numbers.ipynb #420d0321
 def _take_as_detail(found: Findings, figure: Figure, field: Field) -> None:
     quantity = figure.last if found.message.does("change") else figure.first
-    take_detail(found, figure.places, field, found.vocabulary.scale_of[field].spell(quantity) or "")
+    take_detail(found, figure.places, field, _spelt(found, field, quantity))
     if field.kind == DATE and figure.first != figure.last:
-        first, last = (
-            magnitude(found.vocabulary.scale_of[field].spell(end) or "") for end in (figure.first, figure.last)
-        )
+        first, last = (magnitude(_spelt(found, field, end)) for end in (figure.first, figure.last))
         take_nights(found, last - first)
     for place in found.clause_of[figure.places.start]:
         if found.fields_at(place).get(field, ASK) != ASK:

@@ -9,6 +9,8 @@ __all__ = []
 import re
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from dialogbench.acts.chat.clauses import Vocabulary, spelt_out
 from dialogbench.acts.chat.column_words import take_adjectives, take_nouns
 from dialogbench.acts.chat.english import FORMS, MOVES, QUESTION_WORDS
@@ -89,6 +91,24 @@ def _is_a_check(found: Findings, clause: range, wishes: Sequence[Wish]) -> bool:
     return not re.match(r"(is|are) there", opening) or all(map(_is_a_feature, wishes))
 
 
+def _take_subject(found: Findings, clause: range) -> None:
+    """In "is the red one electric?" red says which row is meant: one that was shown, if any is red."""
+    own = [(places, wish) for places, wish in found.wishes if places.start in clause]
+    asks_more = own[1:] or any(place in clause for place, _ in found.asked)
+    if not own or not asks_more or any(place in clause for place, _ in found.named):
+        return
+    places, wish = own[0]
+    rows = np.flatnonzero(wish.meets)
+    if (
+        found.is_polar(clause)
+        and re.search(r"\b(is|are|does|do) (the|your)$", found.before(places.start))
+        and len(rows)
+    ):
+        shown = rows[np.isin(rows, found.context.shown)]
+        found.named.append((places.start, shown if len(shown) else rows))
+        found.wishes.remove(own[0])
+
+
 def _judge_clause(found: Findings, clause: range) -> None:
     message, opening, is_whole = found.message, found.opening(clause), not found.spare(clause)
     wishes = [wish for places, wish in found.wishes if places.start in clause]
@@ -167,6 +187,8 @@ def read(vocabulary: Vocabulary, text: str, topic: str = "", contexts: Mapping[s
     ):
         take(found)
     found.join_alternatives()
+    for clause in found.clauses:
+        _take_subject(found, clause)
     message = found.message
     message.named = [rows for _, rows in sorted(found.named, key=lambda named: named[0])]
     message.asked = list(dict.fromkeys(column for _, column in found.asked))
