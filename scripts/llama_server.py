@@ -87,7 +87,7 @@ def with_default_flags() -> dict[str, Any]:
         as_gguf(BASE, path := Path(folder, "model.gguf"), template)
         with llama_server(path) as url:
             model = db.LLM("SmolLM2", url, temperature=0, max_tokens=16, timeout=3600)
-            return db.evaluate(model, dialogues=6, user="impatient").summary
+            return dict(db.evaluate(model, dialogues=6, user="impatient").summary)
 
 
 if __name__ == "__main__":

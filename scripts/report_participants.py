@@ -123,11 +123,11 @@ def waiting(own: dict[str, str]) -> str:
         return time.perf_counter() - start
 
     rows = []
-    for name, cast, parallel in (
-        ("not `async`", (own["Blocking"], None), 32),
-        ("`async`", (own["SlowMySystem"], own["SlowMyUser"]), 200),
+    for name, system, user, parallel in (
+        ("not `async`", own["Blocking"], None, 32),
+        ("`async`", own["SlowMySystem"], own["SlowMyUser"], 200),
     ):
-        alone, together = seconds(*cast, 1), seconds(*cast, parallel)
+        alone, together = seconds(system, user, 1), seconds(system, user, parallel)
         rows.append([name, parallel, f"{alone:.1f}", f"{together:.1f}", f"{alone / together:.0f}"])
     return table(["system", "`parallel`", "seconds, one at a time", "seconds, together", "times sooner"], rows)
 

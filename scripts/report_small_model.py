@@ -23,7 +23,7 @@ GRPO_MINUTES, GROUP, FIRST_STEPS = 12, 4, 5
 ON_THE_CPU: dict[str, Any] = {"use_cpu": True, "bf16": False, "model_init_kwargs": {"dtype": "float32"}}
 ON_THE_CPU |= {"gradient_checkpointing": False, "save_strategy": "no", "report_to": "none"}
 ASKING: dict[str, Any] = {"prompt": "You work in a bike shop.", "rows": 1}
-SHOP: dict[str, Any] = {"task": "custom", "data": str(FOLDER / "shop")}
+SHOP: dict[str, Any] = {"task": "custom", "data": str(FOLDER / "shop"), "user": "standard"}
 SCHEMA = """\
 [domains.bike]
 table = "bikes.csv"
@@ -89,7 +89,8 @@ def reinforced() -> Path:
     """GRPO with LoRA, as the manual does it, until `GRPO_MINUTES` of processor time are spent."""
     if not (target := FOLDER / "reinforced").joinpath("cost.json").exists():
         trl, peft, transformers = (require(name, "rl") for name in ("trl", "peft", "transformers"))
-        options = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": GROUP, "num_generations": GROUP}
+        options: dict[str, Any] = {"num_generations": GROUP, "gradient_accumulation_steps": GROUP}
+        options |= {"per_device_train_batch_size": 1}
         options |= {"learning_rate": 1e-4, "lr_scheduler_type": "constant", "temperature": 0.8, "logging_steps": 1}
         stopping, start = transformers.TrainerCallback(), time.process_time()
 
@@ -150,7 +151,7 @@ if __name__ == "__main__":
         f"{EXPORTED} exported dialogues of the rule system, which took {tuning['cpu_seconds'] / 60:.0f} minutes of one "
         f"core. It then had {len(rewards)} steps of GRPO, each on {GROUP} rollouts of one training goal, in "
         f"{grpo['cpu_seconds'] / 60:.0f} minutes. There was one run of each, and no setting was tuned. The test goals "
-        "are distinct, none is among the exported dialogues' goals, and the user speaks in held-out phrasings.",
+        "are distinct, none is among the exported dialogues' goals, and the standard user speaks in held-out phrasings.",
         table(
             ["", "success", "dialogues", "tool calls", "bad calls", "failures"],
             [row(name, evaluation.summary) for name, evaluation in played.items()],

@@ -6,7 +6,6 @@
 __all__ = []
 
 # %% ../../nbs/03_talk/01_endpoint.ipynb #a82ce948
-import itertools
 import json
 import os
 import re
@@ -155,7 +154,8 @@ class Endpoint:
         return told
 
     def __call__(self, request: Mapping[str, Any], _dialogue: int) -> Completion:
-        for retries in itertools.count():
+        retries = 0
+        while True:
             with self._throttle.turn() as sending:
                 outcome, wait = self._ask(request)
             if isinstance(outcome, Completion):
@@ -165,11 +165,11 @@ class Endpoint:
             if outcome.is_lasting or (wait or 0) > LONGEST_WAIT:
                 raise Stopped(self._told(outcome, retries))
             if retries == self._retries or not outcome.may_pass:
-                break
+                raise TransportError(self._told(outcome, retries))
             if outcome.is_crowding:
                 self._throttle.halve(sending)
             if outcome.is_rate_limit:
                 self._throttle.pause(min(60, 5 * 2**retries) if wait is None else wait)
             else:
                 time.sleep(min(60, 0.5 * 2**retries) if wait is None else wait)
-        raise TransportError(self._told(outcome, retries))
+            retries += 1
