@@ -151,7 +151,8 @@ if __name__ == "__main__":
         f"{EXPORTED} exported dialogues of the rule system, which took {tuning['cpu_seconds'] / 60:.0f} minutes of one "
         f"core. It then had {len(rewards)} steps of GRPO, each on {GROUP} rollouts of one training goal, in "
         f"{grpo['cpu_seconds'] / 60:.0f} minutes. There was one run of each, and no setting was tuned. The test goals "
-        "are distinct, none is among the exported dialogues' goals, and the standard user speaks in held-out phrasings.",
+        "are distinct, none is among the exported dialogues' goals, and the standard user speaks in held-out "
+        "phrasings.",
         table(
             ["", "success", "dialogues", "tool calls", "bad calls", "failures"],
             [row(name, evaluation.summary) for name, evaluation in played.items()],
