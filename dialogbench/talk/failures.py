@@ -63,7 +63,7 @@ class Failure(NamedTuple):
 
     def as_the_agents(self, place: int) -> Completion | None:
         """The answer that stands for this failure, if it is the agent's. `place` is that of the missing message."""
-        if self.status in (None, 429):
+        if self.status in (None, 401, 402, 403, 404, 429):
             return None
         if _BROKEN_CALL.search(self.text):
             return Completion(normal_message({"function_call": {"arguments": self.text[:1000]}}, place), 0, 0)
