@@ -57,9 +57,10 @@ def _try_kind(world: World, kind: str, customer: Key) -> Iterator[str]:
             continue
         after_calls(world, world.records, request.reference)  # with those that only read
         steps, after = steps_of(world, kind, request, world.records, changeable=draw % 2 == 1)
-        yield from [step.role for step in steps] or ["idle"]
         if not steps:
+            yield "idle"
             continue
+        yield from (step.role for step in steps)
         last = steps[-1].request
         mine = edits(after, world.ignore), dict(last.tell), last.reference
         wanted, tell, calls = drawn.setdefault(_said(steps), mine)

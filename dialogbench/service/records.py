@@ -110,7 +110,7 @@ class SharedTable:
     def __init__(self, name: str, rows: Mapping[Key, Mapping[str, Any]]) -> None:
         self.name = name
         self.rows: dict[Key, Record] = {key: frozen(row) for key, row in rows.items()}
-        self._key_type = type(next(iter(rows), None))
+        self._key_type: type = type(next(iter(rows), None))
         self._indexes: dict[str, dict[str, list[Key]]] = {}
 
     def key(self, given: Any) -> Key:

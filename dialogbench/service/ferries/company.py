@@ -71,8 +71,8 @@ _STREETS = "Quay Road", "Kelp Lane", "Harbour Brae", "Gannet Row", "Tide Street"
 
 
 def _sailings(rng: random.Random) -> dict[str, Record]:
-    sailings = {}
-    both_ways = [way for a, b, *rest in _ROUTES for way in ((a, b, *rest), (b, a, *rest))]
+    sailings: dict[str, Record] = {}
+    both_ways = [way for a, b, time, price in _ROUTES for way in ((a, b, time, price), (b, a, time, price))]
     for day in range(-10, 18):
         for origin, destination, minutes, price in both_ways:
             for hour in (7, 11, 15, 19):
