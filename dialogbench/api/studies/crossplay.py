@@ -90,7 +90,8 @@ def _usual_users(task: Task, systems: Systems) -> dict[str, Any]:
 
 
 def _seeds_of_user(task: Task, value: Any) -> list[dict[str, Any]]:
-    own = {"user": "standard", "noise": 0.0} | (dict(value) if isinstance(value, Mapping) else {"user": value})
+    own: dict[str, Any] = {"user": "standard", "noise": 0.0}
+    own |= value if isinstance(value, Mapping) else {"user": value}
     if stray := own.keys() - {"user", "noise"}:
         raise DialogbenchError(f"a user has the settings user and noise, not {', '.join(map(str, stray))}.")
     if not isinstance(own["user"], os.PathLike | list | tuple):
