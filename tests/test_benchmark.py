@@ -38,11 +38,11 @@ def town_alone(monkeypatch):
 
 
 def test_the_suite_is_frozen(played):
-    assert played.summary["fingerprint"] == "661da8c7828fd1a1", "the suite has changed, and needs a new version"
+    assert played.summary["fingerprint"] == "340f7d33f7710dc2", "the suite has changed, and needs a new version"
 
 
 def test_the_score_is_the_mean_of_ordinary_evaluations(played):
-    alone = db.evaluate("rule", noise=0.3, dialogues=10, tries=4).summary
+    alone = db.evaluate("rule", user="standard", noise=0.3, dialogues=10, tries=4).summary
     assert [played.rows[2][name] for name in ("success", "pass^4")] == [alone["success"], alone["pass^4"]]
     summary, (low, high) = played.summary, played.summary["score_ci"]
     assert low < summary["score"] == pytest.approx(sum(row["success"] for row in played.rows) / 6) and high <= 1
@@ -218,7 +218,9 @@ def test_agents_of_runs_are_told_apart_and_only_the_same_one_is_reused(town_alon
 def test_turns_and_empty_replies_stand_beside_the_score(played, town_alone):
     silent = db.benchmark("silent", "small", **HERE)
     assert (silent.summary["empty_replies"], played.summary["empty_replies"]) == (1, 0)
-    assert played.rows[0]["turns"] == pytest.approx(db.evaluate("rule", dialogues=10, tries=4).summary["turns"])
+    assert played.rows[0]["turns"] == pytest.approx(
+        db.evaluate("rule", user="standard", dialogues=10, tries=4).summary["turns"]
+    )
     assert "100% have an empty reply" in repr(silent) and "empty replies" in silent._repr_html_()
 
 

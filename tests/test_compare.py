@@ -162,10 +162,10 @@ def test_crossplay_agrees_with_evaluate(swept):
     systems = {FORMULA: swept.runs[FORMULA], "pair": pair, "rule": "rule"}
     played = db.crossplay(systems, tries=2, dialogues=40, out_dir="cross")
     cells = {(row["system"], row["user"]): row for row in played.rows}
-    assert len(cells) == 3 * 8 and {path.suffix for path in Path("cross").iterdir()} == {".md", ".csv", ".tex"}
+    assert len(cells) == 3 * 10 and {path.suffix for path in Path("cross").iterdir()} == {".md", ".csv", ".tex"}
     for user, settings in {
         "fickle": [{"user": "fickle"}] * 2,
-        "noise 0.3": [{"noise": 0.3}] * 2,
+        "noise 0.3": [{"user": "standard", "noise": 0.3}] * 2,
         "user of pair": [{"user": pair[1]}, {"user": pair[0]}],
     }.items():
         for name, agents in {FORMULA: systems[FORMULA], "rule": ["rule"] * 2}.items():
