@@ -186,7 +186,7 @@ def test_the_workbench_steps_through_words_and_takes_typing(trained):
     stepper.step(-1)
     stepper.step(1)
     assert "&lt; script &gt; eos_user" in stepper.picture.value
-    bench.panel(1).show.click()
+    bench.panel(1).table.use(bench.panel(1).table.rows[0][0])
     assert "db-sys db-fault" in stepper.picture.value and "Dialogue 0" in db.show(trained)._repr_html_()
     assert not bench.errors + stepper.errors
 

@@ -196,12 +196,12 @@ def test_a_person_is_led_to_the_answer_in_the_workbench(trained):
     bench.choices.system.value = "walk"
     stepper.say("equipment")
     for label, reply in [("A helmet", "Helmets are free"), ("Go on", "Is there anything else?")]:
-        next(button for button in stepper.page.options.children if button.description == label).click()
+        next(button for button in stepper.suggestions.children if button.description == label).click()
         assert reply in stepper.picture.value.split('class="db-sys')[-1]
 
     bench.choices.system.value, failures = "random", bench.panel(1)
-    bench.panel(1).show.click()
-    turn = failures.failures[failures.listing.value]["turn"]
+    number, turn, *_ = bench.panel(1).table.rows[0]
+    failures.table.use(number)
     assert "db-sys db-fault" in stepper.picture.value and f">turn {turn}<" in stepper.place.value
     assert not bench.errors + stepper.errors + failures.errors
     assert "<svg" in db.show(trained)._repr_html_()

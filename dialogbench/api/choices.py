@@ -63,7 +63,7 @@ def regressions_in(folder: Path, baseline: Path) -> tuple[Sequence[Dialogue], Se
 
 def _set_apart(runs: Sequence[Run]) -> dict[Run, str]:
     """The settings that set each run apart, since the names of folders may differ only in a hash."""
-    apart = {}
+    apart: dict[Run, str] = {}
     for task in {run.settings["task"] for run in runs}:
         for name, group in by_settings([run for run in runs if run.settings["task"] == task]).items():
             apart |= dict.fromkeys(group, name.partition(" ")[2])

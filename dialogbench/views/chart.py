@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import traitlets
+from ipywidgets import widget_serialization
 
 from dialogbench.core.interfaces import Array
-from dialogbench.views.controls import Control
+from dialogbench.views.controls import Carrier, Control, module
 from dialogbench.views.curves import Rows, band, series
 from dialogbench.views.style import PALETTE
 
@@ -27,19 +28,22 @@ COLOURS = (*PALETTE[:6], "#8C6BD1", "#999999")
 class Chart(Control):
     """`panels` holds a `title`, its `explanation`, the name of the `x` axis and the `traces` of each plot."""
 
-    _esm = """
-    const plotly = model => window.dialogbenchPlotly ??= new Promise(resolve => {
-      model.once("msg:custom", (_, buffers) => {
+    _esm = module("""
+    const plotly = model => window.dialogbenchPlotly ??= new Promise(async resolve => {
+      const source = await model.carrier("script");
+      const load = () => {
         const script = document.head.appendChild(document.createElement("script"));
         script.onload = () => resolve(window.Plotly);
-        script.src = URL.createObjectURL(new Blob(buffers, {type: "text/javascript"}));
-      });
-      model.send({value: "plotly"});
+        script.src = URL.createObjectURL(new Blob([source.get("value")], {type: "text/javascript"}));
+      };
+      if (source.get("value")) return load();
+      source.once("change:value", load);
+      model.send("plotly");
     });
     const CONFIG = {displaylogo: false, responsive: true, typesetMath: false, doubleClick: "autosize",
       modeBarButtons: [["zoom2d", "pan2d", "autoScale2d"]]};
 
-    export default {render({model, el}) {
+    function view(el, model) {
       el.className = "db db-row db-chart tex2jax_ignore mathjax_ignore";
       const draw = async () => {
         const Plotly = await plotly(model), panels = model.get("panels");
@@ -71,16 +75,20 @@ class Chart(Control):
       const themed = new MutationObserver(() => setTimeout(draw, 300));
       resized.observe(el);
       themed.observe(document.body, {attributeFilter: ["data-jp-theme-name"]});
-      model.on("change:panels", draw);
+      model.on("panels", draw);
       draw();
       return () => { resized.disconnect(); themed.disconnect(); };
-    }}
-    """
+    }
+    """)
     _css = ".db-chart > div { flex: 1 1 28% !important; } .db-chart abbr { font-weight: 600; }"
-    panels = traitlets.List().tag(sync=True)
+    panels = traitlets.List().tag(shown=True)
+    script = traitlets.Instance(Carrier, ()).tag(sync=True, **widget_serialization)
 
     def __init__(self) -> None:
-        super().__init__(lambda _: self.send({}, [(files("plotly") / "package_data/plotly.min.js").read_bytes()]))
+        super().__init__(self._send_script)
+
+    def _send_script(self, _: Any) -> None:
+        self.script.value = (files("plotly") / "package_data/plotly.min.js").read_text(encoding="utf-8")
 
 # %% ../../nbs/05_views/05b_chart.ipynb #31131fc2
 class Look(NamedTuple):

@@ -6,32 +6,83 @@
 __all__ = []
 
 # %% ../../nbs/05_views/05a_controls.ipynb #90b9b8a8
+import json
 from collections.abc import Callable
 from typing import Any
 
 import anywidget
+import ipywidgets
 import traitlets
 
 # %% ../../nbs/05_views/05a_controls.ipynb #50194b08
+class Carrier(ipywidgets.Widget):  # type: ignore[misc]
+    """Text that is kept in step with the browser, and never shown."""
+
+    value = traitlets.Unicode().tag(sync=True)
+
+
+_MODULE = """
+export default {async render({model, el}) {
+  const carrier = name => model.widget_manager.get_model(model.get(name).replace("IPY_MODEL_", ""));
+  const own = await carrier("carrier"), listeners = [];
+  let state = JSON.parse(own.get("value"));
+  const update = () => {
+    const before = state;
+    state = JSON.parse(own.get("value"));
+    for (const [name, listener] of listeners) {
+      if (JSON.stringify(before[name]) !== JSON.stringify(state[name])) listener();
+    }
+  };
+  own.on("change:value", update);
+  const remove = view(el, {
+    get: name => state[name],
+    on: (name, listener) => listeners.push([name, listener]),
+    send: value => model.send({value}),
+    carrier,
+  });
+  return () => { own.off("change:value", update); remove?.(); };
+}}
+"""
+
+
+def module(view: str) -> str:
+    """A widget's module, from JavaScript that defines `view(el, model)`."""
+    return view + _MODULE
+
+
 class Control(anywidget.AnyWidget):  # type: ignore[misc]
-    """A widget that calls `action` with whatever its view sends."""
+    """A widget that shows its traits tagged `shown`, and calls `action` with whatever its view sends."""
+
+    carrier = traitlets.Instance(Carrier, ()).tag(sync=True, **ipywidgets.widget_serialization)
 
     def __init__(self, action: Callable[[Any], Any], **traits: Any) -> None:
         super().__init__(**traits)
         self.use = action
         self.on_msg(lambda _, content, buffers: action(content["value"]))
+        self.observe(self._publish, self.trait_names(shown=True))
+        self._publish()
+
+    def _publish(self, *_: Any) -> None:
+        self.carrier.value = json.dumps(self.trait_values(shown=True))
+
+    def close(self) -> None:
+        """Free the carriers too."""
+        for value in self.trait_values(sync=True).values():
+            if isinstance(value, Carrier):
+                value.close()
+        super().close()
 
 # %% ../../nbs/05_views/05a_controls.ipynb #fcaee6e1
 class Entry(Control):
     """A text box with a button. Enter or the button sends the text; losing the focus does not."""
 
-    _esm = """
-    export default {render({model, el}) {
+    _esm = module("""
+    function view(el, model) {
       el.className = "db-entry";
       el.innerHTML = '<label><span></span><input type="text"></label><button class="jupyter-button"></button>';
       const [label, box, button] = el.querySelectorAll("span, input, button");
       const send = () => {
-        model.send({value: box.value});
+        model.send(box.value);
         if (model.get("clears")) box.value = "";
       };
       const show = () => { box.placeholder = model.get("placeholder"); };
@@ -40,13 +91,13 @@ class Entry(Control):
       button.textContent = model.get("button");
       button.onclick = send;
       box.onkeydown = event => { if (event.key === "Enter" && !event.isComposing) send(); };
-      model.on("change:placeholder", show);
-      model.on("change:value", fill);
-      model.on("msg:custom", message => { box.value ||= message.unused; });
+      model.on("placeholder", show);
+      model.on("value", fill);
+      model.on("unused", () => { box.value ||= model.get("unused").at(-1); });
       show();
       fill();
-    }}
-    """
+    }
+    """)
     _css = """
     .db-entry, .db-entry label { display: flex; align-items: center; gap: 8px; flex: 1 1 260px; }
     .db-entry { margin: 2px; font-size: var(--jp-widgets-font-size, 13px); color: var(--jp-ui-font-color1); }
@@ -56,32 +107,33 @@ class Entry(Control):
       font: inherit; color: inherit; background: var(--jp-layout-color1); border: 1px solid var(--jp-border-color1); }
     .db-entry button { height: 28px; }
     """
-    label = traitlets.Unicode().tag(sync=True)
-    button = traitlets.Unicode().tag(sync=True)
-    value = traitlets.Unicode().tag(sync=True)
-    placeholder = traitlets.Unicode().tag(sync=True)
-    clears = traitlets.Bool().tag(sync=True)
+    label = traitlets.Unicode().tag(shown=True)
+    button = traitlets.Unicode().tag(shown=True)
+    value = traitlets.Unicode().tag(shown=True)
+    placeholder = traitlets.Unicode().tag(shown=True)
+    clears = traitlets.Bool().tag(shown=True)
+    unused = traitlets.List().tag(shown=True)
 
     def give_back(self, words: str) -> None:
         """Put text that could not be used into the box again."""
-        self.send({"unused": words})
+        self.unused = [*self.unused, words]
 
 # %% ../../nbs/05_views/05a_controls.ipynb #997b9161
 class MainButton(Control):
     """The one coloured button of a view."""
 
-    _esm = """
-    export default {render({model, el}) {
+    _esm = module("""
+    function view(el, model) {
       const button = el.appendChild(document.createElement("button"));
       const show = () => { button.textContent = model.get("description"); };
       button.className = "jupyter-widgets jupyter-button widget-button mod-primary";
       button.style.width = "auto";
-      button.onclick = event => { if (event.detail < 2) model.send({value: null}); };
-      model.on("change:description", show);
+      button.onclick = event => { if (event.detail < 2) model.send(null); };
+      model.on("description", show);
       show();
-    }}
-    """
-    description = traitlets.Unicode().tag(sync=True)
+    }
+    """)
+    description = traitlets.Unicode().tag(shown=True)
 
     def click(self) -> None:
         """Press it."""
@@ -91,26 +143,26 @@ class MainButton(Control):
 class Clickable(Control):
     """Trusted HTML. A click on a button with a `value` sends that number."""
 
-    _esm = """
-    export default {render({model, el}) {
+    _esm = module("""
+    function view(el, model) {
       const show = () => { el.innerHTML = model.get("value"); };
       el.onclick = event => {
         const button = event.target.closest("button[value]");
-        if (button && event.detail < 2) model.send({value: Number(button.value)});
+        if (button && event.detail < 2) model.send(Number(button.value));
       };
-      model.on("change:value", show);
+      model.on("value", show);
       show();
-    }}
-    """
-    value = traitlets.Unicode().tag(sync=True)
+    }
+    """)
+    value = traitlets.Unicode().tag(shown=True)
 
 # %% ../../nbs/05_views/05a_controls.ipynb #6d9f6199
 class Table(Control):
     """Rows that sort and search. A click on one, or Enter, sends its first cell."""
 
-    _esm = """
+    _esm = module("""
     const SHOWN = 300;
-    export default {render({model, el}) {
+    function view(el, model) {
       el.className = "db db-table tex2jax_ignore mathjax_ignore";
       el.innerHTML = `<label><input type="search" placeholder="Search" aria-label="Search"><small></small></label>
         <div><table><thead><tr></tr></thead><tbody></tbody></table></div>`;
@@ -130,7 +182,7 @@ class Table(Control):
           const line = body.insertRow();
           for (const value of row) line.insertCell().textContent = value;
           line.tabIndex = 0;
-          line.onclick = () => model.send({value: row[0]});
+          line.onclick = () => model.send(row[0]);
           line.onkeydown = event => { if (event.key === "Enter") line.click(); };
         }
       };
@@ -140,10 +192,10 @@ class Table(Control):
         cell.onclick = () => { order = n === column ? -order : 1; column = n; show(); };
       });
       search.oninput = show;
-      model.on("change:rows", show);
+      model.on("rows", show);
       show();
-    }}
-    """
+    }
+    """)
     _css = """
     .db-table label { display: flex; align-items: center; gap: 8px; margin: 4px 0; }
     .db-table > div { max-height: 38vh; overflow-y: auto; }
@@ -155,5 +207,5 @@ class Table(Control):
     .db-table th[aria-sort=ascending]::after { content: " ▲"; }
     .db-table th[aria-sort=descending]::after { content: " ▼"; }
     """
-    header = traitlets.List().tag(sync=True)
-    rows = traitlets.List().tag(sync=True)
+    header = traitlets.List().tag(shown=True)
+    rows = traitlets.List().tag(shown=True)

@@ -6,6 +6,7 @@
 __all__ = ['plot_failures']
 
 # %% ../../nbs/05_views/12_failures.ipynb #ede99049
+import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -65,7 +66,7 @@ class Tally:
 # %% ../../nbs/05_views/12_failures.ipynb #1602a8e6
 def plot_failures(result: Run | Evaluation | PathLike | Dialogues) -> Plot:
     """A matplotlib figure of the failures in a run's test, an evaluation or scored dialogues, by cause and domain."""
-    if not isinstance(result, Run | Evaluation | list | tuple):
+    if isinstance(result, str | os.PathLike) and not isinstance(result, Run):
         result = Run(result, "cpu") if is_run(user_path(result)) else open_result(result)
     tally = Tally(result.dialogues if isinstance(result, Run | Evaluation) else result)
     if not tally.failures:
