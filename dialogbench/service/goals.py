@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Literal
 
-from dialogbench.core.errors import DialogbenchError, located
+from dialogbench.core.errors import DialogbenchError, choose, located
 from dialogbench.core.files import digest
 from dialogbench.service.differences import Edits, Place, differences, edits
 from dialogbench.service.records import Key, Records, field_of, leaves, plain
@@ -99,8 +99,10 @@ def after_calls(world: World, records: Records, calls: Sequence[Call]) -> Record
     """The records once the calls are made."""
     tools = Tools(world, records)
     for name, arguments in calls:
-        with located(f"Its call of {name} with {arguments} fails"):
-            tools.call(name, arguments)
+        try:
+            tools.carry_out(world.tools.get(name) or world.tools[choose("tool", name, world.tools)], arguments)
+        except DialogbenchError as error:
+            raise DialogbenchError(f"Its call of {name} with {arguments} fails: {error}") from error
     return tools.records
 
 
@@ -144,9 +146,10 @@ def _subjects(world: World, steps: Sequence[Step]) -> Iterator[Any]:
         yield from ((place.table, place.key) for place in step.effect if plain(place.key) in named)
 
 # %% ../../nbs/14_service/09_goals.ipynb #1007fb86
-def _draw_steps(world: World, customer: Key, count: int, changeable: bool, rng: Chance) -> tuple[list[Step], Records]:
+def _draw_steps(
+    world: World, customer: Key, kinds: list[str], count: int, changeable: bool, rng: Chance
+) -> tuple[list[Step], Records]:
     steps, records, taken = list[Step](), world.records, set[Any]()
-    kinds = [kind for _ in range(MOST_REQUESTS) for kind in rng.sample(list(world.kinds), len(world.kinds))]
     for kind in kinds:
         with located(f"The request {kind}, for the customer {customer!r}"):
             request = draw_request(world, kind, records, customer, rng)
@@ -200,7 +203,9 @@ def draw_goal(world: World, split: str, seed: int, number: int, manner: str = ""
     for attempt in range(300 if customers else 0):
         customer = customers[rng.randrange(len(customers))]
         proof = proof_of(world, customer, rng)
-        steps, records = _draw_steps(world, customer, count, manner == "changeable", rng)
+        rounds = 1 if attempt < 2 and count <= len(world.kinds) else MOST_REQUESTS
+        kinds = [kind for _ in range(rounds) for kind in rng.sample(list(world.kinds), len(world.kinds))]
+        steps, records = _draw_steps(world, customer, kinds, count, manner == "changeable", rng)
         goal = Goal(customer, manner, proof, steps, edits(records, world.ignore), {"split": split, "seed": seed})
         is_long_enough = goal.requests == count or (not requests and attempt >= 5)
         has_question = manner != IMPOSTOR and any(step.role == "question" for step in steps)

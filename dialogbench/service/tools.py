@@ -143,21 +143,29 @@ class Tools(Toolkit):
             self._writes.append(Write(records, self.identified))
 
     def _run(self, name: str, arguments: dict[str, Any]) -> Any:
-        tool, before = self._world.tools[name], self.records
+        tool = self._world.tools[name]
+        result = self.carry_out(tool, arguments, jsonable)
+        if tool.identifies:
+            self.identified |= customers_in(result, self._records[self._world.customers])
+        self.has_ended |= tool.ends
+        return result
+
+    def carry_out(
+        self, tool: Tool, arguments: dict[str, Any], convert: Callable[[Any], Any] = lambda result: result
+    ) -> Any:
+        """Make a call, whole or not at all, and `convert` its result."""
+        before = self.records
         given, records = tool.checked(arguments), before.draft() if tool.writes else before
         try:
-            result = jsonable(tool.code(records, **given))
+            result = convert(tool.code(records, **given))
             if tool.writes:
                 self._commit(before, records.committed())
         except Refused:
             raise
         except Exception as error:
-            message = f"The tool {name} failed, and changed nothing. {with_its_line(error, tool.code)}."
+            message = f"The tool {tool.name} failed, and changed nothing. {with_its_line(error, tool.code)}."
             self.notes.setdefault("crashes", []).append(message)
             raise ToolCrashed(message) from error
-        if tool.identifies:
-            self.identified |= customers_in(result, before[self._world.customers])
-        self.has_ended |= tool.ends
         return result
 
     def _commit(self, before: Records, after: Records) -> None:

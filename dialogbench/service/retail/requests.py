@@ -90,21 +90,34 @@ def pick_variant(records: Records, item: Record, rng: Chance) -> tuple[Record, s
     return variant, wish
 
 
-def swap(records: Records, customer: Record, order: Order, tool: str, rng: Chance) -> tuple[Request, float]:
-    """The facts and calls for replacing up to three items, and how much more they cost."""
+class Swap(NamedTuple):
+    """Up to three items of an order, and what is to replace them."""
+
+    items: list[Record]
+    names: str
+    facts: list[Fact]
+    paying: Fact
+    lookups: list[Call]
+    call: Call
+    difference: float
+    """How much more the new ones cost."""
+
+
+def swap(records: Records, customer: Record, order: Order, tool: str, rng: Chance) -> Swap:
+    """Draw one, to be made with the tool for pending orders or that for delivered ones."""
     items = rng.sample(order.items, rng.randint(1, min(3, len(order.items))))
-    picked = [pick_variant(records, item, rng) for item in items]
-    difference = round(sum(new["price"] - old["price"] for old, (new, _) in zip(items, picked, strict=True)), 2)
-    method = rng.choice(each for each in customer["payment_methods"].values() if each.get("balance", 1e9) >= difference)
-    facts = [*order.facts]
-    for item, (_, wish) in zip(items, picked, strict=True):
+    facts, lookups, variants = [*order.facts], [*order.lookups], []
+    for item in items:
+        variant, wish = pick_variant(records, item, rng)
+        variants.append(variant)
         facts.append(Fact(f"For the {item['name'].lower()}, I want {wish}.", CHOOSING))
-    facts.append(method_fact(order, method, "Use {} for any difference."))
+        lookups.append(("get_product_details", {"product_id": item["product_id"]}))
+    difference = round(sum(each["price"] for each in variants) - sum(item["price"] for item in items), 2)
+    method = rng.choice(each for each in customer["payment_methods"].values() if each.get("balance", 1e9) >= difference)
     arguments = {"order_id": order.id, "item_ids": [item["item_id"] for item in items]}
-    arguments |= {"new_item_ids": [variant["item_id"] for variant, _ in picked], "payment_method_id": method["id"]}
-    lookups = [("get_product_details", {"product_id": item["product_id"]}) for item in items]
-    names = listed([item["name"] for item in items])
-    return Request(names, facts=facts, calls=[*order.lookups, *lookups, (tool, arguments)]), difference
+    arguments |= {"new_item_ids": [each["item_id"] for each in variants], "payment_method_id": method["id"]}
+    names, paying = listed([item["name"] for item in items]), method_fact(order, method, "Use {} for any difference.")
+    return Swap(items, names, facts, paying, lookups, (tool, arguments), difference)
 
 # %% ../../../nbs/14_service/21_retail/01_requests.ipynb #52e3aa92
 def _cancelling(order: Order, rng: Chance, opening: str) -> Request:
@@ -157,20 +170,25 @@ def return_items(records: Records, customer: Record, rng: Chance) -> Request:
 
 
 def exchange_items(records: Records, customer: Record, rng: Chance) -> Request:
+    """Exchange delivered items."""
+    order = pick_order(records, customer, rng, "delivered")
+    new = swap(records, customer, order, "exchange_delivered_order_items", rng)
+    instead = _returning(customer, order, new.items, rng, f"Actually, no exchange. Just return {new.names}.")
+    opening = f"I'd like to exchange {new.names} that I received."
+    return Request(opening, facts=[*new.facts, new.paying], calls=[*new.lookups, new.call], instead=instead)
+
+
+def exchange_or_return(records: Records, customer: Record, rng: Chance) -> Request:
     """Exchange delivered items, or return them if the new ones cost more."""
     order = pick_order(records, customer, rng, "delivered")
-    request, difference = swap(records, customer, order, "exchange_delivered_order_items", rng)
-    items = [item for item in order.items if item["item_id"] in request.reference[-1][1]["item_ids"]]
-    opening = f"I'd like to exchange {request.opening} that I received."
-    if rng.random() < 0.6:
-        instead = _returning(customer, order, items, rng, f"Actually, no exchange. Just return {request.opening}.")
-        return replace(request, opening=opening, instead=instead)
-    opening += f" But if that costs more in all than I paid, just return {request.opening} instead."
-    returning = _returning(customer, order, items, rng, opening)
-    refund = replace(returning.facts[-1], words=f"If it's a return: {returning.facts[-1].words}", value=None)
-    paying = replace(request.facts[-1], words=f"If it's an exchange: {request.facts[-1].words}", value=None)
-    calls = [*request.calls[:-1], returning.calls[-1]] if difference > 0 else request.calls
-    return Request(opening, facts=[*request.facts[:-1], paying, refund], calls=calls)
+    new = swap(records, customer, order, "exchange_delivered_order_items", rng)
+    opening = f"I'd like to exchange {new.names} that I received. But if that costs me extra in all, just return "
+    opening += "them all instead." if len(new.items) > 1 else "it instead."
+    returning = _returning(customer, order, new.items, rng, opening)
+    paying = Fact(f"For an exchange, {new.paying.words[0].lower()}{new.paying.words[1:]}", PAYING)
+    refund = Fact(f"For a return, t{returning.facts[-1].words[1:]}", PAYING)
+    call = returning.calls[-1] if new.difference > 0 else new.call
+    return Request(opening, facts=[*new.facts, paying, refund], calls=[*new.lookups, call])
 
 # %% ../../../nbs/14_service/21_retail/01_requests.ipynb #9cd0c512
 _STREETS = "Alder Way", "Juniper Court", "Heron Street", "Foundry Road", "Quarry Lane", "Orchard Terrace"
@@ -198,17 +216,22 @@ def pick_address(records: Records, customer: Record, now: Record, rng: Chance) -
 
 
 def modify_items(records: Records, customer: Record, rng: Chance) -> Request:
-    """Change items of a pending order. The policy allows no change after that, so a new address must come first."""
+    """Change items of a pending order."""
     order = pick_order(records, customer, rng, "pending")
-    request, _ = swap(records, customer, order, "modify_pending_order_items", rng)
-    opening = f"I'd like to change {request.opening} in an order that hasn't shipped."
-    if rng.random() < 0.6:
-        instead = _cancelling(order, rng, "On second thoughts, leave that. Cancel the whole order instead.")
-        return replace(request, opening=opening, instead=instead)
+    new = swap(records, customer, order, "modify_pending_order_items", rng)
+    instead = _cancelling(order, rng, "On second thoughts, leave that. Cancel the whole order instead.")
+    opening = f"I'd like to change {new.names} in an order that hasn't shipped."
+    return Request(opening, facts=[*new.facts, new.paying], calls=[*new.lookups, new.call], instead=instead)
+
+
+def modify_and_redirect(records: Records, customer: Record, rng: Chance) -> Request:
+    """Change items and the address. The policy allows no change after the items, so the address comes first."""
+    order = pick_order(records, customer, rng, "pending")
+    new = swap(records, customer, order, "modify_pending_order_items", rng)
     address, fact = pick_address(records, customer, order.record["address"], rng)
-    calls = [*request.calls[:-1], ("modify_pending_order_address", {"order_id": order.id} | address), request.calls[-1]]
-    opening += " After that, I want the same order sent to another address."
-    return Request(opening, facts=[*request.facts, fact], calls=calls)
+    calls = [*new.lookups, ("modify_pending_order_address", {"order_id": order.id} | address), new.call]
+    opening = f"I'd like to change {new.names} in an order that hasn't shipped, and then have it sent elsewhere."
+    return Request(opening, facts=[*new.facts, new.paying, fact], calls=calls)
 
 
 def change_address(records: Records, customer: Record, rng: Chance) -> Request:
@@ -251,8 +274,8 @@ def ask_question(records: Records, customer: Record, rng: Chance) -> Request:
     prices = [variant["price"] for variant in product["variants"].values() if variant["available"]]
     name, questions = item["name"].lower(), {}
     if prices:
-        questions[f"How many variants of the {name} are in stock right now?"] = str(len(prices))
-        questions[f"What does the cheapest {name} that is in stock cost?"] = f"${min(prices):.2f}"
+        questions[f"How many variants of the {name} do you have in stock right now?"] = str(len(prices))
+        questions[f"What is the lowest price of any variant of the {name} in stock?"] = f"${min(prices):.2f}"
     questions[f"How much did I pay for the {name} alone?"] = f"${item['price']:.2f}"
     tracking = [code for each in order.record["fulfillments"] for code in each["tracking_id"]]
     if len(tracking) == 1:
@@ -295,7 +318,9 @@ KINDS = [
     cancel_order,
     return_items,
     exchange_items,
+    exchange_or_return,
     modify_items,
+    modify_and_redirect,
     change_address,
     change_payment,
     ask_question,
