@@ -76,6 +76,12 @@ _REFUSAL = _words(
 )
 
 # %% ../../nbs/14_service/10_listening.ipynb #e88c2502
+@lru_cache(maxsize=1024)
+def _any_phrase(asked_by: str) -> re.Pattern[str]:
+    phrases = [re.escape(phrase.strip().lower()) for phrase in asked_by.split(",") if phrase.strip()]
+    return re.compile(rf"(?<!\w)(?:{'|'.join(phrases) or '(?!)'})")
+
+
 @dataclass(frozen=True)
 class Heard:
     """What one reply of the agent asks."""
@@ -100,8 +106,7 @@ class Heard:
         """Whether a question has one of the fact's words, or offers its value as a choice."""
         if not self.questions:
             return False
-        phrases = [phrase.strip().lower() for phrase in fact.asked_by.split(",") if phrase.strip()]
-        if any(re.search(rf"(?<!\w){re.escape(phrase)}", self.questions) for phrase in phrases):
+        if _any_phrase(fact.asked_by).search(self.questions):
             return True
         return bool(_CHOICE.search(self.questions)) and any(str(v).lower() in self.questions for v in fact.values)
 

@@ -45,6 +45,7 @@ class FrozenList(list[Any]):
         return list, (list(self),)
 
 # %% ../../nbs/14_service/01_records.ipynb #0ba2f606
+_NESTED = dict, list
 _UNCHANGING = (str, int, float, type(None), FrozenDict, FrozenList, bytes, date, time, timedelta, Decimal, Enum)
 
 
@@ -64,13 +65,10 @@ def frozen(value: Any) -> Any:
 def thawed(value: Any) -> Any:
     """A copy that can be changed at any depth."""
     if isinstance(value, dict):
-        return {name: thawed(part) for name, part in value.items()}
+        return {name: thawed(part) if isinstance(part, _NESTED) else part for name, part in value.items()}
     return [thawed(part) for part in value] if isinstance(value, list) else value
 
 # %% ../../nbs/14_service/01_records.ipynb #bcd2e059
-_NESTED = dict, list
-
-
 def leaves(value: Any, path: str = "") -> list[tuple[str, Any]]:
     """Each single value that is not None, with a path such as `items.0.price`."""
     if not isinstance(value, _NESTED):
@@ -181,10 +179,10 @@ class Table(MutableMapping[Key, Record]):
         if not fields:
             return list(self.values())
         indexed = min((self._shared.keys_with(*pair) for pair in fields.items()), key=len)
-        found = []
+        found, wanted = [], [plain(value) for value in fields.values()]
         for key in dict.fromkeys([*indexed, *self._changed, *self.drafted]):
             record = self._current(key)
-            if record is not None and all(plain(field_of(record, name)) == plain(fields[name]) for name in fields):
+            if record is not None and [plain(field_of(record, name)) for name in fields] == wanted:
                 found.append(self[key])
         return found
 

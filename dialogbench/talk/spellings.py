@@ -72,8 +72,10 @@ _UNITS = (
     "|kilograms?|kilos?|kg|grams?|g|km|cm|mm|metres?|meters?|m|ml|litres?|liters?|l|oz|lbs?"
 )
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
+_MAY_BE_QUANTITY = rf"(?=[^a-z ]|{_SMALL}|{_MONTH}|half|quarter|noon|mid|an? ?[ht]|gbp|usd|eur)"
+"""Most words cannot begin a quantity. Seeing that first saves a third of the time."""
 _PIECES = re.compile(
-    rf"""(?P<date>\d{{4}}-\d\d-\d\d(?!\d)|\d\d?[/.]\d\d?[/.]\d{{4}}\b
+    rf"""{_MAY_BE_QUANTITY}(?:(?P<date>\d{{4}}-\d\d-\d\d(?!\d)|\d\d?[/.]\d\d?[/.]\d{{4}}\b
         |(?:{_DAY}(?: of)?[ -]{_MONTH}|{_MONTH}\.? (?:the )?{_DAY}(?!:))(?:,?[ -]\d{{4}}\b)?)
     |(?P<time>(?:half past|quarter past|quarter to) {_HOUR}(?:{_HALF_DAY})?|(?:12 )?(?:noon|midday|midnight)\b
         |{_HOUR}(?:[:.]\d\d| (?:fifteen|thirty|forty[ -]five)| o'clock)?{_HALF_DAY}|\d\d?:\d\d(?::\d\d)?(?!\d)
@@ -81,7 +83,7 @@ _PIECES = re.compile(
     |(?P<span>(?:an|{_HOUR}) ?h(?:ours?|rs?)?(?: and|,)? ?(?:a half|(?:\d\d?|{_UNDER_100}) ?m(?:in(?:ute)?s?)?)\b
         |{_HOUR} and a half hours|half an hour)
     |(?P<number>(?P<sign>(?<![^\s(])[-−])?(?P<currency>[£$€¥₹]|(?:gbp|usd|eur)(?= ?\d))?(?(currency) ?)
-        (?P<size>{_DIGITS}|{_SPOKEN})(?:[ -]?(?P<unit>(?:{_UNITS})\b|[%£$€](?! ?\d))|(?![^\W_{_UNSPACED}])))
+        (?P<size>{_DIGITS}|{_SPOKEN})(?:[ -]?(?P<unit>(?:{_UNITS})\b|[%£$€](?! ?\d))|(?![^\W_{_UNSPACED}]))))
     |(?P<word>[{_UNSPACED}✓✔✅✗✘❌]|[^\W_{_UNSPACED}]+(?:'[a-z]+|\+\+|\#)?)
     |(?P<stop>[.!?](?!\w)|[\n。])|(?P<pause>[,;()|–—]| - )""".replace("\n        ", "").replace("\n    ", ""),
     re.IGNORECASE,

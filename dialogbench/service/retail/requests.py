@@ -69,11 +69,10 @@ def listed(names: list[str]) -> str:
 def pick_variant(records: Records, item: Record, rng: Chance) -> tuple[Record, str]:
     """Another variant of an item, and the wish that leads to it."""
     variants = [each for each in records["products"][item["product_id"]]["variants"].values() if each["available"]]
-    own, wishes = item["options"], []
+    own, options, wishes = item["options"], [variant["options"] for variant in variants], []
     for variant in variants:
         changed = {name: value for name, value in variant["options"].items() if value != own.get(name)}
-        is_alone = sum(other["options"] == variant["options"] for other in variants) == 1
-        if is_alone and 0 < len(changed) < min(3, len(own)):
+        if 0 < len(changed) < min(3, len(own)) and options.count(variant["options"]) == 1:
             new = " and ".join(f"{name} {value}" for name, value in changed.items())
             wishes.append((variant, f"the one with {new}, and everything else the same"))
     name = rng.choice(own)
