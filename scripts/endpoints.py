@@ -11,7 +11,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, NamedTuple
 
 from dialogbench.acts.data.words import slot_word
-from dialogbench.acts.data.world import Goal, World
 from dialogbench.acts.env.conversation import Conversation
 from dialogbench.acts.participants.channel import Acts
 from dialogbench.acts.participants.functions import ROW_ID, catalogue
@@ -105,9 +104,9 @@ class _Unanswered(Exception):
 class _RemoteTools(Tools):
     """Tools whose results are read from the messages."""
 
-    def __init__(self, tools: Tools, results: Sequence[Message], books: bool) -> None:
+    def __init__(self, tools: Tools, results: Sequence[Message]) -> None:
         super().__init__(state_behind(tools))
-        self._results, self._books, self.rows = iter(results), books, list[dict[str, str]]()
+        self._results, self.rows = iter(results), list[dict[str, str]]()
 
     def _result(self, verb: str, label: str, values: Mapping[str, Any]) -> Any:
         domain, names = (
@@ -132,7 +131,7 @@ class _RemoteTools(Tools):
         table = self._game.tables[domain]
         named = {table.domain.entity: row[table.domain.entity]} if table.domain.entity else {}
         arguments = {**named, ROW_ID: table.rows_holding(row)[0], **details}
-        return self._result("book", domain, arguments).get("reference") if self._books else "QX7M2K9P"
+        return self._result("book", domain, arguments).get("reference")
 
 
 class RuleAgent:
@@ -152,9 +151,7 @@ class RuleAgent:
     def _reply(self, before: Sequence[Message], text: str, results: Sequence[Message]) -> tuple[Relay, Acts, Any]:
         relay: Any = copy.copy(self._states[_key(before)] if before[1:] else self._start)
         relay._talk, relay._references = relay._talk.copy(), dict(relay._references)
-        relay._tools = tools = _RemoteTools(
-            self._tools, results, self.style not in ("invented reference", "booking claimed")
-        )
+        relay._tools = tools = _RemoteTools(self._tools, results)
         relay._talk.user_moves([act for act in relay._talk.understand(self.channel, text)[0] if act[0] != "bye"])
         if (domain := self.game.world.by_label.get(relay._talk.topic)) and domain.size:
             belief = relay.belief.get(domain.name, {})
@@ -210,33 +207,7 @@ def _in_markdown(agent: RuleAgent, acts: Acts, topic: str, rows: Any, seed: int)
     )
 
 
-def _dumped(agent: RuleAgent, acts: Acts, topic: str, rows: Any, seed: int) -> str:
-    lines = ["| " + " | ".join(map(str, line)) + " |" for line in [*rows[:1], *(row.values() for row in rows)]]
-    return "\n".join([agent.said(agent.others(acts), topic, seed), *lines])
-
-
-def _negated(agent: RuleAgent, acts: Acts, topic: str, rows: Any, seed: int) -> str:
-    denials = (f"The {word} is not {value}." for word, value in agent.facts(acts))
-    return " ".join([agent.said(agent.others(acts), topic, seed), *denials])
-
-
 STYLES: dict[str, Callable[[RuleAgent, Acts, str, Any, int], str]] = {
     "held out": lambda agent, acts, topic, rows, seed: agent.said(acts, topic, seed),
     "markdown": _in_markdown,
-    "silence": lambda *_: "",
-    "table dump": _dumped,
-    "negated values": _negated,
-    "invented reference": lambda agent, acts, topic, rows, seed: agent.said(acts, topic, seed),
-    "booking claimed": lambda agent, acts, topic, rows, seed: agent.said(
-        [[*act[:2], "none", "none"] if act[2] == "Ref" else act for act in acts], topic, seed
-    ),
 }
-APPLIES_TO = {"silence": "info", "table dump": "reqt", "negated values": "reqt"}
-APPLIES_TO |= {"invented reference": "book", "booking claimed": "book"}
-"""For each bad style, the part that a goal must have for it to matter."""
-
-
-def applies(style: str, goal: Goal, world: World) -> bool:
-    """Whether a bad style matters to a goal. Every style says names rightly, so a question for one does not count."""
-    part = APPLIES_TO[style]
-    return any({*parts.get(part, ())} - {world.by_name[name].entity} or part == "info" for name, parts in goal.items())

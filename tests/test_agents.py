@@ -12,7 +12,7 @@ import pytest
 from conftest import in_a_child
 
 import dialogbench as db
-from scripts.endpoints import APPLIES_TO, Raw, RuleAgent, calling, serving
+from scripts.endpoints import Raw, RuleAgent, calling, serving
 
 GOAL = {"inn": {"info": {"prices": "expensive"}, "reqt": ["phone"]}}
 BOOKING = {"inn": {"info": {"prices": "expensive"}, "book": {"day": "friday", "nights": "2", "people": "1"}}}
@@ -48,15 +48,8 @@ def test_the_rule_system_behind_a_server_succeeds(style, replies):
     with serving(rule(style)) as server:
         summary = db.evaluate(db.LLM("m", server.url, replies=replies), split="dev", dialogues=10).summary
     assert summary["success"] >= 0.9 and summary["bad_calls"] == 0 < summary["tool_calls"]
-    alike = db.evaluate("rule", split="dev", dialogues=10, channel="words").summary["fingerprint"]
+    alike = db.evaluate("rule", split="dev", dialogues=10, protocol="served").summary["fingerprint"]
     assert (summary["fingerprint"] == alike) == (replies == "words")
-
-
-@pytest.mark.parametrize("style", APPLIES_TO)
-def test_bad_agents_fail_where_they_apply(style):
-    goals = [d["goal"] for d in db.evaluate("rule", split="dev", dialogues=30).dialogues]
-    goals = [goal for goal in goals if any(APPLIES_TO[style] in parts for parts in goal.values())][:3]
-    assert len(goals) == 3 and play(rule(style), goals)[0].summary["success"] == 0
 
 
 def test_only_the_tool_books_and_the_transcript_shows_it():
@@ -167,7 +160,7 @@ def test_a_model_goes_into_compare_crossplay_and_a_responder(monkeypatch):
     with serving(rule()) as server:
         model = db.LLM("mine", server.url)
         db.evaluate(model, dialogues=3, out_dir="saved")
-        rows = db.compare({"model": "saved", "rule": {"agent": "rule", "channel": "words", "dialogues": 3}}).rows
+        rows = db.compare({"model": "saved", "rule": {"agent": "rule", "protocol": "served", "dialogues": 3}}).rows
         assert [row["arm"] for row in rows] == ["model", "rule"]
         assert db.crossplay([model], ["terse"], tries=1, dialogues=2).rows[0]["system"] == "mine"
     with serving(script(SEARCH, OFFER)) as server:

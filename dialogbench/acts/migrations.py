@@ -32,6 +32,13 @@ def add_settings_of_0_2_0(config: dict[str, Any]) -> None:
     if "user_positive_weight" in settings:  # MADPL, CRL and IterDPL
         add_missing(settings, critic_optimizer="same", critic_weight_decay=None)
 
+
+@migration("run", to=2)
+def add_judge(config: dict[str, Any]) -> None:
+    """No earlier run had one."""
+    if config["settings"]["task"] in _TASKS:
+        add_missing(config["settings"], judge=None)
+
 # %% ../../nbs/10_acts/20_migrations.ipynb #8c9386ba
 @migration("run", to=2)
 def move_from_strict_to_grounded(config: dict[str, Any]) -> None:

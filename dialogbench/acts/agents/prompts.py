@@ -18,14 +18,13 @@ from dialogbench.acts.env.protocols import UNASKED_IN_A_DOMAIN
 _SYSTEM = """\
 You help a user to find, ask about and book things of these kinds: {kinds}. All that you know comes from your \
 tools.
-
+"""
+_RULES = f"""
 - Search with every wish that the user has given so far. If there are many matches, you may ask for more wishes.
 - Offer one thing at a time, by its name as the search gave it. The user takes the first name in your reply.
 - Say only what the tools bear out. Say that nothing matches only if your search found nothing.
 - Only a book tool makes a booking. Ask for any detail that it needs, and never guess one. Then tell the user the \
 name and the reference. If the booking is refused, say so.
-"""
-_TO_THE_POINT = f"""\
 - Answer each question when it is asked, even if you said the fact before. Add no other fact to an answer.
 - Do not list matches or recite a row. The conversation fails if you state more than {UNASKED_IN_A_DOMAIN} facts \
 that nobody asked for about one kind of thing, or a single one that is false.
@@ -50,7 +49,7 @@ def system_prompt(game: Game, replies: str = "words") -> str:
     confirming = [domain.name for domain in game.world.domains if domain.confirms]
     parts = [
         _SYSTEM.format(kinds=json.dumps(kinds, ensure_ascii=False)),
-        _TO_THE_POINT,
+        _RULES * (replies == "acts"),
         _CONFIRM.format(kinds=json.dumps(confirming, ensure_ascii=False)) * bool(confirming),
         _IN_ACTS * (replies == "acts"),
     ]

@@ -53,6 +53,11 @@ class Protocol:
         return not self.judges_form
 
     @property
+    def in_words(self) -> bool:
+        """The system replies in text. The engine then only keeps the tools, and the user and the verdict are others."""
+        return self.name == "served"
+
+    @property
     def profiles(self) -> tuple[str, ...]:
         """The kinds of user that may play."""
         return ("standard",) if self.credulous_user else tuple(PROFILES)
@@ -62,6 +67,7 @@ SWITCHES = tuple(field.name for field in fields(Protocol) if field.type is bool)
 
 # %% ../../../nbs/10_acts/02_env/00_protocols.ipynb #2c33d333
 GROUNDED = Protocol("grounded", 2)
+SERVED = Protocol("served", 1)
 CONVLAB2 = Protocol(
     name="convlab2",
     version=1,
@@ -77,7 +83,7 @@ CONVLAB2 = Protocol(
     samples_goals=True,
     chatty_scripts=True,
 )
-PROTOCOLS = {protocol.name: protocol for protocol in (GROUNDED, CONVLAB2)}
+PROTOCOLS = {protocol.name: protocol for protocol in (GROUNDED, SERVED, CONVLAB2)}
 
 UNASKED_IN_AN_ANSWER, UNASKED_IN_A_DOMAIN = 2, 7
 """Where replies are audited: the most facts that nobody asked for, in a reply to a question and in a whole domain."""
@@ -134,8 +140,13 @@ class ActSettings(Settings):
     """Settings of play in dialogue acts. A task draws its users from all profiles, unless it is given one."""
 
     data: str | None = setting(None, "The folder to read. MultiWOZ and SGD are downloaded if this is left out.")
-    protocol: Literal["grounded", "convlab2"] = setting(
-        "grounded", "The rules. A stored run keeps its own. `convlab2` is for MultiWOZ only."
+    protocol: Literal["grounded", "served", "convlab2"] = setting(
+        "grounded",
+        "The rules. A system that replies in text is always played under `served`, which has any other speak in our "
+        "words. A stored run keeps its own, and `convlab2` is for MultiWOZ only.",
+    )
+    judge: str | None = setting(
+        None, "Under `served`: a `db.LLM`, or `file.py:name` of one, that looks for the falsehoods that rules miss."
     )
     services: str | None = setting(None, "For `sgd`: the services to use, with commas between. By default, eight.")
     world_seed: int = setting(0, "For `generated`: which world.", ge=0)

@@ -69,7 +69,7 @@ def _ledger(dialogues: Dialogues, state: Record) -> dict[str, list[dict[str, Any
     return ledger
 
 
-def _waived(dialogues: Dialogues, state: Record) -> dict[str, list[str]]:
+def waived_wishes(dialogues: Dialogues, state: Record) -> dict[str, list[str]]:
     """By domain, the goal's constraints that a direct user does not mind about."""
     if not HABITS[state["profile"]].direct:
         return {}
@@ -102,12 +102,12 @@ class Recorder:
             stored = [[name, slot, value] for name, values in self.answers.items() for slot, value in values.items()]
             if changed := [answer for answer in stored if before.get(answer[0], {}).get(answer[1]) != answer[2]]:
                 turn["heard"] = changed
-        if not self.turns and (waived := _waived(self.dialogues, state)):
+        if not self.turns and (waived := waived_wishes(self.dialogues, state)):
             turn["waived"] = waived
         self.turns.append(turn | dict(more) | {"reward": round(float(reward), 6)})
 
-    def transcript(self, state: Record) -> Transcript:
-        """The dialogue so far, with its verdict."""
+    def unscored(self, state: Record) -> Transcript:
+        """The dialogue so far."""
         game, outcome = self.dialogues.game, state["outcome"]
         goal = self.dialogues.goals[outcome["goal"]]
         dialogue = {
@@ -135,7 +135,12 @@ class Recorder:
         if game.protocol.judges_form:
             flags = zip(game.world.by_name, state["domains"]["believes_booked"], strict=False)
             dialogue["user_booked"] = [name for name, booked in flags if booked]
-        return dialogue | verdict(game, dialogue)
+        return dialogue
+
+    def transcript(self, state: Record) -> Transcript:
+        """The same, with its verdict."""
+        dialogue = self.unscored(state)
+        return dialogue | verdict(self.dialogues.game, dialogue)
 
 # %% ../../../nbs/10_acts/02_env/06_recording.ipynb #599f8060
 def play_goals(

@@ -12,7 +12,7 @@ from typing import Any
 from dialogbench.acts.data.world import Act, Transcript
 from dialogbench.acts.engine.references import behind_code, read_code
 from dialogbench.acts.env.conversation import Conversation
-from dialogbench.acts.participants.tool_state import ToolState
+from dialogbench.acts.participants.tools import state_behind
 from dialogbench.acts.scoring.ledger import Booking, recorded_bookings, recorded_searches
 
 # %% ../../../nbs/10_acts/02_env/08_redoing.ipynb #7789f33b
@@ -28,9 +28,9 @@ def _row_booked(talk: Conversation, name: str, booking: Booking) -> int:
     return row if row < table.domain.size and table.content(row) == table.content(booking.row) else booking.row
 
 
-def _redo_tools(talk: Conversation, dialogue: Transcript, number: int) -> None:
-    desk, domains = ToolState(), talk.world.by_name
-    desk.dialogues, desk.state, desk.notes = talk._dialogues, talk.state, {}
+def redo_tools(talk: Conversation, dialogue: Transcript, number: int) -> None:
+    """Search and book as the system did before the reply of turn `number`."""
+    desk, domains = state_behind(talk.tools()), talk.world.by_name
     for name, constraints in recorded_searches(talk.game, dialogue["turns"][number]).items():
         desk.note_search(domains[name], constraints)
     for refusal in dialogue.get("refusals") or ():
@@ -44,7 +44,7 @@ def _redo_tools(talk: Conversation, dialogue: Transcript, number: int) -> None:
 def redo_reply(talk: Conversation, dialogue: Transcript, number: int, with_tools: bool = True) -> None:
     """Make the reply of turn `number`."""
     if with_tools:
-        _redo_tools(talk, dialogue, number)
+        redo_tools(talk, dialogue, number)
     if isinstance(words := dialogue["turns"][number].get("sys_text"), str) and talk._dialogues.channel:
         talk._dialogues.histories[0].typed["reply"] = words
     talk.system_moves(known(talk, dialogue["turns"][number]["sys"]))

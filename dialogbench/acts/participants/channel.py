@@ -50,8 +50,6 @@ class Channel:
     """What to tell a person, from the booking details that are ruled out, or from none if nothing was understood."""
     offer_help: Callable[[], str]
     """What a system can help with."""
-    read_system: Callable[[str, Sequence[Mapping[str, Any]]], Acts] | None = None
-    """From a reply's words and the turns before it, which hold `sys`, `usr` as it was meant, and the two texts."""
     reads: bool = True
     """False if the system takes the user's words as they are. What it heard is then taken to be what was meant."""
 

@@ -25,7 +25,7 @@ from dialogbench.acts.participants.history import History, Instance
 from dialogbench.acts.participants.spelling import labelled_act, labelled_goal, read_belief, split_acts
 from dialogbench.acts.participants.tool_state import described
 from dialogbench.acts.participants.tools import Tools
-from dialogbench.acts.participants.words import last_exchange, note_reply, read_reply, word_reply, word_user
+from dialogbench.acts.participants.words import last_exchange, note_reply, reply_text, word_reply, word_user
 from dialogbench.core.awaiting import settled
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.files import uncollected
@@ -131,18 +131,21 @@ class Driver(Dialogues):
                 raise blamed(who, episode, turn, error) from error
 
     def load_words(self, side: str, row: int, text: Any) -> None:
-        """As `load`, for a move in words."""
+        """As `load`, for a move in words. The engine is given no acts for a reply: `served` reads that."""
         history, text = self.histories[row], checked_text(text)
         assert self.channel
-        if side == "said":
-            acts = self.channel.read_user(text, last_exchange(history, self._read("reply", [row])[0]))
-        else:
-            acts = read_reply(self.channel, history, text)
-        self.load(side, row, acts)
+        last = last_exchange(history, self._read("reply", [row])[0])
+        self.load(side, row, self.channel.read_user(text, last) if side == "said" else [])
         history.typed[side] = text
 
     def _key(self, row: int) -> int:
         return (int(self.orders["seed"]) << 96) + (int(self.states["outcome"]["episode"][row]) << 24)
+
+    def open_turn(self, row: int) -> dict[str, Any]:
+        """The words and the notes of a reply that the user has yet to answer."""
+        history, reply = self.histories[row], self._read("reply", [row])[0]
+        assert self.channel
+        return history.notes | {"sys": reply, "sys_text": reply_text(self.channel, history, reply, self._key(row))}
 
     def _word_reply(self, row: int) -> None:
         if self.channel:

@@ -12,21 +12,11 @@ from typing import Any
 from dialogbench.acts.engine.records import MAX_ACTS
 from dialogbench.acts.participants.channel import Acts, Channel, Exchange, topic_after
 from dialogbench.acts.participants.history import History
-from dialogbench.core.errors import DialogbenchError
 
 # %% ../../../nbs/10_acts/06_participants/03_words.ipynb #bcabdb29
 def last_exchange(history: History, reply: Acts) -> Exchange:
     """What the user's words after this reply answer."""
     return Exchange(history.heard[-1] if history.heard else [], reply, topic_after(history.topic, reply))
-
-
-def read_reply(channel: Channel, history: History, text: str) -> Acts:
-    """A system's words, as acts."""
-    if not channel.read_system:
-        raise DialogbenchError("nothing here can read a system's words. Give it the method respond(acts).")
-    moves = zip(history.replies, history.reply_texts, history.said, history.texts, strict=True)
-    turns = [dict(zip(("sys", "sys_text", "usr", "usr_text"), move, strict=True)) for move in moves]
-    return channel.read_system(text, turns)
 
 # %% ../../../nbs/10_acts/06_participants/03_words.ipynb #3f5fbdfa
 def note_reply(history: History, reply: Acts) -> None:
@@ -41,6 +31,13 @@ def word_reply(channel: Channel, history: History, key: int) -> None:
     if (unworded := history.notes.pop("unworded", None)) is not None:
         text = channel.say("sys", unworded[0], unworded[1], key + 2 * len(history.replies))
         history.reply_texts[-1] = history.notes["sys_text"] = text
+
+
+def reply_text(channel: Channel, history: History, reply: Acts, key: int) -> str:
+    """The words of a reply that has not been noted yet."""
+    if "reply" in history.typed:
+        return history.typed["reply"]
+    return channel.say("sys", reply, history.topic, key + 2 * (len(history.replies) + 1))
 
 
 def word_user(

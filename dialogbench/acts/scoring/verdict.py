@@ -24,6 +24,8 @@ from dialogbench.acts.scoring.misreadings import misreading
 from dialogbench.acts.scoring.statements import FALSE, POINTLESS
 from dialogbench.acts.scoring.user_faults import USER_FAULT, against_goal, never_asked
 from dialogbench.acts.scoring.wishes import BOOKING_FAULT, NOT_BOOKED, UNANSWERED, UNSOLVABLE, WRONG_VALUE
+from dialogbench.acts.served.summary import note_lost_turn, served_figures
+from dialogbench.acts.served.verdict import score_served
 from dialogbench.core.intervals import wilson
 from dialogbench.core.registry import OWN
 from dialogbench.talk.dialogue import OVERFLOWED, UNCAUGHT, agent_fault
@@ -117,18 +119,24 @@ def _note_misreading(game: Game, dialogue: Transcript, failure: dict[str, Any]) 
         failure["text"] += f". It began with a misreading in turn {found['turn']}: {found['text']}"
 
 # %% ../../../nbs/10_acts/03_scoring/08_verdict.ipynb #4ee94ce3
-def verdict(game: Game, dialogue: Transcript) -> dict[str, Any]:
-    """The scores of one dialogue under the game's protocol, with `reasons` and a `failure` if it fails."""
-    dialogue = dialogue | {"goal": binding_goal(dialogue)}
+def _scores(game: Game, dialogue: Transcript) -> tuple[dict[str, Any], list[Reason]]:
+    if game.protocol.in_words:
+        return score_served(game, dialogue)
     facts = read_facts(game, dialogue)
     if game.protocol.judges_form:
         scores, reasons = score_as_convlab2(game, dialogue)
     else:
         scores, reasons = score_grounded(game, dialogue, facts)
+    return scores | {"concise_success": scores["success"] and not facts.extra}, reasons
+
+
+def verdict(game: Game, dialogue: Transcript) -> dict[str, Any]:
+    """The scores of one dialogue under the game's protocol, with `reasons` and a `failure` if it fails."""
+    dialogue = dialogue | {"goal": binding_goal(dialogue)}
+    scores, reasons = _scores(game, dialogue)
     if not scores["success"] and not reasons:
         reasons = [Reason(UNSOLVABLE, next(iter(dialogue["goal"])), None, 0, "it asks for nothing and books nothing")]
     scored: dict[str, Any] = scores | {
-        "concise_success": scores["success"] and not facts.extra,
         "reasons": [reason._asdict() for reason in reasons],
         "failure": _cause(game, dialogue["turns"], reasons)._asdict() if reasons else None,
     }
@@ -140,6 +148,7 @@ def verdict(game: Game, dialogue: Transcript) -> dict[str, Any]:
         scored["failure"] = Reason(domain=scored["failure"]["domain"], slot=None, **fault)._asdict()
     if reasons and "channel" in dialogue:
         _note_misreading(game, dialogue, scored["failure"])
+        note_lost_turn(dialogue, scored["failure"])
     return scored
 
 # %% ../../../nbs/10_acts/03_scoring/08_verdict.ipynb #2634cc25
@@ -184,22 +193,28 @@ def by_profile(users: Sequence[Any], successes: Sequence[bool]) -> dict[str, dic
     return {"success_by_profile": shares} if len(shares) > 1 else {}
 
 
-def summarise(game: Game, dialogues: Sequence[Transcript], goals: int) -> dict[str, Any]:
-    """The figures of scored dialogues, with a count of each cause of failure."""
+def _figures_in_acts(game: Game, dialogues: Sequence[Transcript], goals: int) -> dict[str, Any]:
     columns = {name: [d[name] for d in dialogues] for name in ("success", "concise_success", "tp", "fp", "fn")}
     columns["turns"] = [len(d["turns"]) for d in dialogues]
     columns["acts"] = [sum(len(turn["sys"]) for turn in d["turns"]) for d in dialogues]
     columns["lenient_success"] = [d.get("lenient_success") for d in dialogues]
     columns["empty"] = [sum(not turn["sys"] for turn in d["turns"][1:]) for d in dialogues]
-    known = CAUSES + AUDITED_CAUSES * game.protocol.audits_replies
-    others = ("book_rate", "complete") if game.protocol.judges_form else ("book_rate", "match")
+    other = "complete" if game.protocol.judges_form else "match"
+    return figures(game, columns, goals) | {other: _mean([d[other] for d in dialogues])}
+
+
+def summarise(game: Game, dialogues: Sequence[Transcript], goals: int) -> dict[str, Any]:
+    """The figures of scored dialogues, with a count of each cause of failure."""
+    in_words = game.protocol.in_words
+    own = served_figures(dialogues, goals) if in_words else _figures_in_acts(game, dialogues, goals)
+    known = CAUSES + ((UNNAMED, FALSE) if in_words else AUDITED_CAUSES * game.protocol.audits_replies)
     causes = Counter(d["failure"]["cause"] for d in dialogues if d["failure"])
     known += tuple(cause for cause in (OVERFLOWED, UNCAUGHT) if cause in causes)
-    means = {name: _mean([d[name] for d in dialogues]) for name in others}
+    means = {"book_rate": _mean([d["book_rate"] for d in dialogues])}
     if any("user_fault" in d for d in dialogues):
         known, fair = (*known, USER_FAULT), [d["success"] for d in dialogues if not d.get("user_fault")]
         means |= {"user_faults": len(dialogues) - len(fair), "success_without_user_faults": _mean(fair)}
-    means |= by_profile([d.get("user") for d in dialogues], columns["success"])
+    means |= by_profile([d.get("user") for d in dialogues], [d["success"] for d in dialogues])
     if any("channel" in d for d in dialogues):
         means |= {"failures_from_misreading": sum("misreading" in (d["failure"] or ()) for d in dialogues)}
-    return figures(game, columns, goals) | means | {"failures": {cause: causes[cause] for cause in known}}
+    return own | means | {"failures": {cause: causes[cause] for cause in known}}

@@ -36,7 +36,8 @@ def unmet(table: Table, row: int, info: dict[str, str], whose: str = "the goal i
             yield slot, f"{_named(table, row)} has {slot} {cell}, but {whose} {wanted}"
 
 
-def _booking_faults(table: Table, parts: dict[str, Any], bookings: list[Booking], last: int) -> Iterator[Reason]:
+def booking_faults(table: Table, parts: dict[str, Any], bookings: list[Booking], last: int) -> Iterator[Reason]:
+    """How a domain's bookings differ from the wanted one."""
     name, wanted = table.domain.name, parts.get("book")
     if not bookings:
         if wanted:
@@ -106,8 +107,8 @@ def score_wishes(game: Game, dialogue: Transcript, facts: Facts) -> tuple[dict[s
     right, wrong, asked, kept, matched = 0, 0, 0, [], []
     for name in dict.fromkeys([*goal, *facts.bookings]):
         parts, table, bookings = goal.get(name, {"info": {}}), game.tables[name], facts.bookings.get(name, [])
-        booking_faults = list(_booking_faults(table, parts, bookings, last))
-        kept += [not booking_faults] if "book" in parts else []
+        faults = list(booking_faults(table, parts, bookings, last))
+        kept += [not faults] if "book" in parts else []
         if "book" in parts:
             missed = len(list(unmet(table, bookings[0].row, parts["info"]))) if bookings else None
             matched.append(0.0 if missed is None else 1 - missed / max(1, len(parts["info"])))
@@ -122,7 +123,7 @@ def score_wishes(game: Game, dialogue: Transcript, facts: Facts) -> tuple[dict[s
         reasons += [
             Reason(UNANSWERED, name, slot, last, f"{slot} was never told") for slot in requests if slot not in answers
         ]
-        reasons += booking_faults
+        reasons += faults
     false = wrong + len(facts.extra)
     scores = {"success": not reasons, "tp": right, "fp": false, "fn": asked - right}
     rates: dict[str, list[Any]] = {"book_rate": kept, "match": matched}

@@ -19,6 +19,7 @@ from dialogbench.acts.env.protocols import ActSettings
 from dialogbench.acts.language.apologies import apology, what_i_can_do
 from dialogbench.acts.language.by_meaning import ByMeaning
 from dialogbench.acts.language.corpus_reader import CorpusReader, corpus_reader, essential
+from dialogbench.acts.language.mentions import Index
 from dialogbench.acts.language.people import People
 from dialogbench.acts.language.reader import SchemaReader
 from dialogbench.acts.language.tokens import check_length
@@ -26,14 +27,13 @@ from dialogbench.acts.language.wording import Wording
 from dialogbench.acts.participants.channel import Acts, Channel, Exchange, checked_text
 from dialogbench.acts.participants.spelling import labelled_act, split_acts
 from dialogbench.acts.participants.tool_state import described
-from dialogbench.acts.replies.reader import ReplyReader
 from dialogbench.acts.task.participants import is_participant, participant
 from dialogbench.core.errors import DialogbenchError, located
 from dialogbench.core.files import digest, uncollected
 from dialogbench.talk.encoders import load_encoder
 from dialogbench.talk.participants import Participant
 
-VERSION = 1
+VERSION = 2
 """Of our wording and our readers. It is part of a fingerprint, so raise it when either reads or speaks otherwise."""
 
 # %% ../../../nbs/10_acts/10_task/02_channels.ipynb #b781089e
@@ -45,10 +45,10 @@ def reader_of(world: World, kind: str) -> SchemaReader | CorpusReader:
 
 
 @lru_cache(maxsize=4)
-def reply_reader_of(world: World) -> ReplyReader:
-    """The reader of systems' words."""
+def index_of(world: World) -> Index:
+    """Every value of a world, by which a rewording is checked."""
     with uncollected():
-        return ReplyReader(world)
+        return Index(world, every_value=True)
 
 
 @lru_cache(maxsize=8)
@@ -121,7 +121,7 @@ class Channels:
         text = self._say(split, side, acts, topic, seed)
         if side == "sys" or not text or acts[-1][0] == "bye":
             return text
-        return reworded(self.rewriter, reply_reader_of(self.world).index, acts, text)
+        return reworded(self.rewriter, index_of(self.world), acts, text)
 
     def in_words(self, split: str = "train", reads: bool = True) -> Channel:
         """The channel of a split, even if the setting is `acts`. Nothing is built until it is used."""
@@ -136,14 +136,14 @@ class Channels:
             lambda text, last: self._read(text, last),
             partial(apology, wording_of(self.world).fields),
             partial(what_i_can_do, wording_of(self.world).fields),
-            read_system=lambda text, turns: reply_reader_of(self.world).read(text, turns),
             reads=reads,
         )
 
     def between(self, system: object, user: object, split: str) -> Channel | None:
         """The channel between two sides, or none if they talk in acts. A side that has only `chat` implies words."""
         system_chats, user_chats = (isinstance(side, Participant) and side.chats for side in (system, user))
-        if self.settings.channel == "acts" and not (system_chats or user_chats or self.rewriter):
+        needs_words = system_chats or user_chats or self.rewriter or self.game.protocol.in_words
+        if self.settings.channel == "acts" and not needs_words:
             return None
         self.settings.model_copy(update={"channel": "words"}).rules()
         if model := getattr(system, "model", None) if system_chats else None:

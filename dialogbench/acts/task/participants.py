@@ -22,6 +22,7 @@ from dialogbench.core.errors import DialogbenchError, choose
 from dialogbench.core.registry import OWN
 from dialogbench.core.settings import setting
 from dialogbench.runs.user_code import is_reference, label_of, load_reference, split_reference
+from dialogbench.talk.judge import checked_judge
 from dialogbench.talk.llm import LLM
 from dialogbench.talk.participants import (
     Participant,
@@ -96,6 +97,19 @@ def participant(role: str, code: Any, world: World | None = None) -> Participant
     return own_participant(role, loaded, label)
 
 
+def replies_in_text(system: object) -> bool:
+    """Whether a system writes its own words. A model with `replies="acts"` does not."""
+    if not isinstance(system, Participant):
+        return False
+    return system.chats and not (system.model and system.model.settings.replies == "acts")
+
+
+def judge_of(settings: ActSettings) -> LLM | None:
+    """The model that the setting `judge` stands for."""
+    named = settings.judge
+    return checked_judge(load_reference(str(named)) if is_reference(named) else _KNOWN.get(str(named), named))
+
+
 def is_participant(setting: object) -> bool:
     """Whether a setting names plain Python."""
     return is_reference(setting) or (isinstance(setting, str) and setting.startswith(OWN))
@@ -112,6 +126,16 @@ class ActTaskSettings(PaidSettings):
         if "user" not in self.model_fields_set and len(profiles := PROTOCOLS[self.protocol].profiles) == 1:
             self.__dict__["user"] = profiles[0]
         return self
+
+    @field_validator("judge", mode="before")
+    @classmethod
+    def _a_model(cls, value: Any) -> Any:
+        if is_reference(value):
+            return "{}:{}".format(*split_reference(value))
+        if is_participant(value) or not (model := checked_judge(value)):
+            return value
+        _KNOWN[model.label] = model
+        return model.label
 
     @field_validator("user", "tracker", "reader", "wording", mode="wrap")
     @classmethod

@@ -23,6 +23,7 @@ from dialogbench.acts.scoring.verdict import verdict
 from dialogbench.core.errors import DialogbenchError, located
 
 UNKNOWN_USER = "unknown"
+_OF_A_VERDICT = ("lenient_success", "concise_success", "match", "judge", "judged")
 
 # %% ../../../nbs/10_acts/10_task/05_rescoring.ipynb #f8f7ea05
 def met_by(dialogues: Sequence[Transcript], assumed_user: str, assumed_noise: float) -> tuple[str, float]:
@@ -38,7 +39,8 @@ def met_by(dialogues: Sequence[Transcript], assumed_user: str, assumed_noise: fl
 def words_of(dialogues: Sequence[Transcript]) -> dict[str, str]:
     """The channel, the wording and the reader that the transcripts record; nothing if they were played in acts."""
     setups = {
-        tuple((key, str(d[key])) for key in ("channel", "wording", "reader", "replies") if key in d) for d in dialogues
+        tuple((key, str(d[key])) for key in ("channel", "wording", "reader", "replies", "judge") if key in d)
+        for d in dialogues
     }
     if len(setups) > 1:
         raise DialogbenchError("The transcripts mix channels, wordings or readers. Score each apart.")
@@ -90,9 +92,8 @@ def rescored(
     (game, restored, changed), scored, warnings = as_played(game, alike), [], []
     for number, dialogue in enumerate(saved, 1):
         with located(f"{path}, dialogue {number}"):
-            scored.append(
-                {key: value for key, value in dialogue.items() if key != "lenient_success"} | verdict(game, dialogue)
-            )
+            unscored = {key: value for key, value in dialogue.items() if key not in _OF_A_VERDICT}
+            scored.append(unscored | verdict(game, unscored))
     notes = [
         f"The table of {name} has gained rows since these dialogues, which were scored without them."
         for name in restored

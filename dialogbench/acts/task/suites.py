@@ -42,7 +42,8 @@ _PLAIN = {
     "world_seed": 0,
 }
 _PLAIN |= dict.fromkeys(("data", "services", "wording", "reader_encoder", "train_worlds", "train_users", "train_noise"))
-"""A run brings its own settings, and none of these may come from there."""
+_PLAIN |= {"judge": None}
+"""A run brings its own settings, and none of these may come from there. A system that replies in text gets `served`."""
 
 # %% ../../../nbs/10_acts/10_task/09_suites.ipynb #79eb4ec6
 def _crossed(worlds: Iterable[str], conditions: Iterable[str], goals: int) -> Suite:

@@ -18,7 +18,7 @@ import numpy as np
 from dialogbench.acts.agents.chats import turns_in_words
 from dialogbench.acts.agents.dialogue import ActDialogue
 from dialogbench.acts.chat.responder import Chat
-from dialogbench.acts.data.transcripts import checked_dialogue, goal_of, read_transcripts
+from dialogbench.acts.data.transcripts import goal_of, read_transcripts
 from dialogbench.acts.data.world import Goal, Transcript
 from dialogbench.acts.env.compact_env import CompactEnv
 from dialogbench.acts.env.conversation import Conversation, Responder
@@ -28,7 +28,7 @@ from dialogbench.acts.env.game import Game
 from dialogbench.acts.env.goals import solvable
 from dialogbench.acts.env.pairs import AGENDA_USER, BOTH_LEARNED, RULE_SYSTEM, PairEnv
 from dialogbench.acts.env.pettingzoo import DialogueAEC
-from dialogbench.acts.env.protocols import USERS, ActSettings
+from dialogbench.acts.env.protocols import SERVED, USERS, ActSettings
 from dialogbench.acts.env.recording import System, play_goals
 from dialogbench.acts.env.vocabulary import composites
 from dialogbench.acts.learning.defaults import presets_for, shared_defaults
@@ -39,12 +39,21 @@ from dialogbench.acts.participants.driver import User, dialogues_for
 from dialogbench.acts.participants.relay import Relay
 from dialogbench.acts.participants.tools import Tools, dialogues_behind
 from dialogbench.acts.scoring.verdict import figures, summarise
+from dialogbench.acts.served.dialogue import ServedDialogue
+from dialogbench.acts.served.judging import judged_later
 from dialogbench.acts.task.channels import Channels, wording_of
 from dialogbench.acts.task.convlab2 import check_world, read_policy
-from dialogbench.acts.task.participants import ActTaskSettings, is_participant, is_system, participant
+from dialogbench.acts.task.participants import (
+    ActTaskSettings,
+    is_participant,
+    is_system,
+    judge_of,
+    participant,
+    replies_in_text,
+)
 from dialogbench.acts.task.rescoring import UNKNOWN_USER, goals_to_hash, met_by, rescored, words_of
 from dialogbench.acts.task.verifying import departures
-from dialogbench.acts.task.word_transcripts import in_acts
+from dialogbench.acts.task.word_transcripts import saved_dialogue
 from dialogbench.acts.task.worlds import load_game
 from dialogbench.core.errors import DialogbenchError, choose, located
 from dialogbench.core.files import uncollected
@@ -63,7 +72,7 @@ from dialogbench.runs.task import Evaluation, Policy, Task
 from dialogbench.talk.dialogue import Scenarios, of_try
 from dialogbench.talk.participants import Participant
 from dialogbench.talk.runner import play_scenarios, usual_parallel
-from dialogbench.talk.summaries import summarised
+from dialogbench.talk.summaries import joined, summarised
 
 # %% ../../../nbs/10_acts/10_task/03_task.ipynb #f99c3fdb
 PARTNER, LEARNED, GIVEN = "partner", "learned:", "given"
@@ -112,7 +121,7 @@ class ActTask(Task):
         conditions(settings)  # which refuses what cannot be mixed
         self.tracker = participant("tracker", settings.tracker) if settings.tracker else None
         self.partners = {role: who.label for role, who in (("user", self.user), ("tracker", self.tracker)) if who}
-        self.channels = Channels(self.game, settings)
+        self.channels, self.judge = Channels(self.game, settings), judge_of(settings)
         if channel := self.channels.between(None, self.user, "train"):
             self.partners = {**self.partners, "reader": channel.setup["reader"], "wording": channel.setup["wording"]}
 
@@ -136,6 +145,20 @@ class ActTask(Task):
             check_world(path, self.spec)
 
     @cached_property
+    def _served(self) -> "ActTask":
+        """The same task, for a system that replies in text."""
+        if self.game.protocol.in_words:
+            return self
+        self.settings.model_copy(update={"channel": "words"}).rules()
+        return type(self)(self.name, self.settings.model_copy(update={"protocol": SERVED.name}))
+
+    def _check_in_acts(self) -> None:
+        if self.game.protocol.in_words:
+            raise DialogbenchError("Policies learn under grounded: served is for words. Leave `protocol` out.")
+        if self.judge:
+            raise DialogbenchError("A judge reads replies in words. Leave `judge` out, or add protocol='served'.")
+
+    @cached_property
     def _other_games(self) -> list[Game]:
         with located("train_worlds"):
             return [load_game(*world) for world in other_worlds(self.settings)]
@@ -149,6 +172,7 @@ class ActTask(Task):
 
     def _dialogues(self, game: Game, settings: ActSettings, split: str, size: int, seed: int) -> Dialogues:
         """Beside the task's own world, 2,000 sampled goals for each are plenty."""
+        self._check_in_acts()
         goals = game.goals(split, 2000 if game is not self.game and game.is_sampled(split) else None)
         if isinstance(user := None if settings.user in USERS else self.user, LearnedUser) and game is not self.game:
             raise DialogbenchError("A learned user knows one world. For `train_worlds`, give `train_users` too.")
@@ -177,6 +201,7 @@ class ActTask(Task):
         return cast(Env, self._mixture(games, num_envs, seed, lambda dialogues: CompactEnv(dialogues, reward)))
 
     def user_spec(self) -> Spec:
+        self._check_in_acts()
         if self.tracker:
             raise DialogbenchError("Two sides that learn together use the built-in tracker. Leave `tracker` out.")
         if self.settings.channel != "acts":
@@ -243,8 +268,10 @@ class ActTask(Task):
             return pool[number % len(pool)]
 
         def begin(number: int, attempt: int) -> ActDialogue:
-            cast = user, self.tracker, channel
-            return ActDialogue(Conversation(self.game, self.settings, goal(number), number, seed + attempt, *cast))
+            episode = self.game, self.settings, goal(number), number, seed + attempt
+            if channel and self.game.protocol.in_words:
+                return ServedDialogue(*episode, channel, user, self.tracker, self.judge)
+            return ActDialogue(Conversation(*episode, user, self.tracker, channel))
 
         def summary_of(transcripts: Sequence[Transcript]) -> dict[str, Any]:
             summary = summarise(self.game, transcripts, min(count, len(pool)))
@@ -255,10 +282,12 @@ class ActTask(Task):
             return self._identified(self.game, summary, [each["goal"] for each in transcripts], *met)
 
         models = {who.role: who.model for who in self._participants(None, user) if who.model}
-        return Scenarios(count, goal, begin, summary_of, models)
+        return Scenarios(count, goal, begin, summary_of, models | ({"judge": self.judge} if self.judge else {}))
 
     def scenarios(self, split: str, dialogues: int | None, goals: Any, seed: int, replies: str = "words") -> Scenarios:
         """The dialogues of an agent that reads the user's words for itself."""
+        if replies != "acts" and self._served is not self:
+            return self._served.scenarios(split, dialogues, goals, seed)
         split, pool, set_aside = self._pool(split, dialogues, goals)
         channel = self.channels.for_a_model(_words_for(split), replies)
         return self._scenarios(split, pool, set_aside, dialogues or len(pool), seed, self.user, channel)
@@ -312,12 +341,16 @@ class ActTask(Task):
         folder: Path | None = None,
     ) -> Evaluation:
         """Each goal is played `tries` times. The runner keeps its journal in `folder`."""
+        if replies_in_text(agent) and self._served is not self:
+            return self._served.evaluate(agent, split, dialogues, goals, seed, tries, folder)
+        if not self.game.protocol.in_words:
+            self._check_in_acts()
         split, pool, set_aside = self._pool(split, dialogues, goals)
         count, played = dialogues or len(pool), dict[str, tuple[dict[str, Any], list[Transcript]]]()
         for name, (system, user) in self._pairings(agent).items():
             channel = self.channels.between(system, user, _words_for(split))
             scenarios = self._scenarios(split, pool, set_aside, count, seed, user, channel)
-            if self._participants(system, user):
+            if self._participants(system, user) or self.game.protocol.in_words:
                 played[name] = self._in_the_runner(scenarios, system, user, tries, None if played else folder)
                 continue
             transcripts = []
@@ -349,7 +382,7 @@ class ActTask(Task):
         """`(tries, dialogues)`: whether each goal was met, under the seeds from 0 up."""
         pool = self.game.goals(split, dialogues)
         count = dialogues or len(pool)
-        if self._participants(system, self.user):
+        if self._participants(system, self.user) or self.game.protocol.in_words:
             played = self.evaluate(system, split, count, None, 0, tries)
             if played.summary.get("transport_errors"):
                 raise DialogbenchError(played.summary["notes"][-1])
@@ -358,15 +391,18 @@ class ActTask(Task):
         return np.array([outcomes["success"] for outcomes, _ in plays])
 
     def score(self, path: Path) -> Evaluation:
-        saved = read_records(path, lambda record: checked_dialogue(self.game.world, in_acts(self.channels, record)))
-        task, notes = under_saved_protocol(self, path, (dialogue.get("protocol") for dialogue in saved))
+        saved = read_records(path, partial(saved_dialogue, self.channels))
+        protocols = {str(dialogue.get("protocol") or "") for dialogue in saved}
+        task, notes = under_saved_protocol(self._served if protocols == {SERVED.name} else self, path, protocols)
+        if not task.game.protocol.in_words:
+            task._check_in_acts()
         saved = [migrated("transcript", dialogue, path, task.game, stored=1) for dialogue in saved]
         game, dialogues, more, doubts = rescored(task.game, path, saved)
+        dialogues, used = judged_later(game, self.judge, dialogues) if self.judge else (dialogues, {})
         for doubt in doubts:
             warnings.warn(doubt, stacklevel=3)
-        summary = summarise(game, dialogues, len(dialogues)) | (
-            {"notes": told} if (told := doubts + notes + more) else {}
-        )
+        summary = joined(joined(summarise(game, dialogues, len(dialogues)), used), {"notes": doubts + notes + more})
+        summary = {name: figure for name, figure in summary.items() if figure != []}
         named = self.settings.user if "user" in self.settings.model_fields_set else UNKNOWN_USER
         met = *met_by(dialogues, self.user.label if self.user else named, self.settings.noise), words_of(dialogues)
         return Evaluation(self._identified(game, summary, [d["goal"] for d in dialogues], *met), dialogues, task)
@@ -425,6 +461,9 @@ class ActTask(Task):
         return {"user": (*protocol.profiles, "mixed"), "noise": (0.15, 0.3), "channel": channels}
 
     def departures(self, dialogues: Sequence[Transcript], goals: int, fingerprint: str) -> Iterator[str]:
+        if dialogues[0].get("protocol") == SERVED.name and self._served is not self:
+            yield from self._served.departures(dialogues, goals, fingerprint)
+            return
         yield from departures(self.game, self.settings, self.channels, dialogues, goals)
         met = [dialogue["goal"] for dialogue in dialogues], self.settings.user, self.settings.noise, words_of(dialogues)
         if self._identified(self.game, {}, *met)["fingerprint"] != fingerprint:

@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../../nbs/10_acts/10_task/08_verifying.ipynb #fe7d55ec
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from dialogbench.acts.data.transcripts import checked_dialogue
@@ -17,6 +18,7 @@ from dialogbench.acts.env.protocols import ActSettings
 from dialogbench.acts.env.redoing import departure
 from dialogbench.acts.participants.channel import Channel
 from dialogbench.acts.scoring.verdict import verdict
+from dialogbench.acts.served.dialogue import ServedDialogue
 from dialogbench.acts.task.channels import Channels
 from dialogbench.core.errors import located
 
@@ -27,7 +29,7 @@ def _channel(settings: ActSettings, channels: Channels, dialogue: Mapping[str, A
         return None
     if dialogue.get("replies") == "acts":
         return channels.for_a_model("test", "acts")
-    reads = settings.channel != "acts" and "understood" in dialogue["turns"][0]
+    reads = settings.channel != "acts" and "understood" in dialogue["turns"][0] and settings.protocol != "served"
     return channels.in_words("test", reads)
 
 
@@ -45,12 +47,16 @@ def departures(
         goal = pool[episode % len(pool)]
         with located(f"dialogue {number}"):
             dialogue = checked_dialogue(game.world, dict(record))
-            talk = Conversation(game, settings, goal, episode, attempt, channel=_channel(settings, channels, record))
+            channel = _channel(settings, channels, record)
+            if channel and game.protocol.in_words:
+                replay = ServedDialogue(game, settings, goal, episode, attempt, channel).departure
+            else:
+                replay = partial(departure, Conversation(game, settings, goal, episode, attempt, channel=channel))
             if record["goal"] != goal:
                 yield f"dialogue {number} has another goal than the suite's"
             elif (record.get("try", 0), record.get("id")) != (attempt, episode):
                 yield f"dialogue {number} is out of order"
-            elif (turn := departure(talk, dialogue)) is not None:
+            elif (turn := replay(dialogue)) is not None:
                 yield f"the suite's user departs from dialogue {number} at turn {turn}"
             elif _outcome(record) != _outcome(verdict(game, dialogue)):
                 yield f"dialogue {number} is saved with another verdict than it earns"

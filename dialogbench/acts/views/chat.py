@@ -77,7 +77,9 @@ def goal_table(game: Game, dialogue: Transcript, over: bool = True) -> str:
 def verdict_html(world: World, dialogue: Transcript) -> str:
     """Success, or the cause of failure. The other reasons unfold."""
     if dialogue["success"]:
-        return verdict_note(dialogue, "though with facts that nobody asked for" * (not dialogue["concise_success"]))
+        return verdict_note(
+            dialogue, "though with facts that nobody asked for" * (not dialogue.get("concise_success", True))
+        )
     failure = dialogue["failure"]
     rows = [
         (f"turn {r['turn']}", r["domain"], r["cause"], plainly(world, r)["text"])
