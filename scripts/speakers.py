@@ -1,7 +1,11 @@
 """Systems that speak in words: the rule system, and ways of getting it wrong."""
 
+import csv
+import json
+import random
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import dialogbench as db
@@ -125,3 +129,24 @@ FAULTS = {
     "a wrong recap": Fault(Misquoting, _books),
     "always the first row": Fault(FirstRow, _misses_first_row),
 }
+
+
+def write_awkward_table(folder: Path, rows: int) -> None:
+    """A generated table with long ids, codes that are words, cells of HTML, and opening hours."""
+    rng = random.Random(0)
+    woods, things = ["Oak", "Ash", "Elm", "Reed", "Cork", "Tin", "Slate", "Linen"], ["Mat", "Jug", "Stool", "Lamp", "Box"]
+    lines = [["name", "room", "tags", "id", "barcode", "country", "body", "opening_hours", "phone"]]
+    for row in range(rows):
+        tags, opens = rng.sample(["Woven", "Brown", "Grey", "Low", "Metal", "Round"], 2), rng.randint(7, 12)
+        name = f"{woods[row % 8]} {things[row // 8 % 5]}" + f" {row // 40 + 1}" * (row >= 40)
+        body = f"<p>{tags[0]} &amp; {tags[1].lower()}, <b>not</b> for the garden.</p><ul><li>{opens} cm</li></ul>"
+        hours = rng.choice([f"Mo-Fr {opens:02}:00-22:00; Su off", "24/7", f"Tu-Sa {opens:02}:30-14:00,17:00-23:00"])
+        ids = rng.randrange(10**5, 10**10), f"0{rng.randrange(10**11, 10**12)}"
+        room, country = rng.choice(["hall", "kitchen", "study"]), rng.choice(["IS", "IT", "AT", "BE", "NO", "US", "IN"])
+        lines.append([name, room, ", ".join(tags), *map(str, ids), country, body, hours, f"+44 1632 96{row:04}"])
+    folder.mkdir(exist_ok=True)
+    with (folder / "products.csv").open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows(lines)
+    schema = '[domains.product]\ntable = "products.csv"\nname = "name"\nsearch = ["room", "tags"]\n'
+    schema += f'request = {json.dumps(lines[0][3:])}\nseveral = {{ tags = "," }}\n'
+    (folder / "schema.toml").write_text(schema, encoding="utf-8")

@@ -33,7 +33,7 @@ class ModelSettings(Settings):
 
     prompt: str | None = setting(None, "Replaces the default prompt. `{default}` in it stands for that prompt.")
     replies: Literal["words", "acts"] = setting(
-        "words", "`words` are read into acts. With `acts` the model replies through a tool, which is exact."
+        "words", "`words` are under the protocol `served`. With `acts` the model replies through a tool, in typed acts."
     )
     rows: int = setting(10, "The most rows that a search shows.", gt=0)
     max_calls: int = setting(10, "The most messages with tool calls before a reply. After that it is empty.", gt=0)

@@ -104,9 +104,8 @@ def replies_in_text(system: object) -> bool:
     return system.chats and not (system.model and system.model.settings.replies == "acts")
 
 
-def judge_of(settings: ActSettings) -> LLM | None:
+def judge_of(named: str | None) -> LLM | None:
     """The model that the setting `judge` stands for."""
-    named = settings.judge
     return checked_judge(load_reference(str(named)) if is_reference(named) else _KNOWN.get(str(named), named))
 
 

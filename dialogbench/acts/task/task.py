@@ -121,7 +121,7 @@ class ActTask(Task):
         conditions(settings)  # which refuses what cannot be mixed
         self.tracker = participant("tracker", settings.tracker) if settings.tracker else None
         self.partners = {role: who.label for role, who in (("user", self.user), ("tracker", self.tracker)) if who}
-        self.channels, self.judge = Channels(self.game, settings), judge_of(settings)
+        self.channels, self.judge = Channels(self.game, settings), judge_of(settings.judge)
         if channel := self.channels.between(None, self.user, "train"):
             self.partners = {**self.partners, "reader": channel.setup["reader"], "wording": channel.setup["wording"]}
 
