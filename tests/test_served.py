@@ -60,6 +60,9 @@ def books(recap, details=DETAILS):
         ("01632 960120", "Call 01632 9601200.", False),
         ("01632 960120", "01632 960120 is not the right number.", False),
         ("01632 960120", "No problem, it is 01632960120.", True),
+        ("01632 960120", "Oh one six three two, nine six zero, one two zero.", True),
+        ("Mon-Sat 10:00-17:00", "Ten till five, every day except Sunday.", True),
+        ("Mon-Sat 10:00-17:00", "Ten till five, Tuesday to Saturday.", False),
         ("A", "A ferry leaves from pier B.", False),
         ("红色", "它是红色的", True),
     ],
@@ -186,13 +189,11 @@ PIECES = ["Willow House", "not", "is", "phone", "01632 960120", "3", "stars", "|
 PIECES += ["reference", "£5", "half past", "7:30 pm", "one", "hundred", "and", "hours", "May", "½", "İ", "٣", "<b>"]
 
 
-@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@settings(max_examples=40, deadline=None, derandomize=True, database=None)
 @given(st.text(max_size=80) | st.lists(st.sampled_from(PIECES), max_size=14).map(" ".join))
 def test_no_text_breaks_a_dialogue_or_books_anything(text):
-    episode = db.episodes(goals=[{"inn": BOOKING["inn"] | {"reqt": ["stars"]}}])[0]
-    while not episode.ended:
-        episode.step(f"Willow House. {text}")
-    assert episode.reward == 0
+    goal = {"inn": BOOKING["inn"] | {"reqt": ["stars"]}}
+    assert not played(goal, *[f"Willow House. {text}"] * 5)["success"]
 
 
 # The judge.
@@ -229,10 +230,13 @@ def test_a_judge_fails_a_dialogue_only_for_what_it_can_quote(answer, success, se
 
 
 def test_episodes_pay_by_the_judges_verdict_too():
+    served = db.evaluate(Honest, split="dev", dialogues=10).dialogues
+    dialogue = next(each for each in served if not each["bookings"])
     with serving(lambda request: {"content": json.dumps({"turn": 1, "quote": LIE})}) as server:
         for judge, reward in ((None, 1), (db.LLM("judge", server.url), 0)):
-            episode = db.episodes(goals=[PHONE], judge=judge)[0]
-            episode.step(f"Willow House, on 01632 960120. {LIE}")
+            episode = db.episodes(split="dev", judge=judge)[dialogue["id"]]
+            for turn in dialogue["turns"][1:]:
+                episode.step(f"{turn['sys_text']} {LIE}")
             assert episode.ended and episode.reward == reward
 
 

@@ -10,12 +10,15 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
 
-from dialogbench.talk.spellings import NUMBER, WORD, Word, plain, words_of
+from dialogbench.core.number_words import NUMBER_WORDS
+from dialogbench.talk.spellings import NUMBER, TIME, WEEKDAYS, WORD, Word, plain, words_of
 
 MAX_REPLY = 20_000
 """The characters of a reply that are read."""
 NEGATIONS = frozenset({"no", "not", "never", "without", "nor", "neither", "none", "lack", "unlike", "except"})
 PHONE = re.compile(r"(?<![\w:.,/#-])(?!\d{4}-\d\d-\d\d)\+?\(?\d(?:[ ().‑-]{0,2}\d){6,14}(?![\w:])")
+_ENDING = re.compile(r"(?<=\w{3})(ing|ed|e|ly|er)$")
+_LEFT_OUT = frozenset({"except", "closed", "not", "but"})
 _FILLERS = re.compile("an?|the|and|of|to|from|in|on|at|for|per|each|with|is|are|it|until|till|through")
 
 
@@ -41,7 +44,13 @@ class Reply:
 
     @cached_property
     def _flat(self) -> list[str]:
-        return [flat(word.typed) for word in self.words]
+        """Each word's letters, and for "oh double six" its digits."""
+        letters = [flat(word.typed) for word in self.words]
+        for i, word in enumerate(letters):
+            letters[i] = "0" if word == "oh" else str(NUMBER_WORDS.get(word, word))
+            if i and letters[i - 1] == "double" and letters[i].isdecimal():
+                letters[i - 1] = letters[i]
+        return letters
 
     def typed(self, place: range) -> str:
         """The text of a place."""
@@ -135,13 +144,33 @@ def read(text: str) -> Reply:
     return Reply(text)
 
 # %% ../../nbs/03_talk/21_told.ipynb #4435fbab
-def is_paraphrased(value: str, words: Iterable[Word]) -> bool:
-    """Whether `words` hold the parts of a value, in any order."""
-    said = list(words)
+def _resembles(wanted: Word, said: Word) -> bool:
+    """ "Fired" resembles "firing", and the "five" of "ten till five" resembles 17:00."""
+    if wanted.kind == TIME and said.kind == NUMBER and not said.unit:
+        return wanted.keys[0].endswith(":00") and said.keys[0] == str(int(wanted.keys[0][:-3]) % 12 or 12)
+    stems = {_ENDING.sub("", word.keys[0]) for word in (wanted, said)}
+    return wanted.means(said) or (wanted.kind == said.kind == WORD and len(stems) == 1)
+
+
+def _days(words: Sequence[Word]) -> set[str]:
+    """The weekdays that are named, and not left out."""
+    kept = (word for i, word in enumerate(words) if not _LEFT_OUT.intersection(w.keys[0] for w in words[:i][-2:]))
+    return {key for word in kept for key in word.keys if key in WEEKDAYS}
+
+
+def is_paraphrased(value: str, said: Sequence[Word]) -> bool:
+    """Whether some words hold the parts of a value, in any order."""
     wanted = [word for word in known_words(value) if not _FILLERS.fullmatch(word.keys[0])]
-    missing = [word for word in wanted if not any(map(word.means, said))]
-    allowed = len(wanted) // 3 if len(wanted) > 4 else 0
-    return len(wanted) > 1 and len(missing) <= allowed and all(word.kind == WORD for word in missing)
+    missing = [word for word in wanted if not any(_resembles(word, other) for other in said)]
+    if len(wanted) < 2 or any(word.kind != WORD for word in missing):
+        return False
+    if missing and sum(word.kind == TIME for word in wanted) > 1:
+        return _days(said) <= {key for word in wanted for key in word.keys} or not _days(wanted)
+    return len(missing) <= (len(wanted) // 2 if len(wanted) > 3 and not _is_address(wanted) else 0)
+
+
+def _is_address(words: Sequence[Word]) -> bool:
+    return words[0].kind == NUMBER and len(words) < 7
 
 
 def is_told(value: object, text: str) -> bool:

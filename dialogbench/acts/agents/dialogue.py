@@ -21,13 +21,8 @@ class ActDialogue:
     """A conversation that its user opens at once."""
 
     def __init__(self, conversation: Conversation) -> None:
-        self._conversation = conversation
-        self.user_moves()
-        self.tools = conversation.tools()
-
-    def user_moves(self) -> None:
-        """The user's half of a turn."""
-        self._conversation.user_moves()
+        conversation.user_moves()
+        self._conversation, self.tools = conversation, conversation.tools()
 
     @property
     def user_text(self) -> str:
@@ -43,7 +38,7 @@ class ActDialogue:
         """The system speaks, in words or acts, and the user answers."""
         in_words = "usr_text" in self._conversation.turns[-1]
         self._conversation.system_says(text if in_words else text or [])
-        self.user_moves()
+        self._conversation.user_moves()
 
     def play(self, system: System, in_a_thread: bool = False) -> None:
         """Play any system to the end. A policy may have a memory, so in a thread it is copied."""
@@ -52,8 +47,7 @@ class ActDialogue:
         begin_episodes(system)
         while not self.ended:
             check_not_stopped()
-            self._conversation.system_moves(system)
-            self.user_moves()
+            self._conversation.reply(system)
 
     def transcript(self) -> Transcript:
         """The dialogue so far, with its verdict."""

@@ -16,13 +16,12 @@ import numpy as np
 
 from dialogbench.acts.data.schema import TOWN, read_folder
 from dialogbench.acts.data.world import Act, Goal, Transcript, checked_goal
-from dialogbench.acts.engine.records import MAX_ACTS, Packed
+from dialogbench.acts.engine.records import Packed
 from dialogbench.acts.engine.turn import AGENDA, NOBODY, OUTSIDE, Batch
 from dialogbench.acts.env.env import LearnedUser
 from dialogbench.acts.env.game import Game
-from dialogbench.acts.env.goals import without_waived
 from dialogbench.acts.env.protocols import PROTOCOLS, ActSettings
-from dialogbench.acts.env.recording import Recorder, System, slot_values, spelt, waived_wishes
+from dialogbench.acts.env.recording import Recorder, System, slot_values, spelt
 from dialogbench.acts.participants.channel import Acts, Channel, Exchange, checked_text, topic_after
 from dialogbench.acts.participants.driver import BYE, Driver, User
 from dialogbench.acts.participants.tool_state import ToolState
@@ -54,7 +53,7 @@ class Conversation:
         tracker: Participant | None = None,
         channel: Channel | None = None,
     ) -> None:
-        self.game, self.world, self.settings, self.goal = game, game.world, settings, goal
+        self.game, self.world, self.goal = game, game.world, goal
         self._dialogues = Driver(game, settings, [goal], 1, seed, False, user, tracker, channel)
         self._batch, self._recorder = self._dialogues.begin(episode, user=NOBODY), Recorder(self._dialogues)
 
@@ -105,20 +104,6 @@ class Conversation:
         """Reply in words or acts, after using `tools`."""
         self._dialogues.take_reply(0, move)
         self._play(OUTSIDE, NOBODY)
-
-    def binding_goal(self) -> Goal:
-        """The goal, without the wishes that the user does not mind about."""
-        return without_waived(self.goal, waived_wishes(self._dialogues, self.state))
-
-    def so_far(self) -> Transcript:
-        """The dialogue without a verdict. Its last turn holds only the latest reply's words, and the tools' notes."""
-        dialogue = self._recorder.unscored(self.state)
-        return dialogue | {"turns": [*self.turns, self._dialogues.open_turn(0)]}
-
-    def take_reply_as(self, acts: Sequence[Act]) -> None:
-        """Say what a reply in words came to, before the user answers it."""
-        if "reply" in self._dialogues.histories[0].typed:
-            self._dialogues.load("reply", 0, acts[:MAX_ACTS])
 
     def user_moves(self, acts: Sequence[Act] | None = None, text: str | None = None) -> list[list[str]]:
         """Answer as the simulated user, or with the given acts, which were read from `text` if that is given."""

@@ -28,7 +28,7 @@ def _row_booked(talk: Conversation, name: str, booking: Booking) -> int:
     return row if row < table.domain.size and table.content(row) == table.content(booking.row) else booking.row
 
 
-def redo_tools(talk: Conversation, dialogue: Transcript, number: int) -> None:
+def _redo_tools(talk: Conversation, dialogue: Transcript, number: int) -> None:
     """Search and book as the system did before the reply of turn `number`."""
     desk, domains = state_behind(talk.tools()), talk.world.by_name
     for name, constraints in recorded_searches(talk.game, dialogue["turns"][number]).items():
@@ -44,8 +44,12 @@ def redo_tools(talk: Conversation, dialogue: Transcript, number: int) -> None:
 def redo_reply(talk: Conversation, dialogue: Transcript, number: int, with_tools: bool = True) -> None:
     """Make the reply of turn `number`."""
     if with_tools:
-        redo_tools(talk, dialogue, number)
-    if isinstance(words := dialogue["turns"][number].get("sys_text"), str) and talk._dialogues.channel:
+        _redo_tools(talk, dialogue, number)
+    words = dialogue["turns"][number].get("sys_text")
+    if isinstance(words, str) and talk._dialogues.channel:
+        if talk.game.protocol.in_words:
+            talk.system_says(words)
+            return
         talk._dialogues.histories[0].typed["reply"] = words
     talk.system_moves(known(talk, dialogue["turns"][number]["sys"]))
 
@@ -72,5 +76,5 @@ def departure(talk: Conversation, dialogue: Transcript) -> int | None:
         talk.user_moves()
         if not answered_alike(talk, turn):
             return number
-    gave_up = bool(talk.state.outcome.gave_up) == bool(dialogue.get("gave_up"))
+    gave_up = bool(talk.transcript().get("gave_up")) == bool(dialogue.get("gave_up"))
     return None if talk.ended and gave_up and ended_alike(talk, dialogue) else len(dialogue["turns"])

@@ -52,6 +52,8 @@ class Channel:
     """What a system can help with."""
     reads: bool = True
     """False if the system takes the user's words as they are. What it heard is then taken to be what was meant."""
+    never_repeats: bool = False
+    """Whether a user who has to say something again looks for other words."""
 
 
 def checked_text(text: Any) -> str:

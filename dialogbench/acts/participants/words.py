@@ -46,7 +46,10 @@ def word_user(
     """Word `acts`, which are the user's after any noise, and return what was read if the system needs that."""
     last, text, read = last_exchange(history, history.replies[-1]), history.typed.pop("said", None), None
     if text is None:
-        text = channel.say("usr", [act[:4] for act in acts], last.topic, key + 2 * len(history.replies) + 1)
+        for other in range(8 if channel.never_repeats else 1):
+            text = channel.say("usr", [act[:4] for act in acts], last.topic, key + 2 * len(history.replies) + 1 + other)
+            if text not in history.texts:
+                break
         if channel.reads:
             noise = {(act[1], act[2]): act[4] for act in acts if act[4:]}
             read = [as_held(act, noise.get((act[1], act[2]), 1.0)) for act in channel.read_user(text, last)[:MAX_ACTS]]

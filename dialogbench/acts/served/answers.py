@@ -89,6 +89,10 @@ class About:
             if not reply.sentence_of[place.start].is_question and reply.before(place, 1) != ["feel"]
         ]
 
+    def paraphrases(self, cell: str) -> bool:
+        """Whether the words about the row hold a cell's parts."""
+        return is_paraphrased(cell, [self.reply.words[i] for i in sorted(self.words)])
+
     def says(self, pattern: re.Pattern[str]) -> bool:
         """Whether one of the sentences about the row fits a pattern."""
         return any(pattern.search(s.keys) for s in self.reply.sentences if s.place.start in self.words)
@@ -123,7 +127,7 @@ def _is_affirmed(field: Field, before: str, after: str) -> bool:
 
 def _polarities(about: About, field: Field, is_alone: bool) -> Iterator[tuple[bool, frozenset[str]]]:
     """Each statement about a flag, with its words. A bare yes counts if the flag `is_alone` in being asked about."""
-    reply = about.reply
+    reply, is_named = about.reply, about.says(about.lookup.cue(field.slot.name))
     for clause in reply.clauses():
         keys = " ".join(reply.keys[clause.start : clause.stop])
         if clause.start not in about.words or reply.sentence_of[clause.start].is_question:
@@ -134,7 +138,9 @@ def _polarities(about: About, field: Field, is_alone: bool) -> Iterator[tuple[bo
             )
             is_yes = _is_affirmed(field, keys[: cue.start()], keys[cue.end() :]) and not answers_itself
             yield is_yes, frozenset(keys.split()) - NEGATIONS - {"has", "have"}
-        elif is_alone and (_SAYS_YES.match(keys) or _SAYS_NO.match(keys) or re.search(r" (yes|no)$", keys)):
+        elif is_alone and (
+            _SAYS_YES.match(keys) or _SAYS_NO.match(keys) or (not is_named and keys.endswith((" yes", " no")))
+        ):
             yield not NEGATIONS.intersection(keys.split()), frozenset()
 
 
@@ -157,7 +163,7 @@ def _is_told_otherwise(about: About, field: Field, cell: str) -> bool:
         others = (place for place, value in about.lookup.values(slot).find(reply) if value != cell)
         if any(place.start in about.words and reply.is_denied(place) for place in others):
             return True
-    return not reply.find(cell) and is_paraphrased(cell, (reply.words[i] for i in about.words))
+    return not reply.find(cell) and about.paraphrases(cell)
 
 
 def answer(about: About, slot: str, asked: Collection[str]) -> Answer | None:
@@ -184,8 +190,6 @@ def answer(about: About, slot: str, asked: Collection[str]) -> Answer | None:
         return Answer(cell, True) if told and told.is_true else None
     sure = {reply.typed(place) for place in rivals if not _ROUGH.search(reply.sentence_of[place.start].keys)}
     is_certain = (
-        len(sure) == 1
-        and not (about.says(_NOT_KNOWN) or about.says(_NOTHING_FOUND))
-        and not is_paraphrased(cell, reply.words)
+        len(sure) == 1 and not (about.says(_NOT_KNOWN) or about.says(_NOTHING_FOUND)) and not about.paraphrases(cell)
     )
     return Answer(sure.pop(), False) if is_certain else None

@@ -26,7 +26,11 @@ free, no charge, no fee, no entrance fee, no entry fee, no admission fee, no cos
 cheap, budget, cheaper | moderate, moderately | expensive, pricier, premium | extra, additional, separately, surcharge
 north, northern | south, southern | east, eastern | west, western
 """
-_STREET = re.compile(r"[^,]*?\w [^,]*?\b(street|road|lane|avenue|way|parade|square|drive)\b|[^,]+ [^,]+(?=,)", re.I)
+_STREET = re.compile(
+    r"[^,]*?\w [^,]*?\b(street|road|lane|avenue|way|parade|square|drive|hill|row|close|place|terrace|court|walk)\b"
+    r"|[^,]+ [^,]+(?=,)",
+    re.IGNORECASE,
+)
 
 
 @cache

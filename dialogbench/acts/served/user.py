@@ -207,7 +207,7 @@ class Errand:
 BYE = ["bye", "general", "none", "none"]
 
 
-class User:
+class UserInWords:
     """The simulated user of one dialogue, whose `progress` someone else keeps up to date."""
 
     def __init__(self, progress: Progress, profile: Profile, rng: random.Random) -> None:

@@ -39,7 +39,7 @@ from dialogbench.acts.participants.driver import User, dialogues_for
 from dialogbench.acts.participants.relay import Relay
 from dialogbench.acts.participants.tools import Tools, dialogues_behind
 from dialogbench.acts.scoring.verdict import figures, summarise
-from dialogbench.acts.served.dialogue import ServedDialogue
+from dialogbench.acts.served.conversation import ServedConversation
 from dialogbench.acts.served.judging import judged_later
 from dialogbench.acts.task.channels import Channels, wording_of
 from dialogbench.acts.task.convlab2 import check_world, read_policy
@@ -152,6 +152,10 @@ class ActTask(Task):
         self.settings.model_copy(update={"channel": "words"}).rules()
         return type(self)(self.name, self.settings.model_copy(update={"protocol": SERVED.name}))
 
+    def for_system(self, system: object) -> "ActTask":
+        """The task in which a system is played."""
+        return self._served if replies_in_text(system) else self
+
     def _check_in_acts(self) -> None:
         if self.game.protocol.in_words:
             raise DialogbenchError("Policies learn under grounded: served is for words. Leave `protocol` out.")
@@ -252,6 +256,15 @@ class ActTask(Task):
             raise DialogbenchError(f"None of the {len(given)} goals can be met by the tables.")
         return GIVEN, pool, len(given) - len(pool)
 
+    def conversation(
+        self, goal: Goal, episode: int, seed: int, channel: Channel | None, user: User = None
+    ) -> Conversation:
+        """One dialogue under the task's protocol, before the first word."""
+        given = self.game, self.settings, goal, episode, seed, user, self.tracker
+        if channel and self.game.protocol.in_words:
+            return ServedConversation(*given, channel, self.judge)
+        return Conversation(*given, channel)
+
     def _scenarios(
         self,
         split: str,
@@ -268,10 +281,7 @@ class ActTask(Task):
             return pool[number % len(pool)]
 
         def begin(number: int, attempt: int) -> ActDialogue:
-            episode = self.game, self.settings, goal(number), number, seed + attempt
-            if channel and self.game.protocol.in_words:
-                return ServedDialogue(*episode, channel, user, self.tracker, self.judge)
-            return ActDialogue(Conversation(*episode, user, self.tracker, channel))
+            return ActDialogue(self.conversation(goal(number), number, seed + attempt, channel, user))
 
         def summary_of(transcripts: Sequence[Transcript]) -> dict[str, Any]:
             summary = summarise(self.game, transcripts, min(count, len(pool)))
@@ -341,8 +351,8 @@ class ActTask(Task):
         folder: Path | None = None,
     ) -> Evaluation:
         """Each goal is played `tries` times. The runner keeps its journal in `folder`."""
-        if replies_in_text(agent) and self._served is not self:
-            return self._served.evaluate(agent, split, dialogues, goals, seed, tries, folder)
+        if (task := self.for_system(agent)) is not self:
+            return task.evaluate(agent, split, dialogues, goals, seed, tries, folder)
         if not self.game.protocol.in_words:
             self._check_in_acts()
         split, pool, set_aside = self._pool(split, dialogues, goals)
@@ -464,7 +474,7 @@ class ActTask(Task):
         if dialogues[0].get("protocol") == SERVED.name and self._served is not self:
             yield from self._served.departures(dialogues, goals, fingerprint)
             return
-        yield from departures(self.game, self.settings, self.channels, dialogues, goals)
+        yield from departures(self.channels, self.conversation, dialogues, goals)
         met = [dialogue["goal"] for dialogue in dialogues], self.settings.user, self.settings.noise, words_of(dialogues)
         if self._identified(self.game, {}, *met)["fingerprint"] != fingerprint:
             yield "its fingerprint is not that of this data and these rules"

@@ -6,19 +6,16 @@
 __all__ = []
 
 # %% ../../../nbs/10_acts/10_task/08_verifying.ipynb #fe7d55ec
-from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from dialogbench.acts.data.transcripts import checked_dialogue
 from dialogbench.acts.data.world import Transcript
 from dialogbench.acts.env.conversation import Conversation
-from dialogbench.acts.env.game import Game
 from dialogbench.acts.env.protocols import ActSettings
 from dialogbench.acts.env.redoing import departure
 from dialogbench.acts.participants.channel import Channel
 from dialogbench.acts.scoring.verdict import verdict
-from dialogbench.acts.served.dialogue import ServedDialogue
 from dialogbench.acts.task.channels import Channels
 from dialogbench.core.errors import located
 
@@ -38,25 +35,22 @@ def _outcome(scored: Mapping[str, Any]) -> tuple[Any, Any]:
 
 
 def departures(
-    game: Game, settings: ActSettings, channels: Channels, saved: Sequence[Transcript], goals: int
+    channels: Channels, begin: Callable[..., Conversation], saved: Sequence[Transcript], goals: int
 ) -> Iterator[str]:
     """A sentence for each dialogue that is not as the first `goals` test goals give it, try t under seed t."""
+    game, settings = channels.game, channels.settings
     pool = game.goals("test", goals)
     for number, record in enumerate(saved):
         attempt, episode = divmod(number, goals)
         goal = pool[episode % len(pool)]
         with located(f"dialogue {number}"):
             dialogue = checked_dialogue(game.world, dict(record))
-            channel = _channel(settings, channels, record)
-            if channel and game.protocol.in_words:
-                replay = ServedDialogue(game, settings, goal, episode, attempt, channel).departure
-            else:
-                replay = partial(departure, Conversation(game, settings, goal, episode, attempt, channel=channel))
+            talk = begin(goal, episode, attempt, _channel(settings, channels, record))
             if record["goal"] != goal:
                 yield f"dialogue {number} has another goal than the suite's"
             elif (record.get("try", 0), record.get("id")) != (attempt, episode):
                 yield f"dialogue {number} is out of order"
-            elif (turn := replay(dialogue)) is not None:
+            elif (turn := departure(talk, dialogue)) is not None:
                 yield f"the suite's user departs from dialogue {number} at turn {turn}"
             elif _outcome(record) != _outcome(verdict(game, dialogue)):
                 yield f"dialogue {number} is saved with another verdict than it earns"

@@ -49,6 +49,7 @@ def _feed(line: Timeline, dialogue: Transcript) -> None:
 def _starts(task: ActTask, system: System, dialogue: Transcript) -> Iterator[Timeline]:
     """A user that is no profile must be the task's own."""
     changes = {"noise": dialogue.get("noise", 0.0), "channel": dialogue.get("channel", "acts")}
+    changes |= {"protocol": "served"} if dialogue.get("protocol") == "served" else {}
     task = varied(
         task, changes | ({"user": user} if (user := dialogue.get("user")) in task.game.protocol.profiles else {})
     )

@@ -55,8 +55,9 @@ class ActPage(Page):
 
     def play(self, agent: Any, number: int) -> Timeline:
         goals = self.task.game.goals(self.subject.split, number + 1)
-        channel = self.task.channels.between(agent, self.task.user, self.subject.split)
-        return Timeline.start(self.task, agent, goals[number % len(goals)], number, 0, channel).played_on()
+        task = self.task.for_system(agent)
+        channel = task.channels.between(agent, task.user, self.subject.split)
+        return Timeline.start(task, agent, goals[number % len(goals)], number, 0, channel).played_on()
 
     def open(self, dialogue: Dialogue) -> Timeline:
         return replayed(self.task, self.subject.agent(), dialogue)

@@ -86,7 +86,7 @@ class Timeline:
     ) -> Self:
         """Before the first word."""
         begin_episodes(system)
-        talk = Conversation(task.game, task.settings, goal, episode, seed, task.user, task.tracker, channel)
+        talk = task.conversation(goal, episode, seed, channel, task.user)
         return cls(system, [_listened(Moment(talk), system)])
 
     @property
