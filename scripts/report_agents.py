@@ -15,7 +15,9 @@ GOALS, LATENCY = 200, 0.2
 def _score(style: str, world: dict[str, Any], replies: str = "words") -> str:
     agent = RuleAgent(style, **world)
     with serving(agent) as server:
-        return interval(db.evaluate(db.LLM("m", server.url, parallel=1, replies=replies), dialogues=GOALS, **world).summary)
+        return interval(
+            db.evaluate(db.LLM("m", server.url, parallel=1, replies=replies), dialogues=GOALS, **world).summary
+        )
 
 
 def scripted() -> str:

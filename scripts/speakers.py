@@ -134,7 +134,10 @@ FAULTS = {
 def write_awkward_table(folder: Path, rows: int) -> None:
     """A generated table with long ids, codes that are words, cells of HTML, and opening hours."""
     rng = random.Random(0)
-    woods, things = ["Oak", "Ash", "Elm", "Reed", "Cork", "Tin", "Slate", "Linen"], ["Mat", "Jug", "Stool", "Lamp", "Box"]
+    woods, things = (
+        ["Oak", "Ash", "Elm", "Reed", "Cork", "Tin", "Slate", "Linen"],
+        ["Mat", "Jug", "Stool", "Lamp", "Box"],
+    )
     lines = [["name", "room", "tags", "id", "barcode", "country", "body", "opening_hours", "phone"]]
     for row in range(rows):
         tags, opens = rng.sample(["Woven", "Brown", "Grey", "Low", "Metal", "Round"], 2), rng.randint(7, 12)
