@@ -13,7 +13,7 @@ import numpy as np
 
 from dialogbench.acts.chat.answers import MOST_ROWS, compare, overview, resting_on, tell, verdict, warnings
 from dialogbench.acts.chat.columns import Column
-from dialogbench.acts.chat.english import COMPARATIVE, PLAIN
+from dialogbench.acts.chat.english import COMPARATIVE, PLAIN, SUPERLATIVE
 from dialogbench.acts.chat.message import Message
 from dialogbench.acts.chat.offers import Offers, is_a_need
 from dialogbench.acts.chat.query import ALLERGY, Listing, Order, Wish, beyond
@@ -106,7 +106,13 @@ class Search(Offers):
     def _recall_two(self, message: Message) -> None:
         """ "Which is lighter?" after two rows have come up one at a time."""
         were_not_listed = len(self.shown) < 2 or (self.by_name and not {*self.recent} <= {*self.shown})
-        if message.does("the two", "compare", "which") and not message.wishes and self.recent[1:] and were_not_listed:
+        of_two = message.does("which") and not (message.order and message.order.degree == SUPERLATIVE)
+        if (
+            (of_two or message.does("the two", "compare"))
+            and not message.wishes
+            and self.recent[1:]
+            and were_not_listed
+        ):
             self.shown, self.by_name = self.recent, True
 
     def _overview(self, message: Message) -> list[str]:
