@@ -122,7 +122,7 @@ class Booker:
         if changes and (old := next(reversed(same or standing), None)):
             self._replaces = old.reference
             self.details |= {detail: old.details[detail.slot.name] for detail in search.listing.details}
-            if not message.does("book") and (message.details or not message.does("of the row")):
+            if not message.does("book") and (message.details or message.does("mine") or not message.does("of the row")):
                 search.focus = [old.row]
         self.under_way = True
 
@@ -184,6 +184,8 @@ class Booker:
         """One step of a booking or of a change."""
         if not self.under_way:
             self._begin(message, search)
+        if message.one_more and (count := self.details.get(message.one_more, "")).isdecimal():
+            message.details[message.one_more] = str(int(count) + 1)
         said = [self.bookings.status() if message.does("status") else "", *self._settle_row(message, search)]
         said += self.note_details(message)
         if not self.under_way:

@@ -24,9 +24,10 @@ ANYTHING_ELSE = "Can I help with anything else?"
 
 # %% ../../../nbs/10_acts/12_chat/16_clerk.ipynb #b17c9e38
 def _total(message: Message, search: Search, booker: Booker) -> str:
-    price, unit = search.listing.price, search.listing.price_is_for
-    if not price or not (price in message.asked or message.does("total")):
+    prices = [column for column in message.asked if column.is_price and column.ordered]
+    if not (price := prices[0] if prices else search.listing.price if message.does("total") else None):
         return ""
+    unit = price.is_for_each
     if message.does("total") and search.by_name and search.focus[1:] and price.lows[search.focus].min() > 0:
         return f"One of each comes to {price.written(price.lows[search.focus].sum())}."
     if not unit or len(search.focus) != 1:
@@ -128,8 +129,8 @@ class Clerk:
             is_a_question = message.does("question") and " " in message.text.strip()
             sorry = "I have no information on" if is_a_question else "I did not understand"
             yield f"Sorry, {sorry} {quoted(message.unused)}."
-            if search.focus and message.does("it"):
-                yield f"All I have is this. {tell(search.listing, search.focus[:1], search.listing.columns)}"
+            if search.focus and (message.does("it") or (is_a_question and message.does("of a row"))):
+                yield f"All I have is this. {tell(search.listing, search.focus[:2], search.listing.columns)}"
             else:
                 yield what_i_can_do(self._fields, self.topic)
 
@@ -152,6 +153,7 @@ class Clerk:
         if (message.searches or message.named or message.does("noun")) and domain != self.topic:
             self.topic = domain
             self.booker.drop()
+        search.resolve(message)
         reply = self._serve(message, search, proposed)
         reply.said.append(_total(message, search, self.booker))
         reply.said += self._remarks(message, search, is_answered=bool(str(reply)))

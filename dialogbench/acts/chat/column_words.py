@@ -80,7 +80,9 @@ def take_adjectives(found: Findings) -> None:
         message.order = message.order or Order(price, -1, COMPARATIVE)
 
 # %% ../../../nbs/10_acts/12_chat/09_column_words.ipynb #fa753a36
-_QUALIFIERS = frozenset("free friendly allowed included safe suitable required only has per for".split())
+_QUALIFIERS = frozenset(
+    "free friendly allowed included safe suitable required contain include only has per for".split()
+)
 _OF_A_STOCK = re.compile("stock|sold|full|space|spot|left|availab")
 
 

@@ -101,7 +101,7 @@ def words_in(cell: str) -> set[str]:
 
 # %% ../../../nbs/10_acts/12_chat/01_columns.ipynb #4864b8db
 _LOWER_END = r"min|minimum|(available|valid|open|ages?) from|opens|opening"
-_UPPER_END = rf"max|maximum|(available|valid|open|ages?) to|until|closes|closing|{CAPACITY}|{PLACES_LEFT}"
+_UPPER_END = rf"max|maximum|(available|valid|open|ages?) to|until|closes|closing|payload|{CAPACITY}|{PLACES_LEFT}"
 _ALLERGENS = r"allergens?|allerg(y|ies)|^contains$|may contain|traces"
 _ADJECTIVE = (
     r".*(ed|free|ble|ly|al|ic|proof|less|safe|ant|ent|ous|ive)|(in|on|for) .+|.+ (to|for) .+"
@@ -127,7 +127,8 @@ def _unit_in_name(field: Field) -> str:
         re.findall(r"[^\W\d_]+|[%£$€]", spaced(field.slot.name).removeprefix("min ")) if field.role != "year" else []
     )
     units = [parts.unit for word in words if (parts := amount(f"1 {word}"))]
-    return next((unit for unit in units if ratio(unit, unit) or unit in ("mi", "%", *CURRENCIES)), "")
+    measures = [unit for unit in units if (ratio(unit, unit) or unit in ("mi", "%")) and field.role != "price"]
+    return next(iter([*(unit for unit in units if unit in CURRENCIES), *measures]), "")
 
 
 class Column:
@@ -171,6 +172,13 @@ class Column:
     def is_called(self, pattern: str) -> bool:
         """Whether its name has these words. The pattern may also name a kind, as `<time>` does."""
         return bool(re.search(rf"(?<!\w)({pattern})(?!\w)", spaced(self.name))) or f"<{self.kind}>" in pattern
+
+    @property
+    def is_for_each(self) -> str:
+        """The night of `price per night`, `nightly rate` and `40 crowns a night`."""
+        name = f"{spaced(self.name)} {self.unit}".replace("daily", "day")
+        each = re.search(r"(?:\bper |\ban? |/)(\w+)|(\w+?)(?:ly)? (?:rate|price|cost|fee)", name)
+        return each[1] or each[2] if each else ""
 
     @property
     def end(self) -> int:

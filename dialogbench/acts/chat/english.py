@@ -25,7 +25,8 @@ SHORTHAND = {
 # %% ../../../nbs/10_acts/12_chat/00_english.ipynb #6069d9ff
 _BOOK = r"(book|reserve|order|buy|hire|rent|enrol+|register)"
 MOVES = {
-    "small talk": r"how (are|r) you( doing| today)?|how is it going|hope you( are)? well|you (a )?(real|robot|bot)",
+    "small talk": r"^(morning|afternoon|evening)( all| there)?$|how (are|r) you( doing| today)?|how is it going"
+    r"|hope you( are)? well|you (a )?(real|robot|bot)",
     "person": r"(speak|talk|chat) (to|with) (a |an |the |some )?(real |actual )?(human|person|someone|somebody|manager"
     r"|agent|staff|member)|real person|(a )?human( being)?",
     "terms": r"cancel+ation( policy| fees?| charges?| terms)?|refund(s|able|ed)?|money back"
@@ -55,7 +56,8 @@ MOVES = {
     "change": r"chang(e|ing)|switch|swap|move|amend|reschedule|make (it|that)|instead(?! of)|i meant?|update",
     "mine": r"(my|our|the|that|existing|(have|had|made|got) a) (booking|reservation|appointment|order)",
     "book": r"(book|reserve)(ing)?(?! (is|of|by|about))( me| us)?( in| on| onto)?|(a )?reservation|an appointment"
-    r"|(sign|put|count|pencil) (\w+ ){1,2}(up|down|in)|sign up|enrol+|(place an|like to|want to) order",
+    r"|(sign|put|count|pencil) (\w+ ){1,2}(up|down|in)|sign up|enrol+|(place an|like to|want to|can i|can we"
+    r"|could i) (pre ?)?order",
     "take": r"(i|we)( will| would| shall)?( like to| want to)? (take|have|go (with|for))(?= (it|that|this|the|@))"
     rf"|let( us)? (do|go (with|for)|take)|{_BOOK}(?= (it|that|this|one|the|@))",
     "afresh": r"start (over|again|afresh)|from scratch|forget (all )?(that|everything|those)|overall|of all|in general"
@@ -91,12 +93,14 @@ FORMS = {
     "goes on": r"\b(those|these|them|also|too|as well|instead|still|same|else|other)\b|\b(what|how) about\b",
     "which": r"\bwhich( one)? (is|has|of|one|costs?|was|would|does)\b|\bof (the two|those|these|them|the three)\b"
     r"|^what (is )?\w+er\b",
-    "likewise": r"^((what|how) about |and )?(for |in )?(the )?\S+( one)?$|\b(what|how) about\b",
-    "picks": r"\bthe (\S+ ){1,2}one\b|\bthe one (in|on|at|with|for|that)\b",
+    "likewise": r"^((what|how) about |and )?(for |in )?(the )?\S+( one)?$|\b(what|how) about\b|^how many (in|for)",
+    "picks": r"\bthe (\S+ ){1,2}(one|then|please)\b|\bthe one (in|on|at|with|for|that)\b"
+    r"|\b(take|with|for|book|have) the \S",
     "both": r"\b(both|each|either|(all|any) of them|are they|those|these)\b",
     "in all": r"\byour\b|\byou (have|got|sell|do|offer|stock)\b",
     "yours": r"\b(you|your)\b(?<!thank you)",
     "it": r"\b(it|its|that one|this one|they)\b",
+    "of a row": r"(^|, )(how|which)\b(?!.*\b(you|your|i|we)\b)",
     "it than": r"\b(it|that|this)( \w+){1,3} than",
     "brief": r"^\S+( \S+){0,3}$",
     "cancel now": r"(^|, )((can|could|would|will) you |(can|could) (i|we) |(i|we) (\w+ ){0,3}to |let |you can "
@@ -186,14 +190,28 @@ COLUMN_WORDS = {
     r"stock|quantity|qty|copies": "in stock, stock, left, availability, available",
     r"available|availability": "availability, available",
     r"mileage|odometer": "mile, mileage, km, on the clock",
-    r"calories|kcal": "calorie, kcal, cal",
+    r"calories|kcal": "calorie, calories, kcal, cal",
     r"allergens?": "allergen, allergy information, allergy info",
     r"teacher|tutor|instructor|trainer|coach|guide|leader|host": "teach, taught, run by, who runs, lead,"
     " led, instructor, teacher, tutor, who takes",
     r"age": "year old, yr old, yo, aged, age limit, age",
     r"toxic|poisonous": "toxic, poisonous, harmful",
+    r"payload|load": "carry, carries, carrying, payload",
+    r"deposit": "deposit, up front, upfront",
+    r"battery": "battery, battery life, charge last",
+    r"warranty|guarantee": "warranty, guarantee",
+    r"material|fabric": "material, fabric",
+    r"difficulty|level|grade": "difficulty, level, experience, ability",
+    r"delivery|shipping|postage": "deliver, delivery, ship, shipping, postage",
+    r"lead time|dispatch": "lead time, dispatch, turnaround",
+    r"electric|hook ?up": "electric, electricity, power, hookup",
+    r"waterproof": "waterproof, rainproof",
+    r"decaf|caffeine": "decaf, caffeine, caffeinated",
+    r"meeting point|departs from|depot|pick ?up": "meet, meeting point, pick up, pick it up, collect, collect it",
+    r"rating|reviews?": "rated, reviews, reviewed",
+    r"lunch|meals?|catering": "food, lunch, meal",
     r"transmission|gearbox": "gearbox, transmission",
-    r"abv|alcohol": "alcohol, abv, percentage",
+    r"abv|alcohol": "alcohol, alcoholic, abv, percentage, booze, boozy",
     r"storage|ssd": "storage, ssd, disk, hard drive",
     r"starts?": "start, begin, starting",
     r"ends?|finish": "end, finish",
@@ -210,7 +228,7 @@ mexico, mexican | brazil, brazilian | colombia, colombian | ethiopia, ethiopian 
 ASKED_BY = {
     "when|what time": "<time>|<date>|day|days|time|hours|date|season",
     "where|whereabouts": "address|location|area|town|city|village|region|district|room|studio|venue|site|branch|shop"
-    "|country|meeting",
+    "|country|meeting|depot|pick ?up|harbour|marina|park|base",
     "who": "teacher|tutor|instructor|trainer|coach|guide|leader|host|author|artist|director|brand|maker|agent",
 }
 """For each question word: the names of the columns that may answer it."""
@@ -250,7 +268,7 @@ FILLERS = (COMMON_WORDS - set(_TELLING.split())) | frozenset(
     yourself birthday anniversary colleague steep fits says saying suited friendly allowed interesting either neither
     both ones whichever got gets getting goes join attend begin currently moment ourselves mine ours theirs itself
     basically literally obviously honestly seriously unfortunately hopefully absolutely slightly kinda tad severe
-    severely serious badly strictly important wondered asking asked told mentioned earlier previous again per each drink
-    arrive arriving arrival welcome ok okay apart were being having stuff bits gone whereabouts versus ago away getaway
-    use uses""".split()
+    severely serious badly strictly important wondered asking asked told mentioned earlier previous again per each shame
+    pity fallen drink arrive arriving arrival welcome ok okay apart were being having stuff bits gone whereabouts versus
+    ago away getaway use uses""".split()
 )

@@ -38,6 +38,8 @@ class Message:
     """Wishes to try on the rows in hand, as in "is it red?"."""
     details: dict[Field, str] = field(default_factory=dict)
     """Of a booking."""
+    one_more: Field | None = None
+    """The count of a booking that is to rise by one."""
     counts: dict[str, str] = field(default_factory=dict)
     """Such as the nights for which a price is asked."""
     moves: set[str] = field(default_factory=set)

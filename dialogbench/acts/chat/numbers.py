@@ -11,7 +11,7 @@ import re
 from collections.abc import Sequence
 
 from dialogbench.acts.chat.columns import Column, counts_people
-from dialogbench.acts.chat.english import ADJECTIVES, SUPERLATIVE
+from dialogbench.acts.chat.english import ADJECTIVES, PEOPLE, SUPERLATIVE
 from dialogbench.acts.chat.figures import Bound, Figure, bound_of, figures_in
 from dialogbench.acts.chat.findings import Findings
 from dialogbench.acts.chat.query import Wish, between, beyond
@@ -30,7 +30,8 @@ def _by_words(found: Findings, figure: Figure, field: Field) -> float:
     start, stop, clause = figure.places.start, figure.places.stop, found.clause_of[figure.places.start]
     for place in (figure.last.end, stop, stop + (found.word(stop) == "of")):
         how = found.fields_at(place).get(field) if place in clause else None
-        if how and figure.first.kind == NUMBER and (field.role != "price" or found.word(place) == "budget"):
+        is_a_rate = field.role == "price" or f"per {found.tokens.stems[place]}" in field.word if how else False
+        if how and figure.first.kind == NUMBER and (not is_a_rate or found.word(place) == "budget"):
             return 5.5 if how == NOUN else 5
     for place in reversed(range(max(clause.start, start - 7), start)):
         word = found.word(place)
@@ -60,9 +61,9 @@ def _counts_people(found: Findings, figure: Figure) -> bool:
 
 def _is_an_age(found: Findings, figure: Figure) -> bool:
     before, after = found.before(figure.places.start), found.after(figure.last.end)
-    is_said_of_someone = re.search(r"\b(aged?|she|he|son|daughter|who)( is| are)?( only)?$", before)
+    is_said_of_someone = re.search(r"\b(aged?|i|she|he|son|daughter|who)( is| are| am)?( only)?$", before)
     return figure.first.unit in ("", "year") and bool(
-        is_said_of_someone or re.match(r"(years?|yrs?) olds?|yo\b", after)
+        (is_said_of_someone and _is_bare(found, figure)) or re.match(r"(years?|yrs?) olds?|yo\b", after)
     )
 
 
@@ -176,7 +177,7 @@ def _wishes(found: Findings, figure: Figure, column: Column, bound: Bound) -> li
     before = found.before(figure.places.start)
     if other := _other_end(found, column):
         return _within([column, other], figure, 1 if before.endswith(("until", "till")) else bound.sign)
-    if column.end and (not bound.sign or before.endswith("up to")):
+    if column.end and (not bound.sign or before.endswith("up to")) and not before.endswith("the"):
         return _within([column], figure, 0)
     (low, first), (high, last) = _size(column, figure.first), _size(column, figure.last)
     if figure.first != figure.last:
@@ -239,10 +240,24 @@ def _take_figure(found: Findings, figure: Figure) -> None:
 def _note_count(found: Findings, figure: Figure) -> None:
     """ "How much for 3 nights?", where the price is per night."""
     counted = "person" if figure.first.unit == "people" else found.word(figure.last.end).removesuffix("s")
-    if counted and found.listing.price and found.listing.price_is_for == counted:
+    if counted and any(column.is_price and column.is_for_each == counted for column in found.listing.columns):
         found.message.counts[counted] = f"{figure.first.size:g}"
         if re.search(r"how much|cost|total|price", " ".join(found.words)):
             found.used.update(figure.places)
+
+
+def take_one_more(found: Findings) -> None:
+    """ "An extra night" changes a booking."""
+    for places in found.find(r"(an extra|another|one more|an additional|1 more) \w+"):
+        is_a_person = found.tokens.stems[places[-1]] in PEOPLE
+        for field in found.listing.details:
+            if field.kind == NUMBER and (
+                counts_people(field) if is_a_person else found.tokens.stems[places[-1]] in field.word
+            ):
+                found.use(places.start, places.stop)
+                found.take("keep|add|extend|stay")
+                found.message.one_more = field
+                found.message.moves |= {"change", "mine"}
 
 
 def take_numbers(found: Findings) -> None:

@@ -142,7 +142,7 @@ class Offers:
         met = [wish for wish in self.wishes if wish not in dropped]
         first, question = self._choose(self.listing, met, rows[:1] if self.order or dropped else rows)
         self.point_at([first], by_name=False)
-        self.shown = [first, *(row for row in rows[:5].tolist() if row != first)][: 3 if len(rows) > 5 else 5]
+        self.shown = [first, *(row for row in rows[:6].tolist() if row != first)][: 3 if len(rows) > 6 else 6]
         has_more = len(rows) > len(self.shown)
         self.question = question if has_more and question not in self._waived else None
         name, *others = self._labels(self.shown, message.asked, dropped)

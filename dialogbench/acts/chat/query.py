@@ -7,7 +7,6 @@ __all__ = []
 
 # %% ../../../nbs/10_acts/12_chat/02_query.ipynb #75dc8360
 import math
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -128,9 +127,6 @@ class Listing:
         self.price = min(
             prices, key=lambda c: c.is_called("sale|compare|was|deposit|members?|child|extra"), default=None
         )
-        per = re.search(r"\b(?:per|an?) (\w+)", f"{self.price.word} {self.price.unit}") if self.price else None
-        self.price_is_for = per[1] if per else ""
-        """Such as a night."""
         self.everything = self.name.known if self.name else np.ones(self.domain.size, bool)
         """The rows that can be offered."""
 

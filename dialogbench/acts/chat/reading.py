@@ -16,7 +16,7 @@ from dialogbench.acts.chat.column_words import take_adjectives, take_nouns
 from dialogbench.acts.chat.english import FORMS, MOVES, QUESTION_WORDS
 from dialogbench.acts.chat.findings import NOTHING_BEFORE, Context, Findings
 from dialogbench.acts.chat.message import Message
-from dialogbench.acts.chat.numbers import take_numbers
+from dialogbench.acts.chat.numbers import take_numbers, take_one_more
 from dialogbench.acts.chat.query import ALLERGY, Wish, flagged
 from dialogbench.acts.chat.values import speaks_of_an_allergy, take_allergens, take_names, take_values, take_words
 from dialogbench.acts.language.sentence import domain_scores
@@ -177,6 +177,7 @@ def read(vocabulary: Vocabulary, text: str, topic: str = "", contexts: Mapping[s
     found = Findings(vocabulary, vocabulary.listings[domain], text, (contexts or {}).get(domain, NOTHING_BEFORE))
     for take in (
         take_names,
+        take_one_more,
         _take_moves,
         take_allergens,
         take_values,
@@ -187,6 +188,9 @@ def read(vocabulary: Vocabulary, text: str, topic: str = "", contexts: Mapping[s
     ):
         take(found)
     found.join_alternatives()
+    for places in found.find(r"(what|how)( is| are)? (the|its|their|your) \w+"):
+        if places[-1] not in found.nouns and not found.cue(places[-1]):
+            found.unplaced.add(places[-1])  # "what is the range?"
     for clause in found.clauses:
         _take_subject(found, clause)
     message = found.message

@@ -49,11 +49,25 @@ class Search(Offers):
         """They stand until the conversation ends."""
         return [wish for wish in self.wishes if wish.kind == ALLERGY]
 
+    def resolve(self, message: Message) -> None:
+        """ "The red one" and "the cheaper one" name a row, if just one of those shown fits."""
+        order, rows = message.order, [row for row in self.shown if all(wish.meets[row] for wish in message.wishes)]
+        if message.named or not message.does("picks") or message.does("another") or not self.shown[1:]:
+            return
+        if (
+            order
+            and rows[1:]
+            and not message.does("which")
+            and (order.degree == COMPARATIVE or (self.by_name and message.does("book")))
+        ):
+            rows, message.order = compare(self.listing, rows, order)[0], None
+        elif order or not message.wishes:
+            return
+        if len(rows) == 1:
+            message.named = [np.array(rows)]
+
     def meant(self, message: Message) -> list[int]:
         """The rows that a message names. Of those that share a name, its wishes choose, and then what went before."""
-        picked = [row for row in self.shown if all(wish.meets[row] for wish in message.wishes)]
-        if message.does("picks") and message.wishes and not message.named and not message.order and len(picked) == 1:
-            return picked
         rows = list[int]()
         for group in message.named:
             for wish in message.wishes:
@@ -80,7 +94,7 @@ class Search(Offers):
         self._last = ((), ()) if message.does("about") else (asked, checks)
         beside = [wish for wish in message.wishes if message.named and wish.kind != ALLERGY]
         stated = [*checks, *(wish for wish in beside if asked or checks or not wish.meets[rows].all())]
-        if message.does("about") or not (asked or stated):
+        if message.does("about") or not (asked or stated) or (message.unused and message.does("which")):
             differing = [column for column in listing.columns if len(set(column.codes[rows])) > 1]
             asked = [*asked, *(differing or [column for column in listing.columns if column.known[rows].any()])]
         unchecked = [allergy for allergy in self.allergies if all(allergy.columns != c.columns for c in checks)]
@@ -129,6 +143,7 @@ class Search(Offers):
             and self.shown[1:]
             and message.does("which")
             and not message.does("a noun", "another")
+            and not message.order
             and (wishes or message.asked)
         ):
             message.checks += wishes
@@ -171,5 +186,6 @@ class Search(Offers):
             message.unused and message.does("question")
         )
         if message.searches or message.checks or browses:
+            self._last = ([order.column], ()) if order else self._last
             return self.offer(message, [*message.wishes, *message.checks])
         return []

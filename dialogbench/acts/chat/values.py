@@ -72,8 +72,15 @@ def speaks_of_an_allergy(found: Findings) -> bool:
     return bool(re.search(rf"{_ALLERGY}|\bnot (have|eat|tolerate)\b(?! to)", " ".join(found.words)))
 
 
-def _is_another_value(found: Findings, place: int) -> bool:
-    """Whether a word is, or is part of, a value in a column that lists no allergens."""
+def _is_a_dish(found: Findings, place: int, stem: str) -> bool:
+    """Whether a word may be meant as a food: "the fish", a value of another column, or cheese where milk is listed."""
+    before, is_listed = found.before(place), any(column.has_word(stem) for column in found.listing.allergens)
+    if re.search(r"\b(the|(scoop|slice|piece|portion|tub|bag|box) of)$", before):
+        return True
+    if not is_listed and stem not in (*ALLERGENS, "milk"):
+        return stem in _ALLERGEN_WORDS
+    if is_listed and re.search(r"\b(contain\w*|(it|@|the \w+) (have|got)( any)?|there( any)?)$", before):
+        return False
     values = found.values(found.at[place]) if place in found.at and found.word(place) in ("_", "") else []
     return bool(values) and not all(value.field in [c.field for c in found.listing.allergens] for value in values)
 
@@ -88,20 +95,22 @@ def _is_wanted(found: Findings, place: int) -> bool:
 
 def _take_allergen(found: Findings, place: int) -> None:
     listing, here, word = found.listing, range(place, place + 1), found.words[place]
-    stem = found.vocabulary.respelt(found.tokens.stems[place])
+    stem = found.tokens.stems[place]
+    if speaks_of_an_allergy(found) or found.is_negated(place) or found.word(place + 1) == "free":
+        stem = found.vocabulary.respelt(stem)
     after = " ".join(found.words[place + 1 : found.clause_of[place].stop])
     declared = _CANNOT_HAVE.search(found.before(place)) or re.match(rf"((and|or) \w+ )?({_ALLERGY})(?! to)\b", after)
     known = stem in _ALLERGEN_WORDS or any(column.has_word(stem) for column in listing.allergens)
     if stem in _NO_ALLERGENS or re.fullmatch(_ALLERGY, word) or not (known or (declared and found.is_spare(place))):
         return
     avoided = declared or re.match(r"((and|or) \w+ )?free\b", after) or found.is_refused(here)
-    is_a_dish = found.word(place - 1) == "the" or _is_another_value(found, place)
-    in_a_longer_value = is_a_dish and "" in (found.masked[place], *found.masked[place + 1 : place + 2])
-    if in_a_longer_value or (is_a_dish and not avoided and not speaks_of_an_allergy(found)):
+    is_a_dish = _is_a_dish(found, place, stem)
+    in_a_longer_value = is_a_dish and "" in found.masked[place : place + 2]
+    if (in_a_longer_value and not (after.startswith("free") and listing.allergens)) or (
+        is_a_dish and not avoided and not speaks_of_an_allergy(found)
+    ):
         return
     wanted = not avoided and _is_wanted(found, place)
-    if wanted and stem not in (*ALLERGENS, "milk") and not any(c.has_word(stem) for c in listing.allergens):
-        return  # a dish that lists milk need not have cheese
     if wish := listing.free_of(stem, word) if known else None:
         found.use(place, place + 1 + after.startswith("free"))
         containing = Wish(WORDS, wish.columns, f"with {word}", wish.known & ~wish.meets, wish.known)
@@ -109,7 +118,7 @@ def _take_allergen(found: Findings, place: int) -> None:
             found.message.waived += wish.columns
         else:
             found.wishes.append((here, containing if wanted else wish))
-    elif declared or (not wanted and not is_a_dish and (avoided or speaks_of_an_allergy(found))):
+    elif declared or (not wanted and found.word(place) != "_" and (avoided or speaks_of_an_allergy(found))):
         found.use(place, place + 1 + after.startswith("free"))
         found.message.dangers.append(word)
         if mention := listing.mentioning([stem], word):
@@ -201,18 +210,26 @@ def take_values(found: Findings) -> None:
             found.keep(places, replace(either, text=f"{column.word} {days[0]} to {days[-1]}"))
 
 # %% ../../../nbs/10_acts/12_chat/06_values.ipynb #e00d0a40
-_POINTS_AT_A_ROW = re.compile(r"\b(the|that|book|is|does|about|than|or|and)( _)?$")
+_DESCRIBES = re.compile(r"\b(with|any\w*|some\w*|containing|an?|what|which|(you|there) (have|do|got|sell))( _)?$")
 
 
 def _rows_named(found: Findings, places: range, stems: Sequence[str]) -> Array | None:
     """The rows of the one name that has these words, or else those that have just been shown."""
     name, typed = found.listing.name, found.typed(places)
-    points = _POINTS_AT_A_ROW.search(found.before(places.start)) or typed.istitle() or found.context.booking
-    if not name or not points or found.is_negated(places.start):
+    before = found.before(places.start)
+    points = (
+        re.search(r"\b(the|that|book|is|does|about|than)( _)?$", before) or typed.istitle() or found.context.booking
+    )
+    is_elsewhere = any(c is not name and all(map(c.has_word, stems)) for c in found.listing.texts)
+    is_as_typed = list(stems) == found.tokens.stems[places.start : places.stop]
+    may_point = (
+        is_as_typed and not _DESCRIBES.search(before) and (not is_elsewhere or re.search(r"\b(of|for|or|and)$", before))
+    )
+    if not name or not (points or may_point) or found.is_negated(places.start):
         return None
     rows = np.flatnonzero(np.logical_and.reduce([name.mentioning(stem) for stem in stems]))
     if len(np.unique(name.codes[rows])) != 1:
-        rows = rows[np.isin(rows, found.context.shown)]
+        rows = rows[np.isin(rows, found.context.shown if points else [])]
     return rows if len(rows) else None
 
 
