@@ -83,6 +83,8 @@ class Booker:
         meant = [b for b in meant if given.items() <= b.details.items()] or meant
         if was_under_way and not (meant and message.does("mine")):
             return Reply(["I have dropped that.", bookings.status()])
+        if not meant and bookings.log and not named:
+            return Reply([bookings.status()])
         if not meant:
             search.focus = named or search.focus
             return Reply(

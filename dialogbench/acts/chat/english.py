@@ -58,8 +58,8 @@ MOVES = {
     "book": r"(book|reserve)(ing)?(?! (is|of|by|about))( me| us)?( in| on| onto)?|(a )?reservation|an appointment"
     r"|(sign|put|count|pencil) (\w+ ){1,2}(up|down|in)|sign up|enrol+|(place an|like to|want to|can i|can we"
     r"|could i) (pre ?)?order",
-    "take": r"(i|we)( will| would| shall)?( like to| want to)? (take|have|go (with|for))(?= (it|that|this|the|@))"
-    rf"|let( us)? (do|go (with|for)|take)|{_BOOK}(?= (it|that|this|one|the|@))",
+    "take": r"(i|we)( will| would| shall)?( like to| want to)? (take|have|go (with|for))(?= (it|that|this|the|@)( |$))"
+    rf"|let( us)? (do|go (with|for)|take)|{_BOOK}(?= (it|that|this|one|the|@)( |$))",
     "afresh": r"start (over|again|afresh)|from scratch|forget (all )?(that|everything|those)|overall|of all|in general"
     r"|(whole|entire|full) (menu|list|range|stock|catalog\w*)|(different|new|separate) (question|search)",
     "choose": r"recommend\w*|suggest\w*|surprise me|you (choose|pick|decide)|(pick|choose) (one|for me)|up to you"
@@ -72,9 +72,9 @@ MOVES = {
     "about": r"(tell|know|hear)( me| us)?( a bit| a little)?( more)? about|(tell me )?more (about|on|info\w*|details?)"
     r"|tell me more|(the )?(details?|info|information|specs)( on| about| of| for)?|describe|what( is)?(?= (the )?(@"
     r"|it|that) like)",
-    "contents": r"what( is| comes| goes)? (in|on|with)(?= (it|that|this|the|@))|ingredients|what( is)? included"
+    "contents": r"what( is| comes| goes)? (in|on|with)(?= (it|that|this|the|@)( |$))|ingredients|what( is)? included"
     r"|made (of|with|from)|(does|do) \S+ (come with|include|contain)$",
-    "vacant": r"(?:(?<=it )|(?<=@ )|(?<=that ))(free|available)(?= (on|in|for|at|from|this|next|_))",
+    "vacant": r"(?:(?<=it )|(?<=@ )|(?<=that ))(free|available)(?= (on|in|for|at|from|this|next|_)( |$))",
     "compare": r"compare\w*|comparison|differences?( between)?|versus|vs",
     "the two": r"(the|these|those) two|the 2|both",
     "count": r"how many",

@@ -134,7 +134,7 @@ def _judge_clause(found: Findings, clause: range) -> None:
 def _take_moves(found: Findings) -> None:
     for move, pattern in MOVES.items():
         if move == "book" and found.listing.noun.endswith("book"):
-            pattern = r"book(?= (it|that|this|the|me|@))|reserve|reservation"
+            pattern = r"book(?= (it|that|this|the|me|@)( |$))|reserve|reservation"
         if found.take(pattern):
             found.message.moves.add(move)
 
