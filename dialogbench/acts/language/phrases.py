@@ -11,6 +11,8 @@ WISHES = {
     "several": "where the {s} include {v}||whose {s} include {v}",
     "name": "called {v}|named {v}||by the name of {v}",
     "area": "in the {v}|in the {v} area||somewhere in the {v}|located in the {v}",
+    "district": "in the {v} area||somewhere in the {v} area",
+    "dish": "that serves {v}||that does {v}",
     "town": "in {v}|somewhere in {v}||located in {v}|based in {v}",
     "food": "that serves {v} food|with {v} food||serving {v} cuisine|that does {v} food",
     "level": "in the {v} price range|with {v} prices||in the {v} price bracket",
@@ -39,7 +41,8 @@ WISHES = {
 NEEDS = {
     "text": "the {s} should be {v}|I'd like the {s} to be {v}||the {s} needs to be {v}|the {s} has to be {v}",
     "several": "the {s} should include {v}||the {s} must include {v}",
-    "kind": "the {s} I want is {v}|the {s} should be {v}||the {s} I have in mind is {v}|the {s} needs to be {v}",
+    "kind": "the {s} I want is {v}|the {s} I'm looking for is {v}"
+    "||the {s} I have in mind is {v}|the {s} I'm after is {v}",
     "at or after": "the {s} should be {v} or later||the {s} must be no earlier than {v}",
     "at or before": "the {s} should be {v} at the latest||the {s} must be no later than {v}",
     "at least": "the {s} should be at least {v}||the {s} needs to be {v} or more",
@@ -63,7 +66,8 @@ QUESTIONS = {
     '||What do you have under "{s}"?|Can you tell me what it says under "{s}"?',
     "included": "What is the {s} arrangement?|Could you tell me the {s} policy?"
     "||What's the {s} policy?|Can you let me know the {s} arrangement?",
-    "spot": "Which {s} is it?||Which {s} would that be?",
+    "spot": "Which {s} is it?|Could you tell me which {s} it is?||Which {s} would that be?|Which {s} do I need?",
+    "participle": "What is {s}?|Could you tell me what is {s}?||What's {s}?|Can you let me know what is {s}?",
     "phone": "How do I ring them?||What number can I call them on?",
     "address": "Where is it?||Where can I find it?",
     "price": "How much is it?||What does it cost?",

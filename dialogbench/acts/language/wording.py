@@ -62,8 +62,8 @@ def _is_plural(field: Field) -> bool:
 
 def _is_label(field: Field) -> bool:
     """Whether its name is no noun, so that "the released" or "the made in" would not be English."""
-    no_noun = r"\w{3,}[^e]ed|built|sleeps|speaks|serves|sells|covers|.* (in|at|on|by|of|for|to|from|with|since|until)"
-    return bool(re.fullmatch(no_noun, field.word))
+    verbs, last_words = "built|sleeps|speaks|serves|sells|covers", "in|at|on|by|of|for|to|from|with|since|until"
+    return bool(re.fullmatch(rf"\w{{3,}}[^e]ed|about|{verbs}|.* ({last_words})", field.word))
 
 
 assert (listed(["a", "b", "c"]), one("inn"), one("unit")) == ("a, b and c", "an inn", "a unit")
@@ -118,6 +118,11 @@ class Phrasebook:
         return self.options(NEEDS["label" if _is_label(field) and not field.slot.compare else key])
 
 # %% ../../../nbs/10_acts/07_language/02_wording.ipynb #767cb7d0
+_PLAINER = {
+    "area": ("district", r"(north|south|east|west|centre|center|town|quarter|district|end)$"),
+    "food": ("dish", r"(an|ese|ish|ch|ai|ek|ern|al|ss|i|ic|er)$"),
+}
+"""The entry for values that a role's own phrases do not suit: not "in the northgate", nor "pies food"."""
 _ORDER = {"origin": 0, "destination": 1, TIME: 3, "leaves": 3, "arrives": 4}
 
 
@@ -148,6 +153,10 @@ class _Turn:
         if field.kind == FLAG and fold(value) in (YES, NO) and field.slot.name not in field.domain.words.phrases:
             part, word, plain = _flag_words(field)
             return self.pick(FLAGS[part, fold(value)], s=word, u=plain)
+        if (plainer := _PLAINER.get(self.book.keys(field)[0])) and field.slot.name not in field.domain.words.phrases:
+            key, usual_values = plainer
+            if not re.search(usual_values, value.lower()):
+                return self.pick(WISHES[key], self.spelt(field, value))
         return self.fill(self.book.wishes(field), self.spelt(field, value), field.word, u=field.unit)
 
     def wishes(self, valued: Valued) -> str:
@@ -196,7 +205,9 @@ class _UserTurn(_Turn):
         general = "label" if _is_label(field) else "several" if _is_plural(field) else "text"
         if INCLUDED.intersection(map(fold, field.some)):
             general = "included"
-        keys = special if role == "food" else [general, *special]
+        if field.word in ("included", "provided", "supplied", "offered", "covered", "accepted"):
+            general = "participle"
+        keys = special if role in ("food", "spot") else [general, *special]
         return self.fill(self.book.options(*(QUESTIONS[key] for key in keys)), s=field.word, u=field.unit)
 
     def _shrugs(self, fields: Sequence[Field]) -> Iterator[str]:

@@ -18,6 +18,7 @@ from dialogbench.acts.env.search import Table
 from dialogbench.acts.language.english import COMMON_WORDS, ROLE_WORDS, VALUE_GROUPS, groups_in, phrases_in
 from dialogbench.acts.language.fields import FLAG, Field
 from dialogbench.tables.values import fold
+from dialogbench.talk.spellings import TIME
 from dialogbench.talk.told import Glossary, Reply, flat, known_words
 
 # %% ../../../nbs/10_acts/08_served/00_lookups.ipynb #0c8aab39
@@ -54,13 +55,15 @@ def _short_forms(name: str) -> Iterator[str]:
     for length in range(1, len(words) + 1):
         short = " ".join(words[:length])
         is_whole = length == len(words)
-        if is_whole or (len(short) > 3 and short[0].isalpha() and not is_everyday(short)):
+        if is_whole or (len(short) > 3 and short[0].isalpha() and not COMMON_WORDS.issuperset(short.lower().split())):
             yield short
 
 
 def is_everyday(value: str) -> bool:
     """Whether a value could stand in any sentence, as `3`, `free` and `The Place` could."""
-    return len(flat(value)) < 4 or COMMON_WORDS.issuperset(value.lower().split())
+    if any(word.unit or word.kind == TIME for word in known_words(value)):
+        return False
+    return len(flat(value)) < (3 if value.isalpha() else 4) or COMMON_WORDS.issuperset(value.lower().split())
 
 
 class Lookup:

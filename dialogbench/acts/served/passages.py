@@ -54,8 +54,8 @@ class Sentence(NamedTuple):
     place: range
     keys: str
     is_question: bool
-    is_item: bool
-    opens_paragraph: bool
+    ends_list: bool
+    """Whether it begins the first line after a list."""
 
 
 class Passage(Reply):
@@ -66,7 +66,7 @@ class Passage(Reply):
         self.sentences: list[Sentence] = []
         self.sentence_of: list[Sentence] = []
         """For each word."""
-        is_listing_questions = False
+        is_listing_questions = in_list = False
         for _, group in groupby(range(len(self.words)), lambda i: self.words[i].sentence):
             own = list(group)
             place = range(own[0], own[-1] + 1)
@@ -74,7 +74,9 @@ class Passage(Reply):
             is_item = lead.endswith("- ")
             asks = "?" in ending or bool(_ASKS.search(keys)) or (is_item and is_listing_questions)
             is_listing_questions = is_listing_questions if is_item else asks and ":" in ending
-            self.sentences.append(Sentence(place, keys, asks, is_item, "\n\n" in lead))
+            is_plain_line = bool(re.search(r"\n(?![ \t-])[^\n]*$", lead))
+            self.sentences.append(Sentence(place, keys, asks, in_list and is_plain_line))
+            in_list = is_item or (in_list and not is_plain_line)
             self.sentence_of += [self.sentences[-1]] * len(place)
 
     def _gap(self, i: int) -> str:
@@ -91,13 +93,12 @@ class Passage(Reply):
     def owners(self, names: Sequence[tuple[range, str]]) -> list[frozenset[str]]:
         """For each word, the names that it is about. The empty set stands for any."""
         owners: list[frozenset[str]] = []
-        current, after_item = frozenset[str](), False
+        current = frozenset[str]()
         for sentence in self.sentences:
             if own := frozenset(name for place, name in names if place.start in sentence.place):
                 current = own
-            elif sentence.opens_paragraph and after_item and not sentence.is_item:
+            elif sentence.ends_list:
                 current = frozenset()
-            after_item = sentence.is_item
             owners += [current] * len(sentence.place)
         return owners
 

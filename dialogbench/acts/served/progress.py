@@ -83,12 +83,26 @@ class Topic:
         """Whether only rows that the user has turned down are on offer, though others meet its wishes."""
         if not self.declined or not self.declined.issuperset(self.offered) or not self.lookup.domain.entity:
             return False
-        return not self.declined.issuperset(self.lookup.table.matching(self.wishes.items()).tolist())
+        return self._has_others()
+
+    def _has_others(self) -> bool:
+        """Whether a row of another name than those turned down meets the wishes."""
+        names = {*map(self.lookup.name_of, self.declined)}
+        rows = self.lookup.table.matching(self.wishes.items()).tolist()
+        return not self.lookup.domain.entity or any(self.lookup.name_of(row) not in names for row in rows)
 
     def rank(self, row: int) -> tuple[bool, bool, bool, int]:
         """Less is likelier."""
         unfit = bool(self.broken(row, self.wishes)), bool(self.broken(row, self.goal["info"]))
         return *unfit, row in self.declined, -len(self.told(row) & {*self.goal.get("reqt", ())})
+
+    def _decline(self) -> None:
+        """What was told stays known, unless it is unclear of which row. The only row that fits stays on offer."""
+        self.declined.update(self.offered[:1])
+        if not self.lookup.domain.entity or len({*map(self.lookup.name_of, self.offered)}) < len(self.offered):
+            self.answers = {}
+        self.offered = [] if self._has_others() else self.offered
+        self.is_searching = True
 
     def hear_user(self, acts: Sequence[Act]) -> None:
         """Take in those of the user's acts that are about this domain."""
@@ -101,8 +115,7 @@ class Topic:
         self.is_open |= bool(acts)
         self.is_searching = any(domain.by_name[slot].search for slot in given) or any(a[2] == "Choice" for a in acts)
         if any(act[0] == "Alternative" for act in acts):
-            self.declined.update(self.offered[:1])
-            self.offered, self.answers, self.is_searching = [], {}, True
+            self._decline()
         if not domain.size:
             self.offered = [ISSUED]
         elif not domain.entity and acts and not self.bookings and (self.wishes != before or not self.offered):
@@ -139,7 +152,7 @@ def _hear_facts(
     """What a reply says of each row, for the slots that the user cares about."""
     lookup, owners, said = topic.lookup, reply.owners(names), {}
     unsaid = [slot for slot in topic.goal["info"] if slot not in topic.wishes]
-    slots = dict.fromkeys([*topic.asked, *topic.goal.get("reqt", ()), *unsaid] if len(rows) <= 20 else topic.asked)
+    slots = dict.fromkeys([*topic.asked, *topic.goal.get("reqt", ()), *unsaid] if len(rows) <= 30 else topic.asked)
     for row in rows:
         name, cells = lookup.name_of(row), topic.cells(row)
         words = {i for i, owner in enumerate(owners) if not owner or name in owner}
@@ -237,7 +250,8 @@ class Progress:
         topic.named.update(fold(own) for _, own in names)
         new, kept = _rows_offered(topic, reply, names), topic.offered
         is_settled = bool(kept) and not (topic.is_searching and new)
-        said = _hear_facts(topic, reply, names, list(dict.fromkeys(kept + new)))
+        listed = [row for own in dict.fromkeys(own for _, own in names[:20]) for row in topic.lookup.rows_named(own)]
+        said = _hear_facts(topic, reply, names, list(dict.fromkeys(kept + new + listed[:12])))
         for row, answers in said.items():
             topic.answers[row] = answers | {s: a for s, a in topic.answers.get(row, {}).items() if a.is_true}
         if topic.bookings:
@@ -255,7 +269,7 @@ class Progress:
         heard.names = sorted(dict.fromkeys(own for _, own in names), key=lambda own: own != topic.lookup.name_of(first))
         heard.answers = said[first]
         for slot, told in said[first].items():
-            if not any(slot in said[row] and said[row][slot].is_true for row in said):
+            if not any(slot in said[row] and said[row][slot].is_true for row in topic.offered):
                 yield slot, f"gave {told.value} as the {slot}, which is {topic.cells(first)[slot]}"
 
     def _hear_references(self, name: str, reply: Passage) -> Iterator[tuple[str, str]]:

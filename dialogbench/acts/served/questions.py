@@ -26,6 +26,7 @@ _ASKS_FOR = {
     "time": r"\bwhen\b",
     "leaves": r"\b(when|time)\b.*\b(leav\w+|depart\w*|travel\w*)\b|\b(departure|leaving) or\b",
     "arrives": r"\b(when|time)\b.*\barriv\w+",
+    "price": r"\b(budget|spend)\b",
     "nights": r"\bhow long\b",
     "people": r"\bhow many\b(?! (night|day|hour|star))",
 }

@@ -59,7 +59,10 @@ class Errand:
         return [intent, self.domain.label, known.label if known else slot, value]
 
     def _give(self, slots: Iterable[str], values: Mapping[str, str], most: int = 99) -> Acts:
-        chosen = list(dict.fromkeys(slots))[: min(most, self.profile.most_acts)]
+        """Even a terse user answers all that it is asked, and orders a ride in one turn."""
+        slots = list(dict.fromkeys(slots))
+        most = max(min(most, self.profile.most_acts), len({*self.heard.asked} & {*slots}))
+        chosen = slots[:most] if self.domain.size else slots
         return [self._act("Inform", slot, values.get(slot, ANY)) for slot in chosen]
 
     def _unsaid(self, values: Mapping[str, str]) -> list[str]:
@@ -79,7 +82,7 @@ class Errand:
 
     def open(self) -> Acts:
         """Name the domain, and the first wishes."""
-        most = 1 if self.profile.reticent and self.domain.size else max(1, self.profile.initiative - 1)
+        most = 1 if self.profile.reticent else max(1, self.profile.initiative - 1)
         return [self._act("Inform"), *self._give(self._unsaid(self.wanted), self.wanted, most)]
 
     def _drop_false_start(self) -> None:
@@ -145,6 +148,8 @@ class Errand:
         if self.whim:
             self.whim = None
             return self._give(self._unsaid(self.wanted), self.wanted)
+        if len(self.heard.names) > 1 and "another" not in self.topic.goal:
+            self.alternatives = 0  # it has just had a choice
         if self.alternatives and not self.topic.bookings:
             self.alternatives -= 1
             return [self._act("Alternative")]
