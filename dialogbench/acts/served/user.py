@@ -45,7 +45,7 @@ class Errand:
         self.ends: Mapping[str, str] = {}
         self.order = rng.sample(list(self.domain.by_name), len(self.domain.slots))
         """In which it comes to its wishes and questions."""
-        self.heard = Heard()
+        self.heard, self.has_insisted = Heard(), False
 
     @property
     def wanted(self) -> dict[str, str]:
@@ -131,8 +131,11 @@ class Errand:
         return min(moves, key=lambda move: made[repr(move)])
 
     def insist_on_another(self) -> Acts:
-        """The system has offered the very row that was turned down, though there are others."""
-        return [self._act("Alternative")] * self.topic.is_left_with_declined()
+        """It is offered the very row that it turned down, though there are others. After once more, a whim is dropped."""
+        if not self.topic.is_left_with_declined() or (self.has_insisted and "another" not in self.topic.goal):
+            return []
+        self.has_insisted = True
+        return [self._act("Alternative")]
 
     def ask(self) -> Acts:
         """One question at a time, unless the user is talkative."""

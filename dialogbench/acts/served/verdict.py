@@ -44,7 +44,7 @@ def _entity_faults(topic: Topic, ends: dict[str, str]) -> Iterator[tuple[str | N
         yield None, f"{lookup.name_of(row)} was booked without having been named"
     elif not topic.bookings:
         yield from unmet(lookup.table, row, info)
-        if topic.is_left_with_declined():
+        if "another" in topic.goal and topic.is_left_with_declined():
             yield None, f"the user wanted an alternative, but was left with {lookup.name_of(row)}"
 
 
