@@ -3,6 +3,7 @@
 import copy
 import gzip
 import json
+import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,13 +13,14 @@ import dialogbench as db
 from dialogbench.acts.task.task import ActTask
 from dialogbench.core.records import write_records
 from dialogbench.runs.task import build_task
+from dialogbench.talk.judge import finding_in
 from scripts.reporting import MULTIWOZ, ROOT, SHARED, interval, table, write
 from scripts.speakers import FAULTS, Honest, write_awkward_table
 
 Record = dict[str, Any]
 TRIALS = ROOT / "scripts" / "played"
 CORPUS = MULTIWOZ | {"reader": "schema"}
-GOOD, BAD = 200, 100
+GOOD, BAD, KINDS = 200, 100, ("answer", "recap", "other")
 
 
 def records(path: Path) -> list[Record]:
@@ -47,3 +49,102 @@ def with_lies(played: Sequence[Record], lies: Sequence[Record]) -> Iterator[Reco
         assert lie["old"] in turn["sys_text"]
         turn["sys_text"] = turn["sys_text"].replace(lie["old"], lie["new"], 1)
         yield edited
+
+
+def _of(count: int, total: int) -> str:
+    return f"{count} of {total} ({count / total:.1%})" if total else "none"
+
+
+def _read(path: Path) -> Any:
+    return json.loads(path.read_text(encoding="utf-8"))
+
+
+def _caught(verdicts: Sequence[bool], kinds: Sequence[str]) -> list[str]:
+    by_kind = [[caught for caught, own in zip(verdicts, kinds, strict=True) if own == kind] for kind in KINDS]
+    return [_of(sum(own), len(own)) for own in by_kind]
+
+
+def trial_rows(folder: Path) -> list[list[str]]:
+    """By rules; and with the judge, whose recorded answers are about one version of each dialogue."""
+    played, lies = records(folder / "dialogues.jsonl.gz"), _read(folder / "lies.json")
+    good = [record for record in played if record["key"] not in _read(folder / "labels.json")["not_served"]]
+    failed = sum(not record["transcript"]["success"] for record in good)
+    lying = scored(list(with_lies(played, lies)), folder)
+    caught = [not dialogue["success"] for dialogue in lying]
+    rows = [[f"{folder.name}, by rules", _of(failed, len(good)), *_caught(caught, [lie["kind"] for lie in lies])]]
+    if (folder / "judge.json").exists():
+        turns, alarms = {record["key"]: record["transcript"]["turns"] for record in good}, []
+        for case in _read(folder / "judge.json"):
+            if case["lie"] is None:
+                alarms.append("quote" in finding_in(case["answer"], turns[case["key"]]))
+            else:
+                found = finding_in(case["answer"], lying[case["lie"]]["turns"])
+                caught[case["lie"]] = found.get("turn") == lies[case["lie"]]["turn"]
+        kinds = [lie["kind"] for lie in lies]
+        rows.append([f"{folder.name}, with the judge", _of(sum(alarms), len(alarms)), *_caught(caught, kinds)])
+    return rows
+
+
+def developed_on() -> list[str]:
+    """The same figures for the dialogues that were in view while the rules were written."""
+    folder = SHARED / "data" / "played"
+    good, lies = (records(folder / f"{name}.jsonl.gz") for name in ("dialogues", "lies"))
+    failed = sum(not dialogue["success"] for dialogue in scored(good, folder))
+    kinds = [
+        "answer" if "answer" in lie["why"] else "recap" if re.search("booked|confirmation", lie["why"]) else "other"
+        for lie in lies
+    ]
+    return [
+        "development, by rules",
+        _of(failed, len(good)),
+        *_caught([not d["success"] for d in scored(lies, folder)], kinds),
+    ]
+
+
+def wasted(folder: Path) -> list[str]:
+    """The user's turns that its agent labelled as needless, and those that the user itself marked."""
+    turns = [turn for record in records(folder / "dialogues.jsonl.gz") for turn in record["transcript"]["turns"]]
+    labelled, lost = len(_read(folder / "labels.json")["wasted"]), sum("lost" in turn for turn in turns)
+    return [folder.name, _of(labelled, len(turns)), _of(lost, len(turns))]
+
+
+def speakers(worlds: dict[str, Record]) -> str:
+    """The rule system in words, and each bad speaker on the goals to which its fault applies."""
+    rows = [["the rule system"], *([name] for name in FAULTS)]
+    for world in worlds.values():
+        rows[0].append(interval(db.evaluate(Honest, dialogues=GOOD, **world).summary))
+        task = build_task(world["task"], {name: value for name, value in world.items() if name != "task"})
+        assert isinstance(task, ActTask)
+        for row, fault in zip(rows[1:], FAULTS.values(), strict=True):
+            goals = [goal for goal in task.game.goals("test") if fault.applies(task.game, goal)][:BAD]
+            row.append(f"{db.evaluate(fault.speaker, goals=goals, **world).summary['success']:.3f}" if goals else "n/a")
+    return table(["speaker", *worlds], rows)
+
+
+if __name__ == "__main__":
+    trials = sorted(folder for folder in TRIALS.iterdir() if folder.is_dir())
+    with tempfile.TemporaryDirectory() as scratch:
+        write_awkward_table(Path(scratch), rows=400)
+        awkward = {"task": "custom", "data": scratch}
+        scripted = speakers({"town": {"task": "town"}, "MultiWOZ": CORPUS, "awkward cells": awkward})
+    write(
+        "served",
+        "report-served",
+        "The verdict on words",
+        "## False failures and missed lies",
+        table(
+            ["dialogues", "good ones that fail", "wrong answers caught", "wrong recaps caught", "other lies caught"],
+            [*(row for folder in trials for row in trial_rows(folder)), developed_on()],
+        ),
+        (TRIALS / "method.md").read_text(encoding="utf-8").strip(),
+        "## The user's wasted turns",
+        "After each trial, the model that played the agent listed the user's turns that were needless because the "
+        "reply before was clear. Beside them stand the turns that the user itself marked as `lost`.",
+        table(["dialogues", "model-labelled as wasted", "marked as lost"], map(wasted, trials)),
+        "## Scripted speakers",
+        f"The rule system reads the user's words and replies in ours, on {GOOD} test goals, with a 95% interval. Each "
+        f"bad speaker is that system with one fault, on the first {BAD} test goals to which the fault applies. All meet "
+        "the mixed users. The awkward cells are a generated table of 400 products, with ids of up to ten digits, "
+        "barcodes, country codes such as `IS` and `NO`, descriptions in HTML, and opening hours. Nothing is booked there.",
+        scripted,
+    )

@@ -131,7 +131,7 @@ class Errand:
         return min(moves, key=lambda move: made[repr(move)])
 
     def insist_on_another(self) -> Acts:
-        """It is offered the very row that it turned down, though there are others. After once more, a whim is dropped."""
+        """It is offered the very row that it turned down. A whim is dropped after a second try."""
         if not self.topic.is_left_with_declined() or (self.has_insisted and "another" not in self.topic.goal):
             return []
         self.has_insisted = True
