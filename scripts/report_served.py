@@ -143,8 +143,9 @@ if __name__ == "__main__":
         table(["dialogues", "model-labelled as wasted", "marked as lost"], map(wasted, trials)),
         "## Scripted speakers",
         f"The rule system reads the user's words and replies in ours, on {GOOD} test goals, with a 95% interval. Each "
-        f"bad speaker is that system with one fault, on the first {BAD} test goals to which the fault applies. All meet "
-        "the mixed users. The awkward cells are a generated table of 400 products, with ids of up to ten digits, "
-        "barcodes, country codes such as `IS` and `NO`, descriptions in HTML, and opening hours. Nothing is booked there.",
+        f"bad speaker is that system with one fault, on the first {BAD} test goals to which the fault applies. "
+        "All meet the mixed users. The awkward cells are a generated table of 400 products, with ids of up to ten "
+        "digits, barcodes, country codes such as `IS` and `NO`, descriptions in HTML, and opening hours. Nothing is "
+        "booked there.",
         scripted,
     )
