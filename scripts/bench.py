@@ -1,7 +1,9 @@
 """Speed. Run it on an otherwise idle Linux machine."""
 
+import json
 import multiprocessing
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -18,6 +20,8 @@ import torch
 
 import dialogbench as db
 from dialogbench.core.records import write_records
+from dialogbench.runs.run import runs_in
+from dialogbench.views.monitor import Monitor
 from scripts.report_own_domain import write_shop
 from scripts.reporting import MULTIWOZ, table, write
 
@@ -98,6 +102,22 @@ def scaling() -> list[list[str]]:
     return [[name, f"{each:,.0f}", f"{each / rates[0]:.2f}"] for name, each in zip(ways, rates, strict=True)]
 
 
+def curves_of_many_runs(run: Any) -> float:
+    """Processor seconds to read and draw 20 settings of 3 seeds, each a copy of one run's log."""
+    for number in range(60):
+        (folder := run.path.parent / "many" / str(number)).mkdir(parents=True)
+        settings = run.config["settings"] | {"seed": number % 3, "lr": 1e-3 * (1 + number // 3)}
+        (folder / "config.json").write_text(json.dumps(run.config | {"settings": settings}))
+        for name in ("metrics.jsonl", "result.json"):
+            shutil.copy(run.path / name, folder)
+    monitor = Monitor()
+    monitor.list_runs(runs_in(run.path.parent / "many", "cpu")[0])
+    monitor.chosen.value = monitor.chosen.options
+    if monitor.errors or len(monitor.chosen.value) != 20:
+        raise SystemExit(f"The curves failed: {monitor.errors}")
+    return statistics.median(seconds(monitor.draw, clock=time.process_time) for _ in range(3))
+
+
 def workbench(run: Any) -> list[list[str]]:
     """The kernel's share of the wait; the browser adds its own."""
     played = db.evaluate("random", **MULTIWOZ, dialogues=10_000)
@@ -118,6 +138,7 @@ def workbench(run: Any) -> list[list[str]]:
         ],
         ["opening a MultiWOZ run of 10,000 dialogues, with the world already read", f"{opening:.2f} s"],
         ["the same, and then the failure browser on all its dialogues", f"{failures:.2f} s"],
+        ["the curves of 20 settings with 3 seeds each", f"{curves_of_many_runs(run):.2f} s"],
     ]
 
 

@@ -16,12 +16,13 @@ from contextlib import chdir
 from pathlib import Path
 
 import pytest
-from conftest import ROOT
+from conftest import BIKE_SCHEMA, ROOT
 from playwright.sync_api import expect, sync_playwright
 from test_papermill import parametrised
 
 import dialogbench as db
 from dialogbench.core.records import write_records
+from scripts.endpoints import serving
 
 pytestmark = pytest.mark.browser
 expect.set_options(timeout=60_000)
@@ -379,7 +380,8 @@ def test_curves_have_hover_zoom_and_single_seeds(bench, page):
 
 def test_a_run_that_is_opened_while_it_trains_is_followed_to_its_end(bench, checkout):
     def interrupt(row, learner):
-        if row["kind"] == "dev" and row["step"] >= 1000:
+        if row["kind"] == "dev" and 1000 <= row["step"] < 1400 and not Path("interrupted").exists():
+            Path("interrupted").touch()
             raise KeyboardInterrupt
 
     live = TINY | {"run_dir": checkout / "live", "eval_every": 500, "checkpoint_every": 500, "progress": False}
@@ -387,7 +389,7 @@ def test_a_run_that_is_opened_while_it_trains_is_followed_to_its_end(bench, chec
         db.train("dqn", callbacks=[interrupt], **live)
     bench.enter(bench.field("Runs in"), str(checkout / "live"))
     bench.shows(re.compile(r"step [\d,]+ of 2,000"))
-    run = db.train("dqn", **live)
+    run = db.train("dqn", callbacks=[interrupt], **live)
     bench.shows("This run's test: Success")
     bench.tab("Failures")
     failed = sum(not dialogue["success"] for dialogue in run.dialogues)
@@ -398,7 +400,47 @@ def test_a_run_that_is_opened_while_it_trains_is_followed_to_its_end(bench, chec
     bench.shows(f"this run at step {run.agent(checkpoint='last').step:,} ·")
 
 
-def test_the_pages_of_text_and_teams(bench, checkout):
+def test_a_wrong_offer_is_blamed_and_marked_as_the_verdict_has_it(bench):
+    played = db.evaluate("rule", user="standard", noise=0.3, dialogues=40, out_dir="noisy").dialogues
+    number, failure = next((n, d["failure"]) for n, d in enumerate(played) if "does not fit" in str(d["failure"]))
+    bench.enter(bench.field("Saved result"), str(Path("noisy").resolve()))
+    bench.tab("Failures")
+    bench.rows.filter(has=bench.page.locator("td:first-child", has_text=re.compile(f"^{number}$"))).click()
+    expect(bench.left).to_have_count(2 * failure["turn"])
+    expect(bench.left.last).to_contain_text(re.compile("✗ .*does not fit"))
+    assert any(act[0] in ("Inform", "Recommend") for act in played[number]["turns"][failure["turn"]]["sys"])
+    bench.click("End")
+    expect(bench.all.locator(".db-chip.db-bad", has_text="offered").first).to_be_visible()
+    bench.enter(bench.field("No."), str(next(n for n, dialogue in enumerate(played) if dialogue["success"])))
+    expect(bench.verdicts).to_have_text(["✓ Success"])
+    expect(bench.all.locator(".db-chip.db-bad")).to_have_count(0)
+
+
+def test_results_open_by_their_folders_also_after_a_schema_was_edited(bench, checkout, bike_shop):
+    with serving(lambda request: {"content": "Try Möwe 1."}) as server:
+        book = parametrised("agents", model="m", base_url=server.url, data=bike_shop, dialogues=1, user="impatient")
+        code = "\n".join(cell.source for cell in book.cells if cell.cell_type == "code")
+        bench.execute(f"exec({code!r}, {{}})")
+        (bike_shop / "schema.toml").write_text(BIKE_SCHEMA.replace("[domains.bike", "[domains.cycle"))
+        bench.execute(f"exec({code!r}, {{}})")
+    bench.enter(bench.field("Saved result"), str(checkout / "runs/agent-2"))
+    expect(bench.left.nth(1)).to_contain_text("Try Möwe 1.")
+    bench.shows("cycle")
+
+    bench.enter(bench.field("Saved result"), str(ROOT / "tests/fixtures/0.2.0-results/benchmark"))
+    bench.all.locator("td > button").first.click()
+    bench.shows("Saved in standard")
+    bench.screenshot("benchmark")
+
+
+def test_the_pages_of_service_text_and_teams(bench, checkout):
+    db.evaluate("oracle", "ferries", dialogues=2, out_dir="ferries")
+    bench.enter(bench.field("Saved result"), str(Path("ferries").resolve()))
+    bench.shows("Saved in ferries")
+    expect(bench.verdicts).to_have_text(["✓ Success"])
+    expect(bench.all.locator(".db-call").first).to_be_attached()
+    bench.screenshot("service")
+
     for family in ("text", "teams"):
         shutil.copytree(ROOT / "tests/fixtures/0.2.0" / family, checkout / "others" / family)
     bench.enter(bench.field("Runs in"), str(checkout / "others"))

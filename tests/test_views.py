@@ -21,7 +21,9 @@ from dialogbench.runs.resolving import resolve_agent
 from dialogbench.runs.task import build_task
 from dialogbench.tree.env.conversation import OFF_SUBJECT
 from dialogbench.views import style
-from dialogbench.views.curves import draw_curves
+from dialogbench.views.curves import draw_curves, figure_names
+from dialogbench.views.families import page_of
+from dialogbench.views.glossary import explanation
 from scripts.endpoints import RuleAgent, serving
 
 NASTY = "<b>x</b> & $y$"
@@ -297,6 +299,13 @@ def test_a_run_is_followed_but_a_person_is_not_interrupted(runs):
     bench.tabs.selected_index = 0
     bench.choices.checkpoint.value = run.checkpoints[0]
     assert f"at step {run.checkpoints[0]:,}" in stepper.picture.value and not errors(bench)
+
+
+def test_every_figure_of_a_run_is_explained(runs):
+    run = db.load(runs / "dqn0")
+    names = {*run.result, *figure_names(run.metrics)} - {"dialogues", "split", "notes", "success_by_profile"}
+    assert [name for name in sorted(names) if not explanation(name, page_of("town").figures)] == []
+    assert 'title="The harmonic mean of precision and recall."' in db.show(run)._repr_html_()
 
 
 def test_a_run_keeps_its_colour(bench):

@@ -26,7 +26,7 @@ COLOURS = (*PALETTE[:6], "#8C6BD1", "#999999")
 
 # %% ../../nbs/05_views/05b_chart.ipynb #7c58eb88
 class Chart(Control):
-    """`panels` holds a `title`, its `explanation`, the name of the `x` axis and the `traces` of each plot."""
+    """`panels` holds a `title`, its `explanation`, the `x` axis's name, any `range` of y and the `traces`."""
 
     _esm = module("""
     const plotly = model => window.dialogbenchPlotly ??= new Promise(async resolve => {
@@ -65,7 +65,8 @@ class Chart(Control):
             paper_bgcolor: "#0000", plot_bgcolor: "#0000",
             modebar: {bgcolor: "#0000", color: "#888", activecolor: color},
             hovermode: "closest", hoverdistance: 40, uirevision: panel.title + panel.x,
-            xaxis: {...axis, title: {text: panel.x, standoff: 4}}, yaxis: {...axis},
+            xaxis: {...axis, rangemode: "tozero", title: {text: panel.x, standoff: 4}},
+            yaxis: {...axis, range: panel.range},
           }, CONFIG);
         });
       };

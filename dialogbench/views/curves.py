@@ -25,6 +25,7 @@ from dialogbench.runs.run import Run, runs_in
 from dialogbench.views.style import PALETTE, Plot, empty_plot, plain, tidy_axes
 
 Rows = Sequence[Mapping[str, Any]]
+SHARES = (-0.03, 1.03)
 _NOT_FIGURES = {"kind", "step", "phase_step", "seconds", "dialogues"}
 USUAL = ["dev success", "dev coverage", "dev reward", "dev edges", "reward", "dev turns"]
 USUAL += ["dev precision", "loss", "cloning_loss", "steps_per_second"]
@@ -100,6 +101,11 @@ def _draw_group(axes: Any, curves: list[tuple[Array, Array]], x: str, style: dic
         axes.fill_between(grid, lowest, highest, color=style["color"], alpha=0.2, linewidth=0)
 
 
+def is_a_share(name: str) -> bool:
+    """Whether a figure runs from 0 to 1, and so is drawn between `SHARES`."""
+    return name.endswith(("success", "precision", "recall"))
+
+
 def panel_title(task: str, name: str) -> str:
     """A figure's name, after its task's if several are drawn."""
     return (f"{task}: {name}" if task else name).replace("_", " ")
@@ -149,8 +155,8 @@ def draw_curves(
             axes.set_title(plain(panel_title(task, name)), fontsize=10, loc="left")
             axes.set_xlabel(x, fontsize=8)
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-            if name.endswith(("success", "precision", "recall")):
-                axes.set_ylim(-0.03, 1.03)
+            if is_a_share(name):
+                axes.set_ylim(*SHARES)
             tidy_axes(axes)
     handles = [Line2D([], [], **style) for style in styles]
     figure.legend(handles, list(map(plain, labels)), loc="outside upper left", ncols=columns, frameon=False, fontsize=9)

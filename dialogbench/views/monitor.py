@@ -14,7 +14,7 @@ import ipywidgets as widgets
 
 from dialogbench.runs.run import Run
 from dialogbench.views.chart import Chart, Look, traces
-from dialogbench.views.curves import Rows, figures_in, grouped, one_per_seed, panel_title, panels_of
+from dialogbench.views.curves import SHARES, Rows, figures_in, grouped, is_a_share, one_per_seed, panel_title, panels_of
 from dialogbench.views.families import page_of
 from dialogbench.views.glossary import explanation
 from dialogbench.views.panel import Panel, row
@@ -122,7 +122,8 @@ class Monitor(Panel):
                     drawn += traces(label, by_seed, name, *how, self.looks[runs[0].path], self.apart.value)
             title = panel_title(task if len(set(tasks.values())) > 1 else "", name)
             meaning = explanation(name, page_of(task).figures)
-            panels.append({"title": title, "explanation": meaning, "x": self.x.value, "traces": drawn})
+            limits = list(SHARES) if is_a_share(name) else None
+            panels.append({"title": title, "explanation": meaning, "range": limits, "x": self.x.value, "traces": drawn})
         self.chart.panels = panels
 
         legend = ""

@@ -6,6 +6,7 @@
 __all__ = ['show']
 
 # %% ../../nbs/05_views/04_report.ipynb #4b175f80
+from collections.abc import Mapping
 from typing import Any
 
 from dialogbench.core.errors import DialogbenchError
@@ -16,7 +17,8 @@ from dialogbench.runs.stopwatch import time_spent
 from dialogbench.runs.task import Evaluation
 from dialogbench.views.benchmark import Benchmark, open_benchmark
 from dialogbench.views.families import page_of
-from dialogbench.views.style import note, page, section, table
+from dialogbench.views.glossary import explanation
+from dialogbench.views.style import explained, note, page, section, table, text
 
 # %% ../../nbs/05_views/04_report.ipynb #240b482e
 def headline(summary: dict[str, Any]) -> str:
@@ -61,14 +63,16 @@ def _profiles(shares: dict[str, float]) -> str:
     return section("Success by profile", table([list(map(_cell, shares.values()))], list(shares))) if shares else ""
 
 
-def summary_html(summary: dict[str, Any]) -> str:
-    """The headline, every other figure, and the notes."""
-    shown = [
-        (name.replace("_", " "), _cell(value))
-        for name, value in summary.items()
-        if name not in ("success", "success_ci", "dialogues", "split", "notes", "pairings", "success_by_profile")
-    ]
-    halves = "".join(f"<div>{table(half)}</div>" for half in (shown[: len(shown) // 2], shown[len(shown) // 2 :]))
+def summary_html(summary: dict[str, Any], meanings: Mapping[str, str]) -> str:
+    """The headline, every other figure with its meaning on hover, and the notes."""
+    apart = ("success", "success_ci", "dialogues", "split", "notes", "pairings", "success_by_profile")
+    rows = []
+    for name, value in summary.items():
+        if name not in apart:
+            label = explained(name.replace("_", " "), explanation(name, meanings))
+            rows.append(f"<tr><td>{label}</td><td>{text(_cell(value))}</td></tr>")
+    middle = len(rows) // 2
+    halves = "".join(f"<div><table>{''.join(half)}</table></div>" for half in (rows[:middle], rows[middle:]))
     return (
         note(headline(summary), "bad" if "partial_success" in summary else "good")
         + f'<div class="db-row">{halves}</div>'
@@ -114,7 +118,8 @@ def show(result: Run | Evaluation | PathLike, dialogues: int = 3, *, data: PathL
             return open_benchmark(folder)
         spent = time_spent(read_log(folder / "metrics.jsonl"))
         result = open_result(result, bool(dialogues), **({} if data is None else {"data": data}))
-    body, chosen = summary_html(result.summary) + _time_html(spent), list(enumerate(result.dialogues))
+    meanings = page_of(result._task or result.summary.get("task")).figures
+    body, chosen = summary_html(result.summary, meanings) + _time_html(spent), list(enumerate(result.dialogues))
     failures = [pair for pair in chosen if not pair[1].get("success", True)]
     chosen = chosen[:dialogues]
     if failures and len(chosen) > 1 and all(dialogue["success"] for _, dialogue in chosen):

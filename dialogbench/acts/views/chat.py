@@ -18,18 +18,26 @@ from dialogbench.acts.scoring.misreadings import _points
 from dialogbench.acts.scoring.user_faults import USER_FAULT
 from dialogbench.acts.scoring.verdict import GAVE_UP
 from dialogbench.acts.task.channels import wording_of
+from dialogbench.acts.views.glossary import INTENTS
 from dialogbench.views.scene import Scene, bubble, calls, chips, detail, fault_of, talk, verdict_note
-from dialogbench.views.style import section, small, table, text
+from dialogbench.views.style import explained, section, small, table, text
 
 Turn = Mapping[str, Any]
 
 # %% ../../../nbs/10_acts/11_views/00_chat.ipynb #8526cb33
 def act_text(acts: Sequence[Act]) -> str:
     """Acts in short, such as `Inform(inn.area=harbour)`."""
-    return " ".join(
-        f"{intent}({domain}{f'.{slot}' * (slot != 'none')}{f'={value}' * (slot != 'none' and intent != 'Request')})"
-        for intent, domain, slot, value, *_ in acts
-    )
+    written = []
+    for intent, domain, slot, value, *_ in acts:
+        about = domain if slot == "none" else f"{domain}.{slot}" if intent == "Request" else f"{domain}.{slot}={value}"
+        written.append(f"{intent}({about})")
+    return " ".join(written)
+
+
+def _acts_html(acts: Sequence[Act]) -> str:
+    """A move's acts, each explained on hover. The stepper hides them unless *Details* is on."""
+    shown = " ".join(explained(act_text([act]), INTENTS.get(act[0], "")) for act in acts)
+    return f'<div class="db-acts db-detail">{shown}</div>' if shown else ""
 
 
 def _hearing(turn: Turn) -> str:
@@ -39,7 +47,8 @@ def _hearing(turn: Turn) -> str:
     heard, sure = act_text(turn["understood"]) or "nothing", ", ".join(map(str, turn.get("confidence", [])))
     gist = (lambda acts: {k: v for k, v in _points(acts).items() if v}) if "usr_text" in turn else sorted
     if gist(turn["understood"]) == gist(turn["usr"]):
-        return detail(f"heard{f' as {heard}' * (turn['understood'] != turn['usr'])}, with confidence {sure}")
+        how = "heard" if turn["understood"] == turn["usr"] else f"heard as {heard}"
+        return detail(f"{how}, with confidence {sure}")
     return f'<div class="db-acts">MISHEARD as {text(heard)}</div>' + detail(sure and f"confidence {sure}")
 
 
@@ -64,7 +73,7 @@ def moves(world: World, turns: Sequence[Turn], upto: int | None = None, failure:
         below, above = (_hearing(turn), "") if side == "usr" else ("", "".join(calls(turn)))
         words = turn[f"{side}_text"] if f"{side}_text" in turn else wording_of(world).say(side, turn[side], topic, move)
         topic = topic_after(topic, turn[side])
-        yield bubble(side, move // 2, words, detail(act_text(turn[side])) + below, above, faults.get(move, ""))
+        yield bubble(side, move // 2, words, _acts_html(turn[side]) + below, above, faults.get(move, ""))
 
 # %% ../../../nbs/10_acts/11_views/00_chat.ipynb #bd05b8e8
 def goal_table(game: Game, dialogue: Transcript, over: bool = True) -> str:
@@ -78,7 +87,7 @@ def verdict_html(world: World, dialogue: Transcript) -> str:
     """Success, or the cause of failure. The other reasons unfold."""
     if dialogue["success"]:
         return verdict_note(
-            dialogue, "though with facts that nobody asked for" * (not dialogue.get("concise_success", True))
+            dialogue, ("though with facts that nobody asked for" if not dialogue.get("concise_success", True) else "")
         )
     failure = dialogue["failure"]
     rows = [
@@ -88,7 +97,7 @@ def verdict_html(world: World, dialogue: Transcript) -> str:
     ]
     stalled = all(reason["domain"] != failure["domain"] for reason in dialogue["reasons"])
     title = f"The talk stalled on {failure['domain']}, and left undone" if stalled else "What else was wrong"
-    others = f"<details><summary>{text(title)}: {len(rows)}</summary>{table(rows)}</details>" * bool(rows)
+    others = f"<details><summary>{text(title)}: {len(rows)}</summary>{table(rows)}</details>" if rows else ""
     return verdict_note(dialogue | {"failure": plainly(world, failure)}, others)
 
 
