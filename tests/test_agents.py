@@ -31,7 +31,7 @@ def script(*answers):
 def play(answer, goals=(GOAL,), out_dir=None, **settings):
     with serving(answer) as server:
         model = db.LLM("m", server.url, **{"parallel": 1} | settings)
-        return db.evaluate(model, goals=list(goals), out_dir=out_dir), server.requests
+        return db.evaluate(model, goals=list(goals), user="standard", out_dir=out_dir), server.requests
 
 
 def failing(status, error, **headers):
@@ -100,7 +100,7 @@ def test_cost_is_counted_and_a_cap_holds_across_attempts():
 
     prices = {"input_price": 2, "output_price": 100}
     for _ in range(2):
-        with pytest.raises(db.DialogbenchError, match="max_cost of 0.008.*1 finished dialogues are in out"):
+        with pytest.raises(db.DialogbenchError, match="max_cost of 0.008.*1 finished dialogues are in .*out"):
             play(answer, [GOAL] * 4, "out", max_cost=0.008, **prices)
     result, requests = play(answer, [GOAL] * 4, "out", **prices)
     assert len(requests) == 8 - 3 and result.summary["cost"] == pytest.approx(8 * 0.003)
@@ -151,7 +151,7 @@ def test_dialogues_run_together_up_to_the_limit():
 
 def test_tries_are_sampled_apart_and_give_pass_k():
     with serving(script(OFFER, PHONE, OFFER, PHONE, OFFER, PHONE)) as server:
-        summary = db.evaluate(db.LLM("m", server.url, parallel=1), goals=[GOAL] * 2, tries=2).summary
+        summary = db.evaluate(db.LLM("m", server.url, parallel=1), goals=[GOAL] * 2, user="standard", tries=2).summary
     assert (summary["dialogues"], summary["pass^1"], summary["pass^2"]) == (4, 0.75, 0.5)
 
 
@@ -190,7 +190,7 @@ def test_a_model_plays_the_user_from_its_goal_and_its_faults_are_counted_apart()
 def test_a_rewording_is_kept_only_if_every_value_survives():
     def spoken(reword):
         with serving(lambda request: {"content": reword(request["messages"][-1]["content"])}) as server:
-            (dialogue,) = db.evaluate("rule", goals=[GOAL], wording=db.LLM("m", server.url)).dialogues
+            (dialogue,) = db.evaluate("rule", goals=[GOAL], user="standard", wording=db.LLM("m", server.url)).dialogues
         assert dialogue["success"] and dialogue["wording"].startswith("own:m#")
         return dialogue["turns"][0]["usr_text"]
 
@@ -219,12 +219,12 @@ async def with_its_own_loop(messages, tools):
 @pytest.mark.parametrize("function", [by_messages, with_its_own_loop])
 def test_a_function_of_messages_and_tools_plays_as_a_model_does(function):
     (expected,) = play(script(SEARCH, OFFER, PHONE))[0].dialogues
-    assert db.evaluate(function, goals=[GOAL]).dialogues == [expected] and expected["success"]
+    assert db.evaluate(function, goals=[GOAL], user="standard").dialogues == [expected] and expected["success"]
 
 
 def test_a_function_that_returns_no_reply_is_named():
     with pytest.raises(db.DialogbenchError, match="dialogue 0, turn 1: Expected the reply as text"):
-        db.evaluate(lambda messages, tools: None, goals=[GOAL])
+        db.evaluate(lambda messages, tools: None, goals=[GOAL], user="standard")
 
 
 class Noting:
@@ -243,10 +243,10 @@ class Noting:
 
 def test_a_killed_class_plays_no_finished_dialogue_again():
     Path("fatal").touch()
-    in_a_child(db.evaluate, Noting, goals=[GOAL] * 6, out_dir="out").join()
+    in_a_child(db.evaluate, Noting, goals=[GOAL] * 6, user="standard", out_dir="out").join()
     Path("fatal").unlink()
     assert len(Path("out/transcripts.jsonl").read_text().splitlines()) == 3
-    assert db.evaluate(Noting, goals=[GOAL] * 6, out_dir="out").summary["success"] == 1
+    assert db.evaluate(Noting, goals=[GOAL] * 6, user="standard", out_dir="out").summary["success"] == 1
     assert Path("begun").stat().st_size == 4 + 3
 
 
@@ -261,15 +261,19 @@ def test_a_plain_class_runs_in_threads_only_if_asked():
 
         return agent
 
-    alone = db.evaluate(waiting(int), goals=[GOAL] * 4)
+    alone = db.evaluate(waiting(int), goals=[GOAL] * 4, user="standard")
     assert threads == {threading.current_thread()}
-    assert db.evaluate(waiting(together.wait), goals=[GOAL] * 4, parallel=4).dialogues == alone.dialogues
+    assert (
+        db.evaluate(waiting(together.wait), goals=[GOAL] * 4, user="standard", parallel=4).dialogues == alone.dialogues
+    )
 
 
 def test_more_dialogues_with_tries_pay_only_for_the_new_ones():
     def sent(goals, folder):
         with serving(lambda request: OFFER if len(request["messages"]) == 2 else PHONE) as server:
-            result = db.evaluate(db.LLM("m", server.url), goals=[GOAL] * goals, tries=2, out_dir=folder)
+            result = db.evaluate(
+                db.LLM("m", server.url), goals=[GOAL] * goals, user="standard", tries=2, out_dir=folder
+            )
         return len(server.requests), result.dialogues
 
     (first, _), (more, extended), (whole, at_once) = sent(2, "out"), sent(3, "out"), sent(3, None)

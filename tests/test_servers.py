@@ -138,6 +138,7 @@ def test_a_lasting_failure_stops_everything_at_once_and_the_key_is_never_kept(an
         db.evaluate(
             model := db.LLM("m", server.url, parallel=1, key_variable="OPENAI_API_KEY"),
             goals=[GOAL] * 50,
+            user="standard",
             out_dir="out",
         )
     assert f"answered {answer.status}" in str(caught.value) and len(caught.value.dialogues) == 1
@@ -195,9 +196,9 @@ def test_no_variable_of_openais_goes_to_another_server_unless_it_is_named(monkey
     monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Own: private-value")
     with serving(lambda _: failing(401, {})) as server:
         with pytest.raises(db.DialogbenchError, match="No key was sent.*key_variable"):
-            db.evaluate(db.LLM("m", server.url), goals=[GOAL])
+            db.evaluate(db.LLM("m", server.url), goals=[GOAL], user="standard")
         with pytest.raises(db.DialogbenchError, match="answered 401"):
-            db.evaluate(db.LLM("m", server.url, key_variable="OPENAI_API_KEY"), goals=[GOAL])
+            db.evaluate(db.LLM("m", server.url, key_variable="OPENAI_API_KEY"), goals=[GOAL], user="standard")
     unasked, asked = ([name for name, value in sent.items() if "private" in value] for sent in server.headers)
     assert (unasked, asked) == ([], ["Authorization"])
 
@@ -206,7 +207,10 @@ def test_no_variable_of_openais_goes_to_another_server_unless_it_is_named(monkey
 def test_an_address_keeps_its_query_and_extras_go_where_they_belong(ending):
     extras = {"extra_body": {"top_k": 5}, "extra_headers": {"api-key": "k"}, "extra_query": {"team": "a"}}
     with serving(script(OFFER, PHONE)) as server:
-        assert db.evaluate(db.LLM("m", server.url + ending, **extras), goals=[GOAL]).summary["success"] == 1
+        assert (
+            db.evaluate(db.LLM("m", server.url + ending, **extras), goals=[GOAL], user="standard").summary["success"]
+            == 1
+        )
     assert server.paths == {"/v1/chat/completions?api-version=1&team=a"} and server.headers[0]["api-key"] == "k"
     assert server.requests[0].keys() == {"model", "messages", "tools", "top_k"}
 
@@ -297,7 +301,12 @@ def test_a_server_whose_cache_is_full_gets_fewer_requests_at_once():
         return OFFER if len(request["messages"]) == 2 else PHONE
 
     with serving(answer) as server:
-        assert db.evaluate(db.LLM("m", server.url, parallel=4, retries=2), goals=[GOAL] * 8).summary["success"] == 1
+        assert (
+            db.evaluate(db.LLM("m", server.url, parallel=4, retries=2), goals=[GOAL] * 8, user="standard").summary[
+                "success"
+            ]
+            == 1
+        )
 
 
 def test_retries_outlast_a_rate_limits_minute(monkeypatch):
@@ -341,7 +350,9 @@ def test_the_responses_api_gets_its_items_back():
         for output in ([thought, search], *said)
     )
     with serving(script(*answers)) as server:
-        summary = db.evaluate(db.LLM("m", f"{server.url}/responses", reasoning_effort="low"), goals=[GOAL]).summary
+        summary = db.evaluate(
+            db.LLM("m", f"{server.url}/responses", reasoning_effort="low"), goals=[GOAL], user="standard"
+        ).summary
     assert (summary["success"], summary["prompt_tokens"], server.paths) == (1, 27, {"/v1/responses"})
     request = server.requests[1]
     assert request["input"][2:4] == [thought, search] and request["input"][4]["call_id"] == "a"

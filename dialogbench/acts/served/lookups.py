@@ -73,6 +73,7 @@ class Lookup:
         self.table, self.domain = table, table.domain
         self.fields = {slot.name: Field(table.domain, slot) for slot in table.domain.slots}
         self.values, self.cue = cache(self._values), cache(self._cue)
+        self.rows_with = lru_cache(32)(lambda slot, value: frozenset(table.rows_with(slot, value).tolist()))
 
     def __deepcopy__(self, _: object) -> Self:
         return self

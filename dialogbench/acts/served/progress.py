@@ -62,10 +62,10 @@ class Topic:
 
     def broken(self, row: int, wishes: Mapping[str, str]) -> list[str]:
         """The wishes that a row does not meet."""
-        table = self.lookup.table
         if row == ISSUED:
             return [slot for slot, value in wishes.items() if not self._is_arranged(slot, value)]
-        return [s for s, value in wishes.items() if table.constrains(s, value) and row not in table.rows_with(s, value)]
+        binding = (wish for wish in wishes.items() if self.lookup.table.constrains(*wish))
+        return [slot for slot, value in binding if row not in self.lookup.rows_with(slot, value)]
 
     def _is_arranged(self, slot: str, value: str) -> bool:
         """A transcript that logs no search cannot show otherwise."""

@@ -58,5 +58,6 @@ def served_figures(dialogues: Sequence[Transcript], goals: int) -> dict[str, Any
         "recall": fmean(recalls) if recalls else None,
         "turns": fmean(len(dialogue["turns"]) for dialogue in dialogues),
         "words_per_reply": fmean(len(turn.get("sys_text", "").split()) for turn in replies),
+        "empty_replies": fmean(not all(turn.get("sys_text") for turn in d["turns"][1:]) for d in dialogues),
         "lost_turns": fmean("lost" in turn for turn in replies),
     } | _truth(dialogues)
