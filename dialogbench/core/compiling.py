@@ -6,7 +6,6 @@
 __all__ = []
 
 # %% ../../nbs/00_core/12_compiling.ipynb #02390924
-import operator
 import pickle
 import sys
 import warnings
@@ -21,17 +20,14 @@ import numba
 import numpy as np
 from filelock import FileLock
 from numba import types
-from numba.core import cgutils
 from numba.core.caching import NullCache
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler, CompileResult
 from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
 from numba.core.typing.templates import infer_global
-from numba.extending import intrinsic, models, overload, register_model
 
 from dialogbench.core.files import cache_folder, digest, write_atomically
-from dialogbench.core.interfaces import Array
 
 F = TypeVar("F", bound=Callable[..., Any])
 OPTIONS = {"_nrt": False, "error_model": "numpy"}  # rules allocate nothing, so they need no reference counting
@@ -101,44 +97,6 @@ def rule(function: F) -> F:
 
 _TWINS: list[Any] = []
 
-# %% ../../nbs/00_core/12_compiling.ipynb #107aa5da
-class _Bare(types.Type):  # type: ignore[misc]
-    """The numba type of an address at which items of one `dtype` follow each other."""
-
-    def __init__(self, dtype: Any) -> None:
-        self.dtype = dtype
-        super().__init__(f"bare({dtype})")
-
-
-def _model(manager: Any, kind: _Bare) -> Any:
-    return models.PrimitiveModel(manager, kind, manager.lookup(kind.dtype).get_data_type().as_pointer())
-
-
-def _address(_: Any, array: Any) -> Any:
-    def build(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        return context.make_array(array)(context, builder, values[0]).data
-
-    return _Bare(array.dtype)(array), build
-
-
-def _item(_: Any, address: Any, index: Any) -> Any:
-    def build(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        place = cgutils.gep_inbounds(builder, values[0], context.cast(builder, values[1], index, types.intp))
-        return context.unpack_value(builder, address.dtype, place)
-
-    return address.dtype(address, index), build
-
-
-def bare(array: Array) -> Array:
-    """`array`, to be indexed and nothing else. It must be contiguous, and outlive the result."""
-    return array
-
-
-register_model(_Bare)(_model)
-_address_of, _item_at = intrinsic(_address), intrinsic(_item)
-overload(bare, strict=False)(lambda array: lambda array: _address_of(array))
-overload(operator.getitem)(lambda at, i: (lambda at, i: _item_at(at, i)) if isinstance(at, _Bare) else None)
-
 # %% ../../nbs/00_core/12_compiling.ipynb #34da3616
 class _Cache(NullCache):  # type: ignore[misc]
     def __init__(self, folder: Path, name: str) -> None:
@@ -180,10 +138,19 @@ def source_hash(*modules: str) -> str:
     return digest(b"".join((files("dialogbench") / f"{name}.py").read_bytes() for name in names))
 
 
+def _folder(version: str) -> Path:
+    return cache_folder() / "engine" / version
+
+
+def is_cached(entry: Callable[..., None], version: str) -> bool:
+    """Whether `entry` has been compiled before, so that `cached` will most likely only have to read it."""
+    return any(_folder(version).glob(f"{entry.__module__}.{entry.__name__}-*"))
+
+
 def cached(entry: Callable[..., None], version: str) -> Callable[..., None]:
     """`entry`, compiled on first use and kept on disk under `version`, the `source_hash` of all that it calls."""
     if numba.config.DISABLE_JIT:
         return entry
     compiled = numba.njit(entry, nogil=True, no_cfunc_wrapper=True, pipeline_class=_EntryCompiler, **OPTIONS)
-    compiled._cache = _Cache(cache_folder() / "engine" / version, f"{entry.__module__}.{entry.__name__}")
+    compiled._cache = _Cache(_folder(version), f"{entry.__module__}.{entry.__name__}")
     return cast(Callable[..., None], compiled)

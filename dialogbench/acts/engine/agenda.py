@@ -32,11 +32,12 @@ HABITS = np.array(list(PROFILES.values()), record(**dict.fromkeys(Profile._field
 def _stack(w: Packed, d: Record, intent: int, s: int, value: int) -> None:
     """Add on top. In ConvLab-2, earlier mentions of the same value may turn into a phrase such as "the same day"."""
     slot = w.slots[s]
-    for i in range(d.agenda.n if slot.phrases else 0):
-        item = d.agenda.at[i]
-        same = w.slots[item.slot].name == slot.name and w.terms[item.value].text == w.terms[value].text
-        if same and uniform(d, USER_STREAM) < 0.3:
-            item.value = w.pool[w.slots[item.slot].phrases + slot.domain]
+    if slot.phrases:
+        for i in range(d.agenda.n):
+            item = d.agenda.at[i]
+            same = w.slots[item.slot].name == slot.name and w.terms[item.value].text == w.terms[value].text
+            if same and uniform(d, USER_STREAM) < 0.3:
+                item.value = w.pool[w.slots[item.slot].phrases + slot.domain]
     add(d.agenda, intent, s, value)
 
 
@@ -67,7 +68,8 @@ def fill_agenda(w: Packed, d: Record) -> None:
                 w.work.scratch[count] = w.work.scratch[place]
                 w.work.scratch[place] = s
                 count += 1
-        for j in range(min(count, 1) if HABITS[d.profile].reticent else count):
+        stacked = min(count, 1) if HABITS[d.profile].reticent else count
+        for j in range(stacked):
             _stack(w, d, INFORM, w.work.scratch[j], d.slots[w.work.scratch[j]].active)
         add(d.agenda, INFORM, domain.first + NONE, 0)
 

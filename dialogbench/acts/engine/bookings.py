@@ -29,7 +29,9 @@ def _log(w: Packed, d: Record, k: int, code: int, turn: int) -> None:
 @rule
 def booked_with_code(w: Packed, d: Record, code: int) -> int:
     """The domain in which a booking with this code has been made, or -1."""
-    for i in range(d.bookings.n if code >= 0 else 0):
+    if code < 0:
+        return -1
+    for i in range(d.bookings.n):
         slot = w.slots[d.bookings.at[i].slot]
         if slot.kind == REF and d.bookings.at[i].value == code:
             return int(slot.domain)

@@ -57,7 +57,9 @@ def _add_a_lie(w: Packed, d: Record, k: int) -> None:
 def _spoil(w: Packed, d: Record, k: int, system: int) -> None:
     if system == LIAR and d.reply.at[0].intent == INFORM:
         _add_a_lie(w, d, k)
-    for i in range(d.reply.n - 1 if system == NAMELESS else -1, -1, -1):
+    if system != NAMELESS:
+        return
+    for i in range(d.reply.n - 1, -1, -1):
         if w.slots[d.reply.at[i].slot].names and d.reply.at[i].intent == INFORM:
             remove(d.reply, i)
 

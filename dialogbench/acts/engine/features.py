@@ -28,13 +28,14 @@ def remember_reply(w: Packed, d: Record) -> None:
     if k < 0:
         return
     domain, state = w.domains[k], d.domains[k]
-    for i in range(d.reply.n if domain.entity >= 0 and state.count and state.offered != state.found[0] else 0):
-        act = d.reply.at[i]
-        names = act.intent <= BOOK and in_domain(w, act.slot, k) == domain.entity
-        if names and same(w, act.value, cell(w, domain.entity, state.found[0])):
-            state.offered = state.found[0]
-            for s in range(domain.fields, domain.end):
-                d.slots[s].shared = False
+    if domain.entity >= 0 and state.count and state.offered != state.found[0]:
+        for i in range(d.reply.n):
+            act = d.reply.at[i]
+            names = act.intent <= BOOK and in_domain(w, act.slot, k) == domain.entity
+            if names and same(w, act.value, cell(w, domain.entity, state.found[0])):
+                state.offered = state.found[0]
+                for s in range(domain.fields, domain.end):
+                    d.slots[s].shared = False
     for i in range(d.reply.n):
         intent, s = d.reply.at[i].intent, in_domain(w, d.reply.at[i].slot, k)
         if domain.fields <= s < domain.end:

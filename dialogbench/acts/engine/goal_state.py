@@ -85,7 +85,8 @@ def note_said(w: Packed, d: Record) -> None:
 @rule
 def _hear_refusal(w: Packed, d: Record, k: int, booking: bool) -> None:
     domain, mine = w.domains[k], d.own.domains[k]
-    for s in range(domain.details if booking else domain.fields, domain.end if booking else domain.searched):
+    first, end = (domain.details, domain.end) if booking else (domain.fields, domain.searched)
+    for s in range(first, end):
         slot = d.own.slots[s]
         if mine.trying_book if booking else mine.trying:
             slot.meant = d.slots[s].wanted if d.slots[s].wanted or not slot.meant else w.slots[s].dontcare
@@ -133,8 +134,8 @@ def hear_reply(w: Packed, d: Record) -> None:
         ):
             _hear_value(w, d, act.intent, s, act.value)
     for k in range(w.rules.domains):
-        for s in range(w.domains[k].fields, w.domains[k].searched if w.domains[k].rows else 0):
-            if own.slots[s].contradicted:
+        for s in range(w.domains[k].fields, w.domains[k].searched):
+            if w.domains[k].rows and own.slots[s].contradicted:
                 _forget_answers(w, d, k)
 
 # %% ../../../nbs/10_acts/04_engine/15_goal_state.ipynb #c6cbcb57
@@ -154,7 +155,10 @@ def _value_for(w: Packed, d: Record, intent: int, s: int) -> int:
 def say_chosen(w: Packed, d: Record, entries: Array, bits: Array) -> None:
     """Put the chosen entries of the user's vocabulary in `d.said`, with their values."""
     d.said.n, waits = 0, False
-    for index in range(0 if d.own.over else len(bits)):
+    if d.own.over:
+        add(d.said, BYE, w.domains[w.rules.general].first, 0)
+        return
+    for index in range(len(bits)):
         intent, s = int(entries[index].intent), int(entries[index].slot)
         if bits[index] and intent == BYE:
             d.own.leaving = True
@@ -163,5 +167,5 @@ def say_chosen(w: Packed, d: Record, entries: Array, bits: Array) -> None:
             if value or w.slots[s].kind != FIELD:
                 add(d.said, intent, s, value)
                 waits |= w.slots[s].domain < w.rules.domains
-    if d.own.over or (d.own.leaving and not waits):
+    if d.own.leaving and not waits:
         add(d.said, BYE, w.domains[w.rules.general].first, 0)

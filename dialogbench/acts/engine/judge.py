@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../../nbs/10_acts/04_engine/10_judge.ipynb #7bee3302
 from dialogbench.acts.engine.agenda import outstanding
+from dialogbench.acts.engine.ground import FROM_USER, mentioned
 from dialogbench.acts.engine.lexicaliser import in_domain
 from dialogbench.acts.engine.lookup import (
     WANTED,
@@ -20,7 +21,7 @@ from dialogbench.acts.engine.lookup import (
     scan,
 )
 from dialogbench.acts.engine.records import BOOK, FIELD, REQUEST, Packed, add
-from dialogbench.acts.engine.statements import FROM_USER, audit_reply, fits_pinned, mentioned
+from dialogbench.acts.engine.statements import audit_reply, fits_pinned
 from dialogbench.core.compiling import Record, rule
 
 # %% ../../../nbs/10_acts/04_engine/10_judge.ipynb #d949f050
@@ -182,7 +183,9 @@ def judge_domain(w: Packed, d: Record, k: int) -> bool:
 def _similar(w: Packed, a: Record, b: Record) -> bool:
     """As `quirks.similar`."""
     short, long = (a, b) if a.length <= b.length else (b, a)
-    for start in range(long.length if short.length else 0):
+    if short.length == 0:
+        return False
+    for start in range(long.length):
         window = min(short.length, long.length - start)
         for j in range(window + 1):
             w.work.scratch[j] = 0
@@ -284,11 +287,11 @@ def reward(w: Packed, d: Record) -> float:
         return (80.0 if outcome.success else -40.0) if outcome.ended else -1.0
     if rules.reward == USER_REWARD:
         return 80.0 if outcome.complete else -40.0 if outcome.ended else -1.0
-    if not rules.judges_form:
-        charged = d.surplus + (d.reply.n == 0 and outcome.turn > 0) + FAULT_WEIGHT * min(1, d.faults)
-    else:
+    if rules.judges_form:
         false_positives = outcome.fp if outcome.ended else d.unasked
         charged, d.paid_fp = false_positives - d.paid_fp, false_positives
+    else:
+        charged = d.surplus + (d.reply.n == 0 and outcome.turn > 0) + FAULT_WEIGHT * min(1, d.faults)
     cost = rules.act_cost * max(1, d.reply.n) + rules.fact_cost * charged
     advance, d.progress = rules.progress_reward * d.progress + rules.domain_reward * settled, 0
     return float((1.0 if outcome.ended and outcome.success else 0.0) + advance - cost)

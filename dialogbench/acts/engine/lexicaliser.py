@@ -110,7 +110,8 @@ def say(w: Packed, d: Record, intent: int, spoken: int, rank: int) -> None:
     if kind == CHOICE:
         value = count_matches(w, d, w.slots[s].domain) if s >= 0 else NO_COUNT
     elif kind == REF:
-        value = _reference(w, d, s, rank) if s >= 0 else UNFILLED_REF if w.rules.fills_blanks else NO_REF
+        unfilled = UNFILLED_REF if w.rules.fills_blanks else NO_REF
+        value = _reference(w, d, s, rank) if s >= 0 else unfilled
     elif kind == FIELD and intent == REQUEST:
         value = int(w.slots[spoken].ask)
     elif kind == FIELD and w.rules.fills_blanks:
@@ -138,7 +139,7 @@ def say_bits(w: Packed, d: Record, bits: Array) -> None:
         elif bits[index] and waiting < len(w.work.scratch):
             w.work.scratch[waiting] = index
             waiting += 1
-    for stage in range(2 * RANKS if waiting else 0):
+    for stage in range(2 * RANKS):
         for i in range(waiting):
             entry = w.entries[w.work.scratch[i]]
             s = in_domain(w, entry.slot, d.topic)

@@ -60,7 +60,9 @@ def _take_in(w: Packed, d: Record) -> None:
     w.work.taken.n = 0
     for first in range(heard):
         group = w.work.scratch[first]
-        for i in range(first, heard if group >= 0 else 0):
+        if group < 0:  # taken in already, with an earlier act of its group
+            continue
+        for i in range(first, heard):
             if w.work.scratch[i] != group:
                 continue
             w.work.scratch[i] = -1
@@ -97,7 +99,9 @@ def _subject(w: Packed, d: Record, s: int) -> int:
 @rule
 def forget_answers(w: Packed, d: Record, k: int) -> None:
     """Forget the answers in a domain: they were about the wrong entity."""
-    for s in range(w.domains[k].fields, w.domains[k].end if not w.rules.credulous_user else 0):
+    if w.rules.credulous_user:
+        return
+    for s in range(w.domains[k].fields, w.domains[k].end):
         store_answer(w, d, s, 0)
         d.slots[s].requested = False
 

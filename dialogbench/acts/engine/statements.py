@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../../nbs/10_acts/04_engine/09_statements.ipynb #8d19c382
 from dialogbench.acts.engine.bookings import booked_with_code
+from dialogbench.acts.engine.ground import FROM_SYSTEM, FROM_USER, load_search, mention, mentioned, take
 from dialogbench.acts.engine.lexicaliser import in_domain
 from dialogbench.acts.engine.lookup import (
     ALL,
@@ -15,7 +16,6 @@ from dialogbench.acts.engine.lookup import (
     SOUGHT,
     cell,
     lists,
-    load_query,
     means_same,
     next_match,
     same,
@@ -23,22 +23,16 @@ from dialogbench.acts.engine.lookup import (
     scan,
 )
 from dialogbench.acts.engine.records import (
-    AFFIRM,
-    ALTERNATIVE,
     BOOK,
     CHOICE,
-    DENY,
     FIELD,
-    INFORM,
     NO_REF,
     NOBOOK,
     NOOFFER,
     OFFERBOOKED,
-    RECOMMEND,
     REF,
     REQUEST,
     SELECT,
-    SURE,
     Packed,
     add,
     discard,
@@ -46,70 +40,8 @@ from dialogbench.acts.engine.records import (
 from dialogbench.acts.env.protocols import MOST_NAMES, UNASKED_IN_A_DOMAIN, UNASKED_IN_AN_ANSWER
 from dialogbench.core.compiling import Record, rule
 
-FROM_USER, FROM_SYSTEM = INFORM, RECOMMEND
-"""Who mentioned a value."""
 TAKEN = -1
 """In place of a name's number in the reply: the entity that the user has taken."""
-
-# %% ../../../nbs/10_acts/04_engine/09_statements.ipynb #5a453d9e
-@rule
-def mentioned(w: Packed, d: Record, by: int, s: int, value: int) -> bool:
-    for i in range(d.mentions.n):
-        item = d.mentions.at[i]
-        if item.slot == s and item.intent == by and means_same(w, d, item.value, value):
-            return True
-    return False
-
-
-@rule
-def _mention(w: Packed, d: Record, by: int, s: int, value: int) -> None:
-    for i in range(d.mentions.n):
-        item = d.mentions.at[i]
-        if item.slot == s and item.intent == by and same(w, item.value, value):
-            return
-    add(d.mentions, by, s, value)
-
-
-@rule
-def _take(w: Packed, d: Record, k: int, name: int) -> None:
-    d.domains[k].taken = name
-    for s in range(w.domains[k].fields, w.domains[k].end):
-        d.slots[s].pinned = 0
-
-
-@rule
-def _note_user_act(w: Packed, d: Record, act: Record, as_said: bool) -> None:
-    slot, state, k = w.slots[act.slot], d.slots[act.slot], int(w.slots[act.slot].domain)
-    domain = d.domains[k]
-    domain.told = True
-    if act.intent == ALTERNATIVE and as_said:
-        domain.declined = domain.taken
-    elif act.intent == REQUEST and slot.kind == FIELD:
-        state.asking = True
-        state.answered &= not as_said
-    elif (act.intent == INFORM or act.intent == AFFIRM) and slot.kind == FIELD:
-        _mention(w, d, FROM_USER, act.slot, act.value)
-        if slot.names and w.terms[act.value].fact and not same(w, act.value, domain.taken):
-            _take(w, d, k, 0)
-        if as_said and not same(w, act.value, state.said):
-            state.said = act.value
-            domain.refused &= not slot.book
-            if slot.search:
-                domain.declined = 0
-
-
-@rule
-def note_user(w: Packed, d: Record) -> None:
-    """Take note of the user's turn, both as it was said and as it was heard."""
-    for as_said in (True, False):
-        turn = d.said if as_said else d.understood
-        for i in range(turn.n):
-            if w.slots[turn.at[i].slot].domain < w.rules.domains:
-                _note_user_act(w, d, turn.at[i], as_said)
-    for i in range(d.understood.n):
-        act, state = d.understood.at[i], d.slots[d.understood.at[i].slot]
-        if act.intent == INFORM or act.intent == AFFIRM or act.intent == DENY:
-            state.heard, state.doubted = act.value, act.intent == DENY or 2 * d.confidence[i] < SURE
 
 # %% ../../../nbs/10_acts/04_engine/09_statements.ipynb #f862f5f4
 @rule
@@ -157,29 +89,6 @@ def _name_fits(w: Packed, d: Record, k: int, name: int, pinned: bool) -> bool:
 
 
 @rule
-def _agree(w: Packed, a: int, b: int) -> bool:
-    """Whether two terms put the same constraint on a search, or none."""
-    return same(w, a, b) or not (w.terms[a].constrains or w.terms[b].constrains)
-
-
-@rule
-def _load_search(w: Packed, d: Record, k: int, whose: int) -> bool:
-    """False for a search that was not made, or that does not hold what the user said or was heard to say."""
-    load_query(w, d, k, whose)
-    if whose == SAID:
-        return True
-    for s in range(w.domains[k].fields, w.domains[k].searched):
-        state = d.slots[s]
-        value = state.belief if whose == BELIEVED else state.sought
-        if _agree(w, state.said, state.heard) and not state.doubted:
-            if not _agree(w, value, state.said):
-                return False
-        elif w.terms[value].constrains and not mentioned(w, d, FROM_USER, s, value):
-            return False
-    return bool(whose == BELIEVED or d.domains[k].sought)
-
-
-@rule
 def _taken_fits(w: Packed, d: Record, k: int) -> bool:
     """Whether the claims are true of the entity taken so far or, before that, of a row that meets the search."""
     state = d.domains[k]
@@ -187,11 +96,12 @@ def _taken_fits(w: Packed, d: Record, k: int) -> bool:
         return _fits_claims(w, state.row)
     if state.taken:
         fits = _name_fits(w, d, k, state.taken, True)
-        for i in range(w.work.claims.n if fits else 0):
-            d.slots[w.work.claims.at[i].slot].pinned = w.work.claims.at[i].value
+        if fits:
+            for i in range(w.work.claims.n):
+                d.slots[w.work.claims.at[i].slot].pinned = w.work.claims.at[i].value
         return fits
     for whose in (BELIEVED, SAID, SOUGHT):
-        if _load_search(w, d, k, whose) and _some_match_fits(w, d, k, False):
+        if load_search(w, d, k, whose) and _some_match_fits(w, d, k, False):
             return True
     return False
 
@@ -222,9 +132,9 @@ def _false_facts(w: Packed, d: Record, k: int) -> int:
             w.work.names[names] = i
             names += 1
             if i < w.rules.acts_heard:
-                _mention(w, d, FROM_SYSTEM, s, value)
+                mention(w, d, FROM_SYSTEM, s, value)
                 if names == 1:
-                    _take(w, d, k, value)
+                    take(w, d, k, value)
         elif w.slots[s].book and d.domains[k].row >= 0:
             false += not same(w, value, d.slots[s].booked_with)
         elif w.slots[s].cells < 0:
@@ -255,7 +165,7 @@ def _offered_name(w: Packed, d: Record, i: int) -> int:
 def _meets_search(w: Packed, d: Record, s: int, name: int) -> bool:
     k = int(w.slots[s].domain)
     for whose in (BELIEVED, SAID, SOUGHT):
-        if _load_search(w, d, k, whose):
+        if load_search(w, d, k, whose):
             if next_match(w, d, k, 0) < 0:
                 return True
             add(w.work.query, 0, s, name)
@@ -293,7 +203,7 @@ def _count_is_true(w: Packed, d: Record, k: int, count: int) -> bool:
     if w.domains[k].rows == 0:
         return count == 1
     for whose in (BELIEVED, SAID, SOUGHT):
-        if _load_search(w, d, k, whose) and scan(w, d, k, 0, ALL) == count:
+        if load_search(w, d, k, whose) and scan(w, d, k, 0, ALL) == count:
             return True
     return False
 
@@ -301,7 +211,7 @@ def _count_is_true(w: Packed, d: Record, k: int, count: int) -> bool:
 @rule
 def _no_offer_is_true(w: Packed, d: Record, k: int) -> bool:
     for whose in (BELIEVED, SAID, SOUGHT):
-        searched = _load_search(w, d, k, whose)
+        searched = load_search(w, d, k, whose)
         for i in range(d.reply.n):
             act, s = d.reply.at[i], int(w.work.about[i])
             if act.intent != NOOFFER or s < 0 or w.slots[s].domain != k or w.slots[s].kind != FIELD:

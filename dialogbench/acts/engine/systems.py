@@ -93,7 +93,9 @@ def _go_on_booking(w: Packed, d: Record, k: int) -> None:
     for s in range(domain.details, domain.end):
         if not d.slots[s].belief:
             say(w, d, REQUEST, int(w.slots[s].alias) if k == d.topic else s, 1)
-    for s in range(domain.details, domain.end if domain.confirms and d.reply.n == start else 0):
+    if not domain.confirms or d.reply.n > start:
+        return
+    for s in range(domain.details, domain.end):
         if not d.slots[s].affirmed:
             say(w, d, CONFIRM, s, 1)
 
@@ -194,11 +196,12 @@ def terse_reply(w: Packed, d: Record, topic: int) -> None:
     for i in range(d.understood.n):
         if d.understood.at[i].intent != AFFIRM:
             wanted |= 1 << int(w.slots[d.understood.at[i].slot].domain)
-    for k in range(w.rules.domains if not w.rules.chatty_scripts else 0):
-        if wanted >> k & 1:
-            _offering_reply(w, d, k)
     if w.rules.chatty_scripts:
         _plain_reply(w, d, topic)
+    else:
+        for k in range(w.rules.domains):
+            if wanted >> k & 1:
+                _offering_reply(w, d, k)
     if d.reply.n == 0:
         say_general(w, d, REQMORE)
 
@@ -214,7 +217,9 @@ def dump_reply(w: Packed, d: Record, k: int) -> None:
     for s in range(w.domains[k].fields, w.domains[k].end):
         if not w.slots[s].request and not w.slots[s].book and w.slots[s].system_entry[INFORM] >= 0:
             say(w, d, INFORM, s, 1)
-    for s in range(0 if w.rules.chatty_scripts else w.rules.slots):
+    if w.rules.chatty_scripts:
+        return
+    for s in range(w.rules.slots):
         slot = w.slots[s]
         if d.reply.n < w.rules.acts_heard and slot.domain != k and slot.cells >= 0 and slot.request and not slot.search:
             say(w, d, INFORM, s, 1)
@@ -287,8 +292,8 @@ def convlab2_reply(w: Packed, d: Record, k: int) -> None:
             if w.slots[s].request:
                 say(w, d, INFORM, s, 1)
     elif d.understood.at[0].intent == REQUEST and (matches or domain.journey):
-        for i in range(d.understood.n if matches else 0):
-            if w.slots[d.understood.at[i].slot].kind == FIELD:
+        for i in range(d.understood.n):
+            if matches and w.slots[d.understood.at[i].slot].kind == FIELD:
                 say(w, d, INFORM, d.understood.at[i].slot, 1)
     elif matches == 0:
         _repeat_constraints(w, d, k, NOOFFER)

@@ -33,7 +33,9 @@ from dialogbench.core.interfaces import Array
 def other_value(w: Packed, d: Record, stream: int, s: int, value: int) -> int:
     """A value of slot `s` that is not `value`, or 0 if none turns up."""
     slot = w.slots[s]
-    for _ in range(8 if slot.choice_count else 0):
+    if slot.choice_count == 0:
+        return 0
+    for _ in range(8):
         other = int(w.pool[slot.choices + below(d, stream, slot.choice_count)])
         if w.terms[other].text != w.terms[value].text:
             return other
@@ -205,7 +207,9 @@ def observe(w: Packed, d: Record, obs: Array) -> None:
             obs[domain.booked_bit] = 1
         if domain.topic_bit >= 0 and k == d.topic:
             obs[domain.topic_bit] = 1
-        for s in range(domain.fields, domain.end if state.spoken else 0):
+        if not state.spoken:
+            continue
+        for s in range(domain.fields, domain.end):
             slot, known = w.slots[s], d.slots[s]
             if slot.filled_bit >= 0:
                 obs[slot.filled_bit] = known.belief != 0

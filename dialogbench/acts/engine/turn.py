@@ -15,6 +15,7 @@ from dialogbench.acts.engine.agenda import HABITS, fill_agenda
 from dialogbench.acts.engine.bookings import make_bookings
 from dialogbench.acts.engine.cheats import scripted_reply
 from dialogbench.acts.engine.features import observe_compactly, remember_reply
+from dialogbench.acts.engine.ground import note_user
 from dialogbench.acts.engine.judge import note_reply, reward
 from dialogbench.acts.engine.lexicaliser import say_bits, say_entry
 from dialogbench.acts.engine.reactions import CHANGES_MIND, WANTS_ANOTHER
@@ -32,7 +33,6 @@ from dialogbench.acts.engine.records import (
     Packed,
     add,
 )
-from dialogbench.acts.engine.statements import note_user
 from dialogbench.acts.engine.tracker import (
     mark_reply,
     mask_row,
@@ -43,7 +43,7 @@ from dialogbench.acts.engine.tracker import (
 )
 from dialogbench.acts.engine.user import user_move
 from dialogbench.core.chance import below, mix
-from dialogbench.core.compiling import Record, bare, cached, record, rule, source_hash
+from dialogbench.core.compiling import Record, cached, record, rule, source_hash
 from dialogbench.core.interfaces import Array
 
 NOBODY, OUTSIDE, BITS, INDEX, AGENDA = -1, -2, -3, -4, -5
@@ -97,8 +97,9 @@ def _clear(w: Packed, d: Record) -> None:
     d.ready, d.opened, d.unheard, d.own.turn = False, False, False, -1
     for k in range(w.rules.domains):
         state, domain = d.domains[k], w.domains[k]
-        for s in range(domain.first, domain.end if state.in_goal or state.spoken or state.told else 0):
-            d.slots[s] = d.blank_slot  # the other domains' slots are still blank
+        if state.in_goal or state.spoken or state.told:
+            for s in range(domain.first, domain.end):
+                d.slots[s] = d.blank_slot  # the other domains' slots are still blank
         state.in_goal = state.asks = state.books = state.trying = state.trying_book = False
         state.believes_booked = state.spoken = state.rebooked = state.told = False
         state.questions, state.whim, state.alternatives, state.skip, state.row = 0, 0, 0, 0, -1
@@ -108,9 +109,10 @@ def _clear(w: Packed, d: Record) -> None:
         state.count = min(RANKS, max(1, domain.rows))
         for rank in range(RANKS):
             state.found[rank] = rank
-        for s in range(domain.fields, domain.end if domain.rows == 0 else 0):
-            if w.slots[s].request:
-                d.slots[s].issued = w.pool[w.slots[s].choices + below(d, USER_STREAM, w.slots[s].choice_count)]
+        if domain.rows == 0:
+            for s in range(domain.fields, domain.end):
+                if w.slots[s].request:
+                    d.slots[s].issued = w.pool[w.slots[s].choices + below(d, USER_STREAM, w.slots[s].choice_count)]
 
 
 @rule
@@ -138,8 +140,9 @@ def _adopt(w: Packed, d: Record, item: Record) -> None:
         slot.first = slot.active = item.value
         state.trying_book = True
     elif item.intent == FAIL_INFO:
-        for s in range(w.domains[k].fields, w.domains[k].searched if not state.trying else 0):
-            d.slots[s].active = 0
+        if not state.trying:
+            for s in range(w.domains[k].fields, w.domains[k].searched):
+                d.slots[s].active = 0
         slot.first = slot.active = item.value
         state.trying = True
 
@@ -258,7 +261,6 @@ def _answer(w: Packed, d: Record, user: int) -> None:
 
 def play(w: Packed, batch: Batch, orders: Record) -> None:
     """Carry out `orders` for every dialogue. One that has ended and is not restarted stays as it is."""
-    w = Packed(w.rules, w.work, bare(w.domains), bare(w.slots), bare(w.entries), bare(w.terms), bare(w.pool))
     for i in range(len(batch.dialogues)):
         d, starting = batch.dialogues[i], orders.begin
         batch.rewards[i] = 0

@@ -84,6 +84,7 @@ def _was_ignored(w: Packed, d: Record) -> bool:
 
 @rule
 def _has_had_enough(d: Record, habits: Record) -> bool:
+    """Count the turns that repeat the one before, which are known by a hash that ignores the order of acts."""
     said = 0
     for i in range(d.said.n):
         said += (int(d.said.at[i].value) * 4099 + int(d.said.at[i].slot) + 1) * (int(d.said.at[i].intent) * 2 + 1)

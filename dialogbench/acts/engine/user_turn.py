@@ -16,7 +16,7 @@ from dialogbench.acts.engine.packing import Layout
 from dialogbench.acts.engine.records import ALTERNATIVE, CONFIRM, FIELD, INFORM, REQUEST, SURE, Packed, find
 from dialogbench.acts.engine.roles import pay_ending, pay_exchange
 from dialogbench.acts.engine.tracker import mark_reply
-from dialogbench.core.compiling import Record, bare, rule
+from dialogbench.core.compiling import Record, rule
 from dialogbench.core.interfaces import Array, Spec
 
 UNSAID, CONTRADICTED, UNANSWERED = range(3)
@@ -29,15 +29,12 @@ def user_layout(layout: Layout) -> tuple[Spec, Array]:
     places = np.full((len(layout.pairs), 3), -1)
     for s, (domain, slot) in enumerate(layout.pairs):
         stated = slot.search or slot.book
-        flags = {
-            UNSAID: "unsaid" * stated,
-            CONTRADICTED: "contradicted" * stated,
-            UNANSWERED: "unanswered" * slot.request,
-        }
+        flags = {UNSAID: "unsaid", CONTRADICTED: "contradicted"} if stated else {}
+        if slot.request:
+            flags[UNANSWERED] = "unanswered"
         for place, flag in flags.items():
-            if flag:
-                places[s, place] = len(names)
-                names.append(f"{flag}:{domain.name}.{slot.name}")
+            places[s, place] = len(names)
+            names.append(f"{flag}:{domain.name}.{slot.name}")
     for info, domain in zip(layout.domains, layout.world.domains, strict=False):
         places[info.first, 0] = len(names)
         names += [f"{flag}:{domain.name}" for flag in _DOMAIN_FLAGS]
@@ -127,13 +124,11 @@ def _allow(w: Packed, d: Record, entries: Array, mask: Array) -> None:
 
 def play_user(w: Packed, batch: UserBatch) -> None:
     """Speak where `speaking` says so, or listen and observe everywhere."""
-    system_acts = len(w.entries)
-    w = Packed(w.rules, w.work, bare(w.domains), bare(w.slots), bare(w.entries), bare(w.terms), bare(w.pool))
     for i in range(len(batch.dialogues)):
         d = batch.dialogues[i]
         if batch.speaking[i]:
             say_chosen(w, d, batch.entries, batch.bits[i])
         elif len(batch.obs):
             _listen(w, d)
-            _observe(w, d, batch.places, system_acts, batch.obs[i])
+            _observe(w, d, batch.places, len(w.entries), batch.obs[i])
             _allow(w, d, batch.entries, batch.mask[i])

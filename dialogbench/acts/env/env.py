@@ -35,9 +35,9 @@ from dialogbench.acts.engine.user_turn import UserBatch, play_user
 from dialogbench.acts.env.game import Game
 from dialogbench.acts.env.protocols import ActSettings
 from dialogbench.acts.learning.pretrained import PRETRAINED, pretrained_reply
-from dialogbench.core.compiling import Record
+from dialogbench.core.compiling import Record, is_cached
 from dialogbench.core.errors import DialogbenchError, choose
-from dialogbench.core.files import cache_folder, digest
+from dialogbench.core.files import digest
 from dialogbench.core.interfaces import Array, ReadsCompact, Step
 from dialogbench.core.states import check_state, seal
 
@@ -50,7 +50,7 @@ _plain_time: defaultdict[Callable[..., None], float] = defaultdict(float)
 
 @cache
 def _was_compiled(entry: Callable[..., None]) -> bool:
-    return any((cache_folder() / "engine" / engine_hash()).glob(f"*.{entry.__name__}-*"))
+    return is_cached(entry, engine_hash())
 
 
 def run_engine(entry: Callable[..., None], world: Packed, batch: Batch | UserBatch, *more: Any) -> None:

@@ -106,7 +106,9 @@ def _constraints(table: Table, rng: random.Random) -> dict[str, str]:
 
 
 def _false_start(table: Table, info: dict[str, str], rng: random.Random) -> dict[str, str]:
-    for _ in range(10 if info and table.domain.size else 0):
+    if not (info and table.domain.size):
+        return {}
+    for _ in range(10):
         slot = table.domain.by_name[rng.choice(list(info))]
         row = rng.randrange(table.domain.size)
         tried = info | {slot.name: _bound(table, slot, row, rng)}

@@ -59,7 +59,9 @@ class Column:
     def items(self) -> dict[str, tuple[str, list[str]]]:
         """Where cells list several values, for the key of each value: its first spelling, and the keys of its cells."""
         items: dict[str, tuple[str, list[str]]] = {}
-        for cell in filter(None, self.spellings if self.slot.separator else ()):
+        if not self.slot.separator:
+            return items
+        for cell in filter(None, self.spellings):
             for item in self.slot.items(cell):
                 items.setdefault(self.key(item), (item, []))[1].append(self.key(cell))
         return items

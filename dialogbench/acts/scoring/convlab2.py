@@ -67,7 +67,9 @@ def _inconsistency(table: Table, parts: dict[str, Any], notes: _Notes, last: int
         turn = notes.booked.get(name, (0, last))[1]
         yield Reason(BOOKING_FAULT, name, None, turn, "no row that was booked meets the goal")
         return
-    for slot in parts.get("reqt", ()) if name in quirks.VENUES else ():
+    if name not in quirks.VENUES:
+        return
+    for slot in parts.get("reqt", ()):
         value, turn = notes.answers.get((name, slot), Told("?", last))
         if not (rows := [row for row in rows if _fits(table, row, slot, value, softly=True)]):
             if value == "?":

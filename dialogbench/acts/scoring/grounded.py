@@ -14,7 +14,8 @@ from dialogbench.acts.engine.packing import is_blank, is_fact
 from dialogbench.acts.env.game import Game
 from dialogbench.acts.env.goals import implied
 from dialogbench.acts.scoring.facts import Facts, Reason, Told
-from dialogbench.acts.scoring.statements import POINTLESS, Audit, Ground, Subject
+from dialogbench.acts.scoring.ground import Ground, Subject
+from dialogbench.acts.scoring.statements import POINTLESS, Audit
 from dialogbench.acts.scoring.wishes import BOOKING_FAULT, WRONG_VALUE, score_wishes, unmet
 from dialogbench.tables.values import fold
 

@@ -8,29 +8,23 @@ __all__ = []
 # %% ../../../nbs/10_acts/03_scoring/03_statements.ipynb #ed45f731
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 
 from dialogbench.acts.data.world import BOOKING, Act, Domain, Slot, Transcript
-from dialogbench.acts.engine.packing import is_blank, is_fact, stated_count
-from dialogbench.acts.engine.records import SURE
+from dialogbench.acts.engine.packing import is_blank, stated_count
 from dialogbench.acts.env.game import Game
-from dialogbench.acts.env.goals import stands_for
 from dialogbench.acts.env.protocols import MOST_NAMES, UNASKED_IN_A_DOMAIN, UNASKED_IN_AN_ANSWER
 from dialogbench.acts.env.search import Table
 from dialogbench.acts.scoring.facts import (
     TELLING,
     Facts,
-    Hearing,
-    Key,
     Reason,
     Statement,
     Told,
-    as_heard,
     statements,
-    with_confidence,
 )
+from dialogbench.acts.scoring.ground import Ground, Subject
 from dialogbench.acts.scoring.ledger import Booking, recorded_refusals, recorded_searches
 from dialogbench.acts.scoring.wishes import unmet
 from dialogbench.tables.values import fold
@@ -38,141 +32,6 @@ from dialogbench.tables.values import fold
 FALSE, POINTLESS = "false statement", "not to the point"
 Fault = tuple[str | None, str]
 """A slot, and what is wrong."""
-
-# %% ../../../nbs/10_acts/03_scoring/03_statements.ipynb #b705cf66
-@dataclass
-class Subject:
-    """Where the talk about one domain stands."""
-
-    table: Table
-    said: dict[str, str] = field(default_factory=dict)
-    """The user's latest value for each slot."""
-    given: set[tuple[str, str]] = field(default_factory=set)
-    """Every slot and folded value that the user was said or heard to give."""
-    heard: dict[str, str | None] = field(default_factory=dict)
-    """The value that the user was last heard to give for each slot; None where that is in doubt."""
-    said_at: dict[str, int] = field(default_factory=dict)
-    """The turn in which the user first gave each of the values in `said`."""
-    offered: set[str] = field(default_factory=set)
-    """Every name that the user was told, folded."""
-    taken: Told | None = None
-    """The name on offer, and the turn since which it has been."""
-    pinned: dict[str, str] = field(default_factory=dict)
-    """What has been stated of the taken entity since it was named."""
-    declined: str = ""
-    """The name to which the user last wanted an alternative."""
-    declined_at: int = 0
-    sought: dict[str, str] | None = None
-    refused: bool = False
-    booking: Booking | None = None
-    reference_told: bool = False
-    booked_by_name: bool = False
-
-    def take(self, name: Told | None) -> None:
-        """Put another entity on offer, or none."""
-        if not (name and self.taken and fold(name.value) == fold(self.taken.value)):
-            self.taken = name
-        self.pinned = {}
-
-    def rows_named(self, name: str) -> list[int]:
-        """The rows that a name can stand for."""
-        return list(self.table.column(self.table.domain.entity).equal_to(name).tolist())
-
-    def booked_name(self) -> str:
-        """Empty without a booking, or without a name column."""
-        entity = self.table.domain.entity
-        return self.table.cell(self.booking.row, entity) if self.booking and entity else ""
-
-    def keeps_to_the_user(self, search: dict[str, str]) -> bool:
-        """Whether a search holds what the user said. Where that is in doubt, it may hold what was heard, or nothing."""
-
-        def constraint(slot: str, value: str) -> str:
-            return fold(value) if self.table.constrains(slot, value) else ""
-
-        for slot in (slot.name for slot in self.table.domain.having("search")):
-            value, said, heard = (
-                constraint(slot, search.get(slot, "")),
-                self.said.get(slot, ""),
-                self.heard.get(slot, ""),
-            )
-            if heard is not None and constraint(slot, heard) == constraint(slot, said):
-                if value != constraint(slot, said):
-                    return False
-            elif value and (slot, value) not in self.given:
-                return False
-        return True
-
-# %% ../../../nbs/10_acts/03_scoring/03_statements.ipynb #f9525b98
-class Ground:
-    """All that the two sides have established so far."""
-
-    def __init__(self, game: Game) -> None:
-        self.game, self.hearing = game, Hearing(game)
-        self.subjects = {name: Subject(table) for name, table in game.tables.items()}
-        self.open: set[Key] = set()
-        """Requests, as said or heard, that no reply has answered."""
-        self.asked: dict[Key, int] = {}
-        """The last turn in which the user asked."""
-        self.heard_a_question = False
-
-    def _note(self, act: Act, number: int, as_said: bool) -> None:
-        intent, label, slot_label, value = act
-        if (domain := self.game.world.by_label.get(label)) is None:
-            return
-        subject, slot = self.subjects[domain.name], domain.by_label.get(slot_label)
-        taken = subject.taken.value if subject.taken else ""
-        if intent == "Alternative" and as_said:
-            subject.declined, subject.declined_at = taken, number
-        elif slot and intent == "Request":
-            self.open.add((domain.name, slot.name))
-            self.asked |= {(domain.name, slot.name): number} if as_said else {}
-            self.heard_a_question |= not as_said
-        elif slot and intent in ("Inform", "Affirm"):
-            subject.given.add((slot.name, fold(value)))
-            names = slot.name == domain.entity and is_fact(self.game.tables, domain.name, slot.name, value)
-            if names and fold(value) != fold(taken):
-                subject.take(None)
-            if as_said and fold(value) != fold(subject.said.get(slot.name, "")):
-                subject.said[slot.name], subject.said_at[slot.name] = value, number
-                subject.refused &= not slot.book
-                subject.declined = "" if slot.search else subject.declined
-
-    def listen(self, turn: Transcript, number: int) -> None:
-        """Take in the user's half of a turn, as it was said and as it was heard."""
-        self.heard_a_question = False
-        for as_said, acts in ((True, turn["usr"]), (False, as_heard(turn))):
-            for act in acts:
-                self._note(act, number, as_said)
-        for (intent, label, slot, value), sure in with_confidence(turn):
-            domain = self.game.world.by_label.get(label)
-            if domain and slot in domain.by_label and intent in ("Inform", "Affirm", "Deny"):
-                in_doubt = intent == "Deny" or 2 * sure < SURE
-                self.subjects[domain.name].heard[domain.by_label[slot].name] = None if in_doubt else value
-        self.hearing.hear(turn)
-
-    def meaning(self, domain: Domain, value: str) -> str:
-        """A value, folded. An end of a ride such as "the hotel" means the hotel that was taken, if one was."""
-        if (place := stands_for(self.game.world, domain, value)) is None:
-            return fold(value)
-        subject = self.subjects[place.name]
-        name = subject.booked_name() or (subject.taken.value if subject.taken else subject.said.get(place.entity, ""))
-        return fold(name if is_fact(self.game.tables, place.name, place.entity, name) else value)
-
-    def was_given(self, domain: Domain, slot: str, value: str) -> bool:
-        """Whether the user was ever said or heard to give this value, or this place by another name."""
-        given = (known for name, known in self.subjects[domain.name].given if name == slot)
-        return any(self.meaning(domain, known) == self.meaning(domain, value) for known in given)
-
-    def believed(self, domain: Domain) -> dict[str, str]:
-        """The tracker's values in one domain."""
-        return {slot: value for (name, slot), value in self.hearing.belief.items() if name == domain.name}
-
-    def searches(self, domain: Domain) -> list[dict[str, str]]:
-        """What "the search" can mean: the user's words, or a belief or last look-up that keeps to them."""
-        subject, slots = self.subjects[domain.name], {slot.name for slot in domain.having("search")}
-        others = (values for values in (self.believed(domain), subject.sought) if values is not None)
-        known = [subject.said, *filter(subject.keeps_to_the_user, others)]
-        return [{slot: value for slot, value in values.items() if slot in slots} for values in known]
 
 # %% ../../../nbs/10_acts/03_scoring/03_statements.ipynb #bfecee82
 def _misfits(table: Table, rows: Sequence[int], facts: Sequence[Statement], whom: str) -> list[Fault]:

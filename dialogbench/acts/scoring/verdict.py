@@ -210,7 +210,7 @@ def summarise(game: Game, dialogues: Sequence[Transcript], goals: int) -> dict[s
     known = CAUSES + ((UNNAMED, FALSE) if in_words else AUDITED_CAUSES * game.protocol.audits_replies)
     causes = Counter(d["failure"]["cause"] for d in dialogues if d["failure"])
     known += tuple(cause for cause in (OVERFLOWED, UNCAUGHT) if cause in causes)
-    means = {"book_rate": _mean([d["book_rate"] for d in dialogues])}
+    means: dict[str, Any] = {"book_rate": _mean([d["book_rate"] for d in dialogues])}
     if any("user_fault" in d for d in dialogues):
         known, fair = (*known, USER_FAULT), [d["success"] for d in dialogues if not d.get("user_fault")]
         means |= {"user_faults": len(dialogues) - len(fair), "success_without_user_faults": _mean(fair)}

@@ -32,7 +32,7 @@ def unmet(table: Table, row: int, info: dict[str, str], whose: str = "the goal i
     for slot, value in info.items():
         if table.constrains(slot, value) and row not in table.rows_with(slot, value):
             wanted = f"{table.domain.by_name[slot].compare} {value}".strip()
-            cell = table.cell(row, slot) + " on the next day" * bool(table.delay(row, slot))
+            cell = table.cell(row, slot) + (" on the next day" if table.delay(row, slot) else "")
             yield slot, f"{_named(table, row)} has {slot} {cell}, but {whose} {wanted}"
 
 
