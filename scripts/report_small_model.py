@@ -18,8 +18,8 @@ from scripts.llama_server import BASE, as_gguf, llama_server
 from scripts.reporting import RUNS, interval, lead, table, write
 
 FOLDER = RUNS / "agents"
-EXPORTED, GOALS, UNTUNED_GOALS, AT_ONCE, CONTEXT = 200, 100, 20, 50, 768
-GRPO_MINUTES, GROUP, FIRST_STEPS = 12, 4, 5
+EXPORTED, GOALS, UNTUNED_GOALS, AT_ONCE, CONTEXT = 120, 50, 10, 50, 768
+GRPO_MINUTES, GROUP, FIRST_STEPS = 6, 4, 4
 ON_THE_CPU: dict[str, Any] = {"use_cpu": True, "bf16": False, "model_init_kwargs": {"dtype": "float32"}}
 ON_THE_CPU |= {"gradient_checkpointing": False, "save_strategy": "no", "report_to": "none"}
 ASKING: dict[str, Any] = {"prompt": "You work in a bike shop.", "rows": 1}
