@@ -18,7 +18,7 @@ from scripts.llama_server import BASE, as_gguf, llama_server
 from scripts.reporting import RUNS, interval, lead, table, write
 
 FOLDER = RUNS / "agents"
-EXPORTED, GOALS, UNTUNED_GOALS, AT_ONCE, CONTEXT = 120, 50, 10, 50, 768
+EXPORTED, GOALS, UNTUNED_GOALS, AT_ONCE, CONTEXT = 100, 50, 10, 50, 768
 GRPO_MINUTES, GROUP, FIRST_STEPS = 6, 4, 4
 ON_THE_CPU: dict[str, Any] = {"use_cpu": True, "bf16": False, "model_init_kwargs": {"dtype": "float32"}}
 ON_THE_CPU |= {"gradient_checkpointing": False, "save_strategy": "no", "report_to": "none"}
@@ -49,7 +49,7 @@ def write_shop() -> None:
 
 def unseen_goals() -> list[Any]:
     """Export the rule system's dialogues, and give distinct test goals that none of them has."""
-    taught = db.evaluate("rule", split="train", dialogues=EXPORTED, channel="words", **SHOP)
+    taught = db.evaluate("rule", split="train", dialogues=EXPORTED, protocol="served", **SHOP)
     db.export_chats(taught, FOLDER / "chats.jsonl", **ASKING)
 
     def key(goal: Any) -> str:
