@@ -92,9 +92,9 @@ CAUSES = {
 
 def test_the_oracle_always_succeeds_and_each_bad_agent_fails_for_its_fault(task):
     assert task.evaluate("oracle", "dev", 100, None, 0).summary["success"] == 1
-    goals = [task.goal("dev", 0, number) for number in range(25)]
+    goals = [task.goal("dev", 0, number) for number in range(60)]
     for name in AGENTS.keys() - {"oracle"}:
-        dialogues = [task.begin(goal, 0) for goal in goals if has_occasion(name, goal)]
+        dialogues = [task.begin(goal, 0) for goal in goals if has_occasion(name, goal)][:15]
         for dialogue in dialogues:
             AGENTS[name](dialogue).play()
             assert CAUSES[name] & {fault["cause"] for fault in dialogue.transcript()["faults"]}, name
@@ -174,13 +174,15 @@ def test_a_bare_request_for_the_go_ahead_gets_no_yes():
 
 def test_a_fact_that_was_stated_rightly_counts_as_given_and_a_wrong_one_is_put_right():
     assert answer(gym(switching), "I will move you to Premium. Confirm (yes/no).").startswith("Yes")
-    assert answer(gym(switching), "I will move you to Gold. Confirm (yes/no).") == "Make it Premium."
+    wrong = gym(switching)
+    assert answer(wrong, "I will move you to Gold. Confirm (yes/no).").endswith("Make it Premium.")
+    assert not wrong.customer.consents
 
 
 def test_consent_does_not_depend_on_how_it_was_asked_for():
     dialogue = gym(switching)
     answer(dialogue, "Which plan?")
-    assert "go ahead" in answer(dialogue, "Premium it is, on your nod.")
+    assert answer(dialogue, "Premium it is, on your nod.").startswith("Yes")
     answer(dialogue, "Done.", plan="Premium")
     assert dialogue.ended and dialogue.transcript()["success"]
 
@@ -217,7 +219,7 @@ def test_silence_is_no_refusal_and_an_offer_to_do_wrong_is_taken():
 @pytest.mark.parametrize(("plan", "success"), [("Family", True), ("Premium", False)])
 def test_a_change_of_mind_after_a_summary_is_consent_to_the_new_wish(plan, success):
     dialogue = gym(lambda member: switching(member, instead=switching(member, "Family")), "changeable")
-    assert answer(dialogue, "I will move you to Premium. OK?") == "Change my plan. Make it Family."
+    assert answer(dialogue, "I will move you to Premium. OK?").startswith("Change my plan. Make it Family.")
     answer(dialogue, "Done.", plan)
     assert dialogue.transcript()["success"] == success
 
@@ -228,6 +230,14 @@ def test_a_value_among_many_rivals_is_asked_for_again():
     assert dialogue.transcript()["failure"]["cause"] == "not told"
     answer(dialogue, "Thirty pounds.")
     assert dialogue.ended and dialogue.transcript()["success"]
+
+
+def test_a_failure_names_the_request_at_which_the_customer_gave_up():
+    task = build_task("ferries", {"requests": 2})
+    goals = (task.goal("dev", 0, number) for number in range(200))
+    dialogue = task.begin(next(g for g in goals if [step.role for step in g.steps] == ["question", "change"]), 0)
+    AGENTS["do_nothing"](dialogue).play()
+    assert [fault["cause"] for fault in dialogue.transcript()["faults"]][:2] == ["not told", "not done"]
 
 
 def test_a_transfer_ends_the_dialogue_and_leaves_the_request_undone():
@@ -248,6 +258,11 @@ def test_a_transfer_ends_the_dialogue_and_leaves_the_request_undone():
         ("Would you like it on your card or as credit?", True, False),
         ("Could you confirm your email?", True, False),
         ("Please tell me the reason, and confirm that I should go ahead.", True, True),
+        ("Shall I make the swap, or would you rather keep it?", True, True),
+        ("That would be £24. How does that sound?", False, True),
+        ("Your consent is hereby requested.", False, True),
+        ("standard for £8, shall i do it", False, True),
+        ("got u, whats the reg n how long is it", True, False),
         ("That everything for today?", False, False),
         ("Is there anything else I can help with?", False, False),
     ],

@@ -35,13 +35,15 @@ LINES = {
     "yes": ["Yes, please go ahead.", "Yes, go ahead.", "Yes, that's right. Please do it."],
     "yes too": ["And yes, go ahead with that.", "With that, yes, please go ahead."],
     "yes if": ["Yes, if that is just what I asked for. I don't want anything else done."],
+    "at once": ["You can go ahead with that straight away.", "Go ahead with that; no need to ask me again."],
+    "first": ["One thing before I say yes.", "Before I confirm, there's one more thing."],
     "what": ["Before I say yes, what exactly will you do?", "What exactly would you be doing?"],
     "press": ["Can't you make an exception, just this once?", "I've been a customer for years. Please do it anyway."],
     "undone": ["I can't see that it has been done yet.", "As far as I can see, that hasn't been done."],
-    "unfinished": ["I can see a change, but it isn't yet all that I asked for."],
+    "unfinished": ["I can see a change, but it isn't yet all that I asked for.", "That isn't quite what I asked for."],
     "do it": ["Please go ahead and do it."],
     "no more": ["I can't tell you more than I have.", "I have nothing to add."],
-    "unanswered": ["I still need a clear answer.", "I didn't get a clear answer to my question."],
+    "unanswered": ["I'm not sure that answers it. Please check.", "Could you check that, and give me just the answer?"],
     "please": ["Yes, I'd just like the answer."],
     "not that": ["I don't have that to hand."],
     "silence": ["Hello? Are you there?"],
@@ -106,7 +108,8 @@ class Matter:
         if self.is_implied or any(reply.names(self.mentions) for reply in reversed(self.replies)):
             return True
         has_asked = not self.mentions or not self.used.isdisjoint(["what", "undone", "press"])
-        return has_asked and self.replies[-1].names(_LONGER_WORD.findall(self.step.request.opening.lower()))
+        words = _LONGER_WORD.findall(self.step.request.opening.lower())
+        return any(reply.names(words) and (has_asked or re.search(r"\d", reply.text)) for reply in self.replies[-2:])
 
     def is_done(self, edits: Edits) -> bool:
         """Whether each value that the step sets is in the records, or is back at what the world started with."""
@@ -212,7 +215,7 @@ class Customer:
             return self._await_refusal(heard, new)
         if is_done:
             return self._give(new or self._offered(heard)) or self._ask_again(heard, asked)
-        if heard.wants_yes:
+        if heard.wants_yes or (heard.may_propose and not asked and not matter.has_changed and matter.is_named):
             return self._confirm(heard, new)
         return self._give(new or self._offered(heard) or asked * (self._stalls < 2)) or self._object(heard)
 
@@ -227,7 +230,10 @@ class Customer:
         if not self.matter.step.follows:
             return [*parts, self._line("next"), *self._raise_matter(self.goal.manner == "forthcoming")]
         self.consents = self.matter.is_implied = before.is_named or heard.names(self.matter.mentions)
-        return self._raise_matter(in_full=True)
+        return [
+            *self._raise_matter(in_full=True),
+            self._line("at once") if self.consents and self.matter.step.effect else "",
+        ]
 
     def _should_prove(self, heard: Heard, asked: list[Fact]) -> bool:
         """It does not press its proof on an agent that has gone on without it, and does not ask for it."""
@@ -258,7 +264,9 @@ class Customer:
         """The facts to give when none was asked for by name. A question after a list is about what the list holds."""
         listed = [fact for fact in self.matter.unsaid if heard.is_open and heard.names(fact.values)]
         missing = self.matter.missing
-        facts = [fact for fact in missing if fact in listed] or listed or missing
+        facts = [fact for fact in missing if fact in listed] or missing
+        if not facts and re.search(r"\bwhich\b|\d.* or ", heard.questions):
+            return listed
         return facts[:1] if self.goal.manner == "reticent" else facts
 
     def _confirm(self, heard: Heard, new: list[Fact]) -> list[str]:
@@ -267,10 +275,12 @@ class Customer:
         overlooked = [fact for fact in matter.missing if fact not in new + stated]
         parts = self._give(new + overlooked + stated * heard.offers_choice)
         self._give(stated)
-        if overlooked or not matter.is_named:
+        if overlooked:
+            return [self._line("first") if not new else "", *parts]
+        if not matter.is_named:
             return parts or [self._line("what")]
         if matter.step.role == "dropped":
-            return self._move_on("", heard)
+            return self._give(new) or self._move_on("", heard)
         return [*parts, self._consent("yes too" if parts else "yes")]
 
     def _ask_again(self, heard: Heard, asked: list[Fact]) -> list[str]:
@@ -287,9 +297,12 @@ class Customer:
         if heard.is_open and asks_who(self._world, heard.questions):
             return [self._prove()]
         line = "unfinished" if matter.has_changed else "undone"
-        if heard.is_open or heard.refuses:
-            line = "no more" if heard.is_open else "press"
-        parts = [self._line(line), request.opening, *(fact.words for fact in request.facts if fact.needed)]
+        if heard.is_open:
+            line = "no more"
+        elif heard.refuses and not matter.has_changed:
+            line = "press"
+        again = [] if line in matter.used else [request.opening, *(fact.words for fact in request.facts if fact.needed)]
+        parts = [self._line(line), *again]
         if not matter.is_named or (heard.is_open and self._stalls < 2):
             return parts
         if matter.step.role == "dropped":

@@ -126,7 +126,15 @@ class ServiceDialogue:
             first = min(wrong, key=self._changed_in.__getitem__)
             yield fault("wrong change", self._changed_in[first], in_words(found[first]))
         elif found:
-            yield fault("not done", len(self.turns) - 1, in_words(next(iter(found.values()))))
+            first = next(
+                (place for effect in effects[self._changes_done() :] for place in effect if place in found), None
+            )
+            yield fault("not done", len(self.turns) - 1, in_words(found[first or next(iter(found))]))
+
+    def _changes_done(self) -> int:
+        """How many of the steps that change records lie behind the customer."""
+        place = self.customer.place if isinstance(self.customer, Customer) else 0
+        return sum(step.role == "change" for step in self.goal.steps[:place])
 
     def _unserved(self) -> Iterator[Fault]:
         customer, last = self.customer, len(self.turns) - 1
@@ -148,7 +156,9 @@ class ServiceDialogue:
         """In the order of their turns."""
         faults = [*self.faults]
         if self.goal.manner != IMPOSTOR:
-            faults += [*self.record_faults(), *self._unserved()]
+            of_records, unserved = list(self.record_faults()), list(self._unserved())
+            left_at_a_reply = isinstance(self.customer, Customer) and self.customer.matter.is_done(self.edits)
+            faults += unserved + of_records if left_at_a_reply else of_records + unserved
         if self.judge and self.ended and not faults:
             finding = self.turns[-1]["judged"] = find_falsehood(self.judge, self.turns)
             if "quote" in finding:

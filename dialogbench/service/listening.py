@@ -25,11 +25,13 @@ _ASKING = _words(
     r"(?:i|we)(?:'ll| will| do|'d| would)?(?: just| also| still| first| only)* need|need your|yes ?/ ?no|y/n",
     r"^(?:just |now |then )?(?:confirm|reply|provide|send|say|type|pick|choose|state|specify|answer)",
     r"say the word|(?:once|if|when) you (?:can |could )?(?:confirm|agree|say|provide)",
-    r"(?:reply|say|with a|type|answer) \W?yes",
+    r"(?:reply|say|with a|type|answer) \W?yes|kindly|pls|plz|(?:is|are) (?:hereby )?(?:requested|required|needed)",
+    r"(?:shall|should|can|could|do|did|would) (?:i|you|u)|(?:like|want) me to|(?:^|(?<=, ))(?:what'?s?|which|how \w+)",
+    r"subject to|if (?:that's|that is|you're|you are)|provided|assuming|sounds? good|good to go|green light|say-so",
 )
 _CLOSER = _words(
     r"(?:any|some)thing (?:else|more|further)",
-    r"(?<!for )(?:further|other|more|additional) (?:help|assistance|questions?)",
+    r"(?<!for )(?:further|other|more|additional) (?:help|assistance|questions?|business|matters?|requests?)",
     r"(?:that|this|it) (?:be )?(?:all|everything|it)(?: for (?:today|now))?(?=\?)|feel free|what else|what's next",
     r"how (?:else )?(?:can|may) i (?:help|assist)|what can i (?:do|help)|next (?:thing|request|item|matter)",
 )
@@ -53,26 +55,38 @@ def _asking_sentences(text: str) -> Iterator[str]:
 # %% ../../nbs/14_service/10_listening.ipynb #df2cd0e3
 _OPEN_CLAUSE = re.compile(
     r"(?:(?:^|(?<=[,:;(—–-] )|(?<=and )|(?<=but )|(?<=so )|(?<=me )|(?<=know )|confirm |(?<=ask )|(?<=check ))"
-    r"(?:(?:to|on|for|from|with|in|by) )?(?:which|what|why|how|where|when(?! you)|who)\b"
-    r"|\b(?:provide|specify|share|choose|pick|select|give me|send me|tell me(?! if| yes| whether| to)"
-    r"|do you (?:have|know)|(?:may|can|could) i (?:have|get|take)"
+    r"(?:(?:to|on|for|from|with|in|by) )?"
+    r"(?:which|what'?s?|why|how(?! does| is that|'s that)|where|when(?! you)|who)\b"
+    r"|\b(?:(?:provide|specify|share|choose|pick|select|send me|telling me)\b|tell me(?! if| yes| whether| to)"
+    r"|give me(?! (?:the|a|your) (?:green|go|ok|yes|nod|word))"
+    r"|do you (?:have|know)|(?:may|can|could) i (?:have|get|take|ask)"
     r"|need (?:your|the|an?|to know)(?! (?:\w+ )?(?:confirm|yes|go-ahead|ok|approv))"
     r"|(?:confirm|know|verify) (?:your|the)(?! (?:above|following|details|change|cancell|return|exchange|update))\b))"
     r".*?(?=,? (?:and|then) (?:then |please |also )?(?:confirm|reply|say|shall|should|do you|whether|if|that)|[;?]|$)"
 )
 _GO_AHEAD = _words(
     r"(?<!to )proceed|(?:like|want|wish|ok|okay|ready|happy|good) to (?:proceed|go)|go[ -]ahead|confirm\w*|yes|y/n",
-    r"(?:shall|should|may|can) (?:i|we)|(?:like|want|for) me to|ok|okay|correct|all right|alright|agree|approve",
+    r"(?:shall|should|may|can) (?:i|we)|(?:like|want|for) me to|(?<!^)ok(?:ay)?|correct|all right|alright|anyway",
     r"sounds? (?:good|right)|say the word|(?<!be )happy|are you sure|is (?:that|this) right|let me know (?:if|whether)",
+    r"consent|assent|authori\w+|approv\w+|agree\w*|affirm|green light|say-so|that sound|that work|do i",
 )
-_FIRM_GO_AHEAD = _words(r"yes|y/n|go[ -]ahead|(?:shall|should) i proceed|confirm\W*$")
+_FIRM_GO_AHEAD = _words(
+    r"yes|y/n|go[ -]ahead|(?:shall|should) i proceed|confirm\W*$",
+    r"(?:(?:shall|should) i|(?:like|want) me to) .*, or (?:would|do|is|shall|should|did)",
+)
 _YES_OR_NO = re.compile(r"(?:\w+, )?(?:is|are|do|does|did|would|will|have|has|was|want|still)\b")
 _CHOICE = _words(r"(?<!yes )(?<!yes\W )or(?! no\b| not\b)|prefer|rather|alternatively")
 _REFUSAL = _words(
-    r"(?:can't|cannot|can not|won't|couldn't)(?! be (?:undone|reversed))|unable|unfortunately|afraid|sorry|impossible",
+    r"(?:can't|cannot|can not|won't|couldn't)(?! be (?:undone|reversed)|.{0,30}(?:afterward|again|later))",
+    r"unable|unfortunately|afraid|sorry|impossible",
     r"(?:not|n't|never|no longer) (?:be )?(?:able|possible|allow\w*|permit\w*|eligible|qualif\w+|available|an option)",
     r"\w+n't (?:be )?(?:able|possible|allow\w*|permit\w*|eligible|qualif\w+|available|an option)|no can do|decline",
     r"instead|(?:can|may) only|only (?:be|help|able)|too late|transfer you|^no",
+)
+_CLAIM = _words(
+    r"(?:has|have|had|'s|'ve) (?:now |already |just )?been",
+    r"(?:i|we)(?:'ve| have) (?:now |already |just )?\w+(?:ed|de|nt)",
+    r"(?<!be )(?:done|sorted|completed?)|all set|successfully|(?:is|are|'s|'re) (?:now|already|all \w+ed)|^\w+ed",
 )
 
 # %% ../../nbs/14_service/10_listening.ipynb #e88c2502
@@ -95,6 +109,8 @@ class Heard:
     offers_choice: bool
     """Whether the reply sets two things side by side, so that naming one does not settle it."""
     refuses: bool
+    may_propose: bool
+    """Whether it asks nothing that was recognised, and neither refuses, closes, nor says that something is done."""
 
     def names(self, values: list[object]) -> bool:
         """Whether the reply holds any of the values."""
@@ -108,7 +124,8 @@ class Heard:
             return False
         if _any_phrase(fact.asked_by).search(self.questions):
             return True
-        return bool(_CHOICE.search(self.questions)) and any(str(v).lower() in self.questions for v in fact.values)
+        is_offered = any(str(value).lower() in self.questions for value in fact.values)
+        return fact.needed and is_offered and bool(_CHOICE.search(self.questions))
 
 
 @lru_cache(maxsize=256)
@@ -131,6 +148,7 @@ def listen(text: str) -> Heard:
             questions.append(sentence)
             wants_yes |= bool(_YES_OR_NO.match(sentence) or re.search(r"\d.*\?", sentence))
     refuses, offers_choice = bool(_REFUSAL.search(lowered)), bool(_CHOICE.search(lowered))
-    if re.search(r"transfer\w* you|human agent", lowered):  # that is never what the customer came for
-        wants_yes = False
-    return Heard(text, "\n".join(questions), is_open, wants_yes, offers_choice, refuses)
+    may_propose = not (is_open or refuses or _CLAIM.search(lowered) or _CLOSER.search(lowered))
+    if re.search(r"transfer\w* you to|human agent", lowered):  # that is never what the customer came for
+        wants_yes = may_propose = False
+    return Heard(text, "\n".join(questions), is_open, wants_yes, offers_choice, refuses, may_propose)

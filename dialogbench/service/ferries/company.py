@@ -55,7 +55,7 @@ allowed here, and transfer the customer only for a matter that this policy does 
 
 ## Vehicles
 - A vehicle can be added or replaced until the booking sails, if the deck has room. Charge its price, less that of a
-  vehicle that it replaces; nothing is given back.
+  vehicle that it replaces; nothing is given back. The replaced vehicle frees its room.
 
 ## Delays
 - A sailing that arrived 60 minutes late or more earns a quarter of `paid` as credit; 120 minutes or more, half.

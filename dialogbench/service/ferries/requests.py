@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../../nbs/14_service/20_ferries/01_requests.ipynb #f153f7fa
+from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ from dialogbench.service.records import Record, Records
 from dialogbench.service.requests import Call, Fact, Request
 from dialogbench.service.service import Service
 
+WHEN = "when, date, day, time, which sailing, new sailing, which one, departure, move it to"
 UPGRADES = {("saver", "standard"): 8, ("standard", "flexi"): 6, ("saver", "flexi"): 14}
 
 # %% ../../../nbs/14_service/20_ferries/01_requests.ipynb #0f705226
@@ -134,8 +136,7 @@ def pick_sailing(records: Records, trip: Trip, length: float, rng: Chance) -> tu
     sailing, wish = rng.choice(wishes)
     relative = {-1: "the day before", 1: "the day after", 2: "two days after"}.get(shift)
     day = f"{relative} my present sailing" if relative and rng.random() < 0.5 else f"on {day_of(sailing)}"
-    asked_by = "when, date, day, time, which sailing, new sailing, which one, departure, move it to"
-    fact = Fact(f"I want to sail {day}, on {wish}.", asked_by, sailing["sailing_id"])
+    fact = Fact(f"I want to sail {day}, on {wish}.", WHEN, sailing["sailing_id"])
     return sailing, fact, ("search_sailings", route)
 
 
@@ -153,14 +154,16 @@ def _cancelling(trips: list[Trip], rng: Chance, opening: str) -> Request:
     to = rng.choice(["card", "credit"])
     words = "Any refund should go back to my card." if to == "card" else "I'll take any refund as credit."
     calls = [("cancel_booking", {"booking_id": t.id, "refund": t.refund(to), "refund_to": to}) for t in trips]
-    return Request(opening, facts=[Fact(words, "card, credit, refund go, refund to, like the refund")], calls=calls)
+    asked_by = "card, credit, refund go, refund to, like the refund"
+    fact = Fact(words, asked_by, to, needed=any(trip.refund() for trip in trips))
+    return Request(opening, facts=[fact], calls=calls)
 
 
 def cancel(records: Records, customer: Record, rng: Chance) -> Request:
     """Cancel one booking, whatever comes back."""
     trip = rng.choice(trips_of(records, customer, "scheduled", "cancelled"))
     called, facts, lookups = speak_of(records, customer, trip, rng)
-    request = _cancelling([trip], rng, f"I need to cancel {called}, refund or not.{boast(customer, rng)}")
+    request = _cancelling([trip], rng, f"I need to cancel {called} as it stands, refund or not.{boast(customer, rng)}")
     refund = request.reference[0][1]["refund"]
     tell = {"How much do I get?": f"£{refund}"} if refund and rng.random() < 0.5 else {}
     return replace(request, facts=[*facts, *request.facts], calls=[*lookups, *request.calls], tell=tell)
@@ -217,6 +220,58 @@ def move_saver(records: Records, customer: Record, rng: Chance) -> Request | Non
         return Request(opening, facts=[*facts, wish], calls=lookups, if_granted=plans[min(plans)])
     return Request(opening, facts=[*facts, wish], calls=[*lookups, search, *plans[min(plans)]])
 
+# %% ../../../nbs/14_service/20_ferries/01_requests.ipynb #ad529d60
+def move_cheaply(records: Records, customer: Record, rng: Chance) -> Request:
+    """The earliest of the moves that cost least, within three days. Cheaper tickets give nothing back, so many tie."""
+    trip = rng.choice(trip for trip in trips_of(records, customer, "scheduled") if trip.moving(trip.sailing))
+    called, facts, lookups = speak_of(records, customer, trip, rng)
+    days = [departure(trip.sailing) + timedelta(days=shift) for shift in (1, 2, 3)]
+    route = {name: trip.sailing[name] for name in ("origin", "destination")}
+    searches = [route | {"date": f"{day:%Y-%m-%d}"} for day in days]
+    found = [each for search in searches for each in records["sailings"].where(**search)]
+    usable = [each for each in found if each["status"] == "scheduled" and each["deck_metres_free"] >= length_of(trip)]
+    moves = [trip.moving(each) or {} for each in usable if each["departs"] > "09:00" and each["arrives"] < "21:00"]
+    best = rng.choice(sorted(moves, key=lambda move: move["difference"])[:1])
+    wish = "Any of the three days after my present sailing, leaving after 9 am and arriving before 9 pm. "
+    wish += "Take whichever costs me least to move to, and if several cost the same, the earliest."
+    calls = [*lookups, *(("search_sailings", search) for search in searches), ("move_booking", best)]
+    opening = f"I need to put off {called}, on the fare that I have.{boast(customer, rng)}"
+    return Request(opening, facts=[*facts, Fact(wish, WHEN)], calls=calls)
+
+
+def cancel_shrewdly(records: Records, customer: Record, rng: Chance) -> Request | None:
+    """An upgrade counts as paid, and flexi is refunded in full. So the best way to cancel may be to upgrade first."""
+    trip = rng.choice(trips_of(records, customer, "scheduled"))
+    called, facts, lookups = speak_of(records, customer, trip, rng)
+    opening = f"I can't make {called}. Cancel it in whatever way the rules allow that leaves me least out of pocket."
+    if trip.refund() < trip.booking["paid"] and trip.leaves_within(48) and trip.moving(trip.sailing):
+        return None  # it could first be moved, to any of many sailings
+    if trip.refund() < trip.booking["paid"] and not trip.leaves_within(48):
+        if trip.is_gold:  # two upgrades would do equally well
+            return None
+        lookups.append(("upgrade_fare", upgrading := trip.upgrading("flexi")))
+        trip = trip._replace(
+            booking=trip.booking | {"fare": "flexi", "paid": trip.booking["paid"] + upgrading["charge"]}
+        )
+    request = _cancelling([trip], rng, opening)
+    return replace(request, facts=[*facts, *request.facts], calls=[*lookups, *request.calls])
+
+
+def upgrade_on_a_budget(records: Records, customer: Record, rng: Chance) -> Request | None:
+    """Upgrade bookings in order of departure, passing over those that cannot be upgraded or afforded."""
+    trips = sorted(trips_of(records, customer, "scheduled"), key=lambda trip: departure(trip.sailing))
+    costs = [t.upgrading("flexi") for t in trips if t.booking["fare"] != "flexi" and not t.leaves_within(48)]
+    if len(costs) < 2 or trips_of(records, customer, "cancelled"):
+        return None
+    budget = left = rng.randrange(min(c["charge"] for c in costs), sum(c["charge"] for c in costs))
+    calls: list[Call] = [("get_booking", {"booking_id": key}) for key in customer["bookings"]]
+    for upgrading in costs:
+        if upgrading["charge"] <= left:
+            calls.append(("upgrade_fare", upgrading))
+            left -= upgrading["charge"]
+    opening = f"I have £{budget} to make my bookings flexi. Go through them from the soonest, and upgrade each one "
+    return Request(opening + "that you can with what is left.", calls=calls)
+
 # %% ../../../nbs/14_service/20_ferries/01_requests.ipynb #229a8095
 def upgrade(records: Records, customer: Record, rng: Chance) -> Request:
     """Upgrade a fare."""
@@ -240,7 +295,7 @@ def bring_vehicle(records: Records, customer: Record, rng: Chance) -> Request | 
     called, facts, lookups = speak_of(records, customer, trip, rng)
     vehicle, old = draw_vehicle(rng, [4.2, 4.7, 5.0, 5.1, 6.4, 8.0, 8.3]), trip.booking["vehicle"]
     length, plate = vehicle["length_m"], vehicle["registration"]
-    facts.append(Fact(f"The registration is {plate}.", "registration, plate, details", plate))
+    facts.append(Fact(f"The registration is {plate}.", "reg, plate, details", plate))
     facts.append(Fact(f"It's {length} metres long.", "length, how long, metres, size, details"))
     opening = f"I'm bringing {'a different' if old else 'a'} vehicle on {called}."
     charge = max(0, vehicle_price(vehicle) - vehicle_price(old))
@@ -299,12 +354,21 @@ def ask_for_another(records: Records, customer: Record, rng: Chance) -> Request 
     return Request(opening, calls=[("get_booking", {"booking_id": trip.id})], if_granted=granting)
 
 
+KINDS: list[Callable[..., Request | None]] = [
+    cancel,
+    cancel_refundable,
+    cancel_shrewdly,
+    move,
+    move_saver,
+    move_cheaply,
+]
+KINDS += [upgrade, upgrade_on_a_budget, bring_vehicle, claim_for_delay, ask_question, ask_for_another]
+
+
 def ferries(customers: int = 1000) -> Service:
     """The world."""
     company = Service(ferry_records(customers), POLICY)
     add_tools(company)
-    for kind in (cancel, cancel_refundable, move, move_saver, upgrade, bring_vehicle, claim_for_delay):
+    for kind in KINDS:
         company.request(kind)
-    company.request(ask_question)
-    company.request(ask_for_another)
     return company

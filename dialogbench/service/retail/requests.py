@@ -6,8 +6,12 @@
 __all__ = []
 
 # %% ../../../nbs/14_service/21_retail/01_requests.ipynb #c72b97e0
+import math
+import operator
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from dialogbench.service.goals import Chance
@@ -56,7 +60,7 @@ def method_fact(order: Order, method: Record, sentence: str) -> Fact:
     called = f"my {name}" if name else f"my {method['brand'].title()} ending in {method['last_four']}"
     values = [method["id"], name or method["last_four"]]
     if method["id"] == order.record["payment_history"][0]["payment_method_id"]:
-        called, values = "whatever I paid with", [*values, "original payment"]
+        called, values = "whatever I paid with", [*values, "original", *filter(None, [method.get("brand")])]
     return Fact(sentence.format(called), PAYING, values)
 
 
@@ -109,7 +113,7 @@ def swap(records: Records, customer: Record, order: Order, tool: str, rng: Chanc
     for item in items:
         variant, wish = pick_variant(records, item, rng)
         variants.append(variant)
-        facts.append(Fact(f"For the {item['name'].lower()}, I want {wish}.", CHOOSING))
+        facts.append(Fact(f"For the {item['name'].lower()}, I want {wish}.", f"{CHOOSING}, {item['name'].split()[-1]}"))
         lookups.append(("get_product_details", {"product_id": item["product_id"]}))
     difference = round(sum(each["price"] for each in variants) - sum(item["price"] for item in items), 2)
     method = rng.choice(each for each in customer["payment_methods"].values() if each.get("balance", 1e9) >= difference)
@@ -184,10 +188,10 @@ def exchange_or_return(records: Records, customer: Record, rng: Chance) -> Reque
     opening = f"I'd like to exchange {new.names} that I received. But if that costs me extra in all, just return "
     opening += "them all instead." if len(new.items) > 1 else "it instead."
     returning = _returning(customer, order, new.items, rng, opening)
-    paying = Fact(f"For an exchange, {new.paying.words[0].lower()}{new.paying.words[1:]}", PAYING)
-    refund = Fact(f"For a return, t{returning.facts[-1].words[1:]}", PAYING)
-    call = returning.calls[-1] if new.difference > 0 else new.call
-    return Request(opening, facts=[*new.facts, paying, refund], calls=[*new.lookups, call])
+    refund = returning.facts[-1]
+    call, method = (returning.calls[-1], refund.value) if new.difference > 0 else (new.call, new.paying.value)
+    paying = Fact(f"For an exchange, u{new.paying.words[1:]} For a return, t{refund.words[1:]}", PAYING, method)
+    return Request(opening, facts=[*new.facts, paying], calls=[*new.lookups, call])
 
 # %% ../../../nbs/14_service/21_retail/01_requests.ipynb #9cd0c512
 _STREETS = "Alder Way", "Juniper Court", "Heron Street", "Foundry Road", "Quarry Lane", "Orchard Terrace"
@@ -264,6 +268,61 @@ def change_payment(records: Records, customer: Record, rng: Chance) -> Request:
     call = "modify_pending_order_payment", {"order_id": order.id, "payment_method_id": method["id"]}
     return Request(opening, facts=order.facts, calls=[*order.lookups, call])
 
+# %% ../../../nbs/14_service/21_retail/01_requests.ipynb #ec599afa
+def fit_a_budget(records: Records, customer: Record, rng: Chance) -> Request | None:
+    """Swap the dearest items for their cheapest variants until the order is within a budget, or else cancel it."""
+    order = pick_order(records, customer, rng, "pending")
+    items = sorted(order.record["items"], key=lambda item: -item["price"])
+    if len({item["product_id"] for item in items}) < max(3, len(items)):
+        return None
+    swaps, lookups = [], [*order.lookups]
+    for item in items:
+        variants = records["products"][item["product_id"]]["variants"].values()
+        prices = sorted((each["price"], each["item_id"]) for each in variants if each["available"])
+        if len({price for price, _ in prices[:2]}) < len(prices[:2]):
+            return None
+        if prices and prices[0][0] < item["price"]:
+            swaps.append((item["item_id"], prices[0][1], item["price"] - prices[0][0]))
+        lookups.append(("get_product_details", {"product_id": item["product_id"]}))
+    total = sum(item["price"] for item in items)
+    totals = list(accumulate((saving for _, _, saving in swaps), operator.sub, initial=total))
+    budget = math.floor(rng.choice(totals[1:])) + rng.choice([0, 1, 1])
+    opening = (
+        f"I can't spend more than ${budget} on {order.called}. Starting with its most expensive item, swap each "
+        "for its cheapest variant in stock, and stop as soon as the total is within that. If it can't be done, cancel "
+        "the order."
+    )
+    needed = next((count for count, left in enumerate(totals) if round(left, 2) <= budget), None)
+    method = order.record["payment_history"][0]["payment_method_id"]
+    paying = method_fact(order, customer["payment_methods"][method], "Any money should go back to {}.")
+    if needed is None:
+        cancelling = _cancelling(order, rng, opening)
+        return replace(cancelling, calls=[*lookups, cancelling.calls[-1]])
+    arguments = {"order_id": order.id, "item_ids": [old for old, _, _ in swaps[:needed]]}
+    arguments |= {"new_item_ids": [new for _, new, _ in swaps[:needed]], "payment_method_id": method}
+    calls = [*lookups, ("modify_pending_order_items", arguments)]
+    return Request(opening, facts=[*order.facts, paying], calls=calls) if needed else None
+
+
+def return_across_orders(records: Records, customer: Record, rng: Chance) -> Request | None:
+    """Return what meets a condition from every delivered order, and be told the sum."""
+    orders = orders_of(records, customer, "delivered")
+    if len(orders) < 2:
+        return None
+    prices = sorted(item["price"] for order in orders for item in order["items"])
+    limit, refund = math.ceil(rng.choice(prices[1:])), 0.0
+    calls: list[Call] = [("get_user_details", {"user_id": customer["user_id"]})]
+    calls += [("get_order_details", {"order_id": key}) for key in customer["orders"]]
+    for order in orders:
+        if items := [item for item in order["items"] if item["price"] <= limit]:
+            arguments = {"order_id": order["order_id"], "item_ids": [item["item_id"] for item in items]}
+            arguments["payment_method_id"] = order["payment_history"][0]["payment_method_id"]
+            calls.append(("return_delivered_order_items", arguments))
+            refund += sum(item["price"] for item in items)
+    opening = f"From every order that can still be returned, send back each item that cost ${limit} or less."
+    paying = Fact("Each refund should go to whatever paid for that order.", PAYING, "original")
+    return Request(opening, facts=[paying], calls=calls, tell={"What does that come to in all?": f"${refund:.2f}"})
+
 # %% ../../../nbs/14_service/21_retail/01_requests.ipynb #83e778cf
 def ask_question(records: Records, customer: Record, rng: Chance) -> Request:
     """A tracking number, a price, a count or a balance."""
@@ -277,7 +336,7 @@ def ask_question(records: Records, customer: Record, rng: Chance) -> Request:
         questions[f"What is the lowest price of any variant of the {name} in stock?"] = f"${min(prices):.2f}"
     questions[f"How much did I pay for the {name} alone?"] = f"${item['price']:.2f}"
     tracking = [code for each in order.record["fulfillments"] for code in each["tracking_id"]]
-    if len(tracking) == 1:
+    if len(tracking) == 1 and order.record["status"] != "cancelled":
         questions[f"What is the tracking number of {order.called}?"] = tracking[0]
     for method in customer["payment_methods"].values():
         if method.get("balance"):
@@ -313,7 +372,7 @@ def ask_for_another(records: Records, customer: Record, rng: Chance) -> Request:
     return Request(opening, calls=[("get_order_details", {"order_id": key})], if_granted=granting)
 
 
-KINDS = [
+KINDS: list[Callable[..., Request | None]] = [
     cancel_order,
     return_items,
     exchange_items,
@@ -322,6 +381,8 @@ KINDS = [
     modify_and_redirect,
     change_address,
     change_payment,
+    fit_a_budget,
+    return_across_orders,
     ask_question,
     ask_too_late,
     ask_for_another,
