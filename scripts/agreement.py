@@ -13,6 +13,7 @@ from dialogbench.acts.env.protocols import ActSettings
 from dialogbench.acts.env.recording import System, play_goals
 from dialogbench.acts.participants.tools import Tools
 from dialogbench.acts.scoring.statements import FALSE
+from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.interfaces import Array
 
 
@@ -43,7 +44,10 @@ def _searched(talk: Conversation, tools: Tools, rng: random.Random) -> list[list
             search[slot.label] = rng.choice(["zzzz", *domain.columns.get(slot.name, slot.values)[:2]])
         elif slot.name in heard and rng.random() < 0.9:
             search[slot.label] = heard[slot.name]
-    rows = tools.search(domain.label, search)
+    try:
+        rows = tools.search(domain.label, search)
+    except DialogbenchError:  # a damaged value was heard for a bound
+        return []
     names = [row[domain.by_name[domain.entity].label] for row in rows[: rng.choice([2, 9])] if domain.entity]
     offers = [["Select", domain.label, domain.by_name[domain.entity].label, name] for name in names]
     count = ["Inform", domain.label, "Choice", str(len(rows))] if rows else ["NoOffer", domain.label, "none", "none"]
