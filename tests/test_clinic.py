@@ -115,7 +115,7 @@ def test_thousands_of_names_are_indexed_at_once():
     schema = '[domains.cafe]\ntable = "t.csv"\nname = "name"\nsearch = ["name", "area"]\nrequest = ["phone"]'
     Path("schema.toml").write_text(schema)
     goals = [{"cafe": {"info": {"name": name, "area": "north"}, "reqt": ["phone"]}} for name in ("CAFE 3", "Cafe 5002")]
-    played = db.evaluate("rule", "custom", data=".", goals=goals)
+    played = db.evaluate("rule", "custom", data=".", goals=goals, user="standard")
     told = [act[3] for d in played.dialogues for turn in d["turns"] for act in turn["sys"] if act[2] == "phone"]
     assert played.summary["success"] == 1 and told == ["unknown", "10004"]
 

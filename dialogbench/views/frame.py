@@ -79,9 +79,13 @@ class Stepper(Panel):
     def _is_chat_with_the_chosen_system(self) -> bool:
         return self.chat is not None and self.chat.page.subject.has_the_system_of(self.subject)
 
-    def turn_to(self, subject: Subject) -> None:
-        """Show the same number among other dialogues. A conversation stays on show unless the system has changed."""
-        before, self.subject, self.page = getattr(self, "page", None), subject, page_of(subject.task)(self, subject)
+    def turn_to(self, subject: Subject, kind: type[Page] | None = None) -> None:
+        """Show the same number among other dialogues, on their family's page unless another `kind` is given.
+
+        A conversation stays on show unless the system has changed.
+        """
+        before, self.subject = getattr(self, "page", None), subject
+        self.page = (kind or page_of(subject.task))(self, subject)
         refill(self.controls, *self.page.controls)
         refill(self.below, *self.page.below)
         if subject.baseline:
