@@ -18,7 +18,8 @@ BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def exported(dialogues, replies="words"):
-    played = db.evaluate("rule", split="train", dialogues=dialogues, channel="words")
+    in_words = {"protocol": "served"} if replies == "words" else {"channel": "words"}
+    played = db.evaluate("rule", split="train", dialogues=dialogues, **in_words)
     assert db.export_chats(played, "chats.jsonl", replies=replies, rows=1, failures=True) == dialogues
     return played, [json.loads(line) for line in Path("chats.jsonl").read_text().splitlines()]
 

@@ -192,6 +192,8 @@ def play_scenarios(
 def _raise_keeping(error: BaseException, dialogues: Sequence[Transcript], folder: Path | None) -> None:
     if not isinstance(error, DialogbenchError):
         raise error
-    kept = f" {len(dialogues)} finished dialogues are in {folder}, and a repeat goes on from there." if folder else ""
+    kept = (
+        f" {len(dialogues)} finished dialogues are in {folder}. The same out_dir goes on from there." if folder else ""
+    )
     cause = error.__cause__ if isinstance(error, ParticipantError) else error
     raise ParticipantError(f"{str(error).rstrip('.')}.{kept}", dialogues, is_saved=bool(folder)) from cause
