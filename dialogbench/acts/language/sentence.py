@@ -161,9 +161,9 @@ class _Slots(Values):
     def _flag(self, number: int, field: Field, yes: str) -> Finding | None:
         """`yes` is the value that a wish for it stands for."""
         clause = self.clause_before(self.mentions[number])
-        if self.can_be_asked(field) and (
-            not field.given or (self.offered and _OF_THE_OFFER.search(clause) and not _OF_ANOTHER.search(clause))
-        ):
+        has_referent = self.offered or self.start > 0  # "An inn in the north. Does it have parking?"
+        is_about_it = has_referent and _OF_THE_OFFER.search(clause) and not _OF_ANOTHER.search(clause)
+        if self.can_be_asked(field) and (not field.given or is_about_it):
             return Finding("Request", field, "?", 0.85)
         if not field.given:
             return None
