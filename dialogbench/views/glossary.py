@@ -18,6 +18,7 @@ FIGURES = {
     "requests": "The requests that were sent to the model.",
     "cost": "What those requests cost, at the prices that you gave.",
     "judge_set_aside": "The judge's answers that quoted nothing in the dialogue, and so were not used.",
+    "presets": "The named groups of settings that the run was given, or that its task chose.",
     "tries": "How often each goal was played.",
     "unscored": "Dialogues that a server's failure left without a verdict.",
     "task": "The task that was played.",
