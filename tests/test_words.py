@@ -193,7 +193,7 @@ class ColourBlind:
 
 def test_a_failure_that_began_with_a_misreading_says_so():
     goals = [{"bike": {"info": {"colour": colour}, "reqt": ["shop", "phone", "price"]}} for colour in ("green", "red")]
-    played = db.evaluate("rule", channel="words", reader=ColourBlind, goals=goals)
+    played = db.evaluate("rule", channel="words", reader=ColourBlind, goals=goals, user="standard")
     failed, passed = played.dialogues
     assert failed["failure"]["misreading"] == {"turn": 0, "text": "colour green was read as red"} and passed["success"]
     assert "green" in failed["turns"][0]["usr_text"] and played.summary["failures_from_misreading"] == 1

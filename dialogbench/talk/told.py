@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/03_talk/21_told.ipynb #644625ba
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
 
@@ -41,6 +42,12 @@ class Reply:
         self.text = plain(text[:MAX_REPLY])
         self.words = words_of(self.text)
         self.keys = [word.keys[0] for word in self.words]
+        self._found: dict[str, list[range]] = {}
+        self._starts: dict[str, list[int]] = {}
+        """The words that may mean each key."""
+        for i, word in enumerate(self.words):
+            for key in word.keys:
+                self._starts.setdefault(key, []).append(i)
 
     @cached_property
     def _flat(self) -> list[str]:
@@ -51,6 +58,10 @@ class Reply:
             if i and letters[i - 1] == "double" and letters[i].isdecimal():
                 letters[i - 1] = letters[i]
         return letters
+
+    @cached_property
+    def _letters(self) -> str:
+        return "".join(self._flat)
 
     def typed(self, place: range) -> str:
         """The text of a place."""
@@ -81,12 +92,13 @@ class Reply:
         return is_code and (not typed.isupper() or is_article)
 
     def _word_by_word(self, wanted: Sequence[Word]) -> Iterator[range]:
-        for start in range(len(self.words) - len(wanted) + 1):
-            if wanted[0].means(self.words[start]) and all(map(Word.means, wanted, self.words[start:])):
+        for start in sorted({i for key in wanted[0].keys for i in self._starts.get(key, ())}):
+            said = self.words[start : start + len(wanted)]
+            if len(said) == len(wanted) and all(map(Word.means, wanted, said)):
                 yield range(start, start + len(wanted))
 
     def _respaced(self, letters: str) -> Iterator[range]:
-        for start in range(len(self.words)):
+        for start in range(len(self.words) if letters in self._letters else 0):
             end, joined = start, ""
             while end < len(self.words) and letters.startswith(joined + self._flat[end]):
                 joined, end = joined + self._flat[end], end + 1
@@ -100,18 +112,23 @@ class Reply:
 
     def place_of(self, found: re.Match[str]) -> range:
         """The words that a match in `text` touches. There must be some."""
-        inside = [i for i, w in enumerate(self.words) if found.start() - len(w.typed) < w.start < found.end()]
-        return range(inside[0], inside[-1] + 1)
+        first = bisect_right(self.words, found.start(), key=lambda word: word.start + len(word.typed))
+        return range(first, max(first + 1, bisect_left(self.words, found.end(), key=lambda word: word.start)))
 
     def find(self, value: str) -> list[range]:
         """Every place where `value` stands, denied or not."""
+        if value not in self._found:
+            self._found[value] = self._find(value)
+        return self._found[value]
+
+    def _find(self, value: str) -> list[range]:
         if not (wanted := known_words(value)):
             return []
         places, letters = list(self._word_by_word(wanted)), flat(plain(value))
         is_quantity = len(wanted) == 1 and wanted[0].kind != WORD and not value.isdecimal()
         if not places and len(letters) > 4 and not is_quantity:
             places = list(self._respaced(letters))
-        if not places and PHONE.fullmatch(value):
+        if not places and PHONE.fullmatch(value) and flat(value)[-9:] in self._letters:
             places = list(self._as_phone(value))
         return [place for place in places if not self.is_everyday(value, place)]
 
@@ -138,7 +155,7 @@ class Reply:
         ]
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=512)
 def read(text: str) -> Reply:
     """A reply is looked at many times, and is cut into words once."""
     return Reply(text)
@@ -187,14 +204,15 @@ class Glossary:
     def __init__(self, entries: Iterable[tuple[str, str]]) -> None:
         self._values: dict[str, str] = {}
         self._longest = 0
+        self.find = lru_cache(16)(lambda reply: list(self._find(reply)))
+        """From a reply to the places and their values, in the order of the text."""
         for spelling, value in entries:
             keys = [word.keys[0] for word in words_of(plain(spelling[:200]))]
             if 0 < len(keys) <= 24:
                 self._values.setdefault("".join(keys), value)
                 self._longest = max(self._longest, len(keys) + 1)
 
-    def find(self, reply: Reply) -> Iterator[tuple[range, str]]:
-        """The places and their values, in the order of the text."""
+    def _find(self, reply: Reply) -> Iterator[tuple[range, str]]:
         start = 0
         while start < len(reply.keys):
             longest, joined = None, ""

@@ -51,7 +51,7 @@ class About:
 
     @cached_property
     def _places(self) -> dict[str, list[range]]:
-        return {slot: self.reply.find(cell) for slot, cell in self.cells.items()}
+        return {slot: [p for p in self.reply.find(cell) if p.start in self.words] for slot, cell in self.cells.items()}
 
     def _is_inside_another(self, slot: str, place: range) -> bool:
         """Whether a place is only a part of another cell, as the 3 of `3 Mill Road` is."""
@@ -65,6 +65,7 @@ class About:
     def true_places(self, field: Field, value: str) -> list[range]:
         """Where a value is stated. `european` is not stated by `modern european`, if that is a value too."""
         found = [place for spelling in spellings(field, value) for place in self.reply.find(spelling)]
+        found = [place for place in found if place.start in self.words]
         if not found:
             return []
         longer = [place for place, other in self.lookup.values(field.slot.name).find(self.reply) if other != value]
@@ -73,9 +74,9 @@ class About:
 
     def unexplained(self, slot: str, places: Sequence[range], true: Sequence[str] = ()) -> list[range]:
         """Those of some places that are stated, and that nothing known accounts for."""
-        explained = [place for value in (*self.wishes, *true) for place in self.reply.find(value)]
-        explained += [place for own in self._places.values() for place in own]
-        return [place for place in self._stated(slot, places) if not any(place.start in other for other in explained)]
+        known = [*self.wishes, *true, *self.cells.values()]
+        explained = {i for value in known for place in self.reply.find(value) for i in place}
+        return self._stated(slot, [place for place in places if place.start not in explained])
 
     def rivals(self, field: Field, true: Sequence[str]) -> list[range]:
         """Where other values than the true ones are stated."""

@@ -103,7 +103,7 @@ class Passage(Reply):
         return owners
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=512)
 def passage_of(text: str) -> Passage:
     """The user and the verdict both read a reply, and it is cut up once."""
     return Passage(text)

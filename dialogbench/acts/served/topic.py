@@ -18,7 +18,7 @@ from dialogbench.acts.served.passages import Passage
 from dialogbench.tables.values import BLANKS, fold
 from dialogbench.talk.told import is_told
 
-NAMES_TAKEN_IN, NAMELESS_ROWS = 5, 1000
+NAMES_TAKEN_IN, NAMES_READ, NAMELESS_ROWS = 5, 12, 1000
 ISSUED = -1
 """The one row of a domain without a table."""
 
@@ -148,6 +148,8 @@ def hear_facts(
     lookup, owners, said = topic.lookup, reply.owners(names), {}
     unsaid = [slot for slot in topic.goal["info"] if slot not in topic.wishes]
     slots = dict.fromkeys([*topic.asked, *topic.goal.get("reqt", ()), *unsaid] if len(rows) <= 30 else topic.asked)
+    if len({name for _, name in names}) > NAMES_READ:
+        slots = {}
     for row in rows:
         name, cells = lookup.name_of(row), topic.cells(row)
         words = {i for i, owner in enumerate(owners) if not owner or name in owner}
