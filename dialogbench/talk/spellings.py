@@ -65,6 +65,10 @@ _SPOKEN = rf"(?:(?:a|{_UNDER_100}) (?:hundred|thousand)\b(?: and| )?? ?){{0,2}}{
 _DIGITS = r"\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+|,\d\d?(?![\d,]))?"
 _HOUR = rf"(?:\d\d?|(?:{_SMALL})\b)"
 _HALF_DAY = r" ?(?:[ap]\.?m\b|in the (?:morning|afternoon|evening)|at night)"
+_MINUTES = "|".join(word for word, size in NUMBER_WORDS.items() if 10 <= size < 60)
+_AFTER_HOUR = rf" (?:oh (?:{_SMALL})|(?=(?:{_MINUTES})\b){_UNDER_100})\b"
+_PART = rf"(?:half|quarter|\d\d?|{_UNDER_100})"
+_BEFORE_HOUR = rf"(?:{_PART}(?: minutes)? past|(?:quarter|{_PART} minutes|(?<=at )(?:twenty[ -])?(?:five|ten|twenty)) to|(?<=at )half) "
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?\b"
 _DAY = r"\d\d?(?:st|nd|rd|th)?\b"
 _UNITS = (
@@ -77,9 +81,9 @@ _MAY_BE_QUANTITY = rf"(?=[^a-z ]|{_SMALL}|{_MONTH}|half|quarter|noon|mid|an? ?[h
 _PIECES = re.compile(
     rf"""{_MAY_BE_QUANTITY}(?:(?P<date>\d{{4}}-\d\d-\d\d(?!\d)|\d\d?[/.]\d\d?[/.]\d{{4}}\b
         |(?:{_DAY}(?: of)?[ -]{_MONTH}|{_MONTH}\.? (?:the )?{_DAY}(?!:))(?:,?[ -]\d{{4}}\b)?)
-    |(?P<time>(?:half past|quarter past|quarter to) {_HOUR}(?:{_HALF_DAY})?|(?:12 )?(?:noon|midday|midnight)\b
-        |{_HOUR}(?:[:.]\d\d| (?:fifteen|thirty|forty[ -]five)| o'clock)?{_HALF_DAY}|\d\d?:\d\d(?::\d\d)?(?!\d)
-        |{_HOUR} (?:o'clock|fifteen|thirty|forty[ -]five)\b|\d\d?(?= ?(?:[-–]|to|until) ?\d\d?(?::\d\d)? ?[ap]\.?m\b))
+    |(?P<time>{_BEFORE_HOUR}{_HOUR}(?:{_HALF_DAY})?|(?:12 )?(?:noon|midday|midnight)\b
+        |{_HOUR}(?:[:.]\d\d|{_AFTER_HOUR}| o'clock)?{_HALF_DAY}|\d\d?:\d\d(?::\d\d)?(?!\d)
+        |{_HOUR}(?: o'clock|{_AFTER_HOUR})|\d\d?(?= ?(?:[-–]|to|until) ?\d\d?(?::\d\d)? ?[ap]\.?m\b))
     |(?P<span>(?:an|{_HOUR}) ?h(?:ours?|rs?)?(?: and|,)? ?(?:a half|(?:\d\d?|{_UNDER_100}) ?m(?:in(?:ute)?s?)?)\b
         |{_HOUR} and a half hours|half an hour)
     |(?P<number>(?P<sign>(?<![^\s(])[-−])?(?P<currency>[£$€¥₹]|(?:gbp|usd|eur)(?= ?\d))?(?(currency) ?)
@@ -136,16 +140,20 @@ def _times(text: str) -> tuple[str, ...]:
     """A time that does not say which half of the day it is in may be in either."""
     if re.search("midnight|midday|(?<!after)noon", text):
         return ("00:00", "24:00") if "night" in text else ("12:00",)
-    hour, *rest = (int(_size(part)) for part in re.findall(rf"\d+|\b{_UNDER_100}", text) or ["0"])
-    offsets = {"half past": 30, "quarter past": 15, "quarter to": -15}
-    minute = next((offset for words, offset in offsets.items() if text.startswith(words)), rest[0] if rest else 0)
+    spoken = text.replace("half ", "30 past ").replace("quarter", "15")
+    hour, *rest = (int(_size(part)) for part in re.findall(rf"\d+|\b{_UNDER_100}", spoken) or ["0"])
+    minute = rest[0] if rest else 0
+    if relation := re.search(r" (past|to) ", spoken):
+        hour, minute = minute, hour if relation[1] == "past" else -hour
     if re.search(r"p\.?m$|afternoon|evening|night", text):
         hours = [hour % 12 + 12]
     elif re.search(r"a\.?m$|morning", text):
         hours = [hour % 12]
     else:
         hours = [hour, hour + 12] if hour < 12 and not text.startswith("0") else [hour]
-    return tuple("{:02}:{:02}".format(*divmod(60 * hour + minute, 60)) for hour in hours)
+    times = tuple("{:02}:{:02}".format(*divmod(60 * hour + minute, 60)) for hour in hours)
+    is_also_a_number = re.fullmatch(rf"(?:{_SMALL}){_AFTER_HOUR}", text)  # as in "one thirty-one Weir Lane"
+    return (*times, f"{hour}{minute:02}") if is_also_a_number else times
 
 
 def _date(text: str) -> tuple[tuple[str, ...], str]:

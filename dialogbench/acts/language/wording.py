@@ -51,6 +51,7 @@ _ADJECTIVES = re.compile(
 def _flag_words(field: Field) -> tuple[str, str, str]:
     """A flag's part of speech, its word, and a verb's plain form. `pets allowed` becomes the verb `allows pets`."""
     word = re.sub(r"(.+) allowed$", r"allows \1", field.word)
+    word = re.sub(r"(.+) (needed|required)$", r"needs \1", word)
     if verb := _VERBS.fullmatch(word):
         return "verb", word, f"{verb[1]} {verb[2]}"
     return "adjective" if _ADJECTIVES.fullmatch(word) or spaced(field.slot.name).startswith("is ") else "noun", word, ""

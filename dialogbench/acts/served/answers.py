@@ -28,10 +28,11 @@ class Answer(NamedTuple):
 
 
 _NOT_KNOWN = re.compile(
-    r"(?<!not )\b(unknown|unavailable|unlisted|unspecified|missing|blank)\b"
+    r"(?<!not )\b(unknown|unavailable|unlisted|unspecified|missing|blank|empty)\b"
     r"|\bnot (\w+ ){0,2}(know|known|list|listed|sure|available|provided|specified|given|recorded|have|see|show|say"
     r"|shown|hold|stated|find|on file|on record)\b"
-    r"|\b(no|none|neither) (\w+ ){0,4}(record|information|info|data|detail|listed|given|recorded|on file|available)\b"
+    r"|\b(no|none|neither) (\w+ ){0,4}(record|information|info|data|detail"
+    r"|description|listed|given|recorded|on file|available)\b"
 )
 _ROUGH = re.compile(r"\b(about|around|approximately|roughly|under|over|nearly|total|altogether|every|next|other)\b")
 _NOTHING_FOUND = re.compile(r"\b(sorry|afraid|unfortunately|not find|no match\w*)\b")
@@ -115,7 +116,7 @@ def _is_guess(reply: Passage, field: Field, true: range, rivals: Sequence[range]
 # %% ../../../nbs/10_acts/08_served/02_answers.ipynb #fee9e9ad
 _SAYS_YES = re.compile(r"(yes|yep|yeah)\b|(it|they) (certainly |sure )?(doe|do|is|are|has|have)( indeed)?$|true$")
 _SAYS_NO = re.compile(r"(no|nope|false)$|((i )?(am )?afraid|unfortunately|sadly) (not|no)$|(it|they) not$")
-_DENIED_BEHIND = re.compile(r" ?(\w+ ){0,3}?(no$|none$|false$|not\b|unavailable|prohibited|forbidden)")
+_DENIED_BEHIND = re.compile(r" none\b| ?(\w+ ){0,3}?(no$|none$|false$|not\b|unavailable|prohibited|forbidden)")
 
 
 def _is_affirmed(field: Field, before: str, after: str) -> bool:

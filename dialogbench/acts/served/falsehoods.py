@@ -24,6 +24,7 @@ _COUNTED = {
 }
 _OF_SOMETHING_ELSE = re.compile(
     r"\b(clos\w+|open\w*|until|till|before|after|by|check ?out|checking out|check ?in (is |start )?from|cancel\w*"
+    r"|past|half|quarter"
     r"|early|earlier|later|last|next|return\w*|also|if|full|refused|unavailable|each|per|up to|end\w*|finish\w*)\b"
 )
 

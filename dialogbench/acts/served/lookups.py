@@ -129,7 +129,9 @@ class Lookup:
         return re.compile(rf"\b(?:{alternatives or '$^'})(?:e?d|ing|ible)?\b")
 
 
-_VAGUE = frozenset({"is", "has", "in", "on", "of", "for", "free", "allowed", "available", "included", "friendly"})
+_VAGUE = frozenset(
+    {"needed", "required", "is", "has", "in", "on", "of", "for", "free", "allowed", "available", "included", "friendly"}
+)
 
 
 @lru_cache(maxsize=8)
