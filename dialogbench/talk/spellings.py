@@ -68,7 +68,8 @@ _HALF_DAY = r" ?(?:[ap]\.?m\b|in the (?:morning|afternoon|evening)|at night)"
 _MINUTES = "|".join(word for word, size in NUMBER_WORDS.items() if 10 <= size < 60)
 _AFTER_HOUR = rf" (?:oh (?:{_SMALL})|(?=(?:{_MINUTES})\b){_UNDER_100})\b"
 _PART = rf"(?:half|quarter|\d\d?|{_UNDER_100})"
-_BEFORE_HOUR = rf"(?:{_PART}(?: minutes)? past|(?:quarter|{_PART} minutes|(?<=at )(?:twenty[ -])?(?:five|ten|twenty)) to|(?<=at )half) "
+_SHORT_OF = rf"(?:quarter|{_PART} minutes|(?<=at )(?:twenty[ -])?(?:five|ten|twenty))"  # "open ten to five" is a range
+_BEFORE_HOUR = rf"(?:{_PART}(?: minutes)? past|{_SHORT_OF} to|(?<=at )half) "
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?\b"
 _DAY = r"\d\d?(?:st|nd|rd|th)?\b"
 _UNITS = (
