@@ -26,18 +26,18 @@ class GradientSettings(NetworkSettings, CloningSettings):
 
     steps: int = setting(120_000, "The budget: transitions summed over the batch.", gt=0)
     hidden: int = setting(32, "The width of the hidden layers.", gt=0)
-    gamma: float = setting(0.98, "The discount.", ge=0, le=1)
+    gamma: float = setting(0.995, "The discount.", ge=0, le=1)
     demonstration_steps: int = setting(8000, "Transitions to record, if they are played.", gt=0)
     positive_weight: float = setting(2.0, "The weight of acts that were said.", gt=0)
     max_grad_norm: float = setting(1.0, "Longer gradients are scaled down to this norm.", gt=0)
     clone_steps: int = setting(
-        0, "Examples to clone first; 0 starts from scratch, as any run with `init` does by default.", ge=0
+        25_000, "Examples to clone first; 0 starts from scratch, as any run with `init` does by default.", ge=0
     )
     clone_lr: float = setting(0.02, "The learning rate while cloning.", gt=0)
     clone_batch_size: int = setting(256, "Examples in a gradient step while cloning.", gt=0)
     critic_hidden: int = setting(64, "The width of the critic's hidden layers.", gt=0)
     value_weight: float = setting(0.5, "The weight of the critic's loss.", ge=0)
-    entropy_weight: float = setting(0.03, "The weight of the entropy bonus.", ge=0)
+    entropy_weight: float = setting(0.02, "The weight of the entropy bonus.", ge=0)
     epochs: int = setting(1, "Passes over each rollout.", gt=0)
     _needs = [
         Need("clone_lr clone_batch_size positive_weight", "clone_steps above 0", lambda s: s.clone_steps),
@@ -47,12 +47,11 @@ class GradientSettings(NetworkSettings, CloningSettings):
 
 # %% ../../nbs/02_algos/11_actor_critic.ipynb #c13ec05a
 FLAT: Mapping[str, Any] = {
-    "network": "mlp", "hidden": 100, "gamma": 0.95, "batch_size": 256, "demonstration_steps": 20_000,
-    "clone_steps": 50_000, "clone_lr": 2e-3, "clone_batch_size": 64, "positive_weight": 5.0,
+    "network": "mlp", "demonstrations": "auto", "hidden": 100, "gamma": 0.95, "batch_size": 256,
+    "demonstration_steps": 20_000, "clone_steps": 50_000, "clone_lr": 2e-3, "clone_batch_size": 64,
+    "positive_weight": 5.0,
 }  # fmt: skip
-NOISY: Mapping[str, Any] = {
-    "demonstrations": "rule", "clone_steps": 25_000, "steps": 300_000, "gamma": 0.995, "entropy_weight": 0.02,
-}  # fmt: skip
+NOISY: Mapping[str, Any] = {"demonstrations": "rule", "steps": 300_000}
 FINE_TUNE: Mapping[str, Any] = {"steps": 40_000, "lr": 2e-3}
 
 # %% ../../nbs/02_algos/11_actor_critic.ipynb #5247e870

@@ -49,7 +49,7 @@ def divergence(before: Tensor, now: Tensor) -> Tensor:
 
 _LEARNED: dict[str, Any] = {"task_weight": 0.0, "learned_weight": 0.1, "standardise": True, "turn_cost": 0.3}
 _LEARNED |= {"sampling_offset": 0.8, "clone_weight": 0.2, "gamma": 0.9, "lr": 5e-4, "steps": 60_000}
-_LEARNED |= {"clone_steps": 50_000}
+_LEARNED |= {"clone_steps": 50_000, "demonstrations": "auto"}
 
 # %% ../../nbs/02_algos/14_gdpl.ipynb #034c8509
 class GDPL(PPO):

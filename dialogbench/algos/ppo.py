@@ -40,18 +40,19 @@ def clipped_gain(log_ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
 class PPOSettings(GradientSettings):
     """Settings of `ppo`."""
 
-    steps: int = setting(300_000, "The budget: transitions summed over the batch.", gt=0)
-    num_envs: int = setting(512, "Episodes played at once.", gt=0, le=65_536)
-    horizon: int = setting(4, "Steps of each episode between updates.", gt=0, le=10_000)
-    batch_size: int = setting(512, "Examples in a gradient step.", gt=0)
-    lr: float = setting(2e-2, "The learning rate.", gt=0)
+    demonstrations: str = setting("rule", "A scripted system, `corpus`, a file of transcripts or a run folder.")
+    num_envs: int = setting(256, "Episodes played at once.", gt=0, le=65_536)
+    horizon: int = setting(16, "Steps of each episode between updates.", gt=0, le=10_000)
+    batch_size: int = setting(1024, "Examples in a gradient step.", gt=0)
+    epochs: int = setting(2, "Passes over each rollout.", gt=0)
+    lr: float = setting(0.01, "The learning rate.", gt=0)
     clip: float = setting(0.2, "How far the probability ratio may move from 1 and still earn anything.", gt=0)
-    gae_lambda: float = setting(0.9, "0 trusts the critic after one step, and 1 never.", ge=0, le=1)
+    gae_lambda: float = setting(0.95, "0 trusts the critic after one step, and 1 never.", ge=0, le=1)
     memory: Literal["none", "gru"] = setting("none", "`gru` lets the policy remember the earlier turns of a dialogue.")
 
 # %% ../../nbs/02_algos/13_ppo.ipynb #bc93786a
 PRESETS: Mapping[str, Mapping[str, Any]] = {
-    "noisy": {**NOISY, "num_envs": 256, "horizon": 16, "batch_size": 1024, "epochs": 2, "gae_lambda": 0.95, "lr": 1e-2},
+    "noisy": NOISY,
     "fine_tune": FINE_TUNE,
     "flat": {
         **FLAT, "steps": 400_000, "num_envs": 128, "horizon": 16, "epochs": 3, "lr": 1e-3, "gae_lambda": 0.9,

@@ -49,7 +49,7 @@ _WHO, _WHAT = "Which sides learn after cloning.", "Which rewards are valued, and
 class MADPLSettings(CloningSettings):
     """Settings of `madpl`."""
 
-    steps: int = setting(400_000, "The budget: exchanges summed over the batch.", gt=0)
+    steps: int = setting(200_000, "The budget: exchanges summed over the batch.", gt=0)
     learning: Learning = setting("both", _WHO)
     critic: Critic = setting("hybrid", _WHAT)
     turn_updates: int = setting(10, "Rollouts for which a side learns, when they learn in turn.", gt=0)
@@ -107,7 +107,7 @@ class MADPL(MLE):
         "cloned": {"learning": "neither", "steps": 100_000},
         "system_only": {"learning": "system", "critic": "role"},
         "user_only": {"learning": "user", "critic": "role"},
-        "published": {"scripted_share": 0.0, "demonstrations": "auto"},
+        "published": {"scripted_share": 0.0, "demonstrations": "auto", "steps": 400_000},
         "scripted": {"scripted_share": 0.5, "demonstrations": "rule"},
     }
     two_sided, plays = True, True

@@ -20,11 +20,11 @@ _CONDITIONS: dict[str, dict[str, Any]] = {
     "mixed": {"user": "mixed", "noise": 0.0},
     "noise 0.3": {"user": "standard", "noise": 0.3},
 }
-_TERMS = {"protocol": "grounded", "steps": 60_000, "eval_every": 6000, "eval_dialogues": 100, "test_dialogues": 300}
+_TERMS = {"protocol": "grounded", "steps": 60_000, "eval_every": 6000, "eval_dialogues": 100, "test_dialogues": 200}
 LEARNING = Suite(
     version=1,
     cells=[
-        Cell(world, condition, 300, _WORLDS[world] | _CONDITIONS[condition] | _TERMS)
+        Cell(world, condition, 200, _WORLDS[world] | _CONDITIONS[condition] | _TERMS)
         for world in _WORLDS
         for condition in _CONDITIONS
     ],
