@@ -48,6 +48,7 @@ def configuration(source: Path) -> dict[str, Any]:
     folders = sorted(folder.name for folder in source.glob("nbs/[0-9][0-9]_*"))
     layers = [{"section": folder[3:], "contents": pages(f"nbs/{folder}/**/*.ipynb")} for folder in folders]
     sections = {"Manual": listed, "Notebooks to run": pages("nbs/*.ipynb"), "Reports": pages("reports/*.md")}
+    sections["Tutorials"] = pages("nbs/tutorials/*.ipynb")
     contents = [{"section": name, "contents": own} for name, own in (sections | {"The source": layers}).items()]
     sidebar = {"contents": ["index.md", *contents, "reference.md"], "collapse-level": 1, "search": True}
     html = {"toc": True, "html-math-method": "mathml", "from": "markdown+gfm_auto_identifiers"}

@@ -14,7 +14,7 @@ WORLDS: dict[str, dict[str, Any]] = {"`town`": {"task": "town"}, "MultiWOZ": MUL
 QUICK = {"test_dialogues": 20}  # the figures below come from the engine's own score, which is far quicker
 NOISY: dict[str, Any] = {"user": "standard", "noise": 0.3}
 GOALS = 500
-RANKED = ("dqn", "dqfd", "pg", "ppo")
+RANKED = ("dqn", "pg", "ppo", "mle")
 
 
 def success(run: Any, **changes: Any) -> float:
@@ -81,7 +81,7 @@ def report(data: str | None) -> None:
         table(["world", "`standard`, by seed", "`mixed`, by seed"], map(pair, WORLDS)),
         "## The learning suite",
         "[The manual](../docs/compare.md#a-benchmark-for-learners) defines the figures. No arm has a warm start, but "
-        "`dqfd` replays a script's dialogues as it learns. `ppo again` is `ppo` on seeds 3, 4 and 5.",
+        "`mle` only imitates: the rule system in the town, and people on MultiWOZ. `ppo again` is `ppo` on seeds 3, 4 and 5.",
         *ranking(data),
     )
 

@@ -134,8 +134,8 @@ def test_arms_get_one_budget_and_warm_start_and_every_table_names_the_rest(monke
 
 def test_a_suite_trains_every_cell_from_scratch_and_ranks(monkeypatch):
     small = {"steps": 640, "eval_every": 64, "eval_dialogues": 10, "test_dialogues": 10}
-    cells = [replace(cell, given={**cell.given, **small}) for cell in LEARNING.cells if cell.condition != "mixed"]
-    monkeypatch.setitem(LEARNING_SUITES, "learning", replace(LEARNING, cells=[cells[0], cells[2]]))
+    cells = [replace(cell, given={**cell.given, **small}) for cell in LEARNING.cells if cell.condition == "noise 0.3"]
+    monkeypatch.setitem(LEARNING_SUITES, "learning", replace(LEARNING, cells=cells))
     arms = {"new": {"algo": "ppo"}, "taught": {"algo": "ppo", "init": "pretrained", "lr": 1e-5}}
     found = db.compare(arms, [0, 1], suite="learning", jobs=0, num_envs=16, horizon=4, progress=False)
     assert [row["arm"] for row in found.rows] == ["taught", "new"] and found.differences[0]["separated"]

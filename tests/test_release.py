@@ -62,7 +62,8 @@ def test_a_wheel_and_a_git_url_install_and_train_without_extras(tmp_path):
         files = [path for path in (site / "dialogbench").rglob("*") if path.is_file()]
         installed.append({path.relative_to(site): path.read_bytes() for path in files})
         call(programs / "dialogbench", "init", f"from-{name}")
-        assert {path.stem for path in Path(f"from-{name}").iterdir()} == {p.stem for p in ROOT.glob("nbs/*.ipynb")}
+        for pattern in ("*.ipynb", "tutorials/*.ipynb"):
+            assert {p.name for p in Path(f"from-{name}").glob(pattern)} == {p.name for p in ROOT.glob(f"nbs/{pattern}")}
         assert not {"nbdev", "fastcore", "transformers", "dask", "lark", "jupyterlab"} & {*os.listdir(site)}
     shipped = {path.relative_to(source) for path in (source / "dialogbench").rglob("*") if path.is_file()}
     assert installed[0] == installed[1] and shipped < installed[0].keys()

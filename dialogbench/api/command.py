@@ -19,7 +19,8 @@ from dialogbench.core.errors import DialogbenchError, printable
 from dialogbench.core.files import read_bytes, write_atomically
 from dialogbench.core.registry import Registry
 
-NOTEBOOKS = ("index", "train", "evaluate", "compare", "explore", "agents", "benchmark")
+NOTEBOOKS: tuple[str, ...] = ("index", "train", "evaluate", "compare", "explore", "agents", "benchmark")
+NOTEBOOKS += ("tutorials/dqn", "tutorials/ppo", "tutorials/service")
 
 # %% ../../nbs/20_api/06_command.ipynb #a31b98f7
 def copy_notebooks(folder: Path) -> list[str]:
@@ -27,12 +28,12 @@ def copy_notebooks(folder: Path) -> list[str]:
     package, told = Path(str(files("dialogbench"))), []
     source = package / "notebooks" if (package / "notebooks").is_dir() else package.parent / "nbs"
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for path in (folder / f"{name}.ipynb" for name in NOTEBOOKS):
-            content = read_bytes(source / path.name).replace(b"papermill nbs/", b"papermill ")
-            content = re.sub(
-                rb"\[(docs/[\w.-]+)\]\(\.\./\1\)", rb"`\1` in the source", content
-            )  # no link could reach it
+        (folder / "tutorials").mkdir(parents=True, exist_ok=True)
+        for name in NOTEBOOKS:
+            path = folder / f"{name}.ipynb"
+            content = read_bytes(source / f"{name}.ipynb").replace(b"papermill nbs/", b"papermill ")
+            # No link could reach the manual from there.
+            content = re.sub(rb"\[(docs/[\w.-]+)\]\(\.\./\1\)", rb"`\1` in the source", content)
             if not path.exists():
                 write_atomically(path, content)
                 told.append(f"wrote {path}")

@@ -12,12 +12,12 @@ from dialogbench.runs.suite import Cell, Suite
 
 # %% ../../../nbs/10_acts/05_learning/06_suite.ipynb #3a85b0bc
 _WORLDS: dict[str, dict[str, Any]] = {
-    "town": {"task": "town", "world_seed": 0},
-    "generated 1001": {"task": "generated", "world_seed": 1001},
-    "multiwoz": {"task": "multiwoz", "world_seed": 0},
+    "town": {"task": "town"},
+    "multiwoz": {"task": "multiwoz"},
 }
 _CONDITIONS: dict[str, dict[str, Any]] = {
     "mixed": {"user": "mixed", "noise": 0.0},
+    "mixed, noise 0.15": {"user": "mixed", "noise": 0.15},
     "noise 0.3": {"user": "standard", "noise": 0.3},
 }
 _TERMS = {"protocol": "grounded", "steps": 60_000, "eval_every": 6000, "eval_dialogues": 100, "test_dialogues": 200}
