@@ -81,7 +81,8 @@ def report(data: str | None) -> None:
         table(["world", "`standard`, by seed", "`mixed`, by seed"], map(pair, WORLDS)),
         "## The learning suite",
         "[The manual](../docs/compare.md#a-benchmark-for-learners) defines the figures. No arm has a warm start, but "
-        "`mle` only imitates: the rule system in the town, and people on MultiWOZ. `ppo again` is `ppo` on seeds 3, 4 and 5.",
+        "`mle` only imitates: the rule system in the town, and people on MultiWOZ. "
+        "`ppo again` is `ppo` on seeds 3, 4 and 5.",
         *ranking(data),
     )
 
