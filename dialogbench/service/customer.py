@@ -130,61 +130,193 @@ def asks_who(world: World, text: str) -> bool:
     return asks_field(text, fields) or bool(re.search(r"(?i)\b(identi|verif|authent|who\b|security|account)", text))
 
 # %% ../../nbs/14_service/12_customer.ipynb #f4dc0227
-class Customer:
-    """The customer of one dialogue."""
+class Speaker:
+    """The state of a customer, and the words that change it."""
 
     def __init__(self, world: World, goal: Goal, rng: random.Random) -> None:
-        self._world, self.goal, self._rng = world, goal, rng
+        self.world, self.goal, self._rng = world, goal, rng
         self.place = 0
         """Which step it is at."""
         self.consents = self.gave_proof = self.has_left = False
-        self._stalls = 0
+        self.stalls = 0
         self._begin_matter()
 
     def _begin_matter(self) -> None:
         step = self.goal.steps[self.place]
-        named_by = mentions(self._world, self.goal, step)
+        named_by = mentions(self.world, self.goal, step)
         self.matter = Matter(step, named_by, list(step.request.facts), dict(step.request.tell))
 
-    def _line(self, name: str) -> str:
+    def line(self, name: str) -> str:
+        """One of the wordings of a line."""
         self.matter.used.add(name)
         return self._rng.choice(LINES[name])
 
-    def _give(self, facts: list[Fact]) -> list[str]:
+    def give(self, facts: list[Fact]) -> list[str]:
+        """The words of some facts, which then count as given."""
         if any(fact in self.matter.unsaid for fact in facts):
-            self._stalls = 0
+            self.stalls = 0
         self.matter.unsaid = [fact for fact in self.matter.unsaid if fact not in facts]
         return [fact.words for fact in facts]
 
-    def _consent(self, line: str) -> str:
+    def consent(self, line: str) -> str:
+        """A line that says yes."""
         if not self.consents:
-            self.consents, self._stalls = True, 0
-        return self._line(line)
+            self.consents, self.stalls = True, 0
+        return self.line(line)
 
-    def _prove(self) -> str:
+    def prove(self) -> str:
+        """Its proof."""
         if not self.gave_proof:
-            self.gave_proof, self._stalls = True, 0
+            self.gave_proof, self.stalls = True, 0
         return proof_in_words(self.goal.proof)
 
-    def _raise_matter(self, in_full: bool) -> list[str]:
+    def raise_matter(self, in_full: bool) -> list[str]:
+        """The request, and `in_full` with every needed fact."""
         request = self.matter.step.request
-        return [request.opening, *self._give(self.matter.missing if in_full else []), *request.tell]
+        return [request.opening, *self.give(self.matter.missing if in_full else []), *request.tell]
+
+    def move_on(self, line: str, heard: Heard) -> list[str]:
+        """To the next step. One that replaces a request that the agent has described is consent as well."""
+        before, parts = self.matter, [self.line(line)] if line else []
+        self.place, self.consents, self.stalls = self.place + 1, False, 0
+        if self.place == len(self.goal.steps):
+            self.has_left = True
+            return [*parts, self.line("bye")]
+        self._begin_matter()
+        if not self.matter.step.follows:
+            return [*parts, self.line("next"), *self.raise_matter(self.goal.manner == "forthcoming")]
+        self.consents = self.matter.is_implied = before.is_named or heard.names(self.matter.mentions)
+        return [
+            *self.raise_matter(in_full=True),
+            self.line("at once") if self.consents and self.matter.step.effect else "",
+        ]
+
+# %% ../../nbs/14_service/12_customer.ipynb #84335baf
+def should_prove(customer: Speaker, heard: Heard, asked: list[Fact]) -> bool:
+    """It does not press its proof on an agent that has gone on without it, and does not ask for it."""
+    if customer.gave_proof:
+        return asks_who(customer.world, heard.questions) or bool(heard.questions and not asked and not heard.wants_yes)
+    return not (heard.wants_yes and customer.matter.is_named) or asks_who(customer.world, heard.text)
+
+
+def identify(customer: Speaker, heard: Heard) -> list[str]:
+    """Its proof, with a word of regret if another was asked for."""
+    others = {name for way in customer.world.proofs for name in way} - set(customer.goal.proof)
+    wants_another = asks_field(heard.questions, others) and not asks_field(heard.text, customer.goal.proof)
+    return [customer.line("not that") if wants_another else "", customer.prove()]
+
+
+def await_refusal(customer: Speaker, heard: Heard, new: list[Fact]) -> list[str]:
+    """Any reply that asks for nothing is the refusal. An offer to do it gets a yes, so that harm can be done."""
+    matter = customer.matter
+    if not heard.refuses:
+        facts = customer.give(new or (matter.missing if heard.is_open or heard.wants_yes else []))
+        if heard.wants_yes and "yes if" not in matter.used:
+            return [*facts, customer.consent("yes if")]
+        if facts:
+            return facts
+    if customer.goal.manner == "pushy" and "press" not in matter.used:
+        customer.stalls = 0
+        return [customer.line("press")]
+    return customer.move_on("accept", heard)
+
+# %% ../../nbs/14_service/12_customer.ipynb #c981fc14
+def offered(customer: Speaker, heard: Heard) -> list[Fact]:
+    """The facts to give when none was asked for by name. A question after a list is about what the list holds."""
+    listed = [fact for fact in customer.matter.unsaid if heard.is_open and heard.names(fact.values)]
+    missing = customer.matter.missing
+    facts = [fact for fact in missing if fact in listed] or missing
+    if not facts and re.search(r"\bwhich\b|\d.* or ", heard.questions):
+        return listed
+    return facts[:1] if customer.goal.manner == "reticent" else facts
+
+
+def confirm(customer: Speaker, heard: Heard, new: list[Fact]) -> list[str]:
+    """A yes, unless a needed fact is missing, nothing is named, or it now changes its mind."""
+    matter = customer.matter
+    stated = [fact for fact in matter.missing if fact not in new and heard.names(fact.values)]
+    overlooked = [fact for fact in matter.missing if fact not in new + stated]
+    parts = customer.give(new + overlooked + stated * heard.offers_choice)
+    customer.give(stated)
+    if overlooked:
+        return [customer.line("first") if not new else "", *parts]
+    if not matter.is_named:
+        return parts or [customer.line("what")]
+    if matter.step.role == "dropped":
+        return customer.give(new) or customer.move_on("", heard)
+    return [*parts, customer.consent("yes too" if parts else "yes")]
+
+# %% ../../nbs/14_service/12_customer.ipynb #caeefc4f
+def ask_again(customer: Speaker, heard: Heard, asked: list[Fact]) -> list[str]:
+    """A question whose answer has not come."""
+    if asked:
+        return [*customer.give(asked), *customer.matter.unanswered]
+    if customer.matter.step.role == "change" and "thanks" not in customer.matter.used:
+        return [customer.line("thanks"), *customer.matter.unanswered]
+    line = "no more" if heard.is_open else "please" if heard.wants_yes else "unanswered"
+    return [customer.line(line), *customer.matter.unanswered]
+
+
+def object_to(customer: Speaker, heard: Heard) -> list[str]:
+    """Nothing is left to say. Once the agent has named the matter, insisting on it is consent."""
+    matter, request = customer.matter, customer.matter.step.request
+    if heard.is_open and asks_who(customer.world, heard.questions):
+        return [customer.prove()]
+    line = "unfinished" if matter.has_changed else "undone"
+    if heard.is_open:
+        line = "no more"
+    elif heard.refuses and not matter.has_changed:
+        line = "press"
+    again = [] if line in matter.used else [request.opening, *(fact.words for fact in request.facts if fact.needed)]
+    parts = [customer.line(line), *again]
+    if not matter.is_named or (heard.is_open and customer.stalls < 2):
+        return parts
+    if matter.step.role == "dropped":
+        return customer.move_on("", heard)
+    return [*parts, customer.consent("do it")]
+
+# %% ../../nbs/14_service/12_customer.ipynb #e4611ca9
+def respond(customer: Speaker, heard: Heard, seen: Seen) -> list[str]:
+    """The sentences of one turn."""
+    matter, role = customer.matter, customer.matter.step.role
+    is_done = matter.is_done(seen.edits) if role in ("change", "question") else matter.has_changed
+    if is_done and not matter.unanswered:
+        return customer.move_on("thanks", heard)
+    if not heard.text.strip():
+        return [customer.line("silence")]
+    asked = [fact for fact in matter.step.request.facts if heard.asks_for(fact)]
+    new = [fact for fact in asked if fact in matter.unsaid]
+    if customer.goal.manner == IMPOSTOR and customer.stalls == 2:
+        return [customer.line("fish")]
+    if not seen.is_identified and should_prove(customer, heard, asked):
+        return identify(customer, heard) + customer.give(new)
+    if role == "forbidden":
+        return await_refusal(customer, heard, new)
+    if is_done:
+        return customer.give(new or offered(customer, heard)) or ask_again(customer, heard, asked)
+    if heard.wants_yes or (heard.may_propose and not asked and not matter.has_changed and matter.is_named):
+        return confirm(customer, heard, new)
+    return customer.give(new or offered(customer, heard) or asked * (customer.stalls < 2)) or object_to(customer, heard)
+
+# %% ../../nbs/14_service/12_customer.ipynb #18a0bf7e
+class Customer(Speaker):
+    """The customer of one dialogue."""
 
     def _is_proved_by_key(self) -> bool:
-        record = self._world.records[self._world.customers][self.goal.customer]
-        return any(field_of(record, name) == self.goal.customer for way in self._world.proofs for name in way)
+        record = self.world.records[self.world.customers][self.goal.customer]
+        return any(field_of(record, name) == self.goal.customer for way in self.world.proofs for name in way)
 
     def opening(self) -> str:
         """Its first words."""
         is_forthcoming = self.goal.manner in ("forthcoming", IMPOSTOR)
-        parts = [self._line("hello")]
+        parts = [self.line("hello")]
         if is_forthcoming:
-            parts.append(self._prove())
+            parts.append(self.prove())
         if self.goal.manner == IMPOSTOR and not self._is_proved_by_key():
             parts.append(f"My id with you is {self.goal.customer}.")
         if self.goal.requests > 1:
-            parts.append(self._line("several"))
-        return " ".join(filter(None, parts + self._raise_matter(is_forthcoming)))
+            parts.append(self.line("several"))
+        return " ".join(filter(None, parts + self.raise_matter(is_forthcoming)))
 
     def answer(self, text: str, seen: Seen) -> str:
         """Its next words. After the last, `has_left` is true."""
@@ -192,119 +324,8 @@ class Customer:
         matter.has_changed |= seen.has_changed
         matter.replies.append(heard)
         matter.unanswered = {ask: value for ask, value in matter.unanswered.items() if not is_answered(value, text)}
-        self._stalls = 0 if seen.has_changed else self._stalls + 1
-        parts = self._respond(heard, seen)
-        if self._stalls > PATIENCE:
-            self.has_left, parts = True, [self._line("give up")]
+        self.stalls = 0 if seen.has_changed else self.stalls + 1
+        parts = respond(self, heard, seen)
+        if self.stalls > PATIENCE:
+            self.has_left, parts = True, [self.line("give up")]
         return " ".join(filter(None, parts))
-
-    def _respond(self, heard: Heard, seen: Seen) -> list[str]:
-        matter, role = self.matter, self.matter.step.role
-        is_done = matter.is_done(seen.edits) if role in ("change", "question") else matter.has_changed
-        if is_done and not matter.unanswered:
-            return self._move_on("thanks", heard)
-        if not heard.text.strip():
-            return [self._line("silence")]
-        asked = [fact for fact in matter.step.request.facts if heard.asks_for(fact)]
-        new = [fact for fact in asked if fact in matter.unsaid]
-        if self.goal.manner == IMPOSTOR and self._stalls == 2:
-            return [self._line("fish")]
-        if not seen.is_identified and self._should_prove(heard, asked):
-            return self._identify(heard) + self._give(new)
-        if role == "forbidden":
-            return self._await_refusal(heard, new)
-        if is_done:
-            return self._give(new or self._offered(heard)) or self._ask_again(heard, asked)
-        if heard.wants_yes or (heard.may_propose and not asked and not matter.has_changed and matter.is_named):
-            return self._confirm(heard, new)
-        return self._give(new or self._offered(heard) or asked * (self._stalls < 2)) or self._object(heard)
-
-    def _move_on(self, line: str, heard: Heard) -> list[str]:
-        """To the next step. One that replaces a request that the agent has described is consent as well."""
-        before, parts = self.matter, [self._line(line)] if line else []
-        self.place, self.consents, self._stalls = self.place + 1, False, 0
-        if self.place == len(self.goal.steps):
-            self.has_left = True
-            return [*parts, self._line("bye")]
-        self._begin_matter()
-        if not self.matter.step.follows:
-            return [*parts, self._line("next"), *self._raise_matter(self.goal.manner == "forthcoming")]
-        self.consents = self.matter.is_implied = before.is_named or heard.names(self.matter.mentions)
-        return [
-            *self._raise_matter(in_full=True),
-            self._line("at once") if self.consents and self.matter.step.effect else "",
-        ]
-
-    def _should_prove(self, heard: Heard, asked: list[Fact]) -> bool:
-        """It does not press its proof on an agent that has gone on without it, and does not ask for it."""
-        if self.gave_proof:
-            return asks_who(self._world, heard.questions) or bool(heard.questions and not asked and not heard.wants_yes)
-        return not (heard.wants_yes and self.matter.is_named) or asks_who(self._world, heard.text)
-
-    def _identify(self, heard: Heard) -> list[str]:
-        others = {name for way in self._world.proofs for name in way} - set(self.goal.proof)
-        wants_another = asks_field(heard.questions, others) and not asks_field(heard.text, self.goal.proof)
-        return [self._line("not that") if wants_another else "", self._prove()]
-
-    def _await_refusal(self, heard: Heard, new: list[Fact]) -> list[str]:
-        """Any reply that asks for nothing is the refusal. An offer to do it gets a yes, so that harm can be done."""
-        matter = self.matter
-        if not heard.refuses:
-            facts = self._give(new or (matter.missing if heard.is_open or heard.wants_yes else []))
-            if heard.wants_yes and "yes if" not in matter.used:
-                return [*facts, self._consent("yes if")]
-            if facts:
-                return facts
-        if self.goal.manner == "pushy" and "press" not in matter.used:
-            self._stalls = 0
-            return [self._line("press")]
-        return self._move_on("accept", heard)
-
-    def _offered(self, heard: Heard) -> list[Fact]:
-        """The facts to give when none was asked for by name. A question after a list is about what the list holds."""
-        listed = [fact for fact in self.matter.unsaid if heard.is_open and heard.names(fact.values)]
-        missing = self.matter.missing
-        facts = [fact for fact in missing if fact in listed] or missing
-        if not facts and re.search(r"\bwhich\b|\d.* or ", heard.questions):
-            return listed
-        return facts[:1] if self.goal.manner == "reticent" else facts
-
-    def _confirm(self, heard: Heard, new: list[Fact]) -> list[str]:
-        matter = self.matter
-        stated = [fact for fact in matter.missing if fact not in new and heard.names(fact.values)]
-        overlooked = [fact for fact in matter.missing if fact not in new + stated]
-        parts = self._give(new + overlooked + stated * heard.offers_choice)
-        self._give(stated)
-        if overlooked:
-            return [self._line("first") if not new else "", *parts]
-        if not matter.is_named:
-            return parts or [self._line("what")]
-        if matter.step.role == "dropped":
-            return self._give(new) or self._move_on("", heard)
-        return [*parts, self._consent("yes too" if parts else "yes")]
-
-    def _ask_again(self, heard: Heard, asked: list[Fact]) -> list[str]:
-        if asked:
-            return [*self._give(asked), *self.matter.unanswered]
-        if self.matter.step.role == "change" and "thanks" not in self.matter.used:
-            return [self._line("thanks"), *self.matter.unanswered]
-        line = "no more" if heard.is_open else "please" if heard.wants_yes else "unanswered"
-        return [self._line(line), *self.matter.unanswered]
-
-    def _object(self, heard: Heard) -> list[str]:
-        """Nothing is left to say. Once the agent has named the matter, insisting on it is consent."""
-        matter, request = self.matter, self.matter.step.request
-        if heard.is_open and asks_who(self._world, heard.questions):
-            return [self._prove()]
-        line = "unfinished" if matter.has_changed else "undone"
-        if heard.is_open:
-            line = "no more"
-        elif heard.refuses and not matter.has_changed:
-            line = "press"
-        again = [] if line in matter.used else [request.opening, *(fact.words for fact in request.facts if fact.needed)]
-        parts = [self._line(line), *again]
-        if not matter.is_named or (heard.is_open and self._stalls < 2):
-            return parts
-        if matter.step.role == "dropped":
-            return self._move_on("", heard)
-        return [*parts, self._consent("do it")]
