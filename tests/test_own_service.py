@@ -214,6 +214,7 @@ def test_the_worlds_tools_and_the_agents_own_see_each_others_changes(tmp_path):
         (lambda customer, rng: db.Request("Help.", calls=[("wave", {})]), "Did you mean 'waive'"),
         (lambda customer, rng: db.Request("Help.", calls=[("find", {"mail": "a"})]), "find takes email"),
         (lambda customer, rng: db.Request("", tell={"Guess!": rng.randint(1, 99)}), "Say which, in a fact"),
+        (lambda customer, rng: db.Request("", tell={f"Is it {uuid4()}?": 1}), "Draw from `rng`"),
     ],
 )
 def test_check_says_what_is_wrong_with_a_request(make_request, problem, monkeypatch):
@@ -227,6 +228,24 @@ def test_check_says_what_is_wrong_with_a_request(make_request, problem, monkeypa
     findings = db.check(service)
     assert len(findings.unsolvable) == 1 and re.search(f"The request broken.*{problem}", repr(findings))
     assert findings.solved == 9
+
+
+def test_check_finds_misspelt_fields(monkeypatch):
+    monkeypatch.setattr("dialogbench.service.checking.TASKS", 3)
+    service = club(ignore="update_at")
+
+    @service.tool(writes=True)
+    def waive(records, member: str):
+        records["members"][member]["fines"] = 0
+
+    @service.tool
+    def overdue(records):
+        return records["members"].where(dew="2026-04-03")
+
+    warnings = " ".join(db.check(service).warnings)
+    assert all(part in warnings for part in ("Did you mean 'fine'", "calls them: overdue", "'update_at'"))
+    with pytest.raises(db.Refused, match="Unknown field of members 'dew'.*due"):
+        opened(service).call("overdue")
 
 
 def test_random_ids_are_named_by_check_and_can_be_ignored(monkeypatch):

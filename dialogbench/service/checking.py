@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/14_service/16_checking.ipynb #482af864
+import difflib
 import random
 from collections import Counter
 from collections.abc import Iterator
@@ -53,6 +54,9 @@ def _try_kind(world: World, kind: str, customer: Key) -> Iterator[str]:
     drawn: dict[str, tuple[Any, ...]] = {}
     for draw in range(DRAWS):
         request = draw_request(world, kind, world.records, customer, Chance(f"{customer} {draw}"))
+        again = draw_request(world, kind, world.records, customer, Chance(f"{customer} {draw}"))
+        if request != again:
+            raise DialogbenchError("It draws another request from the same seed. Draw from `rng`, not from `random`.")
         if request is None:
             continue
         after_calls(world, world.records, request.reference)  # with those that only read
@@ -100,7 +104,9 @@ def _play(world: World, split: str) -> Iterator[str]:
         dialogue = ServiceDialogue(world, number, customer)
         Oracle(dialogue).play()
         failure = dialogue.transcript()["failure"]
-        if failure and not dialogue.is_identified(dialogue.tools.identified):
+        if crashes := [crash for turn in dialogue.turns for crash in turn.get("crashes", ())]:
+            yield crashes[0]
+        elif failure and not dialogue.is_identified(dialogue.tools.identified):
             yield "No tool that `identifies` returns the customer, or its key, when it is given the customer's proof."
         elif failure:
             yield "The oracle fails at the request {domain}, with {cause}: {text}.".format(**failure)
@@ -127,6 +133,25 @@ def _warnings(world: World) -> Iterator[str]:
             yield f"The tool {tool.name} has no docstring, so agents know only its name."
 
 
+def _doubts(world: World) -> Iterator[str]:
+    """What is allowed, but is more often a slip: a tool that nothing tries, and names that no record has."""
+    called, written = {tool.name for tool in world.tools.values() if tool.identifies or tool.ends}, set[Any]()
+    for number in range(TASKS):
+        goal = draw_goal(world, "test", 0, number)
+        called |= {name for step in goal.steps for name, _ in step.request.reference}
+        written |= {(place.table, place.field.split(".")[0]) for place in goal.wanted}
+    if untried := [name for name in world.tools if name not in called]:
+        yield f"These tools were not tried, since no request calls them: {', '.join(untried)}."
+    for table, field in sorted(written):
+        known = world.records.shared[table].fields
+        if field not in known and (near := difflib.get_close_matches(field, known, n=1, cutoff=0.85)):
+            yield f"A tool adds the field {field!r} to {table}. Did you mean {near[0]!r}?"
+    names = {*world.records, *(field for table in world.records.shared.values() for field in table.fields)}
+    for name in world.ignore:
+        if names.isdisjoint(name.split(".")[-1:]):
+            yield f"`ignore` has {name!r}, which no record has at the start."
+
+
 def check_world(world: World) -> Findings:
     """Try each kind of request on many customers, and let the oracle play tasks of the kinds that are sound."""
     about, warnings, problems, sound = list(_about(world)), list(_warnings(world)), [], {}
@@ -147,4 +172,6 @@ def check_world(world: World) -> Findings:
         playable = replace(world, kinds=sound)
         outcomes = [outcome for split in SPLITS for outcome in _play(playable, split)]
     problems += list(dict.fromkeys(filter(None, outcomes)))[:5]
+    if not problems:
+        warnings += _doubts(world)
     return Findings(about, outcomes.count(""), problems, warnings)

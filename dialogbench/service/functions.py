@@ -33,7 +33,9 @@ def _arguments_model(code: Callable[..., Any]) -> type[BaseModel]:
     fields: dict[str, Any] = {}
     for place, parameter in enumerate(parameters[1:]):
         if parameter.name not in hints or parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-            raise DialogbenchError(f"In the tool {name}, give each argument a name and a type: {parameter.name}: str.")
+            raise DialogbenchError(
+                f"In the tool {name}, the argument {parameter.name} needs a type, such as str or int."
+            )
         default = ... if parameter.default is parameter.empty else parameter.default
         fields[f"argument_{place}"] = hints[parameter.name], Field(default, alias=parameter.name)
     try:

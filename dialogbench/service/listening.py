@@ -61,18 +61,21 @@ _OPEN_CLAUSE = re.compile(
     r"|give me(?! (?:the|a|your) (?:green|go|ok|yes|nod|word))"
     r"|do you (?:have|know)|(?:may|can|could) i (?:have|get|take|ask)"
     r"|need (?:your|the|an?|to know)(?! (?:\w+ )?(?:confirm|yes|go-ahead|ok|approv))"
-    r"|(?:confirm|know|verify) (?:your|the)(?! (?:above|following|details|change|cancell|return|exchange|update))\b))"
+    r"|(?:confirm|know|verify) (?:your|the)\b"
+    r"(?! (?:above|following|details|change|cancell|return|exchange|update|consent|accept|agree|approv))))"
     r".*?(?=,? (?:and|then) (?:then |please |also )?(?:confirm|reply|say|shall|should|do you|whether|if|that)|[;?]|$)"
 )
 _GO_AHEAD = _words(
     r"(?<!to )proceed|(?:like|want|wish|ok|okay|ready|happy|good) to (?:proceed|go)|go[ -]ahead|confirm\w*|yes|y/n",
-    r"(?:shall|should|may|can) (?:i|we)|(?:like|want|for) me to|(?<!^)ok(?:ay)?|correct|all right|alright|anyway",
+    r"(?:shall|should|may|can) (?:i|we)|(?:like|want|for) me to|(?<!^)ok(?:ay)?|ok(?:ay)?(?=\?| to)",
+    r"correct|all right|alright|anyway",
     r"sounds? (?:good|right)|say the word|(?<!be )happy|are you sure|is (?:that|this) right|let me know (?:if|whether)",
     r"consent|assent|authori\w+|approv\w+|agree\w*|affirm|green light|say-so|that sound|that work|do i",
+    r"accept\w*|good with",
 )
 _FIRM_GO_AHEAD = _words(
     r"yes|y/n|go[ -]ahead|(?:shall|should) i proceed|confirm\W*$",
-    r"(?:(?:shall|should) i|(?:like|want) me to) .*, or (?:would|do|is|shall|should|did)",
+    r"(?:(?:shall|should) i|(?:like|want) me to|you (?:still )?want to) .*, or (?:would|do|is|shall|should|did)",
 )
 _YES_OR_NO = re.compile(r"(?:\w+, )?(?:is|are|do|does|did|would|will|have|has|was|want|still)\b")
 _CHOICE = _words(r"(?<!yes )(?<!yes\W )or(?! no\b| not\b)|prefer|rather|alternatively")
@@ -141,12 +144,14 @@ def listen(text: str) -> Heard:
         if rest != sentence or _CHOICE.search(sentence):
             questions.append(sentence)
             is_open = True
-            wants_yes |= bool((_FIRM_GO_AHEAD if rest == sentence else _GO_AHEAD).search(rest))
+            clauses = (_OPEN_CLAUSE.sub("", clause) for clause in re.split(r",? and ", sentence))
+            closed = [clause for clause in clauses if not _CHOICE.search(clause)]
+            wants_yes |= bool(_FIRM_GO_AHEAD.search(rest)) or any(map(_GO_AHEAD.search, closed))
         elif _GO_AHEAD.search(sentence):
             wants_yes = True
         else:  # "Is it the kettle?", "Cancel order 7?" or "Reason?"
             questions.append(sentence)
-            wants_yes |= bool(_YES_OR_NO.match(sentence) or re.search(r"\d.*\?", sentence))
+            wants_yes |= bool(_YES_OR_NO.match(sentence) or re.search(r"\d.*\?|^\w+ (?:it|them)\?", sentence))
     refuses, offers_choice = bool(_REFUSAL.search(lowered)), bool(_CHOICE.search(lowered))
     may_propose = not (is_open or refuses or _CLAIM.search(lowered) or _CLOSER.search(lowered))
     if re.search(r"transfer\w* you to|human agent", lowered):  # that is never what the customer came for

@@ -6,10 +6,11 @@
 __all__ = []
 
 # %% ../../nbs/14_service/01_records.ipynb #859b613e
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
+from functools import cached_property
 from typing import Any, NoReturn
 
 from dialogbench.core.errors import DialogbenchError, unknown
@@ -111,6 +112,12 @@ class SharedTable:
         self._key_type: type = type(next(iter(rows), None))
         self._indexes: dict[str, dict[str, list[Key]]] = {}
 
+    @cached_property
+    def fields(self) -> list[str]:
+        """The names of its fields, at any depth."""
+        nested = (field_name(path) for row in self.rows.values() for path, _ in leaves(row))
+        return list(dict.fromkeys([*(name for row in self.rows.values() for name in row), *nested]))
+
     def key(self, given: Any) -> Key:
         """The key that is meant: `7` and `"7"` are the same, whichever the table uses."""
         if self._key_type is int and isinstance(given, str) and given.isdecimal():
@@ -174,11 +181,20 @@ class Table(MutableMapping[Key, Record]):
         own = {**self._changed, **self.drafted}
         return len(self._shared.rows) + sum((own[key] is not None) - (key in self._shared.rows) for key in own)
 
+    def _check_fields(self, names: Iterable[str]) -> None:
+        """A misspelt field would find nothing, and nobody would know why."""
+        for name in names:
+            own = filter(None, [*self._changed.values(), *self.drafted.values()])
+            if self._shared.rows and name not in self._shared.fields and not any(name in record for record in own):
+                raise KeyError(str(unknown(f"field of {self._shared.name}", name, self._shared.fields)))
+
     def where(self, /, **fields: Any) -> list[Record]:
         """The records that hold all these values, in any letter case. It is quick however large the table is."""
         if not fields:
             return list(self.values())
         indexed = min((self._shared.keys_with(*pair) for pair in fields.items()), key=len)
+        if not indexed:
+            self._check_fields(fields)
         found, wanted = [], [plain(value) for value in fields.values()]
         for key in dict.fromkeys([*indexed, *self._changed, *self.drafted]):
             record = self._current(key)

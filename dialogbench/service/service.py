@@ -10,7 +10,6 @@ import inspect
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,7 +17,7 @@ from dialogbench.core.errors import DialogbenchError, choose, unknown
 from dialogbench.core.files import PathLike, decode, read_bytes
 from dialogbench.service.databases import Snapshot
 from dialogbench.service.functions import Tool
-from dialogbench.service.records import Records, field_name, leaves, records_of
+from dialogbench.service.records import Records, records_of
 from dialogbench.service.sources import read_tables, tables_of
 from dialogbench.service.tools import World
 from dialogbench.tables.reading import DATABASES
@@ -42,13 +41,6 @@ def _customers(records: Records, given: str | None, has_requests: bool) -> str:
     return next(iter(named or records))
 
 
-def fields_in(records: Records, table: str) -> list[str]:
-    """The names of a table's fields at any depth, as its first records show them."""
-    rows = list(islice(records[table].values(), 200))
-    nested = (field_name(path) for row in rows for path, _ in leaves(row))
-    return list(dict.fromkeys([*(name for row in rows for name in row), *nested]))
-
-
 def _proofs(tools: Sequence[Tool], fields: Sequence[str], given: Sequence[str]) -> list[Sequence[str]]:
     if given:
         return [[choose("field for proof", name, fields) for name in given]]
@@ -65,7 +57,9 @@ def _proofs(tools: Sequence[Tool], fields: Sequence[str], given: Sequence[str]) 
 
 
 def _known_fields(records: Records, kind: str, names: Sequence[str]) -> Sequence[str]:
-    known = [name for table in records for field in fields_in(records, table) for name in (field, f"{table}.{field}")]
+    known = [
+        name for table in records for field in records.shared[table].fields for name in (field, f"{table}.{field}")
+    ]
     for name in names:
         if name not in known:
             raise unknown(kind, name, (name for name in known if "." not in name))
@@ -149,7 +143,7 @@ class Service:
         records, snapshot = self._read()
         policy = self._policy if isinstance(self._policy, str) else decode(read_bytes(self._policy), self._policy)
         customers = _customers(records, self._customers, bool(self._kinds))
-        fields = fields_in(records, customers)
+        fields = records.shared[customers].fields
         if not fields:
             raise DialogbenchError(f"The table {customers} holds no customer.")
         proofs = _proofs([tool for tool in self._tools.values() if tool.identifies], fields, self._proof)

@@ -104,7 +104,10 @@ def _column(sheet: Sheet, name: str, is_key: bool) -> list[Any]:
 def _rows(table: str, sheet: Sheet) -> list[Record]:
     key = key_column(table, list(sheet.columns))
     columns = [_column(sheet, name, name == key) for name in sheet.columns]
-    return [dict(zip(sheet.columns, row, strict=True)) for row in zip(*columns, strict=True)]
+    names = [name.replace(" ", "_") for name in sheet.columns]
+    if len(set(names)) < len(names):
+        raise DialogbenchError(f"{sheet.label} has two columns whose names differ only in _. Rename one.")
+    return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
 
 # %% ../../nbs/14_service/04_sources.ipynb #c799d45c
 def files_of(path: Path) -> list[Path]:

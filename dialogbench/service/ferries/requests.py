@@ -112,7 +112,7 @@ def speak_of(records: Records, customer: Record, trip: Trip, rng: Chance) -> tup
         names += [f"my trip to {port}"] * 2
     called = rng.choice(names)
     words = f"It's {called}." if trip.id in called else f"I don't have the reference. It's {called}."
-    asked_by = "which booking, booking id, booking ref, booking number, reference, which trip, which crossing"
+    asked_by = "which booking, booking id, booking ref, booking number, the ref, your ref, which trip, which crossing"
     lookups: list[Call] = [("get_booking", {"booking_id": key}) for key in customer["bookings"]]
     return called, [Fact(words, asked_by, trip.id, needed=False)], lookups
 
@@ -202,7 +202,8 @@ def move(records: Records, customer: Record, rng: Chance) -> Request:
     limit = cost + rng.choice([-4, -1, 0, 3])
     cancelling = _cancelling([trip], rng, f"{opening} If that costs more than £{limit} in all, cancel it instead.")
     calls = [*request.calls, *cancelling.calls] if cost > limit else calls
-    return Request(cancelling.opening, facts=[*facts, replace(wish, value=None), *cancelling.facts], calls=calls)
+    refund_to = replace(cancelling.facts[0], needed=cost > limit and trip.refund() > 0)
+    return Request(cancelling.opening, facts=[*facts, replace(wish, value=None), refund_to], calls=calls)
 
 
 def move_saver(records: Records, customer: Record, rng: Chance) -> Request | None:
@@ -278,7 +279,7 @@ def upgrade(records: Records, customer: Record, rng: Chance) -> Request:
     trip = rng.choice(trip for trip in trips_of(records, customer, "scheduled") if trip.booking["fare"] != "flexi")
     called, facts, lookups = speak_of(records, customer, trip, rng)
     fare, *other = rng.sample(fares := [new for old, new in UPGRADES if old == trip.booking["fare"]], len(fares))
-    facts.append(Fact(f"Make it {fare}.", "which fare, what fare, upgrade to, upgrade it to", fare))
+    facts.append(Fact(f"Make it {fare}.", "which fare, what fare, fare you, upgrade to, upgrade it to", fare))
     opening, call = f"Can you upgrade the fare of {called}?", ("upgrade_fare", trip.upgrading(fare))
     if trip.leaves_within(48):
         return Request(opening, facts=facts, calls=lookups, if_granted=[call])
