@@ -5,7 +5,7 @@ INSTALL ?= $(BIN)/pip install --no-compile
 ARGS ?=
 REPORTS := report-simulator report-learners report-own-domain report-pairs report-sgd report-tree
 REPORTS += report-text report-teams report-crossplay report-memory report-participants report-words report-grounded
-REPORTS += report-learning report-slots report-agents report-leaderboard report-team-variant report-service report-served
+REPORTS += report-learning report-slots report-agents report-leaderboard report-team-variant report-service report-served report-chat
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 # pip is told not to compile bytecode, which takes minutes, so Python must be free to keep it for what is imported.
 unexport PYTHONDONTWRITEBYTECODE

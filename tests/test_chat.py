@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import dialogbench as db
 from dialogbench.api.command import main
 from scripts.endpoints import calling, serving
-from scripts.report_chat import misses, shared_customers
+from scripts.report_chat import REFERENCE, misses, shared_customers
 
 TABLES = {
     "pies": """\
@@ -40,7 +40,6 @@ request = ["berths", "year", "engine hours", "available from", "available to", "
 compare = { "price per night" = "at most" }
 book = { day = ["friday", "saturday"], nights = ["1", "2", "3"] }
 """
-REFERENCE = r"\b[BCDFGHKM][BCDFGHKMPRT23479]{7}\b"
 
 
 @pytest.fixture(scope="module")
@@ -144,6 +143,20 @@ yes => !reference
 boats
 how much is Teal for 2 nights from Friday? I don't want to book yet => £160 | !Shall
 yes => !reference
+
+boats
+what boats are in Ely? => Teal | Grebe
+does Grebe allow pets? => ^No.
+is the other one cheaper? => Teal (price per night £80) has the lower
+I'll take the cheaper one, Friday to Sunday => ^Shall I book Teal (day friday; nights 2)?
+yes => I have booked
+can we keep it an extra night? => to Teal (day friday; nights 3)?
+
+pies
+tell me about Steak and Ale
+anything similar but cheaper? => under £7.00 | !Fire Lamb
+how much is a slice of leek? => ^Leek Crumble: the price is £5.00.
+does it have cheese in it? => !Yes | !No.
 
 caps
 the Wool Cap

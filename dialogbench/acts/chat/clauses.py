@@ -73,7 +73,8 @@ def spelt_out(text: str) -> Tokens:
 NEARBY = 12
 _SUBJECTS = frozenset("it they that this there you i we he she the @".split())
 _NEGATIONS = frozenset(
-    "not no without never nothing none except excluding avoid hate hates dislike non nor neither".split()
+    """not no without never nothing none except excluding allergic intolerant avoid hate hates dislike non nor
+    neither""".split()
 )
 _REACHED_OVER = frozenset(
     """a an the any anything something anywhere one ones it that this which is are be being have has having contain
@@ -121,7 +122,9 @@ class Clauses:
             return bool(word)
         if LEAD_INS.issuperset(earlier):
             return False
-        if word in AUXILIARIES and self.word(place + 1) in _SUBJECTS:
+        if word in ("is", "are", "does") and before in ("and", "or") and earlier[0] in AUXILIARIES:
+            return True
+        if word in AUXILIARIES and self.word(place + 1) in _SUBJECTS and (word != "do" or self.word(place + 1) != "it"):
             is_a_statement = before in _SUBJECTS or word == "have" or self.word(place + 1) in ("the", "@")
             return before in LEAD_INS or (QUESTION_WORDS.isdisjoint(earlier) and not is_a_statement)
         if word in ("how", "what"):
@@ -196,7 +199,9 @@ class Clauses:
     def is_negated(self, start: int) -> bool:
         """Whether a no reaches a place, over nothing but small words."""
         clause = self.clause_of[start]
-        if re.search(r"\b(any|every)\w*( \w+)? but( the| an?| in| on)?$", self.line(range(max(0, start - 4), start))):
+        if re.search(
+            r"\b(any|every)(thing|where|one| \w+) but( the| an?| in| on)?$", self.line(range(max(0, start - 4), start))
+        ):
             return True
         for place in range(start - 1, clause.start - 1, -1):
             if self.cue(place) in ("indifferent", "needless", "unsure", "more", "less", "thank"):

@@ -25,9 +25,9 @@ ANYTHING_ELSE = "Can I help with anything else?"
 # %% ../../../nbs/10_acts/12_chat/16_clerk.ipynb #b17c9e38
 def _total(message: Message, search: Search, booker: Booker) -> str:
     prices = [column for column in message.asked if column.is_price and column.ordered]
-    if not (price := prices[0] if prices else search.listing.price if message.does("total") else None):
+    if not prices:
         return ""
-    unit = price.is_for_each
+    price, unit = prices[0], prices[0].is_for_each or ("person" if message.does("total") else "")
     if message.does("total") and search.by_name and search.focus[1:] and price.lows[search.focus].min() > 0:
         return f"One of each comes to {price.written(price.lows[search.focus].sum())}."
     if not unit or len(search.focus) != 1:
@@ -40,7 +40,7 @@ def _total(message: Message, search: Search, booker: Booker) -> str:
                 count = value
     if not count.isdecimal() or count == "1" or not each > 0:
         return ""
-    return f"At that price for each {unit}, {count} come to {price.written(int(count) * each).partition(' a')[0]}."
+    return f"If that is for each {unit}, {count} come to {price.written(int(count) * each).partition(' a')[0]}."
 
 # %% ../../../nbs/10_acts/12_chat/16_clerk.ipynb #b11e0489
 class Clerk:
@@ -113,6 +113,13 @@ class Clerk:
             return booker.go_on(message, search)
         return self._about_the_table(message, search)
 
+    def _help(self, message: Message, search: Search) -> str:
+        """A question that was not understood may still be answered by one of the row's cells."""
+        is_about_it = message.does("it") or (message.does("question") and not message.does("yours"))
+        if is_about_it and 0 < len(search.focus) < 3:
+            return f"All I have is this. {tell(search.listing, search.focus, search.listing.columns)}"
+        return what_i_can_do(self._fields, self.topic)
+
     def _remarks(self, message: Message, search: Search, is_answered: bool) -> Iterator[str]:
         """On what could not be done."""
         if message.does("terms"):
@@ -129,10 +136,7 @@ class Clerk:
             is_a_question = message.does("question") and " " in message.text.strip()
             sorry = "I have no information on" if is_a_question else "I did not understand"
             yield f"Sorry, {sorry} {quoted(message.unused)}."
-            if search.focus and (message.does("it") or (is_a_question and message.does("of a row"))):
-                yield f"All I have is this. {tell(search.listing, search.focus[:2], search.listing.columns)}"
-            else:
-                yield what_i_can_do(self._fields, self.topic)
+            yield self._help(message, search)
 
     def _courtesy(self, message: Message, search: Search) -> Reply:
         if message.does("thank") and not message.does("no"):
@@ -144,7 +148,7 @@ class Clerk:
             if can_book and not message.does("no"):
                 return Reply(["All right. You have no booking yet: say “book it” if you want it."])
             return Reply(["All right."], ANYTHING_ELSE)
-        return Reply(["Sorry, I did not understand that.", what_i_can_do(self._fields, self.topic)])
+        return Reply(["Sorry, I did not understand that.", self._help(message, search)])
 
     def reply(self, message: Message) -> str:
         """What was proposed lasts for this one message."""

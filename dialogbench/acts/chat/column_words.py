@@ -9,11 +9,11 @@ __all__ = []
 import re
 
 from dialogbench.acts.chat.columns import Column
-from dialogbench.acts.chat.english import ADJECTIVES, ASKED_BY, COMPARATIVE, CONTENTS, PLAIN, SUPERLATIVE
+from dialogbench.acts.chat.english import ADJECTIVES, ASKED_BY, COMPARATIVE, CONTENTS, PLAIN, SUPERLATIVE, degrees
 from dialogbench.acts.chat.findings import Findings
 from dialogbench.acts.chat.query import Order, flagged
 from dialogbench.acts.language.english import FUNCTION_WORDS
-from dialogbench.acts.language.fields import FLAG, NUMBER, TIME
+from dialogbench.acts.language.fields import FLAG, NUMBER, TEXT, TIME
 from dialogbench.acts.language.mentions import ASK, HINT, NOUN, Mention
 
 # %% ../../../nbs/10_acts/12_chat/09_column_words.ipynb #a65b7258
@@ -36,6 +36,11 @@ def _measured(found: Findings, place: int) -> tuple[Column, int] | None:
         for column in listing.called(pattern):
             if column.ordered and (column.kind != TIME or pattern == "<time>"):
                 return column, sign
+    for column in (column for column in listing.columns if column.ordered and column.kind == TEXT):
+        for value in (value for value in column.field.values if word in degrees(value.lower())[1:]):
+            return column, 1 if column.lows[column.holding(value)][0] > (column.least + column.most) / 2 else -1
+    if word in ("less", "more") and found.word(place + 1) == "than" and listing.price and listing.price.ordered:
+        return listing.price, senses[0][0]
     return None
 
 

@@ -11,6 +11,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from difflib import get_close_matches
 
 import numpy as np
 
@@ -203,6 +204,11 @@ class Column:
     def has_word(self, stem: str) -> bool:
         """Whether any cell has it."""
         return _root(stem) in self._by_word
+
+    def word_like(self, stem: str) -> str:
+        """The word of its cells that a long word is a slip for, or else that word."""
+        is_worth_it = len(stem) > 5 and len(self._by_word) < 2000
+        return next(iter(get_close_matches(_root(stem), self._by_word, 1, 0.85) if is_worth_it else ()), stem)
 
     def mentioning(self, *stems: str) -> Array:
         """For each row, whether its cell has any of these words."""

@@ -18,7 +18,9 @@ SHORTHAND = {
     r"canc[ea]l+|cancle|cnacel": "cancel", r"al+erg?ic|alergic": "allergic", r"cheep": "cheap", r"hw": "how",
     r"cheepest|chepest|cheapst|cheapets": "cheapest", r"mins": "minutes", r"how (?:mch|muc|mutch)": "how much",
     r"my (?:wife|husband|partner|friend|girlfriend|boyfriend) and (?:i|me)": "2 people",
-    r"(?<=staying )a week": "for a week", r"nite": "night", r"a tenner": "10 pounds",
+    r"(?<=staying )a week": "for a week",
+    r"(?:me|myself) (?:and|plus) (?:her|him|one|(?:my|a) [a-z]+[^s\W])(?! and)": "2 people",
+    r"nite": "night", r"a tenner": "10 pounds",
     r"a fiver": "5 pounds", r"veggie": "vegetarian", r"gf": "gluten free",
 }  # fmt: skip
 
@@ -56,7 +58,8 @@ MOVES = {
     "change": r"chang(e|ing)|switch|swap|move|amend|reschedule|make (it|that)|instead(?! of)|i meant?|update",
     "mine": r"(my|our|the|that|existing|(have|had|made|got) a) (booking|reservation|appointment|order)",
     "book": r"(book|reserve)(ing)?(?! (is|of|by|about))( me| us)?( in| on| onto)?|(a )?reservation|an appointment"
-    r"|(sign|put|count|pencil) (\w+ ){1,2}(up|down|in)|sign up|enrol+|(place an|like to|want to|can i|can we"
+    r"|(sign|put|count|pencil) (\w+ ){1,2}(up|down|in)|sign up|enrol+|put (\S+ ){1,3}(aside|by)|(save|hold) (me|us"
+    r"|one|it)|(place an|like to|want to|can i|can we"
     r"|could i) (pre ?)?order",
     "take": r"(i|we)( will| would| shall)?( like to| want to)? (take|have|go (with|for))(?= (it|that|this|the|@)( |$))"
     rf"|let( us)? (do|go (with|for)|take)|{_BOOK}(?= (it|that|this|one|the|@)( |$))",
@@ -64,6 +67,7 @@ MOVES = {
     r"|(whole|entire|full) (menu|list|range|stock|catalog\w*)|(different|new|separate) (question|search)",
     "choose": r"recommend\w*|suggest\w*|surprise me|you (choose|pick|decide)|(pick|choose) (one|for me)|up to you"
     r"|what( is)? good",
+    "the other": r"the other one|the other(?= (is|has|cost|then)|$)",
     "another": r"(what|who|anything|something|somewhere|anywhere|someone) (else|different)|another|(any|some"
     r"|the) others?"
     r"|other (ones?|options?|choices?)|(what|which) other|alternatives?|a different|next one|(any|show( me)?|see) more$"
@@ -89,7 +93,7 @@ FORMS = {
     "kinds": r"\b(what|which) .*\b(do you|have you|are there|are available|you have|you got)"
     r"|\b(kinds|types|sorts|range) of|\b(much|what) are your\b|\bprice range",
     "such": r"\b(which|any|what|anything|something|one)( \w+){0,3} (do|does|is|are|has|have|can)(?<!you have)"
-    r"(?<!you do)(?<!i have)( both| that| one)?( then)?$",
+    r"(?<!you do)(?<!i have)( both| that| one)?( then)?$|\bthat( \w+)? (is|are|do|does|has)$",
     "goes on": r"\b(those|these|them|also|too|as well|instead|still|same|else|other)\b|\b(what|how) about\b",
     "which": r"\bwhich( one)? (is|has|of|one|costs?|was|would|does)\b|\bof (the two|those|these|them|the three)\b"
     r"|^what (is )?\w+er\b",
@@ -100,7 +104,6 @@ FORMS = {
     "in all": r"\byour\b|\byou (have|got|sell|do|offer|stock)\b",
     "yours": r"\b(you|your)\b(?<!thank you)",
     "it": r"\b(it|its|that one|this one|they)\b",
-    "of a row": r"(^|, )(how|which)\b(?!.*\b(you|your|i|we)\b)",
     "it than": r"\b(it|that|this)( \w+){1,3} than",
     "brief": r"^\S+( \S+){0,3}$",
     "cancel now": r"(^|, )((can|could|would|will) you |(can|could) (i|we) |(i|we) (\w+ ){0,3}to |let |you can "
@@ -130,7 +133,7 @@ _OPPOSITES = [
     ("long", "short", [DURATION, r"distance|pages|km|miles"]),
     ("slow", "quick fast", [DURATION]),
     ("new recent modern", "old", [r"year|released?|published|built|vintage", r"date"]),
-    ("old", "young", [r"age"]),
+    ("old mature", "young", [r"age"]),
     ("late", "early soon", [r"<time>", r"<date>", r"year"]),
     ("good top popular well", "bad", [_RATING]),
     ("far", "near close", [r"distance|km|miles"]),
@@ -138,7 +141,8 @@ _OPPOSITES = [
     ("wide", "narrow", [r"width"]),
     ("spicy hot", "mild", [_HEAT]),
     ("hard difficult tough challenging", "easy gentle simple", [_LEVEL]),
-    ("strong powerful", "weak", [r"abv|alcohol|strength|power|hp|bhp|watts?|intensity"]),
+    ("dark", "light", [r"roast|shade"]),
+    ("strong powerful", "weak mild", [r"abv|alcohol|strength|power|hp|bhp|watts?|intensity"]),
     ("sweet", "dry", [r"sweetness"]),
     ("fast", "slow", [r"speed|mph"]),
     ("loud noisy", "quiet", [r"noise|db"]),
@@ -150,7 +154,7 @@ _IRREGULAR = {"good": "better best", "bad": "worse worst", "far": "further furth
 _IRREGULAR |= {"little": "less least"}
 
 
-def _degrees(adjective: str) -> list[str]:
+def degrees(adjective: str) -> list[str]:
     """The plain form, the comparative and the superlative."""
     root = adjective + adjective[-1] if adjective in ("big", "hot") else adjective.removesuffix("e")
     root = root.removesuffix("y").removesuffix("e") + "i" if root.endswith("y") else root
@@ -162,7 +166,7 @@ def _adjectives() -> dict[str, tuple[int, list[tuple[int, str]]]]:
     for much, little, columns in _OPPOSITES:
         for sign, words in ((1, much), (-1, little)):
             for adjective in words.split():
-                for degree, form in enumerate(_degrees(adjective)):
+                for degree, form in enumerate(degrees(adjective)):
                     forms.setdefault(form, (degree, []))[1].extend((sign, name) for name in columns or ["<none>"])
     return forms
 
@@ -174,7 +178,8 @@ ADJECTIVES = _adjectives()
 RANKS = [
     "free | cheap, budget, inexpensive, £, $, € | moderate, mid-range, ££, $$, €€ | expensive, pricey, £££, $$$, €€€"
     " | luxury, premium, ££££, $$$$",
-    "none, no | mild | medium | hot, spicy | very hot, extra hot",
+    "none, no | mild | medium | hot, spicy, strong | very hot, extra hot, very strong, extra strong",
+    "light | medium | dark, full",
     "xs | s, small | m, medium | l, large | xl, extra large | xxl",
     "very easy | easy, beginner, beginners, gentle | moderate, medium, intermediate, improver"
     " | hard, difficult, advanced, challenging, strenuous | expert, very hard",
@@ -194,9 +199,11 @@ COLUMN_WORDS = {
     r"allergens?": "allergen, allergy information, allergy info",
     r"teacher|tutor|instructor|trainer|coach|guide|leader|host": "teach, taught, run by, who runs, lead,"
     " led, instructor, teacher, tutor, who takes",
-    r"age": "year old, yr old, yo, aged, age limit, age",
+    r"age": "year old, yr old, yo, aged, age limit, age, kid, child, children, adult, teenager, mature",
     r"toxic|poisonous": "toxic, poisonous, harmful",
     r"payload|load": "carry, carries, carrying, payload",
+    r"goes with|pairs? with|pairing": "go with, goes with, goes well with, go well with, pair, pair with, drink with,"
+    " eat with, serve with",
     r"deposit": "deposit, up front, upfront",
     r"battery": "battery, battery life, charge last",
     r"warranty|guarantee": "warranty, guarantee",
@@ -268,7 +275,7 @@ FILLERS = (COMMON_WORDS - set(_TELLING.split())) | frozenset(
     yourself birthday anniversary colleague steep fits says saying suited friendly allowed interesting either neither
     both ones whichever got gets getting goes join attend begin currently moment ourselves mine ours theirs itself
     basically literally obviously honestly seriously unfortunately hopefully absolutely slightly kinda tad severe
-    severely serious badly strictly important wondered asking asked told mentioned earlier previous again per each shame
-    pity fallen drink arrive arriving arrival welcome ok okay apart were being having stuff bits gone whereabouts versus
-    ago away getaway use uses""".split()
+    severely serious badly strictly important wondered asking asked told mentioned earlier previous again per each class
+    session held shame pity fallen drink arrive arriving arrival welcome ok okay apart were being having stuff bits gone
+    whereabouts versus ago away getaway use uses""".split()
 )

@@ -60,7 +60,12 @@ class Findings(Clauses):
             place -= 1
         link = self.line(range(place + 1, places.start)) or self.after(places.stop)
         follows = place in self._refused and self.tokens.sentences[place] == self.tokens.sentences[places.start]
-        if refused := self.is_negated(places.start) or (follows and bool(re.match(r"n?or\b", link))):
+        cannot_have = re.match(r"(\w+ )?(allergy|intolerant|intolerance)$", self.after(places.stop))
+        if (
+            refused := bool(cannot_have)
+            or self.is_negated(places.start)
+            or (follows and bool(re.match(r"n?or\b", link)))
+        ):
             self._refused.update(places)
         return refused
 

@@ -82,7 +82,11 @@ def _for_a_number(found: Findings, figure: Figure, column: Column, bounded: bool
     if unit and (quantity.unit == unit or ratio(quantity.unit, unit) or following == unit.split()[:1]):
         return 5 + named
     if quantity.unit:
-        return named if not unit and not column.is_price and (named >= 5 or quantity.unit != "people") else 0
+        return (
+            named
+            if not unit and not column.is_price and (quantity.unit != "people" or counts_people(column.field))
+            else 0
+        )
     if column.field.role == "year" and 1900 < quantity.size < 2100:
         return 3 + named
     if named < 5 and not _is_bare(found, figure):

@@ -105,7 +105,8 @@ class Offers:
             order and order.degree == SUPERLATIVE and {"noun", "in all"} <= message.moves and not message.does("both")
         )
         afresh = of_all or message.does("afresh")
-        changes_subject = any(wish.kind in (VALUE, WORDS) for wish in new) and not message.does("goes on")
+        changes_subject = any(wish.kind in (VALUE, WORDS) for wish in new)
+        changes_subject = changes_subject and (message.does("another") or not message.does("goes on"))
         asks_anew = bool(new) and {"a noun", "question"} <= message.moves and not message.does("goes on")
         for wish in self.wishes:
             lapses = (afresh and wish.kind != ALLERGY) or set(wish.columns) <= set(message.waived)

@@ -203,6 +203,10 @@ def read(vocabulary: Vocabulary, text: str, topic: str = "", contexts: Mapping[s
     _answer_briefly(found)
     if message.does("take") and not message.asked and (message.details or not message.unused):
         message.moves.add("book")
+    if {"choose", "change"} <= message.moves:  # "what would you suggest instead?"
+        message.moves.add("another")
+    if message.does("total") and found.listing.price and not any(column.is_price for column in message.asked):
+        message.asked.append(found.listing.price)
     if message.does("pause") and message.is_bare:
         message.moves.add("decline")
     if message.does("decline", "terms", "later"):

@@ -49,9 +49,21 @@ class Search(Offers):
         """They stand until the conversation ends."""
         return [wish for wish in self.wishes if wish.kind == ALLERGY]
 
+    def _resolve_the_other(self, message: Message) -> None:
+        """Other than the row that the message names or rules out, or else than the one in hand."""
+        this = self.meant(message) or (self.focus if len(self.focus) == 1 and not message.wishes else [])
+        pair = self.shown if len(self.shown) == 2 else self.recent
+        rows = [row for row in pair if row not in this and all(wish.meets[row] for wish in message.wishes)]
+        if len(rows) == 1:
+            message.named = [np.array(rows), *(message.named if message.order or message.does("compare") else [])]
+        else:
+            message.moves.add("another")
+
     def resolve(self, message: Message) -> None:
         """ "The red one" and "the cheaper one" name a row, if just one of those shown fits."""
         order, rows = message.order, [row for row in self.shown if all(wish.meets[row] for wish in message.wishes)]
+        if message.does("the other"):
+            self._resolve_the_other(message)
         if message.named or not message.does("picks") or message.does("another") or not self.shown[1:]:
             return
         if (
@@ -98,7 +110,8 @@ class Search(Offers):
             differing = [column for column in listing.columns if len(set(column.codes[rows])) > 1]
             asked = [*asked, *(differing or [column for column in listing.columns if column.known[rows].any()])]
         unchecked = [allergy for allergy in self.allergies if all(allergy.columns != c.columns for c in checks)]
-        answer = verdict(rows, checks) if is_polar and not message.dangers else ""
+        is_polar = is_polar and not message.dangers and (len(rows) > 1 or len(checks) > 1 or not message.does("both"))
+        answer = verdict(rows, checks) if is_polar else ""
         return [answer, tell(listing, rows, asked, stated), *warnings(listing, rows, unchecked)]
 
     def _rivals(self, message: Message, named: list[int], order: Order) -> list[int]:
@@ -122,7 +135,7 @@ class Search(Offers):
         were_not_listed = len(self.shown) < 2 or (self.by_name and not {*self.recent} <= {*self.shown})
         of_two = message.does("which") and not (message.order and message.order.degree == SUPERLATIVE)
         if (
-            (of_two or message.does("the two", "compare"))
+            (of_two or message.does("the two", "compare", "both"))
             and not message.wishes
             and self.recent[1:]
             and were_not_listed
@@ -148,7 +161,9 @@ class Search(Offers):
         ):
             message.checks += wishes
             return self._answer(message, self.shown)
-        rows = self.shown if self.shown[1:] and message.does("both", "compare", "the two") else self.focus
+        is_unclear = message.does("picks") and message.unused  # "the clay one"
+        is_plural = self.shown[1:] and (is_unclear or message.does("both", "compare", "the two"))
+        rows = self.shown if is_plural else self.focus
         is_general = (message.searches or message.does("kinds")) and not message.does("of the row")
         if not rows or message.order or is_general or not (message.asks or message.does("safe")):
             return []
@@ -160,7 +175,11 @@ class Search(Offers):
 
     def reply(self, message: Message) -> list[str]:
         """Some sentences, or none if the message asks nothing of the table."""
-        if message.does("such") and not (message.wishes or message.named or message.asks or message.unused):
+        if (
+            message.does("such")
+            and not (message.named or message.asks or message.unused)
+            and (not message.wishes or message.does("another"))
+        ):
             message.wishes += self._last[1]  # "which ones do?"
         order, named, self.question = message.order, self.meant(message), None
         wishes = [wish for wish in message.wishes if wish.kind != ALLERGY]

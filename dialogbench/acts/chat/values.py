@@ -17,7 +17,7 @@ from dialogbench.acts.chat.english import ADJECTIVES, ALLERGENS
 from dialogbench.acts.chat.findings import Findings
 from dialogbench.acts.chat.query import WORDS, Wish, flagged, having
 from dialogbench.acts.language.english import FUNCTION_WORDS, PREPOSITIONS
-from dialogbench.acts.language.fields import DATE, FLAG, WEEKDAYS, Field
+from dialogbench.acts.language.fields import DATE, FLAG, TEXT, WEEKDAYS, Field
 from dialogbench.acts.language.mentions import WEAK, Mention, Value
 from dialogbench.acts.language.quantities import ORDINALS
 from dialogbench.core.interfaces import Array
@@ -36,8 +36,8 @@ def _rows_at(words: Sequence[str], shown: Sequence[int]) -> Sequence[int]:
 
 
 def take_names(found: Findings) -> None:
-    """Whole names, "the second one" and "the other one"."""
-    listing, (focus, shown, *_) = found.listing, found.context
+    """Whole names, and "the second one"."""
+    listing, shown = found.listing, found.context.shown
     for mention in found.mentions:
         if found.word(mention.start) == "@" and listing.name:
             places, wish = range(mention.start, mention.end), having(listing.name, found.values(mention)[0].value)
@@ -55,9 +55,6 @@ def take_names(found: Findings) -> None:
         found.named += [(places.start, np.array([row])) for row in rows]
         if not rows:
             found.message.moves.add("no such place")
-    if len(shown) == 2 and len(focus) == 1:
-        for places in found.take("the other one|the other$"):
-            found.named += [(places.start, np.array([row])) for row in shown if row not in focus]
 
 # %% ../../../nbs/10_acts/12_chat/06_values.ipynb #ebbfc508
 _ALLERGEN_WORDS = frozenset(" ".join(ALLERGENS.values()).split())
@@ -102,6 +99,9 @@ def _take_allergen(found: Findings, place: int) -> None:
     declared = _CANNOT_HAVE.search(found.before(place)) or re.match(rf"((and|or) \w+ )?({_ALLERGY})(?! to)\b", after)
     known = stem in _ALLERGEN_WORDS or any(column.has_word(stem) for column in listing.allergens)
     if stem in _NO_ALLERGENS or re.fullmatch(_ALLERGY, word) or not (known or (declared and found.is_spare(place))):
+        return
+    is_a_column = any(field.kind == TEXT and field.word == word for field in found.fields_at(place))
+    if is_a_column and not declared and not after.startswith("free"):  # "what milk is it?", "no cow's milk"
         return
     avoided = declared or re.match(r"((and|or) \w+ )?free\b", after) or found.is_refused(here)
     is_a_dish = _is_a_dish(found, place, stem)
@@ -150,9 +150,14 @@ def _is_believed(found: Findings, mention: Mention, value: Value) -> bool:
     if mention.quantity or (column and column.yes) or (mention.slipped and found.words[mention.start] in ADJECTIVES):
         return False
     typed = found.typed(range(mention.start, mention.end))
-    has_its_capital = mention.start > 0 and typed == value.value and typed not in (typed.lower(), "I")
+    has_its_capital = (
+        bool(found.before(mention.start)) and typed != "I" and typed == value.value.title() != typed.lower()
+    )
+    ends_its_clause = value.field.slot.book and found.after(mention.end) in ("", "instead", "then", "please")
     is_an_answer = value.field in found.context.wanted and len(found.words) < 3
-    return value.strength > WEAK or _fit(found, mention, value) >= 3 or has_its_capital or is_an_answer
+    return (
+        value.strength > WEAK or _fit(found, mention, value) >= 3 or has_its_capital or ends_its_clause or is_an_answer
+    )
 
 
 def take_nights(found: Findings, nights: float) -> bool:
@@ -198,10 +203,14 @@ def _take_value(found: Findings, mention: Mention) -> None:
 
 
 def take_values(found: Findings) -> None:
-    """Those of columns and of bookings, and "at the weekend"."""
+    """Those of columns and of bookings, "the same colour", and "at the weekend"."""
     for mention in found.mentions:
         if found.used.isdisjoint(range(mention.start, mention.end)):
             _take_value(found, mention)
+    for places in found.find(r"same \w+") if len(found.context.focus) == 1 else ():
+        columns = [found.listing.of[field] for field in found.fields_at(places[-1]) if field in found.listing.of]
+        if columns and columns[0].kind == TEXT and columns[0].known[found.context.focus[0]]:
+            found.keep(places, having(columns[0], columns[0].cell(found.context.focus[0])))
     for column in found.listing.columns:
         for places in found.take("week ?(end|day)s?") if column.field.role == "day" else ():
             days = WEEKDAYS[5:] if "end" in found.typed(places) else WEEKDAYS[:5]
@@ -210,7 +219,7 @@ def take_values(found: Findings) -> None:
             found.keep(places, replace(either, text=f"{column.word} {days[0]} to {days[-1]}"))
 
 # %% ../../../nbs/10_acts/12_chat/06_values.ipynb #e00d0a40
-_DESCRIBES = re.compile(r"\b(with|any\w*|some\w*|containing|an?|what|which|(you|there) (have|do|got|sell))( _)?$")
+_DESCRIBES = re.compile(r"\b(with|any\w*|some\w*|containing|an?|what|which)( _)?$")
 
 
 def _rows_named(found: Findings, places: range, stems: Sequence[str]) -> Array | None:
@@ -223,7 +232,9 @@ def _rows_named(found: Findings, places: range, stems: Sequence[str]) -> Array |
     is_elsewhere = any(c is not name and all(map(c.has_word, stems)) for c in found.listing.texts)
     is_as_typed = list(stems) == found.tokens.stems[places.start : places.stop]
     may_point = (
-        is_as_typed and not _DESCRIBES.search(before) and (not is_elsewhere or re.search(r"\b(of|for|or|and)$", before))
+        (is_as_typed or len(stems[0]) > 5)
+        and not _DESCRIBES.search(before)
+        and (not is_elsewhere or re.search(r"\b(of|for|or|and)$", before))
     )
     if not name or not (points or may_point) or found.is_negated(places.start):
         return None
@@ -236,6 +247,8 @@ def _rows_named(found: Findings, places: range, stems: Sequence[str]) -> Array |
 def _take_words(found: Findings, places: range) -> None:
     texts, stems = found.listing.texts, found.tokens.stems[places.start : places.stop]
     stems = [stem if any(c.has_word(stem) for c in texts) else found.vocabulary.respelt(stem) for stem in stems]
+    if len(stems) == 1 and found.listing.name and not any(column.has_word(stems[0]) for column in texts):
+        stems = [found.listing.name.word_like(stems[0])]
     if (rows := _rows_named(found, places, stems)) is not None:
         found.used.update(places)
         found.named.append((places.start, rows))
