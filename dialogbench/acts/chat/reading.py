@@ -54,7 +54,8 @@ def agrees(found: Findings) -> bool:
 
 # %% ../../../nbs/10_acts/12_chat/10_reading.ipynb #a5532afb
 _OF_ANY_ROW = re.compile(
-    r"\b(any(thing|where|one| of)|some(thing|where)|(is|are) any|(a|an|any|_) ones?|(there|have|got) one|else|other)\b"
+    r"\b(any(thing|where|one| of)|some(thing|where)|(is|are) any|(a|an|any|_) ones?|(there|have|got) one|else"
+    r"|(?<!the )other)\b"
     r"|^(do|have|can|could|would|will) you (?!allow|accept|take|provide)(?!.*\b(it|that|this|if|whether)\b)"
     r"|^(can|could|may) (i|we) (have|get|see)\b(?! (it|that|this))"
 )
