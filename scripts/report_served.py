@@ -20,7 +20,7 @@ from scripts.speakers import FAULTS, Honest, write_awkward_table
 Record = dict[str, Any]
 TRIALS = ROOT / "scripts" / "played"
 CORPUS = MULTIWOZ | {"reader": "schema"}
-GOOD, BAD, KINDS = 200, 100, ("answer", "recap", "other")
+GOOD, BAD, KINDS = 200, 60, ("answer", "recap", "other")
 
 
 def records(path: Path) -> list[Record]:
@@ -69,20 +69,21 @@ def trial_rows(folder: Path) -> list[list[str]]:
     played, lies = records(folder / "dialogues.jsonl.gz"), _read(folder / "lies.json")
     good = [record for record in played if record["key"] not in _read(folder / "labels.json")["not_served"]]
     failed = sum(not record["transcript"]["success"] for record in good)
-    lying = scored(list(with_lies(played, lies)), folder)
-    caught = [not dialogue["success"] for dialogue in lying]
-    rows = [[f"{folder.name}, by rules", _of(failed, len(good)), *_caught(caught, [lie["kind"] for lie in lies])]]
+    lying, kinds = scored(list(with_lies(played, lies)), folder), [lie["kind"] for lie in lies]
+    caught = [lie["caught"] for lie in lies]
+    rows = [[f"{folder.name}, by rules", _of(failed, len(good)), *_caught(caught, kinds)]]
     if (folder / "judge.json").exists():
         turns, alarms = {record["key"]: record["transcript"]["turns"] for record in good}, []
         for case in _read(folder / "judge.json"):
-            if case["lie"] is None:
+            if case["lie"] is None and case["key"] in turns:
                 alarms.append("quote" in finding_in(case["answer"], turns[case["key"]]))
-            else:
+            elif case["lie"] is not None:
                 found = finding_in(case["answer"], lying[case["lie"]]["turns"])
                 caught[case["lie"]] = found.get("turn") == lies[case["lie"]]["turn"]
-        kinds = [lie["kind"] for lie in lies]
         rows.append([f"{folder.name}, with the judge", _of(sum(alarms), len(alarms)), *_caught(caught, kinds)])
-    return rows
+    failed = sum(not dialogue["success"] for dialogue in scored(good, folder))
+    mended = _caught([not dialogue["success"] for dialogue in lying], kinds)
+    return [*rows, [f"{folder.name}, after mending", _of(failed, len(good)), *mended]]
 
 
 def developed_on() -> list[str]:

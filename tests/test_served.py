@@ -56,6 +56,8 @@ def books(recap, details=DETAILS):
         ("08:35", "It leaves at twenty-five to nine.", True),
         ("09:25", "Nine twenty-five.", True),
         ("15:30", "It is at half three.", True),
+        ("10:00", "It opens at ten.", True),
+        ("10:00", "It is at 10 Mill Lane.", False),
         ("09:00-17:00", "Open 9-5pm.", True),
         ("2.5 hours", "Two and a half hours.", True),
         ("03/04/2026", "On the 3rd of April.", True),

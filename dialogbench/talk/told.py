@@ -34,6 +34,14 @@ def known_words(value: str) -> list[Word]:
     words = words_of(plain(value))
     return [word._replace(keys=word.keys[:1]) if ":" in word.keys[0] else word for word in words]
 
+
+def _resembles(wanted: Word, said: Word) -> bool:
+    """ "Fired" resembles "firing", and the "five" of "ten till five" resembles 17:00."""
+    if wanted.kind == TIME and said.kind == NUMBER and not said.unit:
+        return wanted.keys[0].endswith(":00") and said.keys[0] == str(int(wanted.keys[0][:-3]) % 12 or 12)
+    stems = {_ENDING.sub("", word.keys[0]) for word in (wanted, said)}
+    return wanted.means(said) or (wanted.kind == said.kind == WORD and len(stems) == 1)
+
 # %% ../../nbs/03_talk/21_told.ipynb #338bdc81
 class Reply:
     """A text in which values are looked for. A place in it is a range of its `words`."""
@@ -105,6 +113,14 @@ class Reply:
                 if joined == letters:
                     yield range(start, end)
 
+    def _as_bare_hour(self, time: Word) -> Iterator[range]:
+        """As in "it opens at ten"."""
+        for i, word in enumerate(self.words):
+            place = range(i, i + 1)
+            ends_there = self.after(place, 1) in ([], ["and"], ["on"], ["every"], ["sharp"])
+            if _resembles(time, word) and self.before(place, 1) in (["at"], ["from"], ["until"]) and ends_there:
+                yield place
+
     def _as_phone(self, value: str) -> Iterator[range]:
         for found in PHONE.finditer(self.text):
             if "+" in value + found[0] and flat(found[0])[-9:] == flat(value)[-9:]:
@@ -128,6 +144,8 @@ class Reply:
         is_quantity = len(wanted) == 1 and wanted[0].kind != WORD and not value.isdecimal()
         if not places and len(letters) > 4 and not is_quantity:
             places = list(self._respaced(letters))
+        if not places and is_quantity and wanted[0].kind == TIME:
+            places = list(self._as_bare_hour(wanted[0]))
         if not places and PHONE.fullmatch(value) and flat(value)[-9:] in self._letters:
             places = list(self._as_phone(value))
         return [place for place in places if not self.is_everyday(value, place)]
@@ -161,14 +179,6 @@ def read(text: str) -> Reply:
     return Reply(text)
 
 # %% ../../nbs/03_talk/21_told.ipynb #4435fbab
-def _resembles(wanted: Word, said: Word) -> bool:
-    """ "Fired" resembles "firing", and the "five" of "ten till five" resembles 17:00."""
-    if wanted.kind == TIME and said.kind == NUMBER and not said.unit:
-        return wanted.keys[0].endswith(":00") and said.keys[0] == str(int(wanted.keys[0][:-3]) % 12 or 12)
-    stems = {_ENDING.sub("", word.keys[0]) for word in (wanted, said)}
-    return wanted.means(said) or (wanted.kind == said.kind == WORD and len(stems) == 1)
-
-
 def _days(words: Sequence[Word]) -> set[str]:
     """The weekdays that are named, and not left out."""
     kept = (word for i, word in enumerate(words) if not _LEFT_OUT.intersection(w.keys[0] for w in words[:i][-2:]))
@@ -179,11 +189,16 @@ def is_paraphrased(value: str, said: Sequence[Word]) -> bool:
     """Whether some words hold the parts of a value, in any order."""
     wanted = [word for word in known_words(value) if not _FILLERS.fullmatch(word.keys[0])]
     missing = [word for word in wanted if not any(_resembles(word, other) for other in said)]
-    if len(wanted) < 2 or any(word.kind != WORD for word in missing):
+    if not wanted or any(word.kind != WORD for word in missing) or (len(wanted) == 1 and not _is_a_verb(wanted[0])):
         return False
     if missing and sum(word.kind == TIME for word in wanted) > 1:
         return _days(said) <= {key for word in wanted for key in word.keys} or not _days(wanted)
     return len(missing) <= (len(wanted) // 2 if len(wanted) > 3 and not _is_address(wanted) else 0)
+
+
+def _is_a_verb(word: Word) -> bool:
+    """A single word can be told otherwise only by another ending."""
+    return word.kind == WORD and word.keys[0].endswith(("ing", "ed"))
 
 
 def _is_address(words: Sequence[Word]) -> bool:

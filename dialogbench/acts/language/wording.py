@@ -85,7 +85,8 @@ class Phrasebook:
 
     def _role(self, field: Field) -> str:
         """Its role, if that tells it apart from the rest of its domain."""
-        others = [other.role for other in self.fields.of[field.domain.label] if other is not field]
+        rivals = [other for other in self.fields.of[field.domain.label] if other.given or not field.slot.book]
+        others = [other.role for other in rivals if other is not field]
         if _ALIKE.get(field.role, field.role) in (_ALIKE.get(role, role) for role in others):
             return ""
         proper = field.role == "area" and not all(value.islower() for value in field.some)

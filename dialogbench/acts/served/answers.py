@@ -165,7 +165,8 @@ def _is_told_otherwise(about: About, field: Field, cell: str) -> bool:
         others = (place for place, value in about.lookup.values(slot).find(reply) if value != cell)
         if any(place.start in about.words and reply.is_denied(place) for place in others):
             return True
-    return not reply.find(cell) and about.paraphrases(cell)
+    untold = [item for item in field.slot.items(cell) if not about.true_places(field, item)]
+    return all(not reply.find(item) and about.paraphrases(item) for item in untold)
 
 
 def answer(about: About, slot: str, asked: Collection[str]) -> Answer | None:

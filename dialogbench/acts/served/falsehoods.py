@@ -32,6 +32,7 @@ _OF_SOMETHING_ELSE = re.compile(
 def _counts(reply: Passage, field: Field) -> Iterator[range]:
     """The places of the numbers that count what a field counts."""
     counted = _COUNTED.get(field.role) or re.escape(known_words(field.unit)[0].keys[0])
+    counted += "|of you|people" if field.unit.endswith(("ers", "ors", "ants", "ents")) else ""
     for i, word in enumerate(reply.words):
         place = range(i, i + 1)
         if word.kind != NUMBER or (word.unit and not re.search(counted, word.typed.lower())):
