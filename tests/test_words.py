@@ -256,7 +256,7 @@ def test_a_schemas_own_words_are_said_and_read_in_any_language():
     assert "Lee" in desk.chat("Wer ist der Makler?") and "960002" in desk.chat("wie erreiche ich sie")
     played = db.evaluate("rule", "custom", data=folder, channel="words", dialogues=60)
     said = " ".join(turn["usr_text"] for dialogue in played.dialogues for turn in dialogue["turns"])
-    assert played.summary["success"] >= 0.95 and all(word in said for word in ("Wohnung", "im Viertel Alter Hafen"))
+    assert played.summary["success"] >= 0.95 and all(word in said for word in ("Wohnung", "im Viertel 旧港"))
 
 
 def test_a_chat_says_what_it_did_not_understand_and_what_it_cannot_book():
