@@ -124,7 +124,7 @@ def test_a_transaction_needs_a_confirmation_and_a_yes(teashop):
 
 @pytest.mark.parametrize("algo", ["dqn", "dqfd", "mle", "pg", "ppo", "gdpl", "madpl", "crl", "iterdpl"])
 def test_every_learner_runs(teashop, algo):
-    settings = teashop | QUICK | {"steps": 2000}
+    settings = teashop | QUICK | {"steps": 2000, "num_envs": 32}
     settings |= {"critic_lead": 0} if ALGORITHMS[algo].two_sided else {}
     run, slower = db.train(algo, **settings), db.train(algo, **settings, lr=1e-5)
     assert not final_weights(run).equal(final_weights(slower))  # losses vary by batch even if nothing is learned

@@ -195,14 +195,14 @@ def test_a_memory_is_trained_on_the_sequences_that_it_played(network):
 def test_logs_give_back_the_observations_and_rewards_that_were_played(network):
     seen = []
 
-    evaluation = db.evaluate("rule", noise=0.3, dialogues=40, split="train")
+    evaluation = db.evaluate("rule", user="standard", noise=0.3, dialogues=40, split="train")
     evaluation.save("logs")
     plan = make_plan({"algo": "dqfd", "network": network, "demonstrations": "logs/transcripts.jsonl"})
     learner = Trainer(plan, Path()).learner
     shown = demonstrate(plan.task, learner, plan.learning.demonstrations, 0, seed=0)
     rewards = [turn["reward"] for dialogue in evaluation.dialogues for turn in dialogue["turns"][1:]]
     assert shown.rewarded and shown.rollout.reward[:, 0].tolist() == pytest.approx(rewards)
-    talk = Conversation(plan.task.game, ActSettings(noise=0.3), evaluation.dialogues[0]["goal"])
+    talk = Conversation(plan.task.game, ActSettings(user="standard", noise=0.3), evaluation.dialogues[0]["goal"])
     talk.user_moves()
     while not talk.ended:
         seen.append(talk.look()[0][0] if network == "slots" else talk.obs[0])
@@ -211,10 +211,10 @@ def test_logs_give_back_the_observations_and_rewards_that_were_played(network):
 
 
 def test_dqfd_learns_from_a_log_alone(monkeypatch):
-    db.evaluate("rule", dialogues=150, split="dev").save("logs")
+    db.evaluate("rule", user="standard", dialogues=150, split="dev").save("logs")
     monkeypatch.setattr("dialogbench.runs.sources.Collector._step", None)
     settings = TINY | {"steps": 0, "pretrain_steps": 25_000, "eval_every": 25_000, "test_dialogues": 50}
-    run = db.train("dqfd", demonstrations="logs", **settings)
+    run = db.train("dqfd", demonstrations="logs", user="standard", **settings)
     assert run.result["success"] > 0.9 and {row["phase"] for row in run.metrics} == {"pretrain"}
 
 

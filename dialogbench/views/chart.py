@@ -15,6 +15,7 @@ import numpy as np
 import traitlets
 from ipywidgets import widget_serialization
 
+from dialogbench.core.files import digest
 from dialogbench.core.interfaces import Array
 from dialogbench.views.controls import Carrier, Control, module
 from dialogbench.views.curves import Rows, band, series
@@ -114,6 +115,7 @@ def _line(name: str, xs: Array, ys: Array, look: Look, width: float) -> dict[str
         "mode": "lines+markers" if len(xs) < 15 else "lines",
         "line": {"color": look.colour, "dash": look.dash, "width": width},
         "marker": {"size": 4},
+        "uid": digest(name),
         "name": html.escape(name, quote=False),
         "hovertemplate": "%{fullData.name}<br><b>%{y:.4~g}</b> at %{x:,.6~r}<extra></extra>",
     }
@@ -130,7 +132,9 @@ def traces(
     grid, mean, lowest, highest = band(list(curves.values()), hold=x == "seconds")
     edge = {"mode": "lines", "line": {"width": 0}, "hoverinfo": "skip"}
     return [
-        _points(grid, lowest) | edge,
-        _points(grid, highest) | edge | {"fill": "tonexty", "fillcolor": f"{look.colour}30"},
+        _points(grid, lowest) | edge | {"uid": digest([label, "lowest"])},
+        _points(grid, highest)
+        | edge
+        | {"uid": digest([label, "highest"]), "fill": "tonexty", "fillcolor": f"{look.colour}30"},
         _line(label, grid, mean, look, 2),
     ]
