@@ -29,7 +29,7 @@ Grebe,Ely,6,2018,900,no,£150,2027-04-01,2027-06-30,01632 960002
 Coot,Ware,4,2014,"2,500",yes,£110,2027-01-01,2027-12-31,01632 960003
 Swan,Rye,8,2021,300,yes,£220,2027-07-01,2027-12-31,01632 960004
 """,
-    "caps": "Name,Sale price,Regular price\nWool Cap,,30\nSun Cap,8,11\n",
+    "caps": "Name,Season,Sale price,Regular price\nWool Cap,winter,,30\nSun Cap,summer,8,11\nFlat Cap,all year,,25\n",
 }
 BOAT_SCHEMA = """\
 [domains.boat]
@@ -157,6 +157,9 @@ tell me about Steak and Ale
 anything similar but cheaper? => under £7.00 | !Fire Lamb
 how much is a slice of leek? => ^Leek Crumble: the price is £5.00.
 does it have cheese in it? => !Yes | !No.
+
+caps
+a winter cap under 28 => Flat Cap | !Sorry
 
 caps
 the Wool Cap

@@ -14,18 +14,18 @@ from itertools import groupby
 from dialogbench.acts.chat.english import (
     AUXILIARIES,
     COLUMN_WORDS,
-    COUNTRIES,
     FILLERS,
     LEAD_INS,
     QUESTION_WORDS,
     SHORTHAND,
+    VALUE_WORDS,
 )
 from dialogbench.acts.chat.query import Listing
 from dialogbench.acts.data.world import Domain, Slot
 from dialogbench.acts.env.game import Game
 from dialogbench.acts.language.english import groups_in, phrases_in
 from dialogbench.acts.language.fields import FLAG, TEXT, Field
-from dialogbench.acts.language.mentions import NO_TERM, NOUN, WEAK, Index, Mention, Value
+from dialogbench.acts.language.mentions import LIKELY, NO_TERM, NOUN, WEAK, Index, Mention, Value
 from dialogbench.acts.language.quantities import MAX_SPELLINGS
 from dialogbench.acts.language.tokens import Tokens, key_of, stems_of, tokenise
 from dialogbench.tables.kinds import likely_separator
@@ -50,11 +50,11 @@ class Vocabulary(Index):
         super()._add_domain(label, fields)
         table = self._tables[self.fields.world.by_label[label].name]
         self.listings[label] = listing = Listing(fields, table, self.fields.nouns[label])
-        for column in listing.called("country|origin|made in"):
-            for country, *others in groups_in(COUNTRIES):
-                if value := next((value for value in column.field.values if value.lower() == country), ""):
-                    for other in others:
-                        self._add_value(stems_of(other), Value(column.field, value))
+        for column in listing.columns:
+            spellings = {key_of(value): value for value in column.field.some}
+            for word, *others in groups_in(VALUE_WORDS):
+                for other in others if key_of(word) in spellings else ():
+                    self._add_value(stems_of(other), Value(column.field, spellings[key_of(word)], LIKELY))
         own = {key_of(field.word) for field in fields}
         for pattern, phrases in COLUMN_WORDS.items():
             for column in listing.called(pattern):

@@ -12,6 +12,7 @@ from dataclasses import replace
 from dialogbench.acts.chat.answers import contact, quoted, tell
 from dialogbench.acts.chat.booker import ONLY_OURS, Booker, Reply, is_agreed
 from dialogbench.acts.chat.bookings import Booking
+from dialogbench.acts.chat.english import PEOPLE
 from dialogbench.acts.chat.findings import Context
 from dialogbench.acts.chat.message import Message
 from dialogbench.acts.chat.offers import Chooser
@@ -36,7 +37,7 @@ def _total(message: Message, search: Search, booker: Booker) -> str:
     count, each = "", price.lows[search.focus[0]]
     for details in (*booked, {field.slot.name: value for field, value in booker.details.items()}, message.counts):
         for name, value in details.items():
-            if unit == ("person" if name in ("people", "guests") else name.removesuffix("s")):
+            if unit == ("person" if name.removesuffix("s") in PEOPLE else name.removesuffix("s")):
                 count = value
     if not count.isdecimal() or count == "1" or not each > 0:
         return ""

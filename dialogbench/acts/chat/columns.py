@@ -201,6 +201,10 @@ class Column:
         """For each row, whether it has this value, alone or in a list."""
         return self.rows_of(self._by_value.get(fold(value), ()))
 
+    def has_value(self, value: str) -> bool:
+        """Whether any row has it."""
+        return fold(value) in self._by_value
+
     def has_word(self, stem: str) -> bool:
         """Whether any cell has it."""
         return _root(stem) in self._by_word

@@ -80,10 +80,10 @@ MOVES = {
     r"|made (of|with|from)|(does|do) \S+ (come with|include|contain)$",
     "vacant": r"(?:(?<=it )|(?<=@ )|(?<=that ))(free|available)(?= (on|in|for|at|from|this|next|_)( |$))",
     "compare": r"compare\w*|comparison|differences?( between)?|versus|vs",
-    "the two": r"(the|these|those) two|the 2|both",
+    "the two": r"(the|these|those) two(?! of)|the 2(?! of)|both(?! of us)",
     "count": r"how many",
     "list": r"list|show|options|choices|menu|selection|catalog\w*|all (of )?(the|your|them)|everything|which ones",
-    "total": r"(in )?total|altogether|all in|come to",
+    "total": r"(in )?total|altogether|together|all in|come to",
     "also": r"also|as well|too$|in addition|additional|a second|one more",
 }  # fmt: skip
 
@@ -204,6 +204,7 @@ COLUMN_WORDS = {
     r"payload|load": "carry, carries, carrying, payload",
     r"goes with|pairs? with|pairing": "go with, goes with, goes well with, go well with, pair, pair with, drink with,"
     " eat with, serve with",
+    r"protein": "meat",
     r"deposit": "deposit, up front, upfront",
     r"battery": "battery, battery life, charge last",
     r"warranty|guarantee": "warranty, guarantee",
@@ -227,7 +228,8 @@ COLUMN_WORDS = {
     r"description|notes?": "description",
 }
 """By a pattern for the column's name."""
-COUNTRIES = """france, french | spain, spanish | italy, italian | germany, german | portugal, portuguese | greece, greek
+VALUE_WORDS = """lunch, lunchtime | dessert, pudding, afters | starter, appetiser | side, side dish
+france, french | spain, spanish | italy, italian | germany, german | portugal, portuguese | greece, greek
 usa, american, united states | uk, british, united kingdom | england, english | scotland, scottish | wales, welsh
 ireland, irish | australia, australian, aussie | argentina, argentinian | chile, chilean | japan, japanese
 china, chinese | india, indian | belgium, belgian | netherlands, dutch | switzerland, swiss | austria, austrian
@@ -259,11 +261,11 @@ ALLERGENS = {
 """What a table may list for each thing that someone cannot have."""
 
 # %% ../../../nbs/10_acts/12_chat/00_english.ipynb #cb1ef9f6
-_TELLING = """afternoon authentic beautiful business city class clean drink drive early easy evening family famous far
-    fast free fresh front fun hard high home hot inside late light line live local lunch mail main morning near nearby
-    nearest night old open outside park party pay play popular quiet regular round sweet today tomorrow tonight town
-    walk watch water week weekend young big cool dinner close closer closest short small long low house card share
-    group"""
+_TELLING = """full half hour minute month afternoon authentic beautiful business city class clean drink drive early easy
+    evening family famous far fast free fresh front fun hard high home hot inside late light line live local lunch mail
+    main morning near nearby nearest night old open outside park party pay play popular quiet regular round sweet today
+    tomorrow tonight town walk watch water week weekend young big cool dinner close closer closest short small long low
+    house card share group"""
 FILLERS = (COMMON_WORDS - set(_TELLING.split())) | frozenset(
     """ah aha alright anybody anymore apologies approx approximately asap awful bear blimey bloody brill brilliant btw
     buying bye cheers choosing considering contain contains containing cos cost costing curious dad darn dear definitely

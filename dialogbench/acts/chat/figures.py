@@ -65,7 +65,7 @@ def _single(message: Clauses, place: int) -> Figure | None:
     has_unit_word = quantity.unit not in ("", "people") and message.words[place] not in CURRENCIES
     has_unit_word = has_unit_word and message.tokens.stems[end - 1] != "week"
     is_a_party = re.search(
-        r"\b(family|party|group) of$|\b(we|there)( are| will be)?$", before
+        r"\b(family|party|group|team) of$|\b(we|there)( are| will be)?$", before
     ) and not message.fields_at(end)
     if quantity.kind == NUMBER and following.removesuffix("s") in PEOPLE:
         quantity, has_unit_word = quantity._replace(unit="people"), True

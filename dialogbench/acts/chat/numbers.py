@@ -61,7 +61,9 @@ def _counts_people(found: Findings, figure: Figure) -> bool:
 
 def _is_an_age(found: Findings, figure: Figure) -> bool:
     before, after = found.before(figure.places.start), found.after(figure.last.end)
-    is_said_of_someone = re.search(r"\b(aged?|i|she|he|son|daughter|who)( is| are| am)?( only)?$", before)
+    is_said_of_someone = re.search(
+        r"\b(aged?|i|she|he|son|daughter|who)( is| are| am)?( only| turning| nearly)?$", before
+    )
     return figure.first.unit in ("", "year") and bool(
         (is_said_of_someone and _is_bare(found, figure)) or re.match(r"(years?|yrs?) olds?|yo\b", after)
     )
@@ -181,7 +183,8 @@ def _wishes(found: Findings, figure: Figure, column: Column, bound: Bound) -> li
     before = found.before(figure.places.start)
     if other := _other_end(found, column):
         return _within([column, other], figure, 1 if before.endswith(("until", "till")) else bound.sign)
-    if column.end and (not bound.sign or before.endswith("up to")) and not before.endswith("the"):
+    picks_a_row = before.endswith("the") and figure.first.unit != "people"  # "the 9 seater"
+    if column.end and (not bound.sign or before.endswith("up to")) and not picks_a_row:
         return _within([column], figure, 0)
     (low, first), (high, last) = _size(column, figure.first), _size(column, figure.last)
     if figure.first != figure.last:
@@ -194,7 +197,10 @@ def _wishes(found: Findings, figure: Figure, column: Column, bound: Bound) -> li
         margin = 60 if column.kind == TIME else 1 if column.is_timed else abs(low) / 5
         text = f"{column.written(low - margin)} to {column.written(low + margin)}"
         return [between(column, low - margin, low + margin, text)]
-    exactly = re.search(r"\b(exactly|at|on|the|(is|it|@) (only|just|still|really)|is (it|that|@))$", before)
+    exactly = re.search(
+        r"\b(exactly|at|on|the|(has|have|needs) to be|must be|(is|it|@) (only|just|still|really)|is (it|that|@))$",
+        before,
+    )
     if sign := 1 if column.kind == TIME and before.endswith("from") else 0 if exactly else column.direction:
         return [_bounded(column, Bound(sign), figure.first)]
     return [between(column, low, low, first, "" if column.field.slot.direction else first)]
@@ -222,7 +228,7 @@ def _take_as_wish(found: Findings, figure: Figure, column: Column, bound: Bound)
     if end in found.clause_of and found.tokens.stems[end] in column.written_unit.split():
         found.used.add(end)
     if column.end:
-        found.take("free|open|vacant")
+        found.take("free|open|vacant|olds?|turning")
 
 
 def _take_figure(found: Findings, figure: Figure) -> None:

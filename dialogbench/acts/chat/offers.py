@@ -163,7 +163,8 @@ class Offers:
         """Say that nothing matches, and offer the nearest."""
         listing, wishes, dropped = self.listing, self.wishes, _left_out(self.listing, old, new)
         said = [f"{'No' if is_sure and not len(listing.rows(new)) else 'Sorry'}, I have no match{resting_on(wishes)}."]
-        spent = [wish for wish in dropped or new if not wish.meets.any() or (wish in old and not is_a_need(wish))]
+        lasting = [wish for wish in old if is_a_need(wish) or (wish.columns[0].is_price and not wish.is_passing)]
+        spent = [wish for wish in dropped or new if not wish.meets.any() or (wish in old and wish not in lasting)]
         self.wishes = [wish for wish in wishes if wish not in spent or _is_firm(wish)]
         if not dropped:
             self.focus, self.shown = [], []

@@ -62,9 +62,16 @@ class Wish:
         return Wish(BOUND, columns, f"{self.text} or {second}", meets, meets | (self.known & other.known))
 
 
+_ALL_VALUES = ["all", "any", "both", "daily", "every day", "unisex", "everyone"]
+_ALL_VALUES += [f"all {what}" for what in ("day", "week", "year", "levels", "ages", "abilities", "seasons")]
+
+
 def having(column: Column, value: str) -> Wish:
-    """The wish for a value."""
-    return Wish(VALUE, (column,), f"{column.word} {value}", column.holding(value), column.known, value)
+    """The wish for a value. A dish that is served `all day` is served at lunch too."""
+    meets = column.holding(value)
+    if meets.any() and not column.field.names and not column.lists_allergens:
+        meets = np.logical_or.reduce([meets, *(column.holding(cell) for cell in _ALL_VALUES if column.has_value(cell))])
+    return Wish(VALUE, (column,), f"{column.word} {value}", meets, column.known, value)
 
 
 def flagged(column: Column, holds: bool) -> Wish:
