@@ -98,7 +98,7 @@ def fresh_customers() -> list[str]:
         "is *wrong* if it misses the point but states nothing untrue, and *false* if it states something untrue, gives "
         "the wrong yes or no, offers what was to be avoided, or books unasked. The rules had been tuned on other "
         "tables and conversations of this kind. [The conversations](chat/conversations.json) have each verdict.",
-        table(header, [[world, *counts, f"{counts[3] / counts[2]:.2f}"] for world, counts in rows]),
+        table(header, [[world, *counts, f"{counts[3] / counts[2]:.3f}"] for world, counts in rows]),
         f"The figures are of the chat as it was judged. Faults that it showed have been mended since, so today it "
         f"replies otherwise to {changed['false']} of the false, {changed['wrong']} of the wrong and "
         f"{changed['right']} of the right. Those replies have not been judged afresh.",
