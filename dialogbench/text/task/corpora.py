@@ -41,7 +41,7 @@ class Corpus:
 
 # %% ../../../nbs/11_text/05_task/00_corpora.ipynb #048c5f35
 def _scripted(game: TextGame, split: str) -> list[Spoken]:
-    town = ActTask("town", ActTask.Settings.parse({}))
+    town = ActTask("town", ActTask.Settings.parse({"user": "standard"}))
     played = town.evaluate("rule", split, _TOWN_DIALOGUES[split], None, 0).dialogues
     return [in_sentences(game.formats, f"{split}{number}", dialogue) for number, dialogue in enumerate(played)]
 
