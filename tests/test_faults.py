@@ -78,7 +78,7 @@ def test_an_interrupt_saves_where_it_is_and_frees_the_folder(monkeypatch, unbrok
         from_step(patch, 2500, lambda trainer: signal.raise_signal(signal.SIGINT))
         with pytest.raises(KeyboardInterrupt, match="Repeat the command"):
             db.train(run_dir="stopped", **QUICK)
-    assert weights_of(db.load("stopped"), "last")[0] == 2688
+    assert weights_of(db.load("stopped"), "last")[0] == 2816
     assert signal.getsignal(signal.SIGINT) is handler
     assert torch.equal(final_weights(db.train(run_dir="stopped", **QUICK)), final_weights(unbroken))
 
@@ -137,7 +137,7 @@ def test_a_folder_of_other_files_is_left_alone():
 
 def test_the_default_folder_follows_settings_and_code(monkeypatch):
     run = db.train(**QUICK)
-    assert db.train(**QUICK | {"steps": 6000, "device": "auto"}).path == run.path and run.result["steps"] == 6016
+    assert db.train(**QUICK | {"steps": 6000, "device": "auto"}).path == run.path and run.result["steps"] == 6144
     assert run.path not in (db.train(**QUICK).path, db.train(lr=1e-3, **QUICK).path)
     monkeypatch.setattr("dialogbench.runs.folder.package_hash", lambda: "edited")
     assert db.train(**QUICK | {"steps": 6000}).path != run.path
@@ -174,7 +174,7 @@ def test_best_last_and_periodic_checkpoints():
     run = db.train(**QUICK | {"steps": 12_000, "keep_best": 2, "checkpoint_every": 5000})
     dev = [row for row in run.metrics if row["kind"] == "dev"]
     ranked = [row["step"] for row in sorted(dev, key=lambda r: (r["success"], r["concise_success"], r["step"]))]
-    assert set(run.checkpoints) == {*ranked[-2:], 5120, 10112} and run.result["checkpoint"] == ranked[-1]
+    assert set(run.checkpoints) == {*ranked[-2:], 5120, 10240} and run.result["checkpoint"] == ranked[-1]
     assert db.evaluate(run, dialogues=50).summary == run.result
     assert (
         db.evaluate(run, "town", split="dev", dialogues=50, checkpoint="last").summary["success"] == dev[-1]["success"]

@@ -42,10 +42,9 @@ def test_large_rewards_are_scaled_inside_the_learner_and_logged_as_paid(algo):
     assert max(row.get("value_loss", row.get("loss", 0)) for row in scaled.metrics) < 5
 
 
-def test_a_run_from_before_a_setting_resumes_without_its_new_default(tmp_path):
+def test_a_run_from_before_a_default_changed_resumes_with_its_own(tmp_path):
     run = db.train(**DQN, network="mlp", reward="evaluator", reward_unit=1, run_dir="old")
-    del run.config["settings"]["reward_unit"]
-    (run.path / "config.json").write_text(json.dumps(run.config))
+    (run.path / "config.json").write_text(json.dumps(run.config | {"given": []}))
     assert db.train(**DQN | {"steps": 700}, reward="evaluator", run_dir="old").settings["reward_unit"] == 1
 
 
@@ -143,7 +142,9 @@ def test_evaluations_warn_too():
 
 
 def test_a_spoilt_start_is_told_of_in_the_notes_the_page_and_a_comparison_even_for_an_older_run():
-    run = db.train("ppo", **TINY | {"eval_dialogues": 20}, init="pretrained", lr=1.0, steps=4096, eval_every=2048)
+    run = db.train(
+        "ppo", **TINY | {"eval_dialogues": 20}, init="pretrained", user="standard", lr=1.0, steps=4096, eval_every=2048
+    )
     told = ("Training did not improve on its start", "Training ended badly: dev success fell from 1.000 at step 0")
     assert run.result["checkpoint"] == 0 and all(map(str.startswith, run.result["notes"], told))
     (run.path / "result.json").write_text(json.dumps(run.result | {"notes": []}))

@@ -125,7 +125,7 @@ def test_7_answers_given_in_different_turns_are_about_one_entity():
 def test_8_values_are_checked_against_the_true_goal():
     withheld = Table({"inn": {"info": {"area": "riverside"}, "reqt": ["phone"]}})
     assert (
-        withheld.exchange(["inn-Request-phone-?", BYE], ["inn-Inform-phone-1"]) == [-5, 20, -5]
+        withheld.exchange(["inn-Request-phone-?", BYE], ["inn-Inform-name-1", "inn-Inform-phone-1"]) == [-5, 20, -5]
         and not withheld.ending.success[0]
     )
     nothing = Table({"bike": ASKS["bike"] | {"fail_info": {"kind": "flying"}}})
@@ -142,7 +142,7 @@ def test_9_a_domain_is_paid_for_once():
 @pytest.mark.parametrize(("reply", "paid"), [(TELL, 20), (MORE, -5)])
 def test_10_the_cap_truncates_and_pays_for_the_dialogue_as_it_stands(reply, paid):
     table = Table(ASKS)
-    rewards = [table.exchange([KIND, PHONE], [reply]) for _ in range(20)]
+    rewards = [table.exchange([KIND, PHONE], [NAME, reply]) for _ in range(20)]
     assert table.ending.truncated[0] and not table.ending.terminated[0] and rewards[-1] == [20, paid, paid]
 
 
@@ -151,7 +151,11 @@ def test_11_a_user_who_always_leaves_at_once_cannot_hang_training():
         def explore(self, obs, mask, progress):
             return mask & np.isin(self.spec.action_names, BYE)
 
-    rows = [row for row in db.train(Leaver, **TINY).metrics if row["kind"] == "train" and row["phase"] == "train"]
+    rows = [
+        row
+        for row in db.train(Leaver, scripted_share=0, **TINY).metrics
+        if row["kind"] == "train" and row["phase"] == "train"
+    ]
     assert rows and all(row["length"] == 1 for row in rows)
 
 
@@ -179,7 +183,7 @@ def test_the_goal_state_follows_refusals_and_reveals_domains_in_order():
 
 
 def test_a_cloned_user_leaves_in_its_last_turn_only():
-    logs = db.evaluate("rule", dialogues=20).dialogues
+    logs = db.evaluate("rule", user="standard", dialogues=20).dialogues
     _, mask, action, end, *_ = replay_corpus(town(), ActSettings(), logs, "user")
     assert np.array_equal(action[:, town().user_spec.action_names.index(BYE)], end) and not (action & ~mask).any()
 
@@ -211,7 +215,7 @@ def test_only_the_sides_that_learn_change(pair, algo, changes, changed):
 
 
 def test_three_pairings_and_the_same_evaluation_as_any_system(pair):
-    result, alone = pair.result, db.evaluate(pair, user="standard", dialogues=50).summary
+    result, alone = pair.result, db.evaluate(pair, user="mixed", dialogues=50).summary
     assert tuple(result["pairings"]) == PAIRINGS and result["success"] == result["pairings"]["both_learned"]["success"]
     assert len({summary["fingerprint"] for summary in result["pairings"].values()}) == 3
     assert all({"turns", "recall", "f1", "match"} <= summary.keys() for summary in result["pairings"].values())

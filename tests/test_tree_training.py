@@ -1,6 +1,8 @@
 """DQN on tree search: it learns, each setting acts, and a person can talk to the result."""
 
+import json
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -116,6 +118,8 @@ def test_a_resumed_run_keeps_its_encoder_though_the_default_is_another(tmp_path)
     assert "mpnet" in TreeSettings(data="graph").encoder != TreeSettings(data="graph", state="raw").encoder
     command = {"data": write_graph(tmp_path, TRIP), "preset": "smoke", "run_dir": "run", "progress": False}
     first = db.train("dqn", "tree", encoder="ngrams", **command).result
+    config = Path("run/config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"given": []}))  # as if that had been the default
     assert db.train("dqn", "tree", **command).result == first
 
 

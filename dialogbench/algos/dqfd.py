@@ -29,6 +29,8 @@ class DQfDSettings(DQNSettings):
     steps: int = setting(
         20_000, "The budget: transitions summed over the batch. 0 learns from the demonstrations alone.", ge=0
     )
+    lr: float = setting(1e-2, "The learning rate.", gt=0)
+    gamma: float = setting(0.7, "The discount. The demonstrations show what pays later.", ge=0, le=1)
     munchausen: float = setting(0.0, "The weight of the Munchausen bonus; 0 gives plain Q-learning.", ge=0, le=1)
     learning_starts: int = setting(0, "Transitions to gather before the first gradient step.", ge=0)
     epsilon_start: float = setting(0.1, "The chance of a random choice at first.", ge=0, le=1)

@@ -73,7 +73,8 @@ def play(
     evaluation = played[0] if len(played) == 1 else joined_tries(played)
     summary = evaluation.summary
     if agent.run:
-        cost = cost or {k: value for k, value in with_setbacks(agent.run).items() if k in ("steps", "seconds", "notes")}
+        of_training = ("steps", "seconds", "notes", "presets")
+        cost = cost or {key: value for key, value in with_setbacks(agent.run).items() if key in of_training}
         notes = list(dict.fromkeys([*agent.run.config["notes"], *cost.get("notes", ()), *summary.get("notes", ())]))
         summary = {**summary, "checkpoint": player.step, **cost, "notes": notes}
     return Evaluation(summary, evaluation.dialogues, evaluation._task or task)
