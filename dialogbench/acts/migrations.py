@@ -51,13 +51,16 @@ def move_from_strict_to_grounded(config: dict[str, Any]) -> None:
         )
 
 # %% ../../nbs/10_acts/20_migrations.ipynb #73506971
+NOT_HELD_OUT = (
+    "Sampled test goals are not held out from this run: it was begun before goals were split by their content."
+)
+
+
 @migration("run", to=2)
 def flag_the_old_split(config: dict[str, Any]) -> None:
     """A run that may have trained on sampled goals says that they are not held out."""
     if config["settings"]["task"] in ("town", "custom", "generated"):
-        config.setdefault("notes", []).append(
-            "Sampled test goals are not held out from this run: it was begun before goals were split by their content."
-        )
+        config.setdefault("notes", []).append(NOT_HELD_OUT)
 
 # %% ../../nbs/10_acts/20_migrations.ipynb #f1443ecf
 @migration("rules", to=2)

@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/11_text/20_migrations.ipynb #c5f4448c
 from typing import Any
 
+from dialogbench.acts.migrations import NOT_HELD_OUT
 from dialogbench.core.migrations import add_missing, migration
 
 # %% ../../nbs/11_text/20_migrations.ipynb #f4c078dc
@@ -19,3 +20,11 @@ def add_settings_of_0_2_0(config: dict[str, Any]) -> None:
         add_missing(settings, sentence_scorer=None, session_scorer=None)
     if "round_updates" in settings:  # text_rl
         add_missing(settings, layout="auto", context="auto", baseline="others", reduction="mean")
+
+
+@migration("run", to=2)
+def flag_the_old_split(config: dict[str, Any]) -> None:
+    """The town's corpus is played on its sampled goals, which were not yet split by their content."""
+    settings = config["settings"]
+    if settings["task"] == "text" and not (settings.get("data") or settings.get("download")):
+        config.setdefault("notes", []).append(NOT_HELD_OUT)
