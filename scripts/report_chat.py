@@ -51,10 +51,10 @@ def misses(reply: str, expected: str) -> list[str]:
 
 def shared_customers(system: str, scratch: Path) -> dict[str, list[tuple[str, str]]]:
     """The turns that go wrong, under drafted schemas and edited ones. A draft takes no bookings, and must say so."""
-    source, wrong = SHARED / "cases/chat/customers", {}
+    source, wrong = SHARED / "cases/chat/customers", dict[str, list[tuple[str, str]]]()
     conversations = json.loads((source / "conversations.json").read_text(encoding="utf-8"))["conversations"]
     for schema, suffix in (("drafted", ""), ("edited", "_schema")):
-        desks, wrong[schema] = {}, list[tuple[str, str]]()
+        desks, wrong[schema] = {}, []
         for world in ("menu", "cottages"):
             folder = scratch / (world + suffix)
             folder.mkdir(parents=True, exist_ok=True)

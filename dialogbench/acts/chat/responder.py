@@ -79,7 +79,7 @@ class Chat(Responder):
         A bye is returned, and ends the conversation.
         """
         reply = super().respond(acts)
-        self._in_acts = reply
+        self._in_acts = list(reply)
         return reply
 
     def _catch_up(self) -> None:
