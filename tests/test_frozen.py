@@ -24,8 +24,8 @@ def played(task, protocol, user, noise):
     for result in results:
         del result.summary["fingerprint"]
     content = [[result.summary, [[d.get(key) for key in kept] for d in result.dialogues]] for result in results]
-    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:12]
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:12]
 
 
 def test_the_same_seeds_give_the_same_dialogues():
-    assert played("multiwoz", "convlab2", "standard", 0.0) == "c692f4dbd779"
+    assert played("multiwoz", "convlab2", "standard", 0.0) == "096ad6946765"
