@@ -105,7 +105,7 @@ def test_a_goal_that_is_too_long_for_the_turn_cap_is_set_aside():
     schema = f'[domains.cafe]\ntable = "t.csv"\nsearch = ["kind"]\nrequest = {columns}'
     found = unsolvable(schema, *({"info": {"kind": "tea"}, "reqt": columns[:count]} for count in (19, 20)))
     assert found == ["test goal 2, cafe: the goal needs more than the 20 replies that a user waits for"]
-    summary = db.evaluate("rule", "custom", data=".").summary
+    summary = db.evaluate("rule", "custom", data=".", user="standard").summary
     assert (summary["success"], summary["goals_set_aside"]) == (1, 1)
 
 

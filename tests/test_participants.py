@@ -35,7 +35,7 @@ def said(evaluation):
 
 def test_the_manuals_system_and_user_are_short_and_succeed(capsys):
     assert all(len(example.splitlines()) <= 25 for example in EXAMPLES[:2])
-    for system, user in [(MySystem, None), ("rule", MyUser), (MySystem, MyUser)]:
+    for system, user in [(MySystem, "standard"), ("rule", MyUser), (MySystem, MyUser)]:
         summary = db.evaluate(system, "town", user=user, dialogues=200).summary
         assert summary["success"] >= 0.99 and not summary.get("user_faults")
     exec("\n\n".join(EXAMPLES), {"__name__": "__main__"})
@@ -43,7 +43,7 @@ def test_the_manuals_system_and_user_are_short_and_succeed(capsys):
 
 
 def test_the_manuals_system_succeeds_on_multiwoz(multiwoz):
-    assert db.evaluate(MySystem, "multiwoz", data=multiwoz, dialogues=200).summary["success"] >= 0.99
+    assert db.evaluate(MySystem, "multiwoz", data=multiwoz, user="standard", dialogues=200).summary["success"] >= 0.99
 
 
 def test_ppo_learns_to_serve_the_manuals_user():

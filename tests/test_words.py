@@ -254,7 +254,7 @@ def test_a_schemas_own_words_are_said_and_read_in_any_language():
     desk.chat("我想住在旧港")
     assert desk.belief == {"flat": {"district": "Old Docks"}}
     assert "Lee" in desk.chat("Wer ist der Makler?") and "960002" in desk.chat("wie erreiche ich sie")
-    played = db.evaluate("rule", "custom", data=folder, channel="words", dialogues=60)
+    played = db.evaluate("rule", "custom", data=folder, channel="words", user="standard", dialogues=200)
     said = " ".join(turn["usr_text"] for dialogue in played.dialogues for turn in dialogue["turns"])
     assert played.summary["success"] >= 0.95 and all(word in said for word in ("Wohnung", "im Viertel 旧港"))
 

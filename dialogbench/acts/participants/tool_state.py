@@ -50,8 +50,10 @@ class ToolState:
 
     dialogues: Dialogues
     state: Record
-    notes: dict[str, Any]
-    """For the transcript: the `searches` since the last reply, and whatever else the system leaves there."""
+
+    def __init__(self) -> None:
+        self.notes: dict[str, Any] = {}
+        """For the transcript: the `searches` since the last reply, and whatever else the system leaves there."""
 
     def _term(self, domain: Domain, slot: str, value: str) -> tuple[int, int]:
         s = self.dialogues.game.layout.by_name[domain.name, slot]
