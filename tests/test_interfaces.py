@@ -129,8 +129,10 @@ def test_stable_baselines3_beats_the_random_policy(bike_shop):
     from stable_baselines3.common.env_util import make_vec_env
 
     torch.set_num_threads(1)
-    envs = make_vec_env(lambda: gymnasium.make("dialogbench/Custom-v2", data=bike_shop), n_envs=16, seed=0)
-    model = PPO("MlpPolicy", envs, n_steps=64, batch_size=256, learning_rate=3e-3, seed=0, device="cpu").learn(8192)
+    shaped = {"data": bike_shop, "progress_reward": 0.5, "fact_cost": 0.02}  # random play hardly ever succeeds
+    envs = make_vec_env(lambda: gymnasium.make("dialogbench/Custom-v2", **shaped), n_envs=16, seed=0)
+    model = PPO("MlpPolicy", envs, n_steps=64, batch_size=256, learning_rate=3e-3, gamma=0.9, seed=0, device="cpu")
+    model.learn(16_384)
     world = {"task": "custom", "data": bike_shop, "user": "standard"}
     learned = db.evaluate(lambda obs, mask: model.predict(obs, deterministic=True)[0], **world).summary
     assert learned["success_ci"][0] > db.evaluate("random", **world).summary["success_ci"][1]
