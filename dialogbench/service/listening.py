@@ -28,6 +28,7 @@ _ASKING = _words(
     r"(?:reply|say|with a|type|answer) \W?yes|kindly|pls|plz|(?:is|are) (?:hereby )?(?:requested|required|needed)",
     r"(?:shall|should|can|could|do|did|would) (?:i|you|u)|(?:like|want) me to|(?:^|(?<=, ))(?:what'?s?|which|how \w+)",
     r"subject to|if (?:that's|that is|you're|you are)|provided|assuming|sounds? good|good to go|green light|say-so",
+    r"(?:ok|okay|happy|good) with",
 )
 _CLOSER = _words(
     r"(?:any|some)thing (?:else|more|further)",
@@ -75,7 +76,7 @@ _GO_AHEAD = _words(
 )
 _FIRM_GO_AHEAD = _words(
     r"yes|y/n|go[ -]ahead|(?:shall|should) i proceed|confirm\W*$",
-    r"(?:(?:shall|should) i|(?:like|want) me to|you (?:still )?want to) .*, or (?:would|do|is|shall|should|did)",
+    r"(?:(?:shall|should) i|(?:like|want) me to|you (?:still )?want to) .*, or|, or (?:shall|should) i",
 )
 _YES_OR_NO = re.compile(r"(?:\w+, )?(?:is|are|do|does|did|would|will|have|has|was|want|still)\b")
 _CHOICE = _words(r"(?<!yes )(?<!yes\W )or(?! no\b| not\b)|prefer|rather|alternatively")

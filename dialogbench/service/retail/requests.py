@@ -48,7 +48,7 @@ def pick_order(records: Records, customer: Record, rng: Chance, *statuses: str) 
     items = [item for item in order["items"] if bought[item["name"]] == 1]
     key, called = order["order_id"], f"my order with the {rng.choice(items)['name'].lower()}"
     words = f"It's order {key}." if rng.random() < 0.3 else f"I don't have the number. It's {called}."
-    asked_by = "which order, order id, order number, order #, order no, of the order"
+    asked_by = "which order, order id, order number, order no"
     lookups: list[Call] = [("get_user_details", {"user_id": customer["user_id"]})]
     lookups += [("get_order_details", {"order_id": each}) for each in customer["orders"]]
     return Order(order, key, called, items, [Fact(words, asked_by, key, needed=False)], lookups)
@@ -113,7 +113,11 @@ def swap(records: Records, customer: Record, order: Order, tool: str, rng: Chanc
     for item in items:
         variant, wish = pick_variant(records, item, rng)
         variants.append(variant)
-        facts.append(Fact(f"For the {item['name'].lower()}, I want {wish}.", f"{CHOOSING}, {item['name'].split()[-1]}"))
+        facts.append(
+            Fact(
+                f"For the {item['name'].lower()}, I want {wish}.", f"{CHOOSING}, each, both, {item['name'].split()[-1]}"
+            )
+        )
         lookups.append(("get_product_details", {"product_id": item["product_id"]}))
     difference = round(sum(each["price"] for each in variants) - sum(item["price"] for item in items), 2)
     method = rng.choice(each for each in customer["payment_methods"].values() if each.get("balance", 1e9) >= difference)
