@@ -147,6 +147,6 @@ if __name__ == "__main__":
         f"bad speaker is that system with one fault, on the first {BAD} test goals to which the fault applies. "
         "All meet the mixed users. The awkward cells are a generated table of 400 products, with ids of up to ten "
         "digits, barcodes, country codes such as `IS` and `NO`, descriptions in HTML, and opening hours. Nothing is "
-        "booked there.",
+        "booked there. The first row can suit the direct user, who waives wishes.",
         scripted,
     )
