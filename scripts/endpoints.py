@@ -131,7 +131,8 @@ class _RemoteTools(Tools):
         table = self._game.tables[domain]
         named = {table.domain.entity: row[table.domain.entity]} if table.domain.entity else {}
         arguments = {**named, ROW_ID: table.rows_holding(row)[0], **details}
-        return self._result("book", domain, arguments).get("reference")
+        reference: str | None = self._result("book", domain, arguments).get("reference")
+        return reference
 
 
 class RuleAgent:

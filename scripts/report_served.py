@@ -30,7 +30,7 @@ def records(path: Path) -> list[Record]:
 
 def scored(played: Sequence[Record], folder: Path) -> list[Record]:
     """The transcripts with today's verdicts, in order. A world of its own lies in `folder`."""
-    verdicts = {}
+    verdicts: dict[Any, Any] = {}
     with tempfile.TemporaryDirectory() as scratch:
         for name in {record["world"] for record in played}:
             world = {"town": {"task": "town"}, "multiwoz": CORPUS}.get(name, {"task": "custom", "data": folder / name})

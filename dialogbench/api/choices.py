@@ -72,7 +72,7 @@ def _set_apart(runs: Sequence[Run]) -> dict[Run, str]:
 
 def setup_words(chosen: Mapping[str, Any]) -> str:
     """The user, the noise and the channel, where there are such."""
-    noise = f"noise {chosen['noise']}" if chosen.get("noise") else "no noise" * ("noise" in chosen)
+    noise = f"noise {chosen['noise']}" if chosen.get("noise") else ("no noise" if "noise" in chosen else "")
     channel = f"channel: {chosen['channel']}" if "channel" in chosen else ""
     return ", ".join(filter(None, [f"user: {chosen['user']}" if "user" in chosen else "", noise, channel]))
 
@@ -178,10 +178,11 @@ class Choices:
 
     def _offer_players(self, task: Task) -> None:
         """The systems and the users that can play a task."""
+        spec = getattr(task, "spec", None)  # a task that is played in words alone has none, and so no run can play it
         others = {f"run {label}": run for label, run in self.runs.items() if run != self.run.value}
         mine = {THIS_RUN: self.run.value} if self.run.value else {}
         mine, others = (
-            {k: r for k, r in each.items() if r.checkpoints and plays(r, task.spec)} for each in (mine, others)
+            {k: r for k, r in each.items() if spec and r.checkpoints and plays(r, spec)} for each in (mine, others)
         )
         own = None if self.own is None else resolve_agent(self.own, task.name).player(task)
         scripts = {name: name for name in sorted(task.scripted, key=lambda name: name not in ("rule", "human"))}

@@ -38,7 +38,9 @@ def copy_notebooks(folder: Path) -> list[str]:
                 write_atomically(path, content)
                 told.append(f"wrote {path}")
             else:
-                told.append(f"kept {path}" + ", which differs from this version's" * (read_bytes(path) != content))
+                told.append(
+                    f"kept {path}" + (", which differs from this version's" if read_bytes(path) != content else "")
+                )
     except OSError as error:
         raise DialogbenchError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from None
     return told
@@ -66,8 +68,9 @@ def chat(folder: Path, system: Any = None, show_acts: bool = False) -> None:
             except DialogbenchError as error:
                 print(error)
                 continue
-            for intent, domain, slot, value, *sure in desk.understood if show_acts else ():
-                print(printable(f"  [{intent} {domain} {slot} {value}]"), *sure)
+            if show_acts:
+                for intent, domain, slot, value, *sure in desk.understood:
+                    print(printable(f"  [{intent} {domain} {slot} {value}]"), *sure)
             print(printable(reply))
 
 # %% ../../nbs/20_api/06_command.ipynb #e84f8fae

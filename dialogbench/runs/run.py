@@ -61,11 +61,12 @@ def runs_under(place: PathLike) -> list[Path]:
 def read_log(path: Path) -> list[dict[str, Any]]:
     """The whole lines of a log that may still be written to."""
     rows = []
-    for line in read_bytes(path).split(b"\n") if path.exists() else ():
-        try:
-            rows.append(json.loads(line))
-        except (ValueError, RecursionError):
-            continue
+    if path.exists():
+        for line in read_bytes(path).split(b"\n"):
+            try:
+                rows.append(json.loads(line))
+            except (ValueError, RecursionError):
+                continue
     return [row for row in rows if isinstance(row, dict)]
 
 # %% ../../nbs/04_runs/04_run.ipynb #f5207d6c
@@ -217,7 +218,7 @@ def differences(trained: Spec, given: Spec) -> str:
         before, now = dict.fromkeys(named(trained)), dict.fromkeys(named(given))
         only = {"the run": [n for n in before if n not in now], "this world": [n for n in now if n not in before]}
         if told := "".join(f" Only {side} has {what}{abridged(names, 6)}." for side, names in only.items() if names):
-            return told + " A run with network slots plays any world." * bool(given.layout)
+            return told + (" A run with network slots plays any world." if given.layout else "")
     return ""
 
 

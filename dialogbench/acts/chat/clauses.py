@@ -53,8 +53,9 @@ class Vocabulary(Index):
         for column in listing.columns:
             spellings = {key_of(value): value for value in column.field.some}
             for word, *others in groups_in(VALUE_WORDS):
-                for other in others if key_of(word) in spellings else ():
-                    self._add_value(stems_of(other), Value(column.field, spellings[key_of(word)], LIKELY))
+                if key_of(word) in spellings:
+                    for other in others:
+                        self._add_value(stems_of(other), Value(column.field, spellings[key_of(word)], LIKELY))
         own = {key_of(field.word) for field in fields}
         for pattern, phrases in COLUMN_WORDS.items():
             for column in listing.called(pattern):

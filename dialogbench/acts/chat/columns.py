@@ -78,10 +78,11 @@ def in_order(field: Field, cells: Sequence[str]) -> tuple[str, list[tuple[float,
             return TIME, [_times(cell) for cell in cells], ""
         if _placed(_amounts(cells[:200])[0]):
             return NUMBER, *_amounts(cells)
-        for scale in RANKS if len(cells) < 9 else ():
-            ranks = {word: float(rank) for rank, words in enumerate(groups_in(scale)) for word in words}
-            if _placed(ranked := [(ranks.get(fold(cell), math.nan),) * 2 for cell in cells]):
-                return TEXT, ranked, ""
+        if len(cells) < 9:
+            for scale in RANKS:
+                ranks = {word: float(rank) for rank, words in enumerate(groups_in(scale)) for word in words}
+                if _placed(ranked := [(ranks.get(fold(cell), math.nan),) * 2 for cell in cells]):
+                    return TEXT, ranked, ""
     return FLAG if field.kind == FLAG else TEXT, [NOWHERE] * len(cells), ""
 
 # %% ../../../nbs/10_acts/12_chat/01_columns.ipynb #51898aa4
@@ -154,7 +155,7 @@ class Column:
         ends[places] = np.reshape(stretches, (-1, 2))
         self.lows, self.highs = ends[self.codes, 0], ends[self.codes, 1]
         self.ordered = not np.isnan(self.lows).all()
-        self.least, self.most = (np.nanmin(self.lows), np.nanmax(self.lows)) if self.ordered else NOWHERE
+        self.least, self.most = (float(np.nanmin(self.lows)), float(np.nanmax(self.lows))) if self.ordered else NOWHERE
         self.scale = Scale(self.field) if self.kind == DATE else None
 
     def _index(self, places: list[int]) -> None:
@@ -163,8 +164,9 @@ class Column:
         for place in places:
             for item in self.field.slot.items(self.cells[place]):
                 self._by_value.setdefault(fold(item), []).append(place)
-            for word in words_in(self.cells[place]) if has_words else ():
-                self._by_word.setdefault(word, []).append(place)
+            if has_words:
+                for word in words_in(self.cells[place]):
+                    self._by_word.setdefault(word, []).append(place)
         self.yes = next((value for value in (YES, *sorted(INCLUDED)) if value in self._by_value), "")
         """The value that says yes, in a column that answers a yes-or-no question."""
         if self.kind == FLAG or self._by_value.keys() == {"0", "1"}:
@@ -220,7 +222,7 @@ class Column:
 
     def cell(self, row: int) -> str:
         """As the table spells it."""
-        return self.cells[self.codes[row]]
+        return self.cells[int(self.codes[row])]
 
     def written(self, size: float) -> str:
         """A number or a time, as this column would show it."""

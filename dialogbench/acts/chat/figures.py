@@ -148,10 +148,11 @@ def _bound_after(message: Clauses, figure: Figure) -> int:
     if message.tokens.text[message.tokens.spans[figure.first.end - 1][1] :].startswith("+"):
         return 1
     after = message.after(figure.places.stop)
-    for phrase, sign in _TRAILING.items() if after else ():
-        if match := re.match(rf"([a-z]+ ){{0,2}}?{phrase}\b", after):
-            message.use(figure.places.stop + match[0].count(" "))
-            return sign
+    if after:
+        for phrase, sign in _TRAILING.items():
+            if match := re.match(rf"([a-z]+ ){{0,2}}?{phrase}\b", after):
+                message.use(figure.places.stop + match[0].count(" "))
+                return sign
     return 0
 
 

@@ -69,8 +69,9 @@ class Chat(Responder):
     def belief(self) -> dict[str, dict[str, str]]:
         """What the system has heard so far, and the details given for a booking."""
         belief = self._talk.belief()
-        for field, value in self._clerk.booker.details.items() if self._clerk else ():
-            belief.setdefault(field.domain.name, {})[field.slot.name] = value
+        if self._clerk:
+            for field, value in self._clerk.booker.details.items():
+                belief.setdefault(field.domain.name, {})[field.slot.name] = value
         return belief
 
     def respond(self, acts: Sequence[Act]) -> list[list[str]]:
@@ -79,7 +80,7 @@ class Chat(Responder):
         A bye is returned, and ends the conversation.
         """
         reply = super().respond(acts)
-        self._in_acts = list(reply)
+        self._in_acts = [*reply]
         return reply
 
     def _catch_up(self) -> None:

@@ -207,16 +207,18 @@ def take_values(found: Findings) -> None:
     for mention in found.mentions:
         if found.used.isdisjoint(range(mention.start, mention.end)):
             _take_value(found, mention)
-    for places in found.find(r"same \w+") if len(found.context.focus) == 1 else ():
-        columns = [found.listing.of[field] for field in found.fields_at(places[-1]) if field in found.listing.of]
-        if columns and columns[0].kind == TEXT and columns[0].known[found.context.focus[0]]:
-            found.keep(places, having(columns[0], columns[0].cell(found.context.focus[0])))
+    if len(found.context.focus) == 1:
+        for places in found.find(r"same \w+"):
+            columns = [found.listing.of[field] for field in found.fields_at(places[-1]) if field in found.listing.of]
+            if columns and columns[0].kind == TEXT and columns[0].known[found.context.focus[0]]:
+                found.keep(places, having(columns[0], columns[0].cell(found.context.focus[0])))
     for column in found.listing.columns:
-        for places in found.take("week ?(end|day)s?") if column.field.role == "day" else ():
-            days = WEEKDAYS[5:] if "end" in found.typed(places) else WEEKDAYS[:5]
-            listed = [value for value in column.field.values if any(day.startswith(value.lower()) for day in days)]
-            either = reduce(Wish.or_else, (having(column, day) for day in listed or days))
-            found.keep(places, replace(either, text=f"{column.word} {days[0]} to {days[-1]}"))
+        if column.field.role == "day":
+            for places in found.take("week ?(end|day)s?"):
+                days = WEEKDAYS[5:] if "end" in found.typed(places) else WEEKDAYS[:5]
+                listed = [value for value in column.field.values if any(day.startswith(value.lower()) for day in days)]
+                either = reduce(Wish.or_else, (having(column, day) for day in listed or days))
+                found.keep(places, replace(either, text=f"{column.word} {days[0]} to {days[-1]}"))
 
 # %% ../../../nbs/10_acts/12_chat/06_values.ipynb #e00d0a40
 _DESCRIBES = re.compile(r"\b(with|any\w*|some\w*|containing|an?|what|which)( _)?$")

@@ -219,10 +219,12 @@ class Index:
         if own.kind != TEXT and (few or own.slot.compare):
             self.scale_of[own] = Scale(own)
             self.scales[own.domain.label].append(self.scale_of[own])
-            for day, date in self.scale_of[own].weekdays().items() if not own.slot.compare else ():
-                self._add_value([day], Value(own, date, LIKELY))
-        for value in own.values if own.kind == TEXT or not (few or own.slot.compare) else ():
-            self._add_value(stems_of(spaced(value) if own.role == "purpose" else value), Value(own, value))
+            if not own.slot.compare:
+                for day, date in self.scale_of[own].weekdays().items():
+                    self._add_value([day], Value(own, date, LIKELY))
+        if own.kind == TEXT or not (few or own.slot.compare):
+            for value in own.values:
+                self._add_value(stems_of(spaced(value) if own.role == "purpose" else value), Value(own, value))
         spellings = {fold(value): value for value in own.values} if few or own.domain.words.synonyms else {}
         for folded, others in own.domain.words.synonyms.get(own.slot.name, {}).items():
             for other in others:
@@ -235,8 +237,9 @@ class Index:
                 key = "".join(stems)
                 if key not in self.terms and all(other.value == name for other in self.values.get(key, ())):
                     self._add_value(stems, Value(own, name, LIKELY - 0.1))
-            for name in self.fields.world.by_name if not own.domain.size else ():  # a taxi may go from "the hotel"
-                self._add_value(stems_of(name), Value(own, f"the {name}", IF_ASKED))
+            if not own.domain.size:
+                for name in self.fields.world.by_name:
+                    self._add_value(stems_of(name), Value(own, f"the {name}", IF_ASKED))
             return
         for value in (*own.values, *_UNLISTED.get(own.role, ())):
             for other in (value, *_VALUE_GROUPS.get(key_of(value), ())):
@@ -301,10 +304,11 @@ class Index:
     def options(self, mention: Mention, domain: str) -> list[Value]:
         """The values that a mention could be in one domain."""
         options = [value for value in mention.values if value.field.domain.label == domain]
-        for scale in self.scales[domain] if mention.quantity else ():
-            if mention.quantity and (value := scale.spell(mention.quantity)) is not None:
-                plain = mention.quantity.kind == scale.field.kind != "number"
-                options.append(Value(scale.field, value, SURE if plain else WEAK))
+        if mention.quantity:
+            for scale in self.scales[domain]:
+                if mention.quantity and (value := scale.spell(mention.quantity)) is not None:
+                    plain = mention.quantity.kind == scale.field.kind != "number"
+                    options.append(Value(scale.field, value, SURE if plain else WEAK))
         return options
 
 

@@ -98,11 +98,14 @@ def _time(tokens: Tokens, place: int) -> Quantity | None:
     if not (face := _clock_face(tokens, place)):
         return None
     hour, minute, end, certain = face
-    for words, added in (
-        _HALVES.items() if _at(tokens.words, end) in ("am", "pm", "a", "p", "in", "at", "tonight") else ()
-    ):
-        if tuple(tokens.words[end : end + len(words)]) == words and hour < 24 and (certain or words[0] != "tonight"):
-            return Quantity(TIME, end + len(words), 60 * (hour if hour > 12 else hour % 12 + added) + minute)
+    if _at(tokens.words, end) in ("am", "pm", "a", "p", "in", "at", "tonight"):
+        for words, added in _HALVES.items():
+            if (
+                tuple(tokens.words[end : end + len(words)]) == words
+                and hour < 24
+                and (certain or words[0] != "tonight")
+            ):
+                return Quantity(TIME, end + len(words), 60 * (hour if hour > 12 else hour % 12 + added) + minute)
     either_half = hour < 12 and not tokens.words[place].startswith("0")
     return Quantity(TIME, end, 60 * hour + minute, either_half=either_half) if certain and hour < 48 else None
 
@@ -148,18 +151,19 @@ def _one_of(before: str, after: str, place: int) -> Quantity | None:
     if before not in ("for", "just", "a", "under", "over", "than", "below", "least", "most", "within"):
         return None
     if after in _TIMES or after == "week":
-        return Quantity(NUMBER, place + 2, _TIMES.get(after, 7), "day" * (after == "week"))
+        return Quantity(NUMBER, place + 2, _TIMES.get(after, 7), ("day" if after == "week" else ""))
     counted = after in ("night", "person", "ticket") or _unit(after)
     return Quantity(NUMBER, place + 1, 1, _unit(after)) if counted else None
 
 
 def _number(tokens: Tokens, place: int) -> Quantity | None:
     words, word = tokens.words, tokens.words[place]
-    for phrase, people in _ALONE.items() if word in ("just", "only", "myself", "both") else ():
-        if tuple(words[place : place + len(phrase)]) == phrase and (
-            word != "myself" or _at(words, place - 1) in ("for", "just", "by")
-        ):
-            return Quantity(NUMBER, place + len(phrase), people, "people")
+    if word in ("just", "only", "myself", "both"):
+        for phrase, people in _ALONE.items():
+            if tuple(words[place : place + len(phrase)]) == phrase and (
+                word != "myself" or _at(words, place - 1) in ("for", "just", "by")
+            ):
+                return Quantity(NUMBER, place + len(phrase), people, "people")
     if word == "couple":
         return Quantity(NUMBER, place + 1 + (_at(words, place + 1) == "of"), 2)
     if word == "me":

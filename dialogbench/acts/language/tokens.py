@@ -113,7 +113,7 @@ def tokenise(text: str) -> Tokens:
                 sentences.append(sentence)
                 clauses.append(clause)
         elif token != "." or not words or words[-1] not in _ABBREVIATIONS:
-            questions.update([sentence] * (token in "?？"))
+            questions.update([sentence] if token in "?？" else [])
             sentence, clause = sentence + 1, clause + 1
     return tokens
 

@@ -203,7 +203,7 @@ class _UserTurn(_Turn):
             part, word, plain = _flag_words(field)
             return self.pick(QUESTIONS[part], s=word, u=plain)
         role = self.book.role(field)
-        special = [] if role == "text" else [role] if role in QUESTIONS else ["count"] * bool(field.unit)
+        special = [] if role == "text" else [role] if role in QUESTIONS else (["count"] if field.unit else [])
         general = "label" if _is_label(field) else "several" if _is_plural(field) else "text"
         if INCLUDED.intersection(map(fold, field.some)):
             general = "included"
@@ -286,7 +286,8 @@ class _SystemTurn(_Turn):
         by_rank: list[list[tuple[Field, str]]] = []
         for place, (field, value) in enumerate(valued):
             rank = sum(earlier is field for earlier, _ in valued[:place])
-            by_rank += [[]] * (rank == len(by_rank))
+            if rank == len(by_rank):
+                by_rank.append([])
             by_rank[rank].append((field, value))
         for rank, about in enumerate(by_rank):
             names = [value for field, value in about if field.names and not _is_blank(value)]
@@ -324,7 +325,7 @@ class _SystemTurn(_Turn):
             options = [value if field.names else f"one {self.wish(field, value)}" for field, value in given]
             yield self.pick(SYSTEM["Select" if options else "Select none"], listed(options, "or"))
         elif intent in SYSTEM:
-            noun = "such " * (not given) + self.noun(label)
+            noun = ("such " if not given else "") + self.noun(label)
             yield self.pick(SYSTEM[intent], self.wishes(given), d=noun).replace(" a such ", " any such ")
 
     def sentences(self, acts: Sequence[Act]) -> Iterator[str]:

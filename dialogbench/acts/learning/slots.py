@@ -68,7 +68,7 @@ class SlotValues(SlotNetwork):
     def forward(self, obs: Tensor) -> Tensor:
         logits, value = self.heads(obs)
         values = torch.cat([value.view(len(obs), self.atoms), 0.1 * logits], 1)
-        return values.unflatten(1, (-1, self.atoms)).squeeze(2)
+        return values.view(len(obs), -1, self.atoms).squeeze(2)
 
 
 class SlotEstimator(SlotNetwork):

@@ -43,7 +43,7 @@ def _argument(domain: Domain, slot: Slot) -> dict[str, str]:
     few = len(field.values) <= LISTED and not (slot.compare or field.names)
     values = f"One of: {', '.join(field.values)}." if few else f"Such as {', '.join(field.values[:2])}."
     bound = f" Rows are found whose value is {slot.compare} this." if slot.compare else ""
-    return {"type": "string", "description": f"The {field.word}.{bound}" + f" {values}" * bool(field.values)}
+    return {"type": "string", "description": f"The {field.word}.{bound}" + (f" {values}" if field.values else "")}
 
 
 class Catalogue:

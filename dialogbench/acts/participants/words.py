@@ -44,8 +44,9 @@ def word_user(
     channel: Channel, history: History, key: int, said: Acts, acts: Acts, as_held: Callable[[list[Any], float], Any]
 ) -> Acts | None:
     """Word `acts`, which are the user's after any noise, and return what was read if the system needs that."""
-    last, text, read = last_exchange(history, history.replies[-1]), history.typed.pop("said", None), None
-    if text is None:
+    last, read = last_exchange(history, history.replies[-1]), None
+    is_typed, text = "said" in history.typed, history.typed.pop("said", "")
+    if not is_typed:
         for other in range(8 if channel.never_repeats else 1):
             text = channel.say("usr", [act[:4] for act in acts], last.topic, key + 2 * len(history.replies) + 1 + other)
             if text not in history.texts:

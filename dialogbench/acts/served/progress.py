@@ -55,7 +55,8 @@ class Heard:
         valued += [("Request", slot, "?") for slot in self.asked]
         acts = [["Book", domain.label, "Ref", reference] for reference in self.references]
         acts += [["NoBook", domain.label, "none", "none"]] * self.was_refused
-        acts += [["NoOffer", domain.label, "none", "none"]] * (self.empty_search is not None)
+        if self.empty_search is not None:
+            acts.append(["NoOffer", domain.label, "none", "none"])
         return acts + [[intent, domain.label, domain.by_name[slot].label, value] for intent, slot, value in valued]
 
 # %% ../../../nbs/10_acts/08_served/06_progress.ipynb #133bae03

@@ -173,7 +173,7 @@ def _book(errand: Errand) -> Acts:
     if not errand.details:
         return []
     if topic.bookings:
-        return [errand.act("Request", "Ref", "?")] * (not topic.references)
+        return [errand.act("Request", "Ref", "?")] if not topic.references else []
     asked = [slot for slot in heard.asked if errand.domain.by_name[slot].book and not heard.was_refused]
     new = [slot for slot in asked if slot not in topic.wishes]
     if acts := errand.corrections(errand.details, of_booking=True):

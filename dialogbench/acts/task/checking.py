@@ -47,7 +47,7 @@ class Findings:
             f"{len(self.unsolvable)} unsolvable goals",
             *(f"  {why}" for why in self.unsolvable[:20]),
         ]
-        return "\n".join(lines + ["  ..."] * (len(self.unsolvable) > 20))
+        return "\n".join(lines + (["  ..."] if len(self.unsolvable) > 20 else []))
 
 # %% ../../../nbs/10_acts/10_task/04_checking.ipynb #a437d7af
 def _described(domain: Domain, slot: Slot) -> str:

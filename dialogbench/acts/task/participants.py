@@ -50,7 +50,8 @@ def is_system(code: Any) -> bool:
 
 def _unfit(role: str, code: Any) -> DialogbenchError:
     call = {"reader": "read(text, last)", "wording": "say(side, acts, rng)"}.get(role, f"{METHODS[role]}(acts)")
-    call += " or chat(text)" * (role in ("system", "user"))
+    if role in ("system", "user"):
+        call += " or chat(text)"
     return DialogbenchError(f"A {role} is a class with the method {call}, or `file.py:Name`. Got {code!r}.")
 
 

@@ -120,7 +120,7 @@ def contenders(
     fresh = {name: {**settings, **arm} for name, arm in read.items() if isinstance(arm, dict)}
     untrained = {name: arm for name, arm in read.items() if isinstance(arm, Untrained)}
     alone = untrained and not any(isinstance(arm, list) for arm in read.values())
-    if not fresh and (unused := [*(() if alone else settings), *["seeds"] * (seeds is not None)]):
+    if not fresh and (unused := [*(() if alone else settings), *(["seeds"] if seeds is not None else [])]):
         raise DialogbenchError(f"No arm is to be trained, so {unused[0]} has no use. To test anew, use `test_on`.")
     seeds = read_seeds((0, 1, 2) if seeds is None else seeds)
     trials = equal_trials(fresh, seeds, sweep)

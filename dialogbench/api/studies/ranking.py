@@ -98,7 +98,7 @@ def cautions(entries: Entries) -> tuple[list[str], str]:
 def dev_curve(run: Run, steps: Array) -> Array:
     """Success on dev at these steps."""
     rows = [row for row in run.metrics if row["kind"] == "dev"]
-    return np.interp(steps, [row["step"] for row in rows], [row["success"] for row in rows])
+    return np.array(np.interp(steps, [row["step"] for row in rows], [row["success"] for row in rows]))
 
 
 def steps_to(mark: float, curves: Array, steps: Array) -> Array:

@@ -97,14 +97,15 @@ def foreseen(trials: Sequence[Trial]) -> dict[str, dict[str, Any]]:
         for t in reversed(trials)
     }
     same_size, summaries = len({key[2] for key in tests}) == 1, {}
-    for trial in reversed(tests.values()) if len(tests) > 1 else ():
-        task, size = trial.plan.task, 2 if same_size else trial.plan.run.test_dialogues
-        if task.scripted:
-            with contextlib.suppress(DialogbenchError):
-                summary = task.evaluate(task.scripted[0], "test", size, None, 0).summary
-                paired = {"user": "its own partner", "fingerprint": f"{summary['fingerprint']}, in a pair"}
-                label = " ".join([trial.arm, *(f"{name}={value}" for name, value in trial.point.items())])
-                summaries[label] = summary | (paired if trial.plan.learner.two_sided else {})
+    if len(tests) > 1:
+        for trial in reversed(tests.values()):
+            task, size = trial.plan.task, 2 if same_size else trial.plan.run.test_dialogues
+            if task.scripted:
+                with contextlib.suppress(DialogbenchError):
+                    summary = task.evaluate(task.scripted[0], "test", size, None, 0).summary
+                    paired = {"user": "its own partner", "fingerprint": f"{summary['fingerprint']}, in a pair"}
+                    label = " ".join([trial.arm, *(f"{name}={value}" for name, value in trial.point.items())])
+                    summaries[label] = summary | (paired if trial.plan.learner.two_sided else {})
     return summaries
 
 # %% ../../../nbs/20_api/studies/04_sweep.ipynb #83153921

@@ -61,7 +61,7 @@ def terms_of(run: Run) -> dict[str, Any]:
     terms = dict.fromkeys(WARM_STARTS, 0) | recipe(run) | {"presets": ",".join(run.config["presets"]) or None}
     unused = terms.get("clone_steps") == 0 and "clone_lr" in terms and "estimator" not in terms
     shown = terms.get("demonstrations") if not unused else None
-    terms |= {"demonstrations": shown, "own algo": None, "algo": terms["algo"].rsplit(":", 1)[-1]}
+    terms |= {"demonstrations": shown, "own algo": None, "algo": str(terms["algo"]).rsplit(":", 1)[-1]}
     return terms | ({"own reward": "the pair's three"} if run.spec.user and "critic" in terms else {})
 
 
