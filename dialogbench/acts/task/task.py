@@ -8,7 +8,7 @@ __all__ = []
 # %% ../../../nbs/10_acts/10_task/03_task.ipynb #1b2ee2bf
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, cast
@@ -18,131 +18,58 @@ import numpy as np
 from dialogbench.acts.agents.chats import turns_in_words
 from dialogbench.acts.agents.dialogue import ActDialogue
 from dialogbench.acts.chat.responder import Chat
-from dialogbench.acts.data.transcripts import goal_of, read_transcripts
+from dialogbench.acts.data.transcripts import goal_of
 from dialogbench.acts.data.world import Goal, Transcript
-from dialogbench.acts.env.compact_env import CompactEnv
 from dialogbench.acts.env.conversation import Conversation, Responder
-from dialogbench.acts.env.corpus import logged_rewards, replay_corpus
-from dialogbench.acts.env.env import NAMED_SYSTEMS, ActEnv, Dialogues, LearnedUser
+from dialogbench.acts.env.env import NAMED_SYSTEMS, LearnedUser
 from dialogbench.acts.env.game import Game
 from dialogbench.acts.env.goals import solvable
-from dialogbench.acts.env.pairs import AGENDA_USER, BOTH_LEARNED, RULE_SYSTEM, PairEnv
-from dialogbench.acts.env.pettingzoo import DialogueAEC
-from dialogbench.acts.env.protocols import SERVED, USERS, ActSettings
+from dialogbench.acts.env.pairs import AGENDA_USER, BOTH_LEARNED, RULE_SYSTEM
+from dialogbench.acts.env.protocols import SERVED, ActSettings
 from dialogbench.acts.env.recording import System, play_goals
-from dialogbench.acts.env.vocabulary import composites
-from dialogbench.acts.learning.defaults import presets_for, shared_defaults
-from dialogbench.acts.learning.mixing import conditions, other_worlds, shares
-from dialogbench.acts.learning.pretrained import PRETRAINED, pretrained_weights
 from dialogbench.acts.participants.channel import Channel
-from dialogbench.acts.participants.driver import User, dialogues_for
+from dialogbench.acts.participants.driver import User
 from dialogbench.acts.participants.relay import Relay
 from dialogbench.acts.participants.tools import Tools, dialogues_behind
 from dialogbench.acts.scoring.verdict import figures, summarise
 from dialogbench.acts.served.conversation import ServedConversation
 from dialogbench.acts.served.judging import judged_later
 from dialogbench.acts.task.channels import Channels, wording_of
-from dialogbench.acts.task.convlab2 import check_world, read_policy
 from dialogbench.acts.task.participants import (
-    ActTaskSettings,
-    is_participant,
     is_system,
-    judge_of,
     participant,
     replies_in_text,
 )
 from dialogbench.acts.task.rescoring import UNKNOWN_USER, goals_to_hash, met_by, rescored, words_of
+from dialogbench.acts.task.training import TrainingTask
 from dialogbench.acts.task.verifying import departures
 from dialogbench.acts.task.word_transcripts import saved_dialogue
-from dialogbench.acts.task.worlds import load_game
 from dialogbench.core.errors import DialogbenchError, choose, located
-from dialogbench.core.files import uncollected
-from dialogbench.core.interfaces import SPLITS, Array, Env, Spec
-from dialogbench.core.late import torch
+from dialogbench.core.interfaces import SPLITS, Array
 from dialogbench.core.migrations import migrated
 from dialogbench.core.records import read_records
-from dialogbench.core.registry import Registry
-from dialogbench.runs.abilities import Transitions
-from dialogbench.runs.checkpoint import state_hash
-from dialogbench.runs.joined import JoinedEnv, part_seed
 from dialogbench.runs.resolving import resolve_agent
-from dialogbench.runs.run import Run, check_user, weights_of
 from dialogbench.runs.saved import under_saved_protocol
-from dialogbench.runs.task import Evaluation, Policy, Task
+from dialogbench.runs.task import Evaluation, Policy
 from dialogbench.talk.dialogue import Scenarios, of_try
 from dialogbench.talk.participants import Participant
 from dialogbench.talk.runner import play_scenarios, usual_parallel
 from dialogbench.talk.summaries import joined, summarised
 
 # %% ../../../nbs/10_acts/10_task/03_task.ipynb #f99c3fdb
-PARTNER, LEARNED, GIVEN = "partner", "learned:", "given"
+PARTNER, GIVEN = "partner", "given"
 
 
 def _words_for(split: str) -> str:
     """Goals that the caller gives are said in the test's phrasings."""
     return "test" if split == GIVEN else split
 
-
-def learned_user(game: Game, source: str | Run) -> LearnedUser:
-    """The user of a run."""
-    with located("user"):
-        run = source if isinstance(source, Run) else Run(source, "cpu")
-        check_user(run, game.user_spec)
-        step, weights = weights_of(run)
-        return LearnedUser(
-            LEARNED + state_hash(weights), run.agent("user", checkpoint=step if step in run.checkpoints else "last")
-        )
-
 # %% ../../../nbs/10_acts/10_task/03_task.ipynb #4685580f
-class ActTask(Task):
+class ActTask(TrainingTask):
     """A world, played in dialogue acts."""
 
-    Settings = ActTaskSettings
-    algorithms = ("dqn", "dqfd", "mle", "pg", "ppo", "gdpl", "madpl", "crl", "iterdpl")
     scripted = NAMED_SYSTEMS
-    networks = Task.networks | Registry({"slots": "dialogbench.acts.learning.slots:SlotNetworks"})
-    _shipped = (PRETRAINED,)
-    world_settings = ("data", "services", "world_seed")
     ranking = ("success", "concise_success")
-
-    def __init__(self, name: str, settings: ActSettings) -> None:
-        super().__init__(name, settings)
-        self.game = load_game(name, settings)
-        self.spec, self.hashes = self.game.spec, self.game.world.hashes
-        self.user: User = None
-        if is_participant(settings.user):
-            self.user = participant("user", settings.user, self.game.world)
-            if settings.reward == "user":
-                raise DialogbenchError(
-                    "The reward `user` is the agenda user's. With your own user, leave `reward` out."
-                )
-        elif settings.user not in USERS:
-            self.user = learned_user(self.game, settings.user)
-        conditions(settings)  # which refuses what cannot be mixed
-        self.tracker = participant("tracker", settings.tracker) if settings.tracker else None
-        self.partners = {role: who.label for role, who in (("user", self.user), ("tracker", self.tracker)) if who}
-        self.channels, self.judge = Channels(self.game, settings), judge_of(settings.judge)
-        if channel := self.channels.between(None, self.user, "train"):
-            self.partners = {**self.partners, "reader": channel.setup["reader"], "wording": channel.setup["wording"]}
-
-    @classmethod
-    def learner_defaults(cls, task: str, algo: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
-        return shared_defaults(given)
-
-    @classmethod
-    def presets_for(cls, given: Mapping[str, Any]) -> Sequence[str]:
-        return presets_for(given)
-
-    @staticmethod
-    def read_weights(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-        if path != Path(PRETRAINED):
-            return read_policy(path)
-        weights = {name: torch.tensor(array) for name, array in pretrained_weights().items()}
-        return {"policy": weights}, {"network": "slots", "hidden": len(weights["slot.weight"]), "layers": 2}
-
-    def check_weights(self, path: Path) -> None:
-        if path != Path(PRETRAINED):
-            check_world(path, self.spec)
 
     @cached_property
     def _served(self) -> "ActTask":
@@ -155,71 +82,6 @@ class ActTask(Task):
     def for_system(self, system: object) -> "ActTask":
         """The task in which a system is played."""
         return self._served if replies_in_text(system) else self
-
-    def _check_in_acts(self) -> None:
-        if self.game.protocol.in_words:
-            raise DialogbenchError("Policies learn under grounded: served is for words. Leave `protocol` out.")
-        if self.judge:
-            raise DialogbenchError("A judge reads replies in words. Leave `judge` out, or add protocol='served'.")
-
-    @cached_property
-    def _other_games(self) -> list[Game]:
-        with located("train_worlds"):
-            return [load_game(*world) for world in other_worlds(self.settings)]
-
-    def other_worlds(self) -> list[str]:
-        return [game.world.hash_as_read for game in self._other_games]
-
-    @cached_property
-    def _combinations(self) -> int:
-        return (1 + len(self._other_games)) * len(conditions(self.settings))
-
-    def _dialogues(self, game: Game, settings: ActSettings, split: str, size: int, seed: int) -> Dialogues:
-        """Beside the task's own world, 2,000 sampled goals for each are plenty."""
-        self._check_in_acts()
-        goals = game.goals(split, 2000 if game is not self.game and game.is_sampled(split) else None)
-        if isinstance(user := None if settings.user in USERS else self.user, LearnedUser) and game is not self.game:
-            raise DialogbenchError("A learned user knows one world. For `train_worlds`, give `train_users` too.")
-        channel = self.channels.between(None, user, split)
-        if channel and game is not self.game:
-            raise DialogbenchError("A channel of words belongs to one world. For `train_worlds`, leave `channel` out.")
-        return dialogues_for(game, settings, goals, size, seed, True, user, self.tracker, None, channel)
-
-    def _mixture(self, games: Sequence[Game], num_envs: int, seed: int, played_in: Callable[[Dialogues], Any]) -> Any:
-        cases = [(game, condition) for game in games for condition in conditions(self.settings)]
-        parts = [
-            played_in(self._dialogues(*case, "train", size, part_seed(seed, number)))
-            for number, (case, size) in enumerate(zip(cases, shares(num_envs, len(cases)), strict=True))
-        ]
-        return JoinedEnv(parts) if parts[1:] else parts[0]
-
-    def env(self, num_envs: int, seed: int, split: str = "train") -> ActEnv:
-        if split != "train":
-            return ActEnv(self._dialogues(self.game, self.settings, split, num_envs, seed))
-        if self.settings.train_worlds:
-            raise DialogbenchError("Flat arrays belong to one world. Leave `train_worlds` out.")
-        return cast(ActEnv, self._mixture([self.game], num_envs, seed, ActEnv))
-
-    def compact_env(self, num_envs: int, seed: int, reward: Callable[..., Array] | None = None) -> Env:
-        games = [self.game, *self._other_games]
-        return cast(Env, self._mixture(games, num_envs, seed, lambda dialogues: CompactEnv(dialogues, reward)))
-
-    def user_spec(self) -> Spec:
-        self._check_in_acts()
-        if self.tracker:
-            raise DialogbenchError("Two sides that learn together use the built-in tracker. Leave `tracker` out.")
-        if self.settings.channel != "acts":
-            raise DialogbenchError("Two sides that learn together talk in acts. Leave `channel` out.")
-        if self.settings.train_users or self.settings.train_noise:
-            raise DialogbenchError("Two sides that learn together take no `train_users` or `train_noise`.")
-        return self.game.user_spec
-
-    def pair_env(self, num_envs: int, seed: int, scripted: float = 0.0, split: str = "train") -> PairEnv:
-        self.user_spec()
-        return PairEnv(self.game, self.settings, self.game.goals(split), num_envs, seed, scripted)
-
-    def pettingzoo(self, split: str) -> DialogueAEC:
-        return DialogueAEC(self.pair_env(1, 0, split=split))
 
     def _identified(
         self,
@@ -416,48 +278,6 @@ class ActTask(Task):
         named = self.settings.user if "user" in self.settings.model_fields_set else UNKNOWN_USER
         met = *met_by(dialogues, self.user.label if self.user else named, self.settings.noise), words_of(dialogues)
         return Evaluation(self._identified(game, summary, [d["goal"] for d in dialogues], *met), dialogues, task)
-
-    def _content(self) -> str:
-        return self.game.world.hash_as_read
-
-    def notes(self) -> list[str]:
-        notes = [*self.game.world.notes, *filter(None, [self.game.overlap()])]
-        if self.saw_corpus and self.game.world.held_out:
-            chosen_on = "sampled dev goals" if self.game.is_sampled("dev") else "the other tenth"
-            notes.append(f"The corpus is nine tenths of dev, and the checkpoint was chosen on {chosen_on}.")
-        if set_aside := self.game.set_aside("train"):
-            notes.append(f"{set_aside} training goals cannot be met by the tables, and were set aside.")
-        return notes
-
-    def has_corpus(self) -> bool:
-        return self.game.world.corpus is not None
-
-    def _scripted_logs(self, count: int) -> Sequence[Transcript]:
-        return play_goals(self.game, self.settings, "rule", self.game.goals("train"), count, 0, recorded=count)[1]
-
-    @cached_property
-    def _logs(self) -> Sequence[Transcript]:
-        """The corpus, or else the rule system's dialogues."""
-        with uncollected():
-            return self.game.world.corpus() if self.game.world.corpus else self._scripted_logs(1000)
-
-    def composites(self) -> tuple[tuple[int, ...], ...]:
-        return composites(self._logs, self.game.layout.system)
-
-    def corpus(self) -> Transitions:
-        return self.logged(None, compact=False)[0]
-
-    def logged(self, path: Path | None, compact: bool) -> tuple[Transitions, Array | None]:
-        with uncollected():
-            logs = read_transcripts(path, self.game.world, needs_goal=False) if path else self._logs
-        with located(path or "the corpus"):
-            rewards = logged_rewards(logs)
-            return replay_corpus(self.game, self.settings, logs, tracker=self.tracker, compact=compact), rewards
-
-    def user_examples(self, from_corpus: bool, steps: int) -> Transitions:
-        """A user can be cloned only from logs that hold its goal. A scripted dialogue has about eight turns."""
-        logs = [log for log in self._logs if log.get("goal")] if from_corpus else []
-        return replay_corpus(self.game, self.settings, logs or self._scripted_logs(-(-steps // 8)), "user")
 
     @staticmethod
     def participant(code: Any) -> Participant | None:
