@@ -123,8 +123,8 @@ class ServiceDialogue:
             if place in self.edits and not any(place in e and is_same(e[place], each["found"]) for e in effects)
         ]
         if wrong:
-            first = min(wrong, key=self._changed_in.__getitem__)
-            yield fault("wrong change", self._changed_in[first], in_words(found[first]))
+            earliest = min(wrong, key=self._changed_in.__getitem__)
+            yield fault("wrong change", self._changed_in[earliest], in_words(found[earliest]))
         elif found:
             first = next(
                 (place for effect in effects[self._changes_done() :] for place in effect if place in found), None
