@@ -204,7 +204,7 @@ def test_trains_on_cuda_and_goes_on_on_the_cpu(algo, changes):
 
 
 def test_truncation_bootstraps_from_the_final_observation():
-    plan = make_plan(QUICK | {"network": "mlp"})
+    plan = make_plan(QUICK | {"network": "mlp", "user": "standard"})
     learner = plan.learner(plan.spec, plan.learning, torch.device("cpu"), np.random.default_rng(0))
     reqmore = plan.spec.action_names.index("general-reqmore-none-none")
     rollout = Collector(plan.task.env(1, 0)).collect(lambda obs, mask: learner.choices.action(np.array([reqmore])), 21)

@@ -67,7 +67,7 @@ class SlotValues(SlotNetwork):
 
     def forward(self, obs: Tensor) -> Tensor:
         logits, value = self.heads(obs)
-        values = torch.cat([value.view(len(obs), self.atoms), 0.1 * logits], 1)
+        values: Tensor = torch.cat([value.view(len(obs), self.atoms), 0.1 * logits], 1)
         return values.view(len(obs), -1, self.atoms).squeeze(2)
 
 
