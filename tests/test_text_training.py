@@ -38,7 +38,7 @@ TUNING |= {f"{name}_weight": 0.1 for name in ("perplexity", "sentence", "session
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    sizes = {"hidden": 32, "steps": 1200, "user_steps": 1600, "scorer_steps": 64, "eval_every": 1200, "batch_size": 8}
+    sizes = {"hidden": 32, "steps": 1200, "user_steps": 2800, "scorer_steps": 64, "eval_every": 1200, "batch_size": 8}
     return db.train(**TINY | sizes, lr=1e-2, run_dir=tmp_path_factory.mktemp("text"))
 
 
