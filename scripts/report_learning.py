@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from dialogbench.acts.env.protocols import PROFILES
-from dialogbench.api.studies.ranking import MARK, cautions, draw_ranking, ranking_of, ranking_tables, trained_in
+from dialogbench.api.studies.ranking import MARK, draw_ranking, ranking_of, ranking_tables, trained_in
 from dialogbench.api.studies.sweep import SweepSettings
 from dialogbench.runs.run import trained_task
 from dialogbench.runs.task import build_task
-from scripts.reporting import MULTIWOZ, ROOT, RUNS, table, trained_here, write
+from scripts.reporting import ROOT, RUNS, table, trained_here, write
 
-WORLDS: dict[str, dict[str, Any]] = {"`town`": {"task": "town"}, "MultiWOZ": MULTIWOZ}
+WORLDS: dict[str, dict[str, Any]] = {"`town`": {"task": "town"}}
 QUICK = {"test_dialogues": 20}  # the figures below come from the engine's own score, which is far quicker
 NOISY: dict[str, Any] = {"user": "standard", "noise": 0.3}
 GOALS = 500
@@ -44,26 +44,20 @@ def under_noise(world: str) -> list[str]:
     return [world, ", ".join(f"{success(run):.3f}" for run in runs), f"{tuned_rule(world):.3f}"]
 
 
-def pair(world: str) -> list[str]:
-    """MADPL's system with scripted users."""
-    runs = trained_here({"algo": "madpl", **WORLDS[world], **QUICK})
-    return [world, *(", ".join(f"{success(run, user=user):.3f}" for run in runs) for user in ("standard", "mixed"))]
-
-
-def ranking(data: str | None) -> Iterator[str]:
+def ranking() -> Iterator[str]:
     """The suite's tables. PPO enters a second time, on other seeds."""
-    sweep, shared = SweepSettings(runs_dir=str(RUNS / "learning"), jobs=0, progress=False), {"data": data}
-    entries = trained_in("learning", RANKED, [0, 1, 2], shared, sweep)
-    entries.runs.update(trained_in("learning", {"ppo again": "ppo"}, [3, 4, 5], shared, sweep).runs)
-    found, (flags, other_settings) = ranking_of(entries, MARK), cautions(entries)
+    sweep = SweepSettings(runs_dir=str(RUNS / "learning"), jobs=0, progress=False)
+    entries = trained_in("learning", RANKED, [0, 1, 2], {}, sweep)
+    entries.runs.update(trained_in("learning", {"ppo again": "ppo"}, [3, 4, 5], {}, sweep).runs)
+    found = ranking_of(entries, MARK)
     draw_ranking(found, MARK).savefig(ROOT / "reports/learning.png", dpi=110, facecolor="white")
     for each in ranking_tables(found, entries, MARK):
         yield from (f"### {each.title}", each.about, each.as_markdown())
-    yield from ("![Success on dev against steps](learning.png)", "### What differs", *flags, other_settings)
+    yield "![Success on dev against steps](learning.png)"
 
 
-def report(data: str | None) -> None:
-    """Without MultiWOZ's `data`, the suite is its offline part."""
+def report() -> None:
+    """Write the report."""
     write(
         "learning",
         "report-learning",
@@ -72,20 +66,19 @@ def report(data: str | None) -> None:
         "goals, by the engine's own score, of the checkpoint chosen on dev.",
         "## Every user",
         "The worst seed with each profile, after training with `mixed` users. `dqn` starts from nothing. `ppo` starts "
-        "as a clone of the rule system, which is already this good.",
+        "as a clone of the rule system, which is already this good. DQN does not always find out that a `reticent` "
+        "user must be asked. In single runs on MultiWOZ it never did, with longer horizons or more exploration either.",
         table(["learner", "world", *PROFILES], [by_profile(a, world) for a in ("dqn", "ppo") for world in WORLDS]),
         "## DQN at noise 0.3",
         "With the standard user and no demonstrations. `rule` has the `confirm_below` that does best on dev.",
         table(["world", "`dqn` by seed", "`rule`"], map(under_noise, WORLDS)),
-        "## MADPL's system with the agenda user",
-        table(["world", "`standard`, by seed", "`mixed`, by seed"], map(pair, WORLDS)),
         "## The learning suite",
         "[The manual](../docs/compare.md#a-benchmark-for-learners) defines the figures. No arm has a warm start, but "
-        "`mle` only imitates: the rule system in the town, and people on MultiWOZ. "
+        "`mle` imitates the rule system. Each keeps its other [defaults](../docs/settings.md), which differ. "
         "`ppo again` is `ppo` on seeds 3, 4 and 5.",
-        *ranking(data),
+        *ranking(),
     )
 
 
 if __name__ == "__main__":
-    report(MULTIWOZ["data"])
+    report()
