@@ -95,15 +95,18 @@ def page() -> str:
     """The headlines, and then every report with its target."""
     listed = []
     for path in sorted(set(REPORTS.glob("*.md")) - {REPORTS / "README.md"}):
-        if not (found := re.match(r"# (.*)\n\n[^`\n]*(`make [\w-]+`)", path.read_text(encoding="utf-8"))):
+        text = path.read_text(encoding="utf-8")
+        if not (found := re.match(r"# (.*)\n\n[^`\n]*(`make [\w-]+`)", text)):
             raise SystemExit(f"{path} does not say which make target writes it.")
-        listed.append([f"[{found[1]}]({path.name})", found[2]])
+        version = re.search(r"dialogbench (\d+\.\d+\.\d+)", text)
+        listed.append([f"[{found[1]}]({path.name})", found[2], version[1] if version else "see the report"])
     parts = [
         "# Reports",
         "Written by `make report-index` from the reports below. Each of those gives its seeds, versions and hardware. "
-        "A floor is a script or a clone, on the same goals.",
+        "A floor is a script or a clone, on the same goals. A figure is of the version that the second table gives "
+        "for its report, under that version's rules and defaults.",
         table(["family", "figure", "ours", "floor", "published", "report"], [each.row() for each in HEADLINES]),
-        table(["report", "from"], listed),
+        table(["report", "from", "measured with"], listed),
     ]
     return "\n\n".join(parts) + "\n"
 
