@@ -393,8 +393,6 @@ def test_a_factory_and_a_policy_are_told_apart():
     for system in (partial(Tuned, depth=2), lambda tools: Tuned(tools, 2)):
         assert db.evaluate(system, dialogues=5).summary["success"] == 1
     assert "system" not in db.evaluate(lambda obs, mask: np.zeros_like(mask), dialogues=5).summary
-    with pytest.raises(db.DialogbenchError, match="task tree is played in arrays"):
-        db.evaluate(MySystem, "tree", encoder="ngrams")
 
 
 def test_the_notebooks_take_files():

@@ -249,3 +249,12 @@ def test_the_manuals_conversation_is_what_happens():
     guide = db.responder("rule", "tree")
     turns = re.findall(r"""guide.respond\("(.*)"\)  # '(.*)'""", "".join(manual("tree.md")))
     assert turns and [guide.respond(text) for text, _ in turns] == [reply for _, reply in turns]
+
+
+def test_a_system_that_talks_in_acts_is_refused():
+    class Silent:
+        def respond(self, acts):
+            return []
+
+    with pytest.raises(db.DialogbenchError, match="task tree is played in arrays"):
+        db.evaluate(Silent, "tree", encoder="ngrams")

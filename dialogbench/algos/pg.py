@@ -33,7 +33,7 @@ class PGSettings(GradientSettings):
     steps: int = setting(90_000, "The budget: transitions summed over the batch.", gt=0)
     num_envs: int = setting(128, "Episodes played at once.", gt=0, le=65_536)
     horizon: int = setting(24, "Steps of each episode between updates.", gt=0, le=10_000)
-    lr: float = setting(0.01, "The learning rate.", gt=0)
+    lr: float = setting(0.002, "The learning rate. At 0.01, REINFORCE spoils the clone that it starts from.", gt=0)
     batch_size: int = setting(4096, "Examples in a gradient step.", gt=0)
     clone_steps: int = setting(40_000, "Examples to clone first; 0 starts from scratch.", ge=0)
     baseline: Literal["critic", "mean", "none"] = setting("critic", "What is taken from the returns.")
