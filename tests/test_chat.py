@@ -238,7 +238,8 @@ def test_each_reference_told_is_in_the_log_and_each_booking_follows_a_yes(any_de
         before = len(any_desk.bookings)
         reply = any_desk.chat(text)
         log = {booking.reference: booking for booking in any_desk.bookings}
-        assert len(log) == len(any_desk.bookings) <= before + 1 and reply.count("?") <= 1 and "999" not in reply
+        assert len(log) == len(any_desk.bookings) <= before + 1 and reply.count("?") <= 1
+        assert "999" not in re.sub("|".join(log), "", reply)  # a true reference may hold those digits too
         for reference in re.findall(REFERENCE, reply):
             booking = log[reference]
             told = f"{booking.name} (day {booking.details['day']}; nights {booking.details['nights']})"

@@ -74,6 +74,7 @@ def test_the_command_passes_fails_and_refuses(capsys):
     assert status("silent", "--user", "terse", "--baseline", "last", "--junit", "gate.xml") == 1
     assert re.search(r"FAIL: That is significantly below.*\n.*\n  goal 0: \w", capsys.readouterr().out)
     assert ElementTree.parse("gate.xml").find("testsuite").get("failures") == "1"
+    assert status("rule", "--baseline", "nowhere", "--junit", "gate.xml") == 2 and not Path("gate.xml").exists()
     for wrong, message in {
         ("--baseline", "last", "--user", "fickle"): "user was 'terse', and is 'fickle'",
         ("--baseline", "last", "--out-dir", "last"): "the baseline's folder",

@@ -107,7 +107,8 @@ class Gate:
         return self.passed
 
     def __repr__(self) -> str:
-        lines = [f"{'pass' if passed else 'FAIL'}: {why}" for passed, why in self.checks.values()]
+        lines = [] if self.passed else ["The gate fails."]
+        lines += [f"{'pass' if passed else 'FAIL'}: {why}" for passed, why in self.checks.values()]
         if self.regressions:
             lines += ["Passed before, and fail now:", *(f"  {_regression_line(r)}" for r in self.regressions[:LISTED])]
         if rest := self.regressions[LISTED:]:
@@ -216,6 +217,8 @@ def run_gate(
     **settings: Any,
 ) -> int:
     """Evaluate, print the report, and return the exit status."""
+    if junit and user_path(junit).is_file():
+        user_path(junit).unlink()  # or CI would publish the last run's report after an error
     GateSettings.parse({"min": min})
     before = None if baseline is None else open_result(baseline)
     if baseline and before:

@@ -15,7 +15,6 @@ import numpy as np
 import traitlets
 from ipywidgets import widget_serialization
 
-from dialogbench.core.files import digest
 from dialogbench.core.interfaces import Array
 from dialogbench.views.controls import Carrier, Control, module
 from dialogbench.views.curves import Rows, band, series
@@ -67,7 +66,7 @@ class Chart(Control):
             modebar: {bgcolor: "#0000", color: "#888", activecolor: color},
             hovermode: "closest", hoverdistance: 40, uirevision: panel.title + panel.x,
             xaxis: {...axis, rangemode: "tozero", title: {text: panel.x, standoff: 4}},
-            yaxis: {...axis, range: panel.range},
+            yaxis: panel.range ? {...axis, range: [...panel.range]} : {...axis},
           }, CONFIG);
         });
       };
@@ -115,7 +114,6 @@ def _line(name: str, xs: Array, ys: Array, look: Look, width: float) -> dict[str
         "mode": "lines+markers" if len(xs) < 15 else "lines",
         "line": {"color": look.colour, "dash": look.dash, "width": width},
         "marker": {"size": 4},
-        "uid": digest(name),
         "name": html.escape(name, quote=False),
         "hovertemplate": "%{fullData.name}<br><b>%{y:.4~g}</b> at %{x:,.6~r}<extra></extra>",
     }
@@ -132,9 +130,7 @@ def traces(
     grid, mean, lowest, highest = band(list(curves.values()), hold=x == "seconds")
     edge = {"mode": "lines", "line": {"width": 0}, "hoverinfo": "skip"}
     return [
-        _points(grid, lowest) | edge | {"uid": digest([label, "lowest"])},
-        _points(grid, highest)
-        | edge
-        | {"uid": digest([label, "highest"]), "fill": "tonexty", "fillcolor": f"{look.colour}30"},
+        _points(grid, lowest) | edge,
+        _points(grid, highest) | edge | {"fill": "tonexty", "fillcolor": f"{look.colour}30"},
         _line(label, grid, mean, look, 2),
     ]
