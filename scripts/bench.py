@@ -23,7 +23,7 @@ from dialogbench.core.records import write_records
 from dialogbench.runs.run import runs_in
 from dialogbench.views.monitor import Monitor
 from scripts.report_own_domain import write_shop
-from scripts.reporting import MULTIWOZ, table, write
+from scripts.old_reporting import MULTIWOZ, table, write
 
 BATCH = 1024
 BUILD = """

@@ -18,7 +18,7 @@ from typing import Any
 
 import dialogbench as db
 from scripts.executing import run_notebook
-from scripts.reporting import JOBS, ROOT
+from scripts.old_reporting import JOBS, ROOT
 
 
 def _entry(name: str, thing: Any, level: int) -> Iterator[str]:

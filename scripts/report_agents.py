@@ -6,7 +6,7 @@ from typing import Any
 
 import dialogbench as db
 from scripts.endpoints import STYLES, RuleAgent, serving
-from scripts.reporting import MULTIWOZ, interval, table, write
+from scripts.old_reporting import MULTIWOZ, interval, table, write
 
 WORLDS: dict[str, dict[str, Any]] = {"town": {"task": "town"}, "MultiWOZ": MULTIWOZ}
 GOALS, LATENCY = 200, 0.2

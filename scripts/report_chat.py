@@ -10,7 +10,7 @@ from pathlib import Path
 
 import dialogbench as db
 from scripts.report_own_domain import write_shop
-from scripts.reporting import ROOT, RUNS, SHARED, table, write
+from scripts.old_reporting import ROOT, RUNS, SHARED, table, write
 
 FRESH = ROOT / "reports/chat"
 REFERENCE = r"\b[BCDFGHKM][BCDFGHKMPRT23479]{7}\b"

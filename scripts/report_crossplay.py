@@ -3,7 +3,7 @@
 from typing import Any
 
 import dialogbench as db
-from scripts.reporting import MULTIWOZ, ROOT, Arm, table, trained_here, write
+from scripts.old_reporting import MULTIWOZ, ROOT, Arm, table, trained_here, write
 
 TRIES, GOALS, ALGOS = 4, 500, ("mle", "pg", "gdpl", "ppo", "dqn", "dqfd")
 ARMS: dict[str, Arm] = {algo: {"algo": algo} for algo in ALGOS}

@@ -14,7 +14,7 @@ import torch
 
 import dialogbench as db
 from scripts.bench import BATCH, briefly_trained, turn_rates
-from scripts.reporting import MULTIWOZ, ROOT, table, write
+from scripts.old_reporting import MULTIWOZ, ROOT, table, write
 
 DEVICES = ("cpu", "cuda")
 ARMS: list[tuple[dict[str, Any], str]] = [

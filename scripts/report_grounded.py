@@ -13,7 +13,7 @@ from dialogbench.acts.task.task import ActTask
 from dialogbench.runs.task import build_task
 from scripts.agreement import disagreements
 from scripts.attacks import Timed
-from scripts.reporting import MULTIWOZ, ROOT, SHARED, Arm, by_seed, cost_of, runs_of, table, train_all, write
+from scripts.old_reporting import MULTIWOZ, ROOT, SHARED, Arm, by_seed, cost_of, runs_of, table, train_all, write
 
 TRAINED: dict[str, dict[str, Any]] = {"town": {"task": "town"}, "MultiWOZ": MULTIWOZ}
 WORLDS = TRAINED | {"SGD": {"task": "sgd", "data": str(SHARED / "data" / "sgd")}}

@@ -4,7 +4,7 @@ import re
 from itertools import groupby
 from typing import NamedTuple
 
-from scripts.reporting import ROOT, table
+from scripts.old_reporting import ROOT, table
 
 REPORTS = ROOT / "reports"
 

@@ -11,7 +11,7 @@ import dialogbench as db
 from dialogbench.acts.task.suites import CONDITIONS, FULL, VERSION
 from dialogbench.acts.task.task import ActTask
 from dialogbench.runs.suite import TRIES
-from scripts.reporting import JOBS, ROOT, RUNS, SHARED, table, write
+from scripts.old_reporting import JOBS, ROOT, RUNS, SHARED, table, write
 
 DATA = {"multiwoz": SHARED / "data/multiwoz", "sgd": SHARED / "data/sgd", "camrest": SHARED / "data/unified/camrest"}
 FOLDER = RUNS / "leaderboard"

@@ -9,7 +9,7 @@ import dialogbench as db
 from dialogbench.acts.env.vocabulary import delexicalise
 from dialogbench.acts.task.task import ActTask
 from dialogbench.views.style import PALETTE, Plot, tidy_axes
-from scripts.reporting import FIGURES, MULTIWOZ, ROOT, Arm, by_seed, flags, means, table, trained_here, write
+from scripts.old_reporting import FIGURES, MULTIWOZ, ROOT, Arm, by_seed, flags, means, table, trained_here, write
 
 WORLD: dict[str, Any] = {**MULTIWOZ, "protocol": "convlab2", "mask": False}
 LIKE_FOR_LIKE: list[tuple[dict[str, Any], str]] = [

@@ -8,7 +8,7 @@ from dialogbench.api.studies.ranking import MARK, draw_ranking, ranking_of, rank
 from dialogbench.api.studies.sweep import SweepSettings
 from dialogbench.runs.run import trained_task
 from dialogbench.runs.task import build_task
-from scripts.reporting import ROOT, RUNS, table, trained_here, write
+from scripts.old_reporting import ROOT, RUNS, table, trained_here, write
 
 WORLDS: dict[str, dict[str, Any]] = {"`town`": {"task": "town"}}
 QUICK = {"test_dialogues": 20}  # the figures below come from the engine's own score, which is far quicker

@@ -8,7 +8,7 @@ from typing import Any
 
 import dialogbench as db
 from dialogbench.runs.plan import make_plan
-from scripts.reporting import table, write
+from scripts.old_reporting import table, write
 
 
 def megabytes(name: str) -> str:

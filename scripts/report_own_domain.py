@@ -5,7 +5,7 @@ import random
 from pathlib import Path
 
 import dialogbench as db
-from scripts.reporting import RUNS, SHARED, by_seed, cost_of, means, runs_of, table, train_all, write
+from scripts.old_reporting import RUNS, SHARED, by_seed, cost_of, means, runs_of, table, train_all, write
 
 SCHEMA = """\
 [domains.bike]

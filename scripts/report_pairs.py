@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import dialogbench as db
 from dialogbench.acts.env.pairs import PAIRINGS
 from dialogbench.acts.learning.madpl import MADPLSettings
-from scripts.reporting import MULTIWOZ, Arm, by_seed, cost_of, lead, means, runs_of, table, train_all, write
+from scripts.old_reporting import MULTIWOZ, Arm, by_seed, cost_of, lead, means, runs_of, table, train_all, write
 
 METHODS: dict[str, Arm] = {
     "cloned pair": {"algo": "madpl", "preset": "published,cloned"},

@@ -17,7 +17,7 @@ from typing import Any
 import dialogbench as db
 from dialogbench.acts.task.task import ActTask
 from dialogbench.runs.resolving import resolve_agent
-from scripts.reporting import MULTIWOZ, ROOT, SEEDS, by_seed, interval, table, write
+from scripts.old_reporting import MULTIWOZ, ROOT, SEEDS, by_seed, interval, table, write
 
 RELEASE, WAIT, ROUNDS = "d56b97d", 0.05, 41
 BYE = ["bye", "general", "none", "none"]

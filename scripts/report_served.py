@@ -14,7 +14,7 @@ from dialogbench.acts.task.task import ActTask
 from dialogbench.core.records import write_records
 from dialogbench.runs.task import build_task
 from dialogbench.talk.judge import finding_in
-from scripts.reporting import MULTIWOZ, ROOT, SHARED, interval, table, write
+from scripts.old_reporting import MULTIWOZ, ROOT, SHARED, interval, table, write
 from scripts.speakers import FAULTS, Honest, write_awkward_table
 
 Record = dict[str, Any]

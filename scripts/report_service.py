@@ -12,7 +12,7 @@ from dialogbench.service.retail.requests import KINDS
 from dialogbench.service.retail.tools import add_tools
 from dialogbench.service.service import Service
 from dialogbench.service.task import ServiceSettings, ServiceTask
-from scripts.reporting import ROOT, SHARED, table, write
+from scripts.old_reporting import ROOT, SHARED, table, write
 
 RETAIL, TASKS, BAD_TASKS, TIMED = SHARED / "data" / "tau2_retail", 2000, 500, 300
 TRIALS = "## Trials with a model as the agent"

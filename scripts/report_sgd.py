@@ -15,7 +15,7 @@ from dialogbench.acts.scoring.facts import read_facts
 from dialogbench.acts.scoring.verdict import diagnose
 from dialogbench.acts.scoring.wishes import score_wishes
 from scripts.report_pairs import gain_table, pairing_tables
-from scripts.reporting import FIGURES, SHARED, by_seed, cost_of, means, runs_of, table, train_all, write
+from scripts.old_reporting import FIGURES, SHARED, by_seed, cost_of, means, runs_of, table, train_all, write
 
 SGD: dict[str, Any] = {"task": "sgd", "data": str(SHARED / "data" / "sgd")}
 PPO = {"algo": "ppo", **SGD}

@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import dialogbench as db
-from scripts.reporting import MULTIWOZ, ROOT, SHARED, interval, means, table, write
+from scripts.old_reporting import MULTIWOZ, ROOT, SHARED, interval, means, table, write
 
 CHECKS = {
     "400 table queries give exactly the recorded rows": "oracles.py::test_every_query",

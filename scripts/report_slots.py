@@ -15,7 +15,7 @@ import numpy as np
 
 import dialogbench as db
 from dialogbench.acts.task.task import ActTask
-from scripts.reporting import (
+from scripts.old_reporting import (
     MULTIWOZ,
     ROOT,
     RUNS,

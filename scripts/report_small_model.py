@@ -15,7 +15,7 @@ from typing import Any
 import dialogbench as db
 from dialogbench.core.errors import require
 from scripts.llama_server import BASE, as_gguf, llama_server
-from scripts.reporting import RUNS, interval, lead, table, write
+from scripts.old_reporting import RUNS, interval, lead, table, write
 
 FOLDER = RUNS / "agents"
 EXPORTED, GOALS, UNTUNED_GOALS, AT_ONCE, CONTEXT = 100, 50, 10, 50, 768

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from scripts.report_teams import SCORES, tested
-from scripts.reporting import by_seed, folder_of, table, trained_here, write
+from scripts.old_reporting import by_seed, folder_of, table, trained_here, write
 
 VARIANTS: dict[str, dict[str, Any]] = {task: {"algo": "tom2c", "task": task, "preset": "variant"} for task in SCORES}
 LARGE: dict[str, Any] = {"agents": 10, "targets": 10, "dialogues": 200}

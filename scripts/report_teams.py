@@ -10,7 +10,7 @@ import numpy as np
 import dialogbench as db
 from dialogbench.core.files import digest
 from dialogbench.views.style import PALETTE, Plot, tidy_axes
-from scripts.reporting import (
+from scripts.old_reporting import (
     ROOT,
     RUNS,
     Arm,

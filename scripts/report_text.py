@@ -12,7 +12,7 @@ import dialogbench as db
 from dialogbench.runs.run import trained_task
 from dialogbench.text.data.corpus import utterances
 from dialogbench.text.task.sources import labelled_pairs
-from scripts.reporting import MULTIWOZ, RUNS, SEEDS, SHARED, flags, lead, table, write
+from scripts.old_reporting import MULTIWOZ, RUNS, SEEDS, SHARED, flags, lead, table, write
 
 TEXT: dict[str, Any] = {"task": "text", "data": MULTIWOZ["data"]}
 FOLDER = RUNS / "text"

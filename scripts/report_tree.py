@@ -11,7 +11,7 @@ import numpy as np
 
 import dialogbench as db
 from scripts.large_graph import write_large_graph
-from scripts.reporting import RUNS, SEEDS, SHARED, Arm, by_seed, cost_of, flags, runs_of, table, train_all, write
+from scripts.old_reporting import RUNS, SEEDS, SHARED, Arm, by_seed, cost_of, flags, runs_of, table, train_all, write
 
 CTS, TREE = SHARED / "data" / "cts", {"algo": "dqn", "task": "tree"}
 ENGLISH = TREE | {"data": str(CTS / "en" / "reimburse")}

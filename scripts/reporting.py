@@ -1,152 +1,96 @@
-"""What every report needs: runs over seeds, tables, and a line on where the figures came from."""
+"""What the reports share: where the data is, and tables that say where their figures came from.
+
+`python -m scripts.reporting NAME [TAG ...]` runs `reports/NAME.ipynb` through papermill, and keeps the output in it.
+Each measurement is a cell with a tag. Given tags, only those are measured again; the rest keep the output they have.
+"""
 
 import importlib.metadata
-import json
-import multiprocessing
 import os
 import platform
 import re
-import shutil
-import subprocess
 import sys
-import time
+import tempfile
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import nbformat
 import numpy as np
+import papermill
+from IPython.display import Markdown, display
 
 import dialogbench as db
 
 ROOT = Path(__file__).parent.parent
 SHARED = Path(os.environ.get("DIALOGBENCH_SHARED", ROOT.parent / "shared")).resolve()
 RUNS = Path(os.environ.get("DIALOGBENCH_REPORT_RUNS", ROOT / "runs" / "reports"))
-MULTIWOZ: dict[str, Any] = {"task": "multiwoz", "data": str(SHARED / "data" / "multiwoz")}
-
-JOBS = int(os.environ.get("DIALOGBENCH_REPORT_JOBS", os.cpu_count() or 1))
+"""The reports' working directory. Finished runs in it are reused."""
 SEEDS = (0, 1, 2)
-FIGURES = {"concise_success": "concise", "precision": "precision", "turns": "turns", "acts_per_turn": "acts a turn"}
-Arm = Mapping[str, Any]
+TOWN: dict[str, Any] = {"task": "town"}
+MULTIWOZ: dict[str, Any] = {"task": "multiwoz", "data": str(SHARED / "data/multiwoz")}
+SGD: dict[str, Any] = {"task": "sgd", "data": str(SHARED / "data/sgd")}
+CAMREST: dict[str, Any] = {"task": "custom", "data": str(SHARED / "data/unified/camrest")}
 
 
-def folder_of(arm: Arm) -> Path:
-    """Where an arm's runs are kept. As another arm's `init`, it stands for the run of the same seed."""
-    words = [f"{name}={Path(str(value)).name}" for name, value in sorted(arm.items())]
-    return RUNS / ",".join(words)[:240]
+def _origin() -> str:
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    machine = f"{os.cpu_count()} cores ({named[1] if named else platform.machine()})"
+    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "numpy", "numba"))
+    return f"*Measured with dialogbench {db.__version__} on {machine}; Python {platform.python_version()}, {versions}.*"
 
 
-def _folder(arm: Arm, seed: int) -> Path:
-    return folder_of(arm) / f"seed{seed}"
+def _written(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(_written, value))
+    if isinstance(value, float):
+        return f"{value:.3f}"
+    return f"{value:,}" if isinstance(value, int) else "" if value is None else str(value)
 
 
-def _train(arm: Arm, seed: int) -> None:
-    """The whole papermill command, with its wall and processor time, and the peak memory of its largest process."""
-    folder = _folder(arm, seed)
-    if folder.with_suffix(".json").exists():
-        return
-    if (folder / "result.json").exists():  # another report trained it, untimed, and the command would only reopen it
-        shutil.rmtree(folder)
-    if folder.exists():
-        print(f"{folder} is resumed, so its command's time is not that of a whole run.", file=sys.stderr)
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    own = {"seed": seed, "run_dir": folder} | ({"init": arm["init"] / folder.name} if "init" in arm else {})
-    flags = [part for pair in {**arm, **own}.items() for part in ("-p", *map(str, pair))]
-    command: list[str | Path] = [
-        sys.executable,
-        "-m",
-        "papermill",
-        ROOT / "nbs/train.ipynb",
-        folder.with_suffix(".ipynb"),
-        *flags,
-    ]
-    with folder.with_suffix(".log").open("w") as log:
-        start, process = time.perf_counter(), subprocess.Popen(command, stdout=log, stderr=log)
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"Training failed; see {folder.with_suffix('.log')}")
-    cost = {
-        "seconds": time.perf_counter() - start,
-        "cpu_seconds": usage.ru_utime + usage.ru_stime,
-        "megabytes": usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10),
-    }
-    folder.with_suffix(".json").write_text(json.dumps(cost))
+def table(rows: Iterable[Mapping[str, Any]]) -> None:
+    """Show rows, with the version and the machine. A float gets three places, and a list is of seeds."""
+    rows = list(rows)
+    header = list(dict.fromkeys(name for row in rows for name in row))
+    lines = [header, ["---"] * len(header), *([_written(row.get(name)) for name in header] for row in rows)]
+    display(Markdown("\n".join("| " + " | ".join(line) + " |" for line in lines) + "\n\n" + _origin()))
 
 
-def train_all(arms: Iterable[Arm], seeds: Sequence[int] = SEEDS) -> None:
-    """Train each arm on each seed, a run to a core. Finished runs are kept: delete `runs/reports` to redo them."""
-    jobs = [(arm, seed) for arm in arms for seed in seeds]
-    with ProcessPoolExecutor(JOBS, mp_context=multiprocessing.get_context("spawn")) as pool:
-        list(pool.map(_train, *zip(*jobs, strict=True)))
+def interval(summary: Mapping[str, Any], name: str = "success") -> str:
+    """A figure with its 95% interval."""
+    return "{:.3f} ({:.3f} to {:.3f})".format(summary[name], *summary[f"{name}_ci"])
 
 
-def trained_here(arm: Arm, seeds: Sequence[int] = SEEDS) -> list[Any]:
-    """An arm's runs, by seed, trained without papermill if they are missing. For arms whose command is not timed."""
-    for seed in seeds:
-        if not ((folder := _folder(arm, seed)) / "result.json").exists():
-            start = {"init": arm["init"] / folder.name} if isinstance(arm.get("init"), Path) else {}
-            db.train(**{**arm, **start}, seed=seed, run_dir=folder, progress=False)
-    return runs_of(arm, seeds)
-
-
-def runs_of(arm: Arm, seeds: Sequence[int] = SEEDS) -> list[Any]:
-    """An arm's runs, by seed."""
-    return [db.load(_folder(arm, seed)) for seed in seeds]
-
-
-def cost_of(arm: Arm, name: str, seeds: Sequence[int] = SEEDS) -> float:
-    """The largest `seconds`, `cpu_seconds` or `megabytes` of an arm's commands."""
-    return float(max(json.loads(_folder(arm, seed).with_suffix(".json").read_text())[name] for seed in seeds))
-
-
-def by_seed(summaries: Sequence[Mapping[str, Any]], name: str = "success") -> str:
-    """One figure of each seed."""
-    return ", ".join(f"{summary[name]:.3f}" for summary in summaries)
-
-
-def means(summaries: Sequence[Mapping[str, Any]], names: Iterable[str] = FIGURES) -> list[str]:
-    """Means over seeds."""
-    values = {name: [summary[name] for summary in summaries if summary[name] is not None] for name in names}
-    return [
-        f"{np.mean(v):.{0 if name == 'seconds' else 1 if 'turn' in name else 3}f}" if v else "n/a"
-        for name, v in values.items()
-    ]
-
-
-def interval(summary: Mapping[str, Any]) -> str:
-    """Success with its 95% interval."""
-    return "{:.3f} ({:.3f} to {:.3f})".format(summary["success"], *summary["success_ci"])
-
-
-def lead(ours: Sequence[Sequence[Mapping[str, Any]]], theirs: Sequence[Sequence[Mapping[str, Any]]]) -> str:
-    """The difference in success between dialogues on the same goals, by seed, with its 95% interval over goals."""
-    first, second = (np.mean([[d["success"] for d in seed] for seed in side], 0) for side in (ours, theirs))
+def lead(ours: Sequence[Any], theirs: Sequence[Any]) -> str:
+    """The difference in success between runs or evaluations on the same goals, with its 95% interval over goals."""
+    first, second = (np.mean([[d["success"] for d in each.dialogues] for each in side], 0) for side in (ours, theirs))
     gains = first - second
     return f"{gains.mean():+.3f} ± {1.96 * gains.std(ddof=1) / len(gains) ** 0.5:.3f}"
 
 
-def flags(arm: Arm) -> str:
-    """The settings in which an arm departs from the defaults."""
-    own = {name: value for name, value in arm.items() if name not in ("algo", "task", "data", "protocol")}
-    return " ".join(f"`{name}={value}`" for name, value in own.items())
+def _tags(cell: Any) -> set[str]:
+    return set(cell.metadata.get("tags", ()))
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """A Markdown table."""
-    return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in [header, ["---"] * len(header), *rows])
+def measure(name: str, tags: Sequence[str]) -> None:
+    """Run a report's untagged cells, and the measurements with these tags or, with none, all."""
+    path = ROOT / "reports" / f"{name}.ipynb"
+    notebook = nbformat.read(path, 4)
+    known = set().union(*map(_tags, notebook.cells))
+    if unknown := set(tags) - known:
+        raise SystemExit(f"{path.name} has no measurement {', '.join(unknown)}. It has: {', '.join(sorted(known))}.")
+    notebook.cells = [cell for cell in notebook.cells if _tags(cell) <= set(tags or known)]
+    RUNS.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as folder:
+        nbformat.write(notebook, chosen := Path(folder, path.name))
+        done = papermill.execute_notebook(chosen, None, cwd=RUNS, progress_bar=False)
+    outputs = {cell.id: cell.outputs for cell in done.cells if _tags(cell)}
+    notebook = nbformat.read(path, 4)  # it may have been edited meanwhile
+    for cell in notebook.cells:
+        if cell.id in outputs:  # streams hold progress, and warnings that name this machine's folders
+            cell.outputs = [output for output in outputs[cell.id] if output.output_type != "stream"]
+    nbformat.write(notebook, path)
 
 
-def _processor() -> str:
-    info = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return named[1] if named else platform.processor() or platform.machine()
-
-
-def write(name: str, target: str, title: str, *parts: str) -> None:
-    """Write `reports/<name>.md`."""
-    versions = ", ".join(f"{p} {importlib.metadata.version(p)}" for p in ("torch", "numpy", "numba"))
-    machine = f"{os.cpu_count()} cores ({_processor()}), with Python {platform.python_version()}"
-    origin = f"Written by `make {target}` on {machine}, dialogbench {db.__version__}, {versions}."
-    text = "\n\n".join([f"# {title}", origin, *parts]) + "\n"
-    (ROOT / "reports" / f"{name}.md").write_text(text, encoding="utf-8")
-    print(text)
+if __name__ == "__main__":
+    measure(sys.argv[1], sys.argv[2:])

@@ -13,7 +13,7 @@ from dialogbench.teams.task import CoverageTask, NavigationTask
 from dialogbench.text.env.settings import TextSettings
 from dialogbench.tree.env.settings import TreeSettings
 from dialogbench.tree.learning.dqn import TreeDQN, TreeDQNSettings
-from scripts.reporting import table
+from scripts.old_reporting import table
 
 
 def meaning(field: Any) -> str:
