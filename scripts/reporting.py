@@ -61,15 +61,20 @@ def interval(summary: Mapping[str, Any], name: str = "success") -> str:
     return "{:.3f} ({:.3f} to {:.3f})".format(summary[name], *summary[f"{name}_ci"])
 
 
-def lead(ours: Sequence[Any], theirs: Sequence[Any]) -> str:
-    """The difference in success between runs or evaluations on the same goals, with its 95% interval over goals."""
-    first, second = (np.mean([[d["success"] for d in each.dialogues] for each in side], 0) for side in (ours, theirs))
+def lead(ours: Sequence[Any], theirs: Sequence[Any], name: str = "success") -> str:
+    """The difference in a figure between runs or evaluations on the same goals, with its 95% interval over goals."""
+    first, second = (np.mean([[d[name] for d in each.dialogues] for each in side], 0) for side in (ours, theirs))
     gains = first - second
     return f"{gains.mean():+.3f} ± {1.96 * gains.std(ddof=1) / len(gains) ** 0.5:.3f}"
 
 
 def _tags(cell: Any) -> set[str]:
     return set(cell.metadata.get("tags", ()))
+
+
+def _is_result(output: Any) -> bool:
+    """Widgets are progress bars. Streams hold progress too, and warnings that name this machine's folders."""
+    return output.output_type != "stream" and "application/vnd.jupyter.widget-view+json" not in output.get("data", {})
 
 
 def measure(name: str, tags: Sequence[str]) -> None:
@@ -87,8 +92,8 @@ def measure(name: str, tags: Sequence[str]) -> None:
     outputs = {cell.id: cell.outputs for cell in done.cells if _tags(cell)}
     notebook = nbformat.read(path, 4)  # it may have been edited meanwhile
     for cell in notebook.cells:
-        if cell.id in outputs:  # streams hold progress, and warnings that name this machine's folders
-            cell.outputs = [output for output in outputs[cell.id] if output.output_type != "stream"]
+        if cell.id in outputs:
+            cell.outputs = [output for output in outputs[cell.id] if _is_result(output)]
     nbformat.write(notebook, path)
 
 
