@@ -22,8 +22,8 @@ import dialogbench as db
 from dialogbench.core.records import write_records
 from dialogbench.runs.run import runs_in
 from dialogbench.views.monitor import Monitor
-from scripts.report_own_domain import write_shop
 from scripts.old_reporting import MULTIWOZ, table, write
+from scripts.report_own_domain import write_shop
 
 BATCH = 1024
 BUILD = """

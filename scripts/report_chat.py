@@ -9,8 +9,8 @@ from collections import Counter
 from pathlib import Path
 
 import dialogbench as db
-from scripts.report_own_domain import write_shop
 from scripts.old_reporting import ROOT, RUNS, SHARED, table, write
+from scripts.report_own_domain import write_shop
 
 FRESH = ROOT / "reports/chat"
 REFERENCE = r"\b[BCDFGHKM][BCDFGHKMPRT23479]{7}\b"

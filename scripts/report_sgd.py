@@ -14,8 +14,8 @@ from dialogbench.acts.env.protocols import GROUNDED
 from dialogbench.acts.scoring.facts import read_facts
 from dialogbench.acts.scoring.verdict import diagnose
 from dialogbench.acts.scoring.wishes import score_wishes
-from scripts.report_pairs import gain_table, pairing_tables
 from scripts.old_reporting import FIGURES, SHARED, by_seed, cost_of, means, runs_of, table, train_all, write
+from scripts.report_pairs import gain_table, pairing_tables
 
 SGD: dict[str, Any] = {"task": "sgd", "data": str(SHARED / "data" / "sgd")}
 PPO = {"algo": "ppo", **SGD}

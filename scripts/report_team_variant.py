@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from scripts.report_teams import SCORES, tested
 from scripts.old_reporting import by_seed, folder_of, table, trained_here, write
+from scripts.report_teams import SCORES, tested
 
 VARIANTS: dict[str, dict[str, Any]] = {task: {"algo": "tom2c", "task": task, "preset": "variant"} for task in SCORES}
 LARGE: dict[str, Any] = {"agents": 10, "targets": 10, "dialogues": 200}

@@ -14,8 +14,8 @@ from dialogbench.acts.language.corpus_reader import CorpusReader
 from dialogbench.acts.language.reader import SchemaReader
 from dialogbench.acts.task.channels import reader_of
 from dialogbench.acts.task.worlds import load_game
-from scripts.report_own_domain import write_shop
 from scripts.old_reporting import MULTIWOZ, RUNS, SEEDS, SHARED, by_seed, interval, table, write
+from scripts.report_own_domain import write_shop
 
 CORPORA = {
     "MultiWOZ": ("multiwoz", SHARED / "data/multiwoz", ("corpus", "schema")),

@@ -11,7 +11,7 @@ import pytest
 from test_learners import QUICK
 
 import dialogbench as db
-from dialogbench.core.bootstrap import Bootstrap
+from dialogbench.core.intervals import Bootstrap
 
 FORMULA, MARKUP = '=HYPERLINK("x");@a', "_<b>50%|$\\frac{$ [c](d)\n& *e*"
 ARMS = {FORMULA: {"algo": "mle", "lr": [1e-9, 0.01]}, MARKUP: {"algo": db.MLE, "steps": 2000, "mask": False}}
@@ -147,7 +147,7 @@ def test_runs_that_are_not_one_arm_are_refused(swept):
 
 def test_intervals_cover_the_truth(monkeypatch):
     """Seeds and goals both matter in these made-up arms, whose true difference is 0."""
-    monkeypatch.setattr("dialogbench.core.bootstrap.DRAWS", 200)
+    monkeypatch.setattr("dialogbench.core.intervals.DRAWS", 200)
     rng, covered = np.random.default_rng(0), []
     for _ in range(150):
         goals = rng.normal(size=30)

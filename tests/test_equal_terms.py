@@ -150,7 +150,7 @@ def test_a_suite_trains_every_cell_from_scratch_and_ranks(monkeypatch):
 
 
 def test_a_suite_seldom_separates_a_learner_from_itself(monkeypatch):
-    monkeypatch.setattr("dialogbench.core.iqm.DRAWS", 200)
+    monkeypatch.setattr("dialogbench.core.intervals.DRAWS", 200)
     rng, separated = np.random.default_rng(0), []
     for _ in range(200):
         finals = {arm: rng.normal(np.linspace(0.3, 0.8, 6), 0.1, (3, 6)) for arm in "ab"}

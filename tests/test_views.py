@@ -22,8 +22,8 @@ from dialogbench.runs.task import build_task
 from dialogbench.tree.env.conversation import OFF_SUBJECT
 from dialogbench.views import style
 from dialogbench.views.curves import draw_curves, figure_names
-from dialogbench.views.families import page_of
 from dialogbench.views.glossary import explanation
+from dialogbench.views.pages import page_of
 from scripts.endpoints import RuleAgent, serving
 
 NASTY = "<b>x</b> & $y$"

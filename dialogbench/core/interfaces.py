@@ -6,8 +6,9 @@
 __all__ = ['Spec', 'Step']
 
 # %% ../../nbs/00_core/07_interfaces.ipynb #bac02c46
+import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
+from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.layout import DomainLayout
 
 Array = NDArray[Any]
@@ -147,3 +149,17 @@ def begin_episodes(policy: object) -> None:
     """Tell a policy that remembers that its next observations are those of new episodes."""
     if isinstance(policy, Remembers):
         policy.reset()
+
+# %% ../../nbs/00_core/07_interfaces.ipynb #07b07b0c
+def seal(world: str, arrays: Iterable[Array]) -> str:
+    """A hash of a world's identity and of a state's arrays of bytes."""
+    hashed = hashlib.sha256(world.encode())
+    for array in arrays:
+        hashed.update(np.ascontiguousarray(array).data)
+    return hashed.hexdigest()[:16]
+
+
+def check_state(sound: bool) -> None:
+    """Refuse a state that is not this environment's."""
+    if not sound:
+        raise DialogbenchError("This state is damaged, or was saved with another world, protocol, split or `num_envs`.")

@@ -7,6 +7,12 @@ __all__ = []
 
 # %% ../../nbs/00_core/04_intervals.ipynb #100060ff
 import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dialogbench.core.interfaces import Array
 
 # %% ../../nbs/00_core/04_intervals.ipynb #852a46bc
 def wilson(share: float, trials: int) -> tuple[float, float]:
@@ -16,3 +22,77 @@ def wilson(share: float, trials: int) -> tuple[float, float]:
     centre = (share + weight / 2) / (1 + weight)
     half = math.sqrt(weight * share * (1 - share) + weight * weight / 4) / (1 + weight)
     return max(0.0, min(share, centre - half)), min(1.0, max(share, centre + half))
+
+# %% ../../nbs/00_core/04_intervals.ipynb #320bbb1d
+DRAWS = 2000
+
+
+class Estimate(NamedTuple):
+    """A value with its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+def _estimate(value: float, draws: Array) -> Estimate:
+    return Estimate(float(value), *np.percentile(draws, [2.5, 97.5]).tolist())
+
+
+def chance_of_beating(ours: Array, theirs: Array) -> Array:
+    """That our run beats theirs in a cell drawn at random, from `(..., seeds, cells)` scores. A tie is half a win."""
+    gaps = (ours[..., :, None, :] - theirs[..., None, :, :]).round(12)
+    return np.asarray((np.sign(gaps).mean((-3, -2, -1)) + 1) / 2)
+
+
+class Bootstrap:
+    """`scores` holds a `(seeds, dialogues)` array for each arm, and `goals` names each dialogue's goal."""
+
+    def __init__(self, scores: Mapping[str, Array], goals: Sequence[str | int]) -> None:
+        rng, place = np.random.default_rng(0), np.unique(goals, return_inverse=True)[1]
+        sizes = np.bincount(place)
+        sums = np.array([np.bincount(place, row) for table in scores.values() for row in table])
+        picks = (np.bincount(rng.integers(len(sizes), size=len(sizes)), minlength=len(sizes)) for _ in range(DRAWS))
+        means = np.array([sums @ times / (sizes @ times) for times in picks])
+        by_arm = np.split(means, np.cumsum([len(table) for table in scores.values()])[:-1], axis=1)
+        self.goals, self.runs = len(sizes), {arm: table.mean(1) for arm, table in scores.items()}
+        self._binary = all(np.isin(table, (0, 1)).all() for table in scores.values())
+        self._drawn = {
+            arm: np.take_along_axis(runs, rng.integers(runs.shape[1], size=runs.shape), 1)
+            for arm, runs in zip(scores, by_arm, strict=True)
+        }
+
+    def score(self, arm: str) -> Estimate:
+        """The mean. Resampling cannot see a failure that never happened, so Wilson's interval is the least it gets."""
+        mean, low, high = _estimate(self.runs[arm].mean(), self._drawn[arm].mean(1))
+        least = wilson(mean, self.goals) if self._binary else (mean, mean)
+        return Estimate(mean, min(low, least[0]), max(high, least[1]))
+
+    def difference(self, arm: str, other: str) -> Estimate:
+        """The first arm's mean less the other's."""
+        gaps = self._drawn[arm].mean(1) - self._drawn[other].mean(1)
+        return _estimate(self.runs[arm].mean() - self.runs[other].mean(), gaps)
+
+    def chance(self, arm: str, other: str) -> Estimate:
+        """That a run of the first arm scores above a run of the other (Agarwal et al. 2021)."""
+        seen = chance_of_beating(self.runs[arm][:, None], self.runs[other][:, None])
+        return _estimate(float(seen), chance_of_beating(self._drawn[arm][..., None], self._drawn[other][..., None]))
+
+# %% ../../nbs/00_core/04_intervals.ipynb #8aa603a0
+def iqm(scores: Array) -> Array:
+    """Over the last two axes. A score that straddles a quartile counts in part."""
+    ranked = np.sort(scores.reshape(*scores.shape[:-2], -1))
+    edges = np.linspace(0, 1, ranked.shape[-1] + 1).clip(0.25, 0.75)
+    return np.asarray(ranked @ (2 * np.diff(edges))).round(12)
+
+# %% ../../nbs/00_core/04_intervals.ipynb #f7055bda
+def redrawn(runs: Array, rng: np.random.Generator) -> Array:
+    """From `(seeds, cells, ...)` to `(draws, seeds, cells, ...)`."""
+    seeds, cells = runs.shape[:2]
+    return np.asarray(runs[rng.integers(seeds, size=(DRAWS, max(1, seeds - 1), cells)), np.arange(cells)])
+
+
+def with_interval(value: float | Array, draws: Array) -> Estimate:
+    """The middle 95% of the draws, some of which may be infinite."""
+    low, high = np.percentile(draws, [2.5, 97.5], method="nearest").tolist()
+    return Estimate(float(value), low, high)

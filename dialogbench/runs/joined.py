@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from dialogbench.core.interfaces import Array, Step
-from dialogbench.core.states import check_state
+from dialogbench.core.interfaces import Array, Step, check_state
 
 # %% ../../nbs/04_runs/21_joined.ipynb #ad530501
 def part_seed(seed: int, part: int) -> int:

@@ -18,7 +18,7 @@ from dialogbench.service.models import FreeCustomer, scenario_of
 from dialogbench.service.task import play
 from dialogbench.talk.dialogue import Transcript
 from dialogbench.talk.runner import play_to_the_end
-from dialogbench.views.fields import Page
+from dialogbench.views.pages import Page
 from dialogbench.views.scene import Scene, bubble, calls, fault_of, talk, verdict_note
 from dialogbench.views.style import section, small, table, text
 from dialogbench.views.subject import Subject

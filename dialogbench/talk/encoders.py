@@ -27,7 +27,7 @@ from dialogbench.core.errors import DialogbenchError, require
 from dialogbench.core.files import cache_folder, digest
 from dialogbench.core.interfaces import Array
 from dialogbench.core.late import torch
-from dialogbench.core.yes_no import yes_or_no
+from dialogbench.core.words import yes_or_no
 
 NGRAMS, NGRAM_WIDTH = "ngrams", 512
 

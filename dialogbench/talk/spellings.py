@@ -13,7 +13,7 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import NamedTuple
 
-from dialogbench.core.number_words import NUMBER_WORDS
+from dialogbench.core.words import NUMBER_WORDS
 from dialogbench.tables.amounts import amount, ratio
 from dialogbench.tables.dates import date_readings
 

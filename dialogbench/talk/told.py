@@ -11,7 +11,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
 
-from dialogbench.core.number_words import NUMBER_WORDS
+from dialogbench.core.words import NUMBER_WORDS
 from dialogbench.talk.spellings import NUMBER, TIME, WEEKDAYS, WORD, Word, plain, words_of
 
 MAX_REPLY = 20_000

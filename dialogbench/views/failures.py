@@ -21,7 +21,7 @@ from dialogbench.runs.opening import is_run, open_result
 from dialogbench.runs.run import Run
 from dialogbench.runs.task import Evaluation
 from dialogbench.views.controls import Clickable, Table
-from dialogbench.views.families import page_of
+from dialogbench.views.pages import page_of
 from dialogbench.views.panel import Panel, show_if
 from dialogbench.views.style import PALETTE, Plot, empty_plot, note, page, plain, small, text, tidy_axes
 from dialogbench.views.subject import Subject, failures_in

@@ -13,8 +13,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from dialogbench.views.controls import Entry
-from dialogbench.views.families import page_of
-from dialogbench.views.fields import END, Page
+from dialogbench.views.pages import END, Page, page_of
 from dialogbench.views.panel import Panel, refill, row, show_if
 from dialogbench.views.scene import Scene
 from dialogbench.views.style import page, small, text

@@ -15,8 +15,8 @@ import ipywidgets as widgets
 from dialogbench.runs.run import Run
 from dialogbench.views.chart import Chart, Look, traces
 from dialogbench.views.curves import SHARES, Rows, figures_in, grouped, is_a_share, one_per_seed, panel_title, panels_of
-from dialogbench.views.families import page_of
 from dialogbench.views.glossary import explanation
+from dialogbench.views.pages import page_of
 from dialogbench.views.panel import Panel, row
 from dialogbench.views.style import note, page, text
 

@@ -16,8 +16,8 @@ from dialogbench.runs.run import Run, read_log
 from dialogbench.runs.stopwatch import time_spent
 from dialogbench.runs.task import Evaluation
 from dialogbench.views.benchmark import Benchmark, open_benchmark
-from dialogbench.views.families import page_of
 from dialogbench.views.glossary import explanation
+from dialogbench.views.pages import page_of
 from dialogbench.views.style import explained, note, page, section, table, text
 
 # %% ../../nbs/05_views/05_report.ipynb #240b482e

@@ -47,7 +47,7 @@ from dialogbench.acts.env.vocabulary import Entry, vocabulary
 from dialogbench.core.compiling import Record
 from dialogbench.core.errors import DialogbenchError, unknown
 from dialogbench.core.interfaces import Array
-from dialogbench.core.number_words import NUMBER_WORDS
+from dialogbench.core.words import NUMBER_WORDS
 from dialogbench.tables.values import BLANKS, UNKNOWN, fold
 
 # %% ../../../nbs/10_acts/04_engine/01_packing.ipynb #e49c3971

@@ -38,8 +38,7 @@ from dialogbench.acts.learning.pretrained import PRETRAINED, pretrained_reply
 from dialogbench.core.compiling import Record, is_cached
 from dialogbench.core.errors import DialogbenchError, choose
 from dialogbench.core.files import digest
-from dialogbench.core.interfaces import Array, ReadsCompact, Step
-from dialogbench.core.states import check_state, seal
+from dialogbench.core.interfaces import Array, ReadsCompact, Step, check_state, seal
 
 NAMED_SYSTEMS = (*SYSTEMS, PRETRAINED)
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from dialogbench.acts.language.fields import DATE, NUMBER, TIME, WEEKDAYS, Field
 from dialogbench.acts.language.tokens import Tokens
-from dialogbench.core.number_words import NUMBER_WORDS
+from dialogbench.core.words import NUMBER_WORDS
 from dialogbench.tables.amounts import CURRENCIES, amount, ratio, readings
 from dialogbench.tables.dates import date_readings, written
 from dialogbench.tables.values import clock, magnitude, minutes, tidy

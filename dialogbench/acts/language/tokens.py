@@ -12,7 +12,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from dialogbench.core.errors import DialogbenchError
-from dialogbench.core.number_words import NUMBER_WORDS
+from dialogbench.core.words import NUMBER_WORDS
 
 MAX_LENGTH = 2000
 """The most characters that a user's turn may have."""

@@ -29,8 +29,7 @@ from dialogbench.acts.participants.words import last_exchange, note_reply, reply
 from dialogbench.core.awaiting import settled
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.files import uncollected
-from dialogbench.core.interfaces import Array
-from dialogbench.core.states import check_state, seal
+from dialogbench.core.interfaces import Array, check_state, seal
 from dialogbench.talk.participants import Participant, blamed
 
 User = LearnedUser | Participant | None

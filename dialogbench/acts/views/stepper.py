@@ -18,7 +18,7 @@ from dialogbench.acts.views.replay import replayed
 from dialogbench.acts.views.timeline import Timeline, unanswered
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.views.controls import MainButton
-from dialogbench.views.fields import END, Page
+from dialogbench.views.pages import END, Page
 from dialogbench.views.panel import row, show_if
 from dialogbench.views.scene import Scene, bubble, calls, talk
 from dialogbench.views.style import note, page, text

@@ -19,8 +19,8 @@ from dialogbench.api.evaluate import evaluate
 from dialogbench.api.studies.arms import Arm, Untrained, read_arms, read_seeds
 from dialogbench.api.studies.sweep import SweepSettings, Trial, foreseen, train_missing
 from dialogbench.api.studies.terms import differences_in_terms, equal_trials, terms_of
-from dialogbench.core.bootstrap import Bootstrap, Estimate
 from dialogbench.core.errors import DialogbenchError, choose, located, unknown
+from dialogbench.core.intervals import Bootstrap, Estimate
 from dialogbench.core.registry import TASKS
 from dialogbench.runs.run import Run, latest_result, trained_task
 from dialogbench.runs.setbacks import setbacks

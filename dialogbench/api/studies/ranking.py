@@ -19,7 +19,7 @@ from dialogbench.api.studies.sweep import SweepSettings, Trial, plan_trials, tra
 from dialogbench.api.studies.terms import open_warm_starts
 from dialogbench.core.errors import DialogbenchError, choose, located
 from dialogbench.core.interfaces import Array
-from dialogbench.core.iqm import chance_of_beating, iqm, redrawn, with_interval
+from dialogbench.core.intervals import chance_of_beating, iqm, redrawn, with_interval
 from dialogbench.core.registry import LEARNING_SUITES
 from dialogbench.runs.run import Run, latest_result
 from dialogbench.runs.suite import Cell, Suite

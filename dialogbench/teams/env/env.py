@@ -16,8 +16,7 @@ import numpy as np
 from dialogbench.core.chance import mix, uniform
 from dialogbench.core.compiling import cached, record, source_hash
 from dialogbench.core.errors import DialogbenchError, choose
-from dialogbench.core.interfaces import SPLITS, Array, Spec, Step
-from dialogbench.core.states import check_state
+from dialogbench.core.interfaces import SPLITS, Array, Spec, Step, check_state
 from dialogbench.teams.env import agents, navigation, sensors
 from dialogbench.teams.env.settings import DICE, TICKS
 

@@ -13,7 +13,7 @@ import ipywidgets as widgets
 from dialogbench.teams.task import TeamTask
 from dialogbench.teams.views.glossary import FIGURES
 from dialogbench.teams.views.scene import Moment, team_scene
-from dialogbench.views.fields import Page
+from dialogbench.views.pages import Page
 from dialogbench.views.scene import Scene
 from dialogbench.views.subject import Dialogue, Subject
 

@@ -11,7 +11,7 @@ from typing import Any
 from dialogbench.text.env.metrics import judged
 from dialogbench.text.views.glossary import FIGURES
 from dialogbench.text.views.page import conversation_scene, text_scene
-from dialogbench.views.fields import Page
+from dialogbench.views.pages import Page
 from dialogbench.views.scene import Scene
 from dialogbench.views.subject import Dialogue
 

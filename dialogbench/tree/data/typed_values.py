@@ -11,8 +11,7 @@ import difflib
 import re
 from collections.abc import Mapping
 
-from dialogbench.core.number_words import GERMAN_NUMBER_WORDS, NUMBER_WORDS
-from dialogbench.core.yes_no import yes_or_no
+from dialogbench.core.words import GERMAN_NUMBER_WORDS, NUMBER_WORDS, yes_or_no
 from dialogbench.tables.values import caseless, tidy
 from dialogbench.tree.data.expressions import Value
 from dialogbench.tree.data.folder import GraphFolder

@@ -12,7 +12,7 @@ import numpy as np
 
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.interfaces import begin_episodes
-from dialogbench.core.yes_no import is_unsure
+from dialogbench.core.words import is_unsure
 from dialogbench.tree.data.expressions import Value
 from dialogbench.tree.data.typed_values import HINTS, named, understand
 from dialogbench.tree.data.values import branch_table

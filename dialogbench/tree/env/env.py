@@ -13,8 +13,7 @@ import numpy as np
 
 from dialogbench.core.errors import DialogbenchError, choose
 from dialogbench.core.files import digest
-from dialogbench.core.interfaces import Array, Step
-from dialogbench.core.states import check_state, seal
+from dialogbench.core.interfaces import Array, Step, check_state, seal
 from dialogbench.tree.env.agents import SCRIPTED, teacher
 from dialogbench.tree.env.dialogues import Dialogues
 from dialogbench.tree.env.raw_state import state_of

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dialogbench.core.yes_no import yes_or_no
+from dialogbench.core.words import yes_or_no
 from dialogbench.tree.env.matching import NO_KEY, Matcher, softmax
 
 LIKELY, NEAREST = 0.5, 3

@@ -10,7 +10,7 @@ from typing import Any
 
 from dialogbench.tree.views.glossary import FIGURES
 from dialogbench.tree.views.graph import graph_svg, tree_scene
-from dialogbench.views.fields import Page
+from dialogbench.views.pages import Page
 from dialogbench.views.scene import Scene, bubble, talk
 from dialogbench.views.subject import Dialogue
 
