@@ -142,12 +142,9 @@ def tree_scene(game: Game, dialogue: Mapping[str, Any], upto: int | None = None)
     """A scored dialogue, whole or after `upto` steps. The agent is not told who the user is."""
     wish = "A guided user, who decides turn by turn."
     if dialogue["goal"] is not None:
-        wanted, kind = (
-            game.node_texts[game.places[dialogue["goal"]]],
-            "free" if dialogue["user"] == "free" else "guided",
-        )
-        shortened = f"{wanted[:140]}…" if len(wanted) > 140 else wanted
-    wish = f"A {kind} user, who wants: “{shortened}”"
+        kind = "free" if dialogue["user"] == "free" else "guided"
+        wanted = game.node_texts[game.places[dialogue["goal"]]]
+        wish = f"A {kind} user, who wants: “{wanted[:140]}{'…' if len(wanted) > 140 else ''}”"
     aside = section("Goal", text(wish)) + graph_svg(game, dialogue, upto)
     return Scene(
         verdict_note(dialogue, small(f"Nodes shown: {dialogue['nodes_shown']}")),
