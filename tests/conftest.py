@@ -12,9 +12,12 @@ from pathlib import Path
 
 import pytest
 
+from dialogbench.api.registry import FAMILIES
+
 ROOT = Path(__file__).parent.parent
 SHARED = Path(os.environ.get("DIALOGBENCH_SHARED", ROOT.parent / "shared")).resolve()
 gc.set_threshold(100_000, 20, 20)  # with torch and a few worlds in memory, a full collection takes half a second
+collect_ignore_glob = [f"test_{family}_*.py" for family in ("tree", "teams") if family not in FAMILIES]
 
 
 def shared(relative):
@@ -54,6 +57,16 @@ def multiwoz():
 def scratch_folder(tmp_path, monkeypatch):
     """Default run folders are relative, so no test runs in the checkout."""
     monkeypatch.chdir(tmp_path)
+
+
+def pytest_collection_modifyitems(items):
+    """A family can be deleted. Its own files are then ignored, and so are the shared tests' cases that name it."""
+    items[:] = [item for item in items if all({*mark.args} <= {*FAMILIES} for mark in item.iter_markers("family"))]
+
+
+def of_family(family, *values):
+    """A case of a shared test that needs a family."""
+    return pytest.param(*values, marks=pytest.mark.family(family))
 
 
 def pytest_runtest_setup(item):

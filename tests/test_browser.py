@@ -171,6 +171,7 @@ def bench(page):
     assert bench.all.evaluate("node => node.scrollWidth <= node.clientWidth + 1"), "it is too wide for 1,280 pixels"
 
 
+@pytest.mark.family("tree")
 def test_runs_from_the_root_are_listed_and_the_folder_can_be_changed(bench, checkout):
     expect(bench.field("Run").locator("option", has_text="town-dqn")).to_have_count(2)
     expect(bench.field("Runs in")).to_have_value(str(checkout / "runs"))
@@ -244,6 +245,7 @@ def test_a_policy_has_scores_at_the_end_and_a_lost_run_is_called_so(bench, check
         moved.rename(run)
 
 
+@pytest.mark.family("tree")
 def test_what_a_person_did_is_kept(bench):
     bench.choose("System", "rule")
     bench.shows("rule · user")
@@ -433,6 +435,7 @@ def test_results_open_by_their_folders_also_after_a_schema_was_edited(bench, che
     bench.screenshot("benchmark")
 
 
+@pytest.mark.family("teams")
 def test_the_pages_of_service_text_and_teams(bench, checkout):
     db.evaluate("oracle", "ferries", dialogues=2, out_dir="ferries")
     bench.enter(bench.field("Saved result"), str(Path("ferries").resolve()))

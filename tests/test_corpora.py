@@ -1,7 +1,6 @@
 """Corpora and predictions, as their authors publish them."""
 
 import json
-import shutil
 import zipfile
 from pathlib import Path
 
@@ -12,7 +11,6 @@ from dialogbench.acts.data.multiwoz import read_multiwoz
 from dialogbench.acts.data.sgd.world import read_sgd
 from dialogbench.acts.data.transcripts import goal_of
 from dialogbench.acts.data.unified import read_unified
-from dialogbench.tree.data.folder import EXAMPLE
 
 
 def write(path, value):
@@ -139,22 +137,6 @@ def test_sgd_with_a_slot_called_intent_and_bookings_without_a_search(monkeypatch
     Path("sgd/train/schema.json").rename("sgd/schema.json")
     with pytest.raises(db.DialogbenchError, match="sgd is laid out as MultiWOZ 2.2"):
         read_sgd(Path("sgd"))
-
-
-def test_a_graph_from_the_editor_with_generated_questions():
-    folder = Path(shutil.copytree(EXAMPLE, "graph"))
-    before, graph = db.check_graph(folder), (folder / "train_graph.json").read_text()
-    (folder / "train_graph.json").write_text(graph.replace("{{ ", "{{&nbsp;"))
-    asked = [
-        node for node in json.loads((folder / "test_graph.json").read_text())["nodes"] if "questions" in node["data"]
-    ]
-    leaked = [{"dialog_node_key": n["id"], "text": q["text"]} for n in asked for q in n["data"]["questions"]]
-    write(folder / "train_questions.json", dict(enumerate(leaked)))
-    after = db.check_graph(folder)
-    assert "{{ " in graph and not after.faults and after.questions["train"] == before.questions["train"] + len(leaked)
-    assert set(after.warnings) - set(before.warnings) == {
-        f"{len(leaked)} of the {len(leaked)} test questions also occur in train."
-    }
 
 
 def test_predicted_times_and_ids_that_the_corpus_lacks():

@@ -1,6 +1,7 @@
 """The compiled engine in other people's set-ups: its cache, plain Python, saved states and Gymnasium."""
 
 import errno
+import itertools
 import os
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import sys
 import gymnasium
 import numpy as np
 import pytest
+from conftest import of_family
 from gymnasium.wrappers.vector import NormalizeObservation, RecordEpisodeStatistics
 
 import dialogbench as db
@@ -66,16 +68,30 @@ def test_a_first_chat_does_not_wait_for_the_compiler(tmp_path):
     assert said.strip() == db.responder("rule").chat("a cheap inn in the old town") and not any(tmp_path.rglob("*.bin"))
 
 
+def refuse_each_others_states(envs):
+    for env, other in itertools.permutations(envs, 2):
+        with pytest.raises(db.DialogbenchError, match="another world"):
+            env.load_state_dict(other.state_dict())
+    for env in envs:
+        env.load_state_dict(env.state_dict())
+
+
+@pytest.mark.family("tree")
+def test_a_graph_takes_no_state_of_another_split():
+    refuse_each_others_states([db.make("tree", encoder="ngrams", num_envs=2, split=s) for s in ("train", "test")])
+
+
+@pytest.mark.family("teams")
+def test_a_team_takes_no_state_of_another_size_or_family():
+    envs = [db.make("msmtc", num_envs=2, agents=agents) for agents in (3, 4)]
+    refuse_each_others_states(envs)
+    with pytest.raises(db.DialogbenchError, match="another world"):
+        envs[0].load_state_dict(db.make(num_envs=2).state_dict())
+
+
 def test_no_environment_takes_the_state_of_another(bike_shop):
     envs = [db.make(num_envs=2), db.make(num_envs=3), db.make("custom", data=bike_shop, num_envs=2)]
-    envs += [db.make("tree", encoder="ngrams", num_envs=2, split=split) for split in ("train", "test")]
-    envs += [db.make("msmtc", num_envs=2, agents=agents) for agents in (3, 4)]
-    for env in envs:
-        for other in envs[:3] if env in envs[:3] else envs[3:5] if env in envs[3:5] else envs:
-            if other is not env:
-                with pytest.raises(db.DialogbenchError, match="another world"):
-                    env.load_state_dict(other.state_dict())
-        env.load_state_dict(env.state_dict())
+    refuse_each_others_states(envs)
     changed = envs[0].state_dict()
     changed["states"][:64] = 255
     with pytest.raises(db.DialogbenchError, match="damaged"):
@@ -97,7 +113,7 @@ def test_unseeded_single_environments_differ():
     assert len(np.unique(first_turns(vectorization_mode="sync"), axis=0)) > 1
 
 
-@pytest.mark.parametrize(("name", "settings"), [("Town-v2", {}), ("Tree-v1", {"encoder": "ngrams"})])
+@pytest.mark.parametrize(("name", "settings"), [("Town-v2", {}), of_family("tree", "Tree-v1", {"encoder": "ngrams"})])
 def test_only_the_masked_episodes_are_reset(name, settings):
     envs, chosen = gymnasium.make_vec(f"dialogbench/{name}", num_envs=8, **settings), np.arange(8) % 2 == 0
     envs.reset(seed=0)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from conftest import of_family
 
 import dialogbench as db
 from dialogbench.acts.learning.suite import LEARNING
@@ -30,7 +31,10 @@ def empty_subclass(algo):
 @pytest.mark.parametrize(
     ("algo", "given"),
     [(algo, {}) for algo in TASKS["town"].algorithms]
-    + [("gdpl", {"memory": "gru"}), ("dqn", {"task": "tree", "encoder": "ngrams", "teacher_weight": 0.1})],
+    + [
+        ("gdpl", {"memory": "gru"}),
+        of_family("tree", "dqn", {"task": "tree", "encoder": "ngrams", "teacher_weight": 0.1}),
+    ],
     ids=str,
 )
 def test_an_empty_subclass_ends_with_its_parents_weights(algo, given):

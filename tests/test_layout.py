@@ -11,15 +11,16 @@ import sys
 from pathlib import Path
 
 import pytest
-from conftest import ROOT
+from conftest import ROOT, of_family
 
 import dialogbench as db
+from dialogbench.api.registry import FAMILIES
 from scripts import report_index
 
 SHARED = ["core", "tables", "algos", "talk", "runs", "views"]
-FAMILIES = {"acts": [], "service": [], "text": ["acts"], "tree": [], "teams": []}
+BUILDS_ON = {"text": ["acts"]}
 MAY_IMPORT = {folder: SHARED[: i + 1] for i, folder in enumerate(SHARED)}
-MAY_IMPORT |= {family: [*SHARED, *builds_on, family] for family, builds_on in FAMILIES.items()}
+MAY_IMPORT |= {family: [*SHARED, *BUILDS_ON.get(family, ()), family] for family in FAMILIES}
 MAY_IMPORT |= {"api": [*SHARED, "api"]}
 UNKNOWN_TO = {
     "core": {"torch"},
@@ -77,7 +78,7 @@ def test_imports_point_only_up_the_layers_with_no_cycle_and_none_in_a_function()
     ("source", "fault"),
     [
         ("from ..views.style import page", "dialogbench.runs.a imports views"),
-        ("import dialogbench.tree.task", "dialogbench.runs.a imports tree"),
+        ("import dialogbench.service.task", "dialogbench.runs.a imports service"),
         ("def f():\n    from dialogbench.core import files", "dialogbench.runs.a imports inside a function"),
         ("from . import b", "a cycle: dialogbench.runs.a dialogbench.runs.b"),
     ],
@@ -100,7 +101,7 @@ def test_a_notebook_in_the_source_folder_trains_outside_it(tmp_path, monkeypatch
     assert len(db.score("runs/tested").dialogues) == 2 and not (source.parent / "runs").exists()
 
 
-@pytest.mark.parametrize("family", ["tree", "teams"])
+@pytest.mark.parametrize("family", [of_family("tree", "tree"), of_family("teams", "teams")])
 def test_a_family_goes_with_its_folder_and_one_line(family):
     shutil.copytree(ROOT / "dialogbench", "dialogbench", ignore=shutil.ignore_patterns(family, "__pycache__"))
     registry = Path("dialogbench/api/registry.py")
@@ -124,6 +125,7 @@ def test_every_public_name_is_documented():
     assert all(getattr(db, name).__doc__ for name in db.__all__)
 
 
+@pytest.mark.family("tree", "teams")
 def test_the_settings_page_is_current(capsys):
     runpy.run_module("scripts.settings_page", run_name="__main__")
     assert capsys.readouterr().out == (ROOT / "docs/settings.md").read_text(), "run: make docs"

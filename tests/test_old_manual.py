@@ -5,7 +5,7 @@ import shutil
 
 import gymnasium
 import pytest
-from conftest import ROOT
+from conftest import ROOT, of_family
 from test_corpora import small_multiwoz, write
 
 import dialogbench as db
@@ -18,6 +18,7 @@ PAGES = {
     page: re.findall(r"```python\n(.*?)```", text, re.DOTALL)
     for page, text in zip(_PARTS[::2], _PARTS[1::2], strict=True)
 }
+OWN_PAGES = {"tree.md": "tree", "teams.md": "teams"}
 
 UPGRADE_STEPS: dict[str, str] = {}
 """What an example says, and what it must say now. The changelog has to name both."""
@@ -61,7 +62,7 @@ def small_budgets(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", [of_family(OWN_PAGES[page], page) if page in OWN_PAGES else page for page in PAGES])
 def test_a_page_runs(page, small_budgets, bike_shop):
     """The two examples that tune a language model with TRL take minutes, and test_agents.py runs today's."""
     code = "\n".join(example for example in PAGES[page] if "from trl" not in example)

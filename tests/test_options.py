@@ -3,9 +3,9 @@
 import json
 import warnings
 
-import numpy as np
 import pytest
 import torch
+from conftest import of_family
 
 import dialogbench as db
 from dialogbench.runs.checkpoint import state_hash
@@ -53,10 +53,10 @@ def test_a_run_from_before_a_default_changed_resumes_with_its_own(tmp_path):
     [
         (DQN, {"munchausen_clip": -1e-4}),
         (DQN | {"network": "mlp"}, {"munchausen_clip": -1e-4}),
-        (TEAM | {"update": "a2c"}, {"epochs": 2}),
-        (TEAM, {"mind_epochs": 2}),
-        (TEAM | {"curriculum": True}, {"gamma_start": 0.3}),
-        (TEAM, {"train_sizes": "4x5,2x3"}),
+        of_family("teams", TEAM | {"update": "a2c"}, {"epochs": 2}),
+        of_family("teams", TEAM, {"mind_epochs": 2}),
+        of_family("teams", TEAM | {"curriculum": True}, {"gamma_start": 0.3}),
+        of_family("teams", TEAM, {"train_sizes": "4x5,2x3"}),
     ],
 )
 def test_an_option_changes_what_is_learned(base, change):
@@ -88,22 +88,7 @@ def test_a_convlab2_checkpoint_is_the_expert_that_its_run_is(multiwoz):
         db.train("dqfd", demonstrations=checkpoint)
 
 
-def test_the_sensor_frame_turns_offsets_and_has_its_own_fingerprint():
-    world, own = (db.make("msmtc", num_envs=3, frame=frame) for frame in ("world", "sensor"))
-    before, after = (env.spec.parts(env.observe()[0])["pose"] @ [1, 1j, 0, 0] for env in (world, own))
-    np.testing.assert_allclose(
-        after * np.exp(1j * np.radians(own.scene["sensors"]["heading"]))[..., None], before, 1e-5
-    )
-    results = [db.evaluate("rule", "msmtc", dialogues=2, frame=frame).summary for frame in ("world", "sensor")]
-    assert results[0]["coverage"] == results[1]["coverage"] and results[0]["fingerprint"] != results[1]["fingerprint"]
-
-
-def test_geometry_brings_the_sensor_frame():
-    assert make_plan({"algo": "tom2c", "task": "msmtc", "geometry": True}).task.settings.frame == "sensor"
-    with pytest.raises(db.DialogbenchError, match="needs frame sensor"):
-        make_plan({"algo": "tom2c", "task": "msmtc", "geometry": True, "frame": "world"})
-
-
+@pytest.mark.family("teams")
 def test_a_run_on_several_team_sizes_resumes_exactly():
     settings = TEAM | {"train_sizes": "4x5,2x3", "preset": "variant", "steps": 100, "eval_every": 20}
 
@@ -127,7 +112,7 @@ def test_a_run_on_several_team_sizes_resumes_exactly():
         (DQN | {"network": "mlp", "munchausen": 0}, {"temperature": 1.0}),
         (DQN | {"reward": "convlab3"}, {"act_cost": 0.5}),
         (TINY | {"algo": "ppo", "steps": 64, "num_envs": 8}, {"clone_lr": 0.5}),
-        (TEAM | {"update": "a2c"}, {"clip": 0.01}),
+        of_family("teams", TEAM | {"update": "a2c"}, {"clip": 0.01}),
     ],
 )
 def test_a_setting_that_is_warned_of_really_does_nothing(base, idle):

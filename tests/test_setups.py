@@ -1,24 +1,19 @@
 """Settings as other programs hand them over, machines as they are, and files that are saved again."""
 
 import shutil
-import sys
 from pathlib import Path
-from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 
 import dialogbench as db
 from dialogbench.runs.agent import find_device
 from dialogbench.runs.plan import make_plan
-from dialogbench.tree.data.folder import EXAMPLE
 
 TINY = {"preset": "smoke", "steps": 500, "eval_dialogues": 5, "test_dialogues": 5, "progress": False}
 
 
 def test_off_and_none_as_yaml_and_papermill_hand_them_over():
-    assert make_plan({"task": "tree", "encoder": "ngrams", "auto_skip": False}).settings["auto_skip"] == "off"
     settings = make_plan({"algo": "pg", "baseline": None, "lr": None}).settings
     assert settings["baseline"] == "none" and settings["lr"] == make_plan({"algo": "pg"}).settings["lr"]
 
@@ -46,22 +41,6 @@ def test_emulated_bfloat16_is_not_used(monkeypatch):
     assert not LanguageModel(torch.device("cuda"), mixed=True).mixed
 
 
-def test_a_sentence_encoder_runs_on_the_chosen_device(monkeypatch, tmp_path):
-    devices = []
-
-    def model(name, device=None, **_):
-        devices.append(device)
-        vector = torch.tensor(np.random.default_rng(0).random(8))
-        return SimpleNamespace(encode=lambda texts, **_: [vector] * len(texts))
-
-    monkeypatch.setitem(sys.modules, "sentence_transformers", SimpleNamespace(SentenceTransformer=model))
-    monkeypatch.setattr("dialogbench.talk.encoders.cache_folder", lambda: tmp_path)
-    monkeypatch.setattr("dialogbench.runs.plan.find_device", torch.device)
-    for name, device in (("first-model", "cpu"), ("second-model", "cuda:1")):
-        make_plan({"task": "tree", "encoder": name, "device": device})
-    assert devices == ["cpu", "cuda:1"]
-
-
 def test_a_run_outlives_a_table_that_is_saved_again_or_moved(bike_shop):
     flat = TINY | {"network": "mlp"}  # the slot network would play the changed world at the end
     run = db.train("dqn", "custom", data=bike_shop, **flat)
@@ -81,15 +60,3 @@ def test_a_run_outlives_a_table_that_is_saved_again_or_moved(bike_shop):
     schema.write_text(schema.read_text().replace("phone", "mail"))
     with pytest.raises(db.DialogbenchError, match=r"run has the slots bike\.phone.*world has the slots bike\.mail"):
         db.evaluate(run, data=moved)
-
-
-def test_a_graph_with_other_line_ends_is_the_same_data():
-    def content():
-        return make_plan({"task": "tree", "encoder": "ngrams", "data": "graph"}).task._content()
-
-    fees = Path(shutil.copytree(EXAMPLE, "graph"), "FEES.csv")
-    before = content()
-    fees.write_bytes(b"\r\n".join(fees.read_bytes().splitlines()))
-    assert content() == before
-    fees.write_bytes(fees.read_bytes().replace(b"4", b"5"))
-    assert content() != before

@@ -10,6 +10,7 @@ import pytest
 
 import dialogbench as db
 from dialogbench.acts.task.task import ActTask
+from dialogbench.core.files import read_json
 from dialogbench.core.records import read_records, write_records
 from dialogbench.core.registry import ALGORITHMS, TASKS
 from dialogbench.runs.checkpoint import load_checkpoint, save_checkpoint, tensors_in
@@ -20,7 +21,7 @@ from dialogbench.runs.variants import for_task
 from scripts.endpoints import serving
 from scripts.write_fixtures import FIXTURES, TINY
 
-RUNS = sorted(config.parent for config in FIXTURES.glob("*/*/config.json"))
+RUNS = sorted(path.parent for path in FIXTURES.glob("*/*/config.json") if read_json(path)["settings"]["task"] in TASKS)
 RESULTS = FIXTURES / "0.2.0-results"
 each_run = pytest.mark.parametrize("folder", RUNS, ids=lambda folder: f"{folder.parent.name}-{folder.name}")
 pytestmark = pytest.mark.filterwarnings("ignore:.*begun by other dialogbench code")

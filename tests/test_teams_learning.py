@@ -257,3 +257,9 @@ def test_it_trains_on_cuda_and_goes_on_on_the_cpu(task):
     learner, play = started(task, "cuda")
     learner.network.actor.weight.register_hook(lambda gradient: gradient * torch.inf)
     assert moved(learner, lambda: learner.update(play(), 0)) == {"mind"} and learner.skipped == 1
+
+
+def test_geometry_brings_the_sensor_frame():
+    assert make_plan({"algo": "tom2c", "task": "msmtc", "geometry": True}).task.settings.frame == "sensor"
+    with pytest.raises(db.DialogbenchError, match="needs frame sensor"):
+        make_plan({"algo": "tom2c", "task": "msmtc", "geometry": True, "frame": "world"})

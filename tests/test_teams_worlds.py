@@ -237,3 +237,13 @@ def test_pettingzoo(task, settings):
     assert obs["agent_1"] in env.observation_space("agent_1") and len(env.observation_names) == len(obs["agent_1"])
     with pytest.raises(db.DialogbenchError, match="agent_0 needs an action"):
         env.step({})
+
+
+def test_the_sensor_frame_turns_offsets_and_has_its_own_fingerprint():
+    world, own = (db.make("msmtc", num_envs=3, frame=frame) for frame in ("world", "sensor"))
+    before, after = (env.spec.parts(env.observe()[0])["pose"] @ [1, 1j, 0, 0] for env in (world, own))
+    np.testing.assert_allclose(
+        after * np.exp(1j * np.radians(own.scene["sensors"]["heading"]))[..., None], before, 1e-5
+    )
+    results = [db.evaluate("rule", "msmtc", dialogues=2, frame=frame).summary for frame in ("world", "sensor")]
+    assert results[0]["coverage"] == results[1]["coverage"] and results[0]["fingerprint"] != results[1]["fingerprint"]

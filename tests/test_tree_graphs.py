@@ -5,6 +5,7 @@ import json
 import math
 import re
 import shutil
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -14,6 +15,7 @@ from hypothesis import strategies as st
 from tree_graphs import TRIP, write_graph
 
 import dialogbench as db
+from dialogbench.runs.plan import make_plan
 from dialogbench.tree.data.expressions import Expression, Template
 from dialogbench.tree.data.folder import EXAMPLE, read_graph_folder
 from dialogbench.tree.data.typed_values import understand
@@ -207,3 +209,31 @@ def test_unseen_drops_repeated_test_text_and_joint_is_labelled(tmp_path):
     assert openings["split"] == {"RETURNS", "new words"} and openings["unseen"] == {"new words"}
     assert len(openings["joint"]) > 5 and "trained on" in results["joint"]._task.notes()[0]
     assert len({result.summary["fingerprint"] for result in results.values()}) == 3
+
+
+def test_a_graph_from_the_editor_with_generated_questions():
+    folder = Path(shutil.copytree(EXAMPLE, "graph"))
+    before, graph = db.check_graph(folder), (folder / "train_graph.json").read_text()
+    (folder / "train_graph.json").write_text(graph.replace("{{ ", "{{&nbsp;"))
+    asked = [
+        node for node in json.loads((folder / "test_graph.json").read_text())["nodes"] if "questions" in node["data"]
+    ]
+    leaked = [{"dialog_node_key": n["id"], "text": q["text"]} for n in asked for q in n["data"]["questions"]]
+    (folder / "train_questions.json").write_text(json.dumps(dict(enumerate(leaked))))
+    after = db.check_graph(folder)
+    assert "{{ " in graph and not after.faults and after.questions["train"] == before.questions["train"] + len(leaked)
+    assert set(after.warnings) - set(before.warnings) == {
+        f"{len(leaked)} of the {len(leaked)} test questions also occur in train."
+    }
+
+
+def test_a_graph_with_other_line_ends_is_the_same_data():
+    def content():
+        return make_plan({"task": "tree", "encoder": "ngrams", "data": "graph"}).task._content()
+
+    fees = Path(shutil.copytree(EXAMPLE, "graph"), "FEES.csv")
+    before = content()
+    fees.write_bytes(b"\r\n".join(fees.read_bytes().splitlines()))
+    assert content() == before
+    fees.write_bytes(fees.read_bytes().replace(b"4", b"5"))
+    assert content() != before

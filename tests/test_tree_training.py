@@ -2,7 +2,10 @@
 
 import json
 import re
+import shutil
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,6 +17,8 @@ import dialogbench as db
 from dialogbench.runs.plan import make_plan
 from dialogbench.runs.run import weights_of
 from dialogbench.talk import encoders
+from dialogbench.tree.data.folder import EXAMPLE
+from dialogbench.tree.env.conversation import OFF_SUBJECT
 from dialogbench.tree.env.settings import TreeSettings
 from dialogbench.tree.learning.rollouts import TreeCollector
 
@@ -258,3 +263,34 @@ def test_a_system_that_talks_in_acts_is_refused():
 
     with pytest.raises(db.DialogbenchError, match="task tree is played in arrays"):
         db.evaluate(Silent, "tree", encoder="ngrams")
+
+
+def test_a_sentence_encoder_runs_on_the_chosen_device(monkeypatch, tmp_path):
+    devices = []
+
+    def model(name, device=None, **_):
+        devices.append(device)
+        vector = torch.tensor(np.random.default_rng(0).random(8))
+        return SimpleNamespace(encode=lambda texts, **_: [vector] * len(texts))
+
+    monkeypatch.setitem(sys.modules, "sentence_transformers", SimpleNamespace(SentenceTransformer=model))
+    monkeypatch.setattr("dialogbench.talk.encoders.cache_folder", lambda: tmp_path)
+    monkeypatch.setattr("dialogbench.runs.plan.find_device", torch.device)
+    for name, device in (("first-model", "cpu"), ("second-model", "cuda:1")):
+        make_plan({"task": "tree", "encoder": name, "device": device})
+    assert devices == ["cpu", "cuda:1"]
+
+
+def test_off_as_yaml_hands_it_over():
+    assert make_plan({"task": "tree", "encoder": "ngrams", "auto_skip": False}).settings["auto_skip"] == "off"
+
+
+def test_a_graph_of_one_s_own_is_explored_with_a_sentence_encoder():
+    bench = db.explore([], "tree", data=shutil.copytree(EXAMPLE, "graph"), encoder="all-MiniLM-L6-v2+ngrams+yesno")
+    stepper = bench.panel(0)
+    assert "db-label" in stepper.picture.value
+    stepper.say("Who composed the Moonlight Sonata?")
+    assert OFF_SUBJECT in stepper.picture.value
+    stepper.say("Somebody has pinched my bicycle")  # which shares hardly a word with the graph
+    assert "Report the theft" in stepper.picture.value and "Moonlight" in stepper.picture.value
+    assert not bench.errors + stepper.errors

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import ipywidgets
 import pytest
-from conftest import ROOT, manual
+from conftest import ROOT, manual, of_family
 from matplotlib import font_manager
 from matplotlib.text import Text
 from test_learners import QUICK
@@ -19,7 +19,6 @@ from dialogbench.acts.views.replay import replayed
 from dialogbench.core.records import write_records
 from dialogbench.runs.resolving import resolve_agent
 from dialogbench.runs.task import build_task
-from dialogbench.tree.env.conversation import OFF_SUBJECT
 from dialogbench.views import style
 from dialogbench.views.curves import draw_curves, figure_names
 from dialogbench.views.glossary import explanation
@@ -256,7 +255,7 @@ def test_a_user_that_cannot_be_restored_is_said_to_be_and_has_no_branch():
     assert not errors(bench)
 
 
-@pytest.mark.parametrize("family", ["acts", "pairs", "tree", "teams"])
+@pytest.mark.parametrize("family", ["acts", "pairs", of_family("tree", "tree"), of_family("teams", "teams")])
 def test_the_first_release_s_runs_open_in_every_tab(family):
     bench = db.explore(shutil.copytree(ROOT / "tests/fixtures/0.1.0" / family, "run"))
     for tab in (2, 1, 0):
@@ -330,6 +329,7 @@ def test_no_widget_outlives_its_use(runs):
     assert counts[0] == counts[1] > 0 and len(ipywidgets.widgets.widget._instances) == before
 
 
+@pytest.mark.family("teams")
 def test_curves_count_a_seed_once_and_keep_tasks_apart(runs):
     shutil.copytree(runs, "all")
     shutil.copytree(runs / "dqn0", "all/twin")
@@ -397,18 +397,6 @@ def test_chinese_and_japanese_names_are_drawn_in_a_font_that_has_them(monkeypatc
         db.plot_failures([{"success": False, "failure": {"cause": "すし", "domain": "旅館"}}])._repr_png_()
     with pytest.warns(UserWarning, match="missing from font"):
         db.plot_failures([{"success": False, "failure": {"cause": "駅", "domain": "inn"}}])._repr_png_()
-
-
-def test_a_graph_of_one_s_own_is_explored_with_a_sentence_encoder():
-    from dialogbench.tree.data.folder import EXAMPLE
-
-    bench = db.explore([], "tree", data=shutil.copytree(EXAMPLE, "graph"), encoder="all-MiniLM-L6-v2+ngrams+yesno")
-    stepper = bench.panel(0)
-    assert "db-label" in stepper.picture.value
-    stepper.say("Who composed the Moonlight Sonata?")
-    assert OFF_SUBJECT in stepper.picture.value
-    stepper.say("Somebody has pinched my bicycle")  # which shares hardly a word with the graph
-    assert "Report the theft" in stepper.picture.value and "Moonlight" in stepper.picture.value and not errors(bench)
 
 
 def test_no_runs_an_empty_run_a_half_written_line_and_a_run_that_has_gone(runs):
