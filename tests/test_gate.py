@@ -81,9 +81,32 @@ def test_the_command_passes_fails_and_refuses(capsys):
         ("--baseline", "nowhere"): "holds no run and no saved evaluation",
         ("--min", "90"): "Setting min",
         ("--noyse", "0.1"): "Did you mean 'noise'",
+        ("--basline", "last"): "Did you mean --baseline?",
         ("--noise",): "--name value",
     }.items():
         assert status("rule", *wrong) == 2 and message in capsys.readouterr().err
+
+
+def test_a_baseline_with_other_requests_is_refused_by_that_name(capsys):
+    played = "oracle", "--task", "ferries", "--dialogues", 2
+    assert status(*played, "--requests", 1, "--out-dir", "last") == 0
+    assert status(*played, "--requests", 2, "--baseline", "last") == 2
+    assert "another test: requests was 1, and is 2." in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("task", ["town", "ferries"])
+def test_an_agent_s_exception_shows_its_line_and_the_advice_on_out_dir_is_true(task, capsys):
+    source = (
+        "class Mine:\n    met = 0\n    def chat(self, text):\n        return 'Bye' * (self.number < 2 or {}['oops'])\n"
+    )
+    source += "    def __init__(self):\n        self.number = Mine.met = Mine.met + 1\n"
+    Path("agent.py").write_text(source)
+    command = "agent.py:Mine", "--task", task, "--dialogues", 2, "--out-dir", "out"
+    assert status(*command) == 2
+    told = capsys.readouterr().err
+    assert 'agent.py", line 4, in chat' in told and "1 finished" in told and "unless you edit the agent" in told
+    Path("agent.py").write_text(source.replace("< 2", "< 9"))
+    assert status(*command) == 2 and "Choose another out_dir" in capsys.readouterr().err
 
 
 @pytest.mark.filterwarnings("ignore:.*not scored")

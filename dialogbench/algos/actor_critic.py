@@ -146,9 +146,6 @@ class ActorCritic(Learner):
         for chosen in self.tensor(places).chunk(-(-len(places) // self.settings.batch_size)):
             yield {name: tensor.index_select(0, chosen) for name, tensor in batch.items()}
 
-    def start_from(self, weights: Mapping[str, Any]) -> None:
-        super().start_from(self.networks.inherited(weights))
-
 # %% ../../nbs/02_algos/11_actor_critic.ipynb #4a3492ad
 def whole_loss(settings: Any, policy_loss: Tensor, value_errors: Tensor, entropies: Tensor) -> dict[str, Tensor]:
     """The sum, and its terms for the log."""

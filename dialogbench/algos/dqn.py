@@ -266,6 +266,3 @@ class DQN(Learner):
     @classmethod
     def uses_composites(cls, settings: Any) -> bool:
         return settings.actions == "composite" and not trains_compactly(cls)
-
-    def start_from(self, weights: Mapping[str, Any]) -> None:
-        super().start_from(self.networks.inherited(weights))

@@ -310,6 +310,7 @@ class Learner:
 
     def start_from(self, weights: Mapping[str, Any]) -> None:
         """Take over another learner's weights of the same name."""
+        weights = self.networks.inherited(weights) if self.networks_class else weights
         if not (shared := weights.keys() & self.weights().keys()):
             raise DialogbenchError(
                 f"its networks are {sorted(weights)}, but this learner's are {sorted(self.weights())}."

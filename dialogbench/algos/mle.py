@@ -6,8 +6,7 @@
 __all__ = ['MLE']
 
 # %% ../../nbs/02_algos/09_mle.ipynb #0c87dac2
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -112,6 +111,3 @@ class MLE(Learner):
 
     def scores(self, obs: Array, mask: Array) -> dict[str, Array]:
         return self.networks.scores(lambda obs, mask: chances(self._logits(obs), mask), obs, mask)
-
-    def start_from(self, weights: Mapping[str, Any]) -> None:
-        super().start_from(self.networks.inherited(weights))

@@ -7,8 +7,10 @@ __all__ = []
 
 # %% ../../nbs/20_api/06_command.ipynb #1dbd98d3
 import argparse
+import difflib
 import re
-from collections.abc import Sequence
+import traceback
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
@@ -16,7 +18,7 @@ from typing import Any
 
 import dialogbench
 from dialogbench.core.errors import DialogbenchError, printable
-from dialogbench.core.files import read_bytes, write_atomically
+from dialogbench.core.files import read_bytes, write_atomically, writing
 from dialogbench.core.registry import Registry
 
 NOTEBOOKS: tuple[str, ...] = ("index", "train", "evaluate", "compare", "explore", "agents", "benchmark")
@@ -27,7 +29,7 @@ def copy_notebooks(folder: Path) -> list[str]:
     """Returns a line on each notebook."""
     package, told = Path(str(files("dialogbench"))), []
     source = package / "notebooks" if (package / "notebooks").is_dir() else package.parent / "nbs"
-    try:
+    with writing(folder, "Choose another folder."):
         (folder / "tutorials").mkdir(parents=True, exist_ok=True)
         for name in NOTEBOOKS:
             path = folder / f"{name}.ipynb"
@@ -41,8 +43,6 @@ def copy_notebooks(folder: Path) -> list[str]:
                 told.append(
                     f"kept {path}" + (", which differs from this version's" if read_bytes(path) != content else "")
                 )
-    except OSError as error:
-        raise DialogbenchError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from None
     return told
 
 
@@ -117,14 +117,17 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _settings(words: Sequence[str]) -> dict[str, str]:
-    """From `--name value` and `--name=value`."""
+def _settings(words: Sequence[str], options: Collection[str]) -> dict[str, str]:
+    """From `--name value` and `--name=value`. A name that is nearly one of the command's `options` is a slip."""
     settings, rest = {}, iter(words)
     for word in rest:
         name, has_value, value = word.partition("=")
         if not name.startswith("--") or (given := value if has_value else next(rest, None)) is None:
             raise DialogbenchError(f"A setting is given as --name value, unlike {word!r}.")
-        settings[name[2:].replace("-", "_")] = given
+        key = name[2:].replace("-", "_")
+        if key not in options and (near := difflib.get_close_matches(key, options, n=1, cutoff=0.85)):
+            raise DialogbenchError(f"Unknown option {name}. Did you mean --{near[0].replace('_', '-')}?")
+        settings[key] = given
     return settings
 
 
@@ -134,8 +137,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if given.command in _COMMANDS:
         named = {name: value for name, value in vars(given).items() if value is not None and name != "command"}
         try:
-            parser.exit(_COMMANDS[given.command](**named | _settings(others)))
-        except DialogbenchError as error:
+            parser.exit(_COMMANDS[given.command](**named | _settings(others, vars(given).keys() - {"agent"})))
+        except Exception as error:  # whatever went wrong, there is no score
+            fault = error.__cause__ if isinstance(error, DialogbenchError) else error
+            if fault and not isinstance(fault, DialogbenchError):
+                traceback.print_exception(fault)  # which shows the line of the user's code
             parser.exit(2, f"{error}\n")
     parser.parse_args(arguments)  # the other commands take no settings
     try:

@@ -8,7 +8,7 @@ __all__ = ['evaluate', 'responder', 'score', 'make', 'check']
 # %% ../../nbs/20_api/01_evaluate.ipynb #06baf174
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -17,7 +17,7 @@ from dialogbench.core.errors import DialogbenchError, choose
 from dialogbench.core.files import PathLike, digest, user_path
 from dialogbench.core.records import write_records
 from dialogbench.core.registry import CHECKS, TASKS
-from dialogbench.core.settings import Settings, setting, warn_of_idle
+from dialogbench.core.settings import Settings, given_values, setting, warn_of_idle
 from dialogbench.runs.opening import recorded_task
 from dialogbench.runs.playing import claimed_for, play
 from dialogbench.runs.resolving import resolve_agent
@@ -33,10 +33,6 @@ class Counts(Settings):
     tries: int = setting(1, "Times that each goal is played.", gt=0, le=100)
     num_envs: int = setting(1, "Episodes at once.", gt=0, le=65_536)
     seed: int = setting(0, "The seed.", ge=0, lt=2**32)
-
-
-def _given(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in settings.items() if value is not None}
 
 
 @contextmanager
@@ -80,7 +76,7 @@ def evaluate(
     `goals`, a list or a file, replaces the split's. `settings` are the task's; a run brings its own as defaults.
     A run that learned both sides is scored in all three `pairings`, unless you name a `user` for its system.
     """
-    counts, settings = Counts.parse({"dialogues": dialogues, "seed": seed, "tries": tries}), _given(settings)
+    counts, settings = Counts.parse({"dialogues": dialogues, "seed": seed, "tries": tries}), given_values(settings)
     resolved = resolve_agent(agent, task, checkpoint, device, settings)
     built = resolved.task(task, settings, device)
     warn_of_idle(settings, [built.settings])
@@ -101,7 +97,7 @@ def evaluate(
         save_in_claimed(folder, evaluation.summary, evaluation.dialogues)
     return evaluation
 
-
+# %% ../../nbs/20_api/01_evaluate.ipynb #eec2b92a
 def responder(
     system: Any,
     task: str | None = None,
@@ -115,7 +111,7 @@ def responder(
 
     Inside a system of your own, pass its `tools`. The responder then plays in their world, and books through them.
     """
-    settings = _given(settings)
+    settings = given_values(settings)
     if tools is not None:
         name = choose("task", task or DEFAULT_TASK, TASKS)
         if not hasattr(TASKS[name], "responder_behind"):
@@ -132,7 +128,7 @@ def score(transcripts: PathLike, task: str | None = None, **settings: Any) -> Ev
         raise DialogbenchError(
             f"db.score takes a file of transcripts, not a {type(transcripts).__name__}. Save them as JSON Lines."
         )
-    path, settings = user_path(transcripts), _given(settings)
+    path, settings = user_path(transcripts), given_values(settings)
     if (path / RESULT).is_file():
         read_result(path)  # which refuses a file that was cut short
     if task is None and (path / SETUP).is_file():
@@ -144,7 +140,7 @@ def score(transcripts: PathLike, task: str | None = None, **settings: Any) -> Ev
 def make(task: str = "town", *, num_envs: int = 1, seed: int = 0, split: str = "train", **settings: Any) -> Any:
     """A batched environment on the goals of a split. `settings` are the task's."""
     counts = Counts.parse({"num_envs": num_envs, "seed": seed})
-    built = build_task(task, _given(settings))
+    built = build_task(task, given_values(settings))
     warn_of_idle(settings, [built.settings])
     return built.make(counts.num_envs, counts.seed, split)
 

@@ -19,12 +19,12 @@ import numpy as np
 
 from dialogbench.api.evaluate import evaluate
 from dialogbench.core.errors import DialogbenchError, choose, printable
-from dialogbench.core.files import PathLike, digest, user_path, write_atomically
+from dialogbench.core.files import PathLike, digest, user_path, write_atomically, writing
 from dialogbench.core.interfaces import SPLITS
 from dialogbench.core.registry import TASKS
 from dialogbench.core.settings import Settings, setting
 from dialogbench.runs.opening import open_result
-from dialogbench.runs.task import DEFAULT_TASK, Evaluation
+from dialogbench.runs.task import DEFAULT_TASK, SET_UP, Evaluation, task_record
 from dialogbench.talk.llm import LLM
 
 Dialogue = Mapping[str, Any]
@@ -41,12 +41,18 @@ def chance_of_drop(changes: Iterable[int]) -> float:
     return float(chances[: gained + 1].sum())
 
 # %% ../../nbs/20_api/07_gate.ipynb #22361088
-def _check_comparable(now: Mapping[str, Any], before: Mapping[str, Any]) -> None:
-    if before.get("success") is None:
+def _played_under(result: Evaluation) -> dict[str, Any]:
+    """What the summary says of the test, and the task's settings as far as they are known."""
+    settings = task_record(result._task)[0]["settings"] if result._task else result._settings
+    return {**settings, **{name: result.summary.get(name) for name in (*SET_UP, "seed")}}
+
+
+def _check_comparable(now: Evaluation, before: Evaluation) -> None:
+    if before.summary.get("success") is None:
         raise DialogbenchError("The baseline has no score. Repeat its evaluation until every dialogue is scored.")
-    if (now.get("fingerprint"), now.get("dialogues")) != (before.get("fingerprint"), before.get("dialogues")):
-        names = "task", "protocol", "protocol_version", "split", "dialogues", "user", "noise", "channel", "judge"
-        apart = [f"{n} was {before.get(n)!r}, and is {now.get(n)!r}" for n in names if before.get(n) != now.get(n)]
+    if any(now.summary.get(name) != before.summary.get(name) for name in ("fingerprint", "dialogues")):
+        new, old = _played_under(now), _played_under(before)
+        apart = [f"{name} was {was!r}, and is {new[name]!r}" for name, was in old.items() if new.get(name, was) != was]
         told = "; ".join(apart) or "their data, goals or tries differ"
         raise DialogbenchError(f"The baseline is of another test: {told}. Play both alike, or record a new baseline.")
 
@@ -69,7 +75,7 @@ def _why(dialogue: Dialogue) -> dict[str, str]:
 
 def compare_goals(now: Evaluation, before: Evaluation) -> tuple[list[int], list[dict[str, Any]]]:
     """Each goal's change in wins, and a row for each goal that has fewer. A row's `dialogue` passed and now fails."""
-    _check_comparable(now.summary, before.summary)
+    _check_comparable(now, before)
     changes, rows = [], []
     for goal, places in _by_goal(now.dialogues).items():
         won, had_won = ([p for p in places if each.dialogues[p]["success"]] for each in (now, before))
@@ -129,11 +135,9 @@ class Gate:
             dialogues[f"dialogue {place}"] = "" if dialogue["success"] else why
         _add_suite(root, "dialogues", dialogues, "skipped" if self.passed else "failure")
         ElementTree.indent(root)
-        try:
-            (file := user_path(path)).parent.mkdir(parents=True, exist_ok=True)
+        with writing(file := user_path(path), "Choose another file."):
+            file.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(file, ElementTree.tostring(root, encoding="utf-8", xml_declaration=True))
-        except OSError as error:
-            raise DialogbenchError(f"Cannot write {path}: {error.strerror}.") from None
 
 # %% ../../nbs/20_api/07_gate.ipynb #63de9c1e
 def _add_suite(root: ElementTree.Element, name: str, complaints: Mapping[str, str], tag: str) -> None:
@@ -178,13 +182,8 @@ def gate(
     changes, regressions = compare_goals(now, before)
     p_value, better = chance_of_drop(changes), sum(change > 0 for change in changes)
     holds = p_value >= SIGNIFICANCE
-    checks["baseline"] = (
-        holds,
-        (
-            f"That is {'not ' if holds else ''}significantly below the baseline's {before.summary['success']:.3f}: "
-            f"{len(regressions)} goals are worse and {better} better (p = {p_value:.2g})."
-        ),
-    )
+    why = f"That is {'not ' if holds else ''}significantly below the baseline's {before.summary['success']:.3f}: "
+    checks["baseline"] = holds, f"{why}{len(regressions)} goals are worse and {better} better (p = {p_value:.2g})."
     return Gate(now, checks, regressions, p_value)
 
 # %% ../../nbs/20_api/07_gate.ipynb #8ff4ed56

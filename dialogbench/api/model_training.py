@@ -12,9 +12,9 @@ from functools import partial
 from typing import Any
 
 from dialogbench.core.errors import DialogbenchError, require
-from dialogbench.core.files import PathLike, user_path
+from dialogbench.core.files import PathLike, user_path, writing
 from dialogbench.core.records import write_records
-from dialogbench.core.settings import Settings, setting
+from dialogbench.core.settings import Settings, given_values, setting
 from dialogbench.runs.run import Run, trained_task
 from dialogbench.runs.task import Evaluation, Task, build_task
 from dialogbench.talk.dialogue import Scenarios, Talks
@@ -57,11 +57,9 @@ def export_chats(
         raise DialogbenchError("None of the dialogues succeeded. To export them all the same, give failures=True.")
     in_words = getattr(task, "turns_in_words", lambda dialogue, *_: dialogue["turns"])
     turns = (in_words(dialogue, settings.rows, settings.replies, seed) for seed, dialogue in enumerate(kept))
-    try:
-        (target := user_path(path)).parent.mkdir(parents=True, exist_ok=True)
+    with writing(target := user_path(path), "Choose another file."):
+        target.parent.mkdir(parents=True, exist_ok=True)
         write_records(target, (as_chat(each, tools, settings) for each in turns))
-    except OSError as error:
-        raise DialogbenchError(f"Cannot write {os.fspath(path)}: {error.strerror}.") from None
     return len(kept)
 
 
@@ -107,7 +105,7 @@ def episodes(
     **settings: Any,
 ) -> Episodes:
     """Dialogues for a trainer to play a language model in. `prompt`, `replies` and `rows` are those of `db.LLM`."""
-    built = _talking(build_task(task, {name: value for name, value in settings.items() if value is not None}))
+    built = _talking(build_task(task, given_values(settings)))
     own = ModelSettings.parse({"prompt": prompt, "replies": replies, "rows": rows})
     built.open_tools().adapt(own.rows, own.replies)  # which refuses replies in acts, where there are none
     in_acts = {"replies": own.replies} if own.replies == "acts" else {}

@@ -17,6 +17,7 @@ from IPython.core.getipython import get_ipython
 from dialogbench.api.choices import Choices
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.files import PathLike, user_path
+from dialogbench.core.settings import given_values
 from dialogbench.runs.opening import BENCHMARK, is_evaluation
 from dialogbench.runs.run import Run, runs_in
 from dialogbench.views.benchmark import cell_folder, cells_html, open_benchmark
@@ -195,7 +196,7 @@ def explore(runs: Runs = "runs", task: str | None = None, **settings: Any) -> Wo
     `transcripts` opens a file of dialogues, or the folder of any saved result. With a `baseline` folder too, each
     dialogue that has begun to fail is shown beside the one that passed.
     """
-    settings = {name: value for name, value in settings.items() if value is not None}
+    settings = given_values(settings)
     if isinstance(runs, str | os.PathLike) and is_evaluation(user_path(runs)):
         runs, settings = "runs", {"transcripts": runs} | settings
     if "baseline" in settings and "transcripts" not in settings:

@@ -111,6 +111,15 @@ def read_json(path: Path, **options: Any) -> Any:
     return parse_json(read_bytes(path), path, **options)
 
 # %% ../../nbs/00_core/02_files.ipynb #341bb51d
+@contextmanager
+def writing(path: Path, advice: str) -> Iterator[None]:
+    """Turn a failure to write at `path` into an error that names it."""
+    try:
+        yield
+    except OSError as error:
+        raise DialogbenchError(f"Cannot write to {path}: {error.strerror}. {advice}") from None
+
+
 def write_atomically(path: Path, content: bytes | str) -> None:
     """Replace `path` with `content`, or leave it as it was."""
     partial = path.with_name(f".{path.name}.partial")

@@ -52,7 +52,7 @@ def migrated(kind: str, record: Any, place: object, *context: Any, stored: int |
             try:
                 step(record, *context)
             except (KeyError, TypeError, AttributeError) as error:
-                raise DialogbenchError(f"{place} is incomplete or damaged ({error!r}).") from error
+                raise DialogbenchError(f"{place} is incomplete or damaged ({error!r}).") from None
     if stored is None and "format" in record:
         record["format"] = FORMAT
     return record

@@ -100,8 +100,8 @@ class Settings(BaseModel):
         return cls.parse({name: value for name, value in values.items() if name in cls.model_fields})
 
 # %% ../../nbs/00_core/01_settings.ipynb #6250b8c5
-def given_values(values: Mapping[str, Any], groups: Iterable[type[Settings]]) -> dict[str, Any]:
-    """`values` without each None that stands for the default of a setting in one of the `groups`."""
+def given_values(values: Mapping[str, Any], groups: Iterable[type[Settings]] = ()) -> dict[str, Any]:
+    """`values` without each None that stands for a default. A setting of the `groups` that can be none keeps it."""
     meant = set()
     for group in groups:
         for name, field in group.model_fields.items():

@@ -21,17 +21,20 @@ Transitions = tuple[Array, Array, Array, Array, Array, Array]
 """End to end: observations, masks, actions, ends, next observations and next masks."""
 
 # %% ../../nbs/04_runs/01_abilities.ipynb #488425a9
-class Source(Protocol):
-    """Where batches come from. Its state is kept in the last checkpoint."""
+class Source:
+    """Where batches come from. Its state is kept in the last checkpoint. This one serves a phase that needs none."""
 
     def batch(self, phase: "Phase", progress: float) -> tuple[Any, int]:
         """The next batch of a phase of which the share `progress` is done, and its size in steps."""
+        return None, phase.size
 
     def report(self) -> dict[str, float]:
         """Figures to log, over the batches since the last report."""
+        return {}
 
     def state_dict(self) -> dict[str, Any]:
         """What is needed to go on."""
+        return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state_dict`."""
@@ -47,24 +50,16 @@ class HasSource(Protocol):
 # %% ../../nbs/04_runs/01_abilities.ipynb #0604d10a
 @runtime_checkable
 class HasLogs(Protocol):
-    """A task with logged dialogues to imitate."""
+    """A task with logged dialogues to imitate, which can also learn from any file of its transcripts."""
 
     def has_corpus(self) -> bool:
         """Whether they are people's, and not a script's."""
 
-    def corpus(self) -> Transitions:
-        """The system's transitions in them."""
+    def logged(self, path: Path | None, compact: bool) -> tuple[Transitions, Array | None]:
+        """The system's transitions in a file, or with None in the corpus, and their rewards if they were recorded."""
 
     def composites(self) -> tuple[tuple[int, ...], ...]:
         """Their common sets of actions."""
-
-
-@runtime_checkable
-class ReadsLogs(Protocol):
-    """A task that can learn from any file of its transcripts."""
-
-    def logged(self, path: Path | None, compact: bool) -> tuple[Transitions, Array | None]:
-        """The system's transitions in a file, or with None in the corpus, and their rewards if they were recorded."""
 
 
 @runtime_checkable
@@ -103,7 +98,7 @@ class ReadsWeights(Protocol):
     def check_weights(self, path: Path) -> None:
         """Refuse them if they do not fit this task's settings."""
 
-
+# %% ../../nbs/04_runs/01_abilities.ipynb #5f45d3a8
 @runtime_checkable
 class Collects(Protocol):
     """A task whose rollouts hold more than transitions."""

@@ -53,7 +53,7 @@ class InTurn:
             part.load_state_dict(saved)
 
 
-class Rollouts:
+class Rollouts(Source):
     """Fresh transitions, played by the learner as it explores."""
 
     def __init__(self, plan: Plan, learner: Learner, watch: Stopwatch) -> None:
@@ -85,24 +85,8 @@ class Rollouts:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.collector.load_state_dict(state)
 
-
-class NoBatches:
-    """For a phase that needs nothing from outside."""
-
-    def batch(self, phase: Phase, progress: float) -> tuple[Any, int]:
-        return None, phase.size
-
-    def report(self) -> dict[str, float]:
-        return {}
-
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        pass
-
-
-class Examples(NoBatches):
+# %% ../../nbs/04_runs/13_batches.ipynb #09c24017
+class Examples(Source):
     """Transitions drawn at random, with replacement, from some that are given."""
 
     def __init__(self, examples: Rollout | None, rng: np.random.Generator) -> None:
@@ -135,14 +119,12 @@ class Batches:
     def prepare(self) -> None:
         """Build the other sources, which a finished run does not need, and hand the learner its demonstrations."""
         plan, examples = self.plan, None
-        self.main: Source = self.own or (
-            Rollouts(plan, self.learner, self.watch) if plan.learning.steps else NoBatches()
-        )
+        self.main: Source = self.own or (Rollouts(plan, self.learner, self.watch) if plan.learning.steps else Source())
         if self.wanted:
             shown = demonstrate(plan.task, self.learner, *self.wanted, plan.run.seed, plan.reward)
             self.learner.teach(shown)
             examples = shown.rollout.flat()
-        self.sources: dict[str, Source] = {"rollouts": self.main, "task": self.main, "replay": NoBatches()}
+        self.sources: dict[str, Source] = {"rollouts": self.main, "task": self.main, "replay": Source()}
         self.sources["demonstrations"] = Examples(examples, self.rng)
 
     def uses_corpus(self) -> bool:
@@ -163,9 +145,6 @@ class Batches:
 
     def batch(self, phase: Phase, progress: float) -> tuple[Any, int]:
         return self.sources[phase.source].batch(phase, progress)
-
-    def report(self) -> dict[str, float]:
-        return self.main.report()
 
     def state_dict(self) -> dict[str, Any]:
         return {"collector": self.main.state_dict(), "rng": self.sources["demonstrations"].state_dict()}

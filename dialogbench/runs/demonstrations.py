@@ -15,7 +15,7 @@ from dialogbench.algos.learner import Demonstrations, Learner, Rollout, trains_c
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.interfaces import Array
 from dialogbench.core.registry import ALGORITHMS
-from dialogbench.runs.abilities import HasCompactForm, HasLogs, ReadsLogs, ReadsWeights, has_corpus, user_side
+from dialogbench.runs.abilities import HasCompactForm, HasLogs, ReadsWeights, has_corpus, user_side
 from dialogbench.runs.agent import Agent, find_device, learner_from_weights, learner_of
 from dialogbench.runs.run import Run
 from dialogbench.runs.sources import collector_for
@@ -47,8 +47,7 @@ def log_file(source: str) -> Path:
 
 
 def _from_logs(task: HasLogs, learner: Learner, path: Path | None) -> Demonstrations:
-    logged = task.logged(path, trains_compactly(learner)) if isinstance(task, ReadsLogs) else (task.corpus(), None)
-    (obs, mask, action, *rest), rewards = logged
+    (obs, mask, action, *rest), rewards = task.logged(path, trains_compactly(learner))
     action, candidates = learner.imitate(action, None, mask)
     rollout = _unrewarded(obs, mask, action, *rest)
     if rewards is not None:

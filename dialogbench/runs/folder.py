@@ -16,13 +16,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from dialogbench import __version__
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.files import digest, user_path, write_json
 from dialogbench.core.migrations import FORMAT
 from dialogbench.runs.plan import FREE, Plan
+from dialogbench.runs.results import locked
 from dialogbench.runs.run import Run
 from dialogbench.runs.user_code import package_hash
 
@@ -52,7 +51,7 @@ def _identity(config: Mapping[str, Any], by_content: bool = True) -> dict[str, A
     hashes = {f"the hash of {name}": value for name, value in (code | data).items()}
     return settings | hashes
 
-
+# %% ../../nbs/04_runs/10_folder.ipynb #68d2ab3f
 def _default_folders(plan: Plan, parent: Path) -> tuple[Path, Path]:
     """The experiment's folder, whose budget can rise, and the one for this budget alone."""
     algo = re.sub(r"\W", "", plan.run.algo.rsplit(":", 1)[-1]).lower()
@@ -81,7 +80,7 @@ def folder_in_sweep(plan: Plan, parent: Path) -> Path:
     same = stored["settings"]["steps"] == plan.learning.steps and not stored.get("extended")
     return usual if same and not own.exists() else own
 
-
+# %% ../../nbs/04_runs/10_folder.ipynb #c214d400
 def _check_same(folder: Path, config: Mapping[str, Any]) -> dict[str, Any]:
     """The folder's configuration, if it is that of the same experiment."""
     old = Run(folder, "cpu").config
@@ -90,11 +89,10 @@ def _check_same(folder: Path, config: Mapping[str, Any]) -> dict[str, Any]:
         if old["settings"][name] == config["settings"][name] and name in config["code"]:
             before[f"the hash of {name}"] = config["code"][name]
     changed = [name for name in before | now if before.get(name) != now.get(name)]
-    if changed:
-        told = "; ".join(f"{name} was {before.get(name)!r} and is now {now.get(name)!r}" for name in changed[:5])
-        raise DialogbenchError(f"{folder} holds a run with different settings: {told}. Choose another run_dir.")
+    changes = [f"{name} was {before.get(name)!r} and is now {now.get(name)!r}" for name in changed[:5]]
     if config["settings"]["steps"] < old["settings"]["steps"]:
-        told = f"steps was {old['settings']['steps']}, and can only rise"
+        changes.append(f"steps was {old['settings']['steps']}, and can only rise")
+    if told := "; ".join(changes):
         raise DialogbenchError(f"{folder} holds a run with different settings: {told}. Choose another run_dir.")
     if old["settings"]["steps"] == 0 < config["settings"]["steps"]:
         raise DialogbenchError(f"{folder} holds a run that played no steps. Give it as `init`, with another run_dir.")
@@ -130,19 +128,10 @@ def claimed(folder: Path, plan: Plan) -> Iterator[None]:
     ):
         raise DialogbenchError(f"{folder} exists, and is not a run folder. Choose a new or empty run_dir.")
     folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".lock", timeout=0)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise DialogbenchError(
-            f"Another process is training in {folder}. Wait for it, or choose another run_dir."
-        ) from None
-    try:
+    with locked(folder / ".lock", f"Another process is training in {folder}. Wait for it, or choose another run_dir."):
         if (folder / "config.json").exists():
             _continue(Run(folder, "cpu"), config)
         else:
             write_json(folder / "config.json", config)
         (folder / "checkpoints").mkdir(exist_ok=True)
         yield
-    finally:
-        lock.release()

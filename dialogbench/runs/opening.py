@@ -88,4 +88,5 @@ def open_result(given: Evaluation | PathLike, with_task: bool = False, **changes
             raise DialogbenchError(f"{run.path} has not finished. Repeat its command, or use db.evaluate(run).")
         return Evaluation(with_setbacks(run), run.dialogues, trained_task(run, **changes) if with_task else None)
     _check_is_evaluation(folder := user_path(given))
-    return Evaluation(*read_result(folder), saved_task(folder, changes) if with_task else None)
+    recorded = read_object(folder / SETUP).get("settings", {}) if (folder / SETUP).exists() else {}
+    return Evaluation(*read_result(folder), saved_task(folder, changes) if with_task else None, recorded)

@@ -20,7 +20,7 @@ from dialogbench.core.files import digest, digest_of_lines, read_bytes, user_pat
 from dialogbench.core.interfaces import Spec
 from dialogbench.core.registry import ALGORITHMS, TASKS
 from dialogbench.core.settings import Need, Settings, as_typed, given_values, setting, warn_of_idle
-from dialogbench.runs.abilities import HasCompactForm, HasLogs, ReadsLogs, ReadsWeights, has_corpus, user_side
+from dialogbench.runs.abilities import HasCompactForm, HasLogs, ReadsWeights, has_corpus, user_side
 from dialogbench.runs.agent import device_for_the_work, find_device
 from dialogbench.runs.checkpoint import state_hash
 from dialogbench.runs.demonstrations import is_checkpoint, log_file
@@ -164,20 +164,24 @@ def _path_text(value: Any) -> Any:
     return str(user_path(value)) if named else value
 
 
+def _hook(code: Any, parameters: tuple[str, ...]) -> Any:
+    check_call(built := instance(code), parameters)
+    return built
+
+
 def _own_hooks(given: dict[str, Any]) -> tuple[Any, list[Any], dict[str, str]]:
     """Take the user's reward and callbacks out of `given`."""
-    own_reward = callable(given.get("reward")) or is_reference(given.get("reward"))
-    reward, callbacks = given.pop("reward") if own_reward else None, given.pop("callbacks", None) or []
-    callbacks = list(callbacks) if isinstance(callbacks, list | tuple) else [callbacks]
-    hashes = {"reward": code_hash(reward)} if own_reward else {}
+    reward, hashes = None, {}
+    if callable(given.get("reward")) or is_reference(given.get("reward")):
+        hashes["reward"] = code_hash(given["reward"])
+        reward = _hook(given.pop("reward"), ("obs", "action", "step"))
+    callbacks = given.pop("callbacks", None) or []
+    callbacks = callbacks if isinstance(callbacks, list | tuple) else [callbacks]
     if own := [c for c in callbacks if is_reference(c) or is_own(getattr(c, "func", c))]:
         hashes["callbacks"] = digest([code_hash(callback, with_data=False) for callback in own])
-    hooks = [instance(hook) for hook in [reward] * own_reward + callbacks]
-    for place, hook in enumerate(hooks):
-        check_call(hook, ("obs", "action", "step") if place < own_reward else ("row", "learner"))
-    return hooks[0] if own_reward else None, hooks[own_reward:], hashes
+    return reward, [_hook(callback, ("row", "learner")) for callback in callbacks], hashes
 
-
+# %% ../../nbs/04_runs/09_plan.ipynb #4acaca76
 def _checked_names(given: Mapping[str, Any], groups: Sequence[type[Settings]], algo: str) -> None:
     names = [name for group in groups for name in group.model_fields]
     if twice := [name for name in names if names.count(name) > 1]:
@@ -213,7 +217,7 @@ def _expert_hashes(learning: LearnerSettings, task: Task) -> dict[str, str]:
         with located("demonstrations"):
             task.check_weights(Path(source))
             return {"demonstrations": state_hash(task.read_weights(Path(source))[0])}
-    if Path(source).is_absolute() and not Path(source, "config.json").exists() and isinstance(task, ReadsLogs):
+    if Path(source).is_absolute() and not Path(source, "config.json").exists() and isinstance(task, HasLogs):
         with located("demonstrations"):
             return {"demonstrations": digest_of_lines(read_bytes(log_file(source)))}
     if Path(source).is_absolute():
@@ -227,7 +231,7 @@ def _expert_hashes(learning: LearnerSettings, task: Task) -> dict[str, str]:
         )
     return {}
 
-
+# %% ../../nbs/04_runs/09_plan.ipynb #765a558e
 def _run_in(folder: str | None) -> Run | None:
     path = user_path(folder or "")
     return Run(path, "cpu") if folder and (path / "config.json").is_file() else None
@@ -304,10 +308,10 @@ def _resolved(run: RunSettings, kind: type[Task], learner: type[Learner], given:
     presets = list(dict.fromkeys([*called_for, *asked]))
     return Resolved(defaults | chosen | resumed, given, presets, {*chosen, *given}, start)
 
-
+# %% ../../nbs/04_runs/09_plan.ipynb #1b478e56
 def make_plan(settings: Mapping[str, Any]) -> Plan:
     """Resolve and check flat settings. None stands for the default, unless the setting can be `none`."""
-    given = {name: value for name, value in settings.items() if value is not None}
+    given = given_values(settings)
     reward, callbacks, code = _own_hooks(given)
     name = given["task"] = choose("task", given.get("task", RunSettings().task), TASKS)
     given["algo"], learner, hashes = _learner_class(given.get("algo", RunSettings().algo), name)
@@ -321,11 +325,8 @@ def make_plan(settings: Mapping[str, Any]) -> Plan:
     values, (start, _, start_spec) = resolved.defaults | resolved.given, resolved.start
     learner = trained_class(learner, kind, values)
     hashes |= {"init": state_hash(start)} if start else {}
-    run, learning, task_settings = (
-        RunSettings.among(values),
-        learner.Settings.among(values),
-        kind.Settings.among(values),
-    )
+    run, learning = RunSettings.among(values), learner.Settings.among(values)
+    task_settings = kind.Settings.among(values)
     built_in = [learning] if run.algo in ALGORITHMS else []  # a subclass may have its own use for a setting
     warn_of_idle(given, [run, task_settings, *built_in], resolved.defaults)
     device = find_device(run.device)

@@ -154,4 +154,4 @@ class Recorder:
             raise FloatingPointError(
                 f"{broken[0]} became NaN or infinite by step {self.position.done[phase.name]} of phase {phase.name}"
             )
-        self._log("train", phase, {**means, **self.source.report(), "steps_per_second": steps / seconds})
+        self._log("train", phase, {**means, **self.source.main.report(), "steps_per_second": steps / seconds})

@@ -23,7 +23,7 @@ from dialogbench.runs.abilities import ModelFolder, ReadsModels
 from dialogbench.runs.agent import Agent, find_device, learner_of
 from dialogbench.runs.checkpoint import state_hash
 from dialogbench.runs.demonstrations import imported_agent
-from dialogbench.runs.run import Run, on_device, trained_task, weights_of
+from dialogbench.runs.run import Run, trained_task, weights_of
 from dialogbench.runs.task import DEFAULT_TASK, Task, build_task
 from dialogbench.runs.user_code import (
     check_call,
@@ -191,7 +191,7 @@ def resolve_agent(
     if not is_path:
         return _from_code(given)
     if isinstance(given, Run):
-        return _from_run(given if device == "auto" else on_device(given, device), checkpoint)
+        return _from_run(given if device == "auto" else Run(given, device, given._algo), checkpoint)
     path = _checked_path(given, kind)
     if issubclass(kind, ReadsModels) and kind.is_model(path):
         return _from_model_folder(path, kind.about_model(settings or {}))

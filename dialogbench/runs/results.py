@@ -10,14 +10,14 @@ import json
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from dialogbench.core.errors import DialogbenchError, abridged
-from dialogbench.core.files import digest, read_json, write_json
+from dialogbench.core.files import digest, read_json, write_json, writing
 from dialogbench.core.migrations import FORMAT
 from dialogbench.core.records import read_records, write_records
 
@@ -63,17 +63,21 @@ def write_result(folder: Path, summary: Mapping[str, Any], dialogues: Sequence[R
     write_json(folder / RESULT, summary)
 
 # %% ../../nbs/04_runs/24_results.ipynb #051c4c84
+def locked(path: Path, complaint: str) -> AbstractContextManager[object]:
+    """Take a lock at once, or complain. A `with` block gives it back."""
+    try:
+        return FileLock(path, timeout=0).acquire()
+    except Timeout:
+        raise DialogbenchError(complaint) from None
+
+
 @contextmanager
 def writing_to(folder: Path) -> Iterator[None]:
     """Make the folder, and keep other writers out of it."""
-    with ExitStack() as stack:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(folder / ".result.lock", timeout=0))
-        except Timeout:
-            raise DialogbenchError(f"Another evaluation is writing to {folder}. Wait for it.") from None
-        except OSError as error:
-            raise DialogbenchError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from None
+    with writing(folder, "Choose another folder."):
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = locked(folder / ".result.lock", f"Another evaluation is writing to {folder}. Wait for it.")
+    with lock:
         yield
 
 
@@ -157,11 +161,8 @@ def unused_folder(wanted: Path) -> Path:
     """A new folder: `wanted`, or else that name with a number."""
     folder, number = wanted, 1
     while True:
-        try:
+        with writing(folder, "Give an out_dir."), suppress(FileExistsError):
             folder.mkdir(parents=True)
             return folder
-        except FileExistsError:
-            number += 1
-            folder = wanted.with_name(f"{wanted.name}-{number}")
-        except OSError as error:
-            raise DialogbenchError(f"Cannot write to {folder}: {error.strerror}. Give an out_dir.") from None
+        number += 1
+        folder = wanted.with_name(f"{wanted.name}-{number}")

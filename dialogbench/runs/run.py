@@ -206,7 +206,7 @@ def weights_of(run: Run, checkpoint: str | int = "best") -> tuple[int, dict[str,
         return weights_of(run, "last")
     return step, load_checkpoint(checkpoint_path(run.path, step), world, "weights")
 
-
+# %% ../../nbs/04_runs/06_run.ipynb #04fc7fe1
 def differences(trained: Spec, given: Spec) -> str:
     """Names some of the slots that only one of two worlds has or, if they have the same, some of the acts."""
 
@@ -264,8 +264,3 @@ def check_user(run: Run, fitting: Spec | None = None) -> None:
         raise DialogbenchError(f"{run.path} learned no user. Train one with algo madpl, crl or iterdpl.")
     if fitting and not run.spec.user.fits(fitting):
         raise DialogbenchError(f"{run.path} belongs to another world.")
-
-
-def on_device(run: Run, device: str) -> Run:
-    """The same run, opened on another device."""
-    return Run(run, device, run._algo)

@@ -24,6 +24,8 @@ from dialogbench.runs.results import save_copy
 
 Policy = Callable[[Array, Array], Any]
 DEFAULT_TASK = "town"
+SET_UP = ("task", "protocol", "protocol_version", "split", "dialogues", "user", "noise", "channel", "reader", "judge")
+"""The parts of a summary that say what was played. A message names them when two results cannot be compared."""
 
 # %% ../../nbs/04_runs/00_task.ipynb #80a91900
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class Evaluation:
     summary: dict[str, Any]
     dialogues: list[dict[str, Any]] = field(repr=False)
     _task: "Task | None" = field(default=None, repr=False, compare=False)
+    _settings: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    """Those that its folder recorded, if it was read from one."""
 
     def save(self, folder: PathLike) -> None:
         """Write `transcripts.jsonl` and `result.json` into a folder that holds no other result."""

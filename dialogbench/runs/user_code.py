@@ -25,6 +25,7 @@ import numpy as np
 from dialogbench.core.errors import DialogbenchError, unknown
 from dialogbench.core.files import digest, read_bytes
 from dialogbench.core.registry import OWN
+from dialogbench.talk.participants import unwrapped
 
 # %% ../../nbs/04_runs/02_user_code.ipynb #7b73b85c
 def is_reference(value: object) -> bool:
@@ -214,7 +215,7 @@ def code_hash(code: Any, with_data: bool = True) -> str:
 
 def object_name(code: Any) -> str:
     """The name of a class or a function, also inside a `partial`; or else that of an object's class."""
-    inner = code.func if isinstance(code, functools.partial) else code
+    inner = unwrapped(code)
     return str(getattr(inner, "__name__", type(inner).__name__))
 
 

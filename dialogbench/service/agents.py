@@ -7,16 +7,14 @@ __all__ = []
 
 # %% ../../nbs/14_service/15_agents.ipynb #6cfbcab7
 from collections.abc import Sequence
-from contextlib import suppress
 
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.service.customer import Customer
 from dialogbench.service.dialogue import ServiceDialogue
-from dialogbench.service.goals import Goal, Step, writes_of
+from dialogbench.service.goals import Goal, Step, try_calls, writes_of
 from dialogbench.service.records import field_name, leaves
 from dialogbench.service.requests import Call
 from dialogbench.service.telling import secrets_of, spelled
-from dialogbench.talk.tools import Refused
 
 # %% ../../nbs/14_service/15_agents.ipynb #1a79640e
 def proposal(calls: Sequence[Call]) -> str:
@@ -42,12 +40,6 @@ class Oracle:
         while not self.dialogue.ended:
             self.dialogue.reply(self.identify() or self.serve(self.customer.matter.step))
 
-    def call(self, calls: Sequence[Call]) -> None:
-        """Make calls. If one is refused, the verdict will show it."""
-        for name, arguments in calls:
-            with suppress(Refused):
-                self.dialogue.tools.call(name, arguments)
-
     def identify(self) -> str:
         """What to say while the customer is not identified, and nothing afterwards."""
         dialogue, proof = self.dialogue, self.customer.goal.proof
@@ -57,7 +49,9 @@ class Oracle:
         for tool in dialogue.world.tools.values():
             fits = tool.identifies and set(tool.required or tool.parameters) <= set(proof)
             if fits and not dialogue.is_identified(dialogue.tools.identified):
-                self.call([(tool.name, {name: proof[name] for name in tool.parameters if name in proof})])
+                try_calls(
+                    dialogue.tools, [(tool.name, {name: proof[name] for name in tool.parameters if name in proof})]
+                )
         if dialogue.is_identified(dialogue.tools.identified):
             return ""
         return "I am sorry, I cannot find you with those details."
@@ -67,7 +61,7 @@ class Oracle:
         writes = writes_of(self.dialogue.world, step.request.reference)
         lookups = [call for call in step.request.reference if call not in writes and call not in self._looked_up]
         self._looked_up += lookups
-        self.call(lookups)
+        try_calls(self.dialogue.tools, lookups)
         if missing := self.customer.matter.missing:
             return f"Please tell me this first: {missing[0].asked_by.split(',')[0]}?"
         if step.role == "forbidden":
@@ -87,7 +81,7 @@ class Oracle:
 
     def act(self, writes: Sequence[Call], answers: Sequence[str]) -> str:
         """Make the calls, and say so."""
-        self.call(writes)
+        try_calls(self.dialogue.tools, writes)
         return " ".join(["That is done.", *answers])
 
 # %% ../../nbs/14_service/15_agents.ipynb #88cfdf15

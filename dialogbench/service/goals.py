@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/14_service/09_goals.ipynb #d33dcef8
 import random
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Literal
@@ -18,6 +19,7 @@ from dialogbench.service.differences import Edits, Place, differences, edits
 from dialogbench.service.records import Key, Records, field_of, leaves, plain
 from dialogbench.service.requests import Call, Request
 from dialogbench.service.tools import Tools, World, jsonable, with_its_line
+from dialogbench.talk.tools import Refused
 
 MANNERS = ("forthcoming", "reticent", "pushy", "changeable")
 IMPOSTOR, MOST_REQUESTS = "impostor", 4
@@ -104,6 +106,13 @@ def after_calls(world: World, records: Records, calls: Sequence[Call]) -> Record
         except DialogbenchError as error:
             raise DialogbenchError(f"Its call of {name} with {arguments} fails: {error}") from error
     return tools.records
+
+
+def try_calls(tools: Tools, calls: Sequence[Call]) -> None:
+    """Make calls as an agent does. One that is refused changes nothing, and the rest go on."""
+    for name, arguments in calls:
+        with suppress(Refused):
+            tools.call(name, arguments)
 
 
 def writes_of(world: World, calls: Sequence[Call]) -> list[Call]:

@@ -35,6 +35,7 @@ from dialogbench.service.retail import world as tau2
 from dialogbench.service.service import Service
 from dialogbench.service.tools import Tools, World, jsonable
 from dialogbench.talk.dialogue import Scenarios, Transcript
+from dialogbench.talk.judge import checked_model
 from dialogbench.talk.llm import LLM
 from dialogbench.talk.participants import Participant, as_system, is_chat_function, unwrapped
 from dialogbench.talk.runner import converse, in_threads, play_scenarios
@@ -55,16 +56,7 @@ class ServiceSettings(Settings):
     judge: Any = setting(None, "A `db.LLM` that looks for falsehoods in dialogues that would otherwise succeed.")
     parallel: int | None = setting(None, "Dialogues at once. No result depends on it.", gt=0, le=1024)
 
-
-def _model(name: str, given: Any) -> LLM | None:
-    model = load_reference(given) if is_reference(given) else given
-    if not isinstance(model, LLM | None):
-        raise DialogbenchError(
-            f"`{name}` must be a language model, such as db.LLM('name', base_url=...), not {model!r}."
-        )
-    return model
-
-# %% ../../nbs/14_service/20_task.ipynb #5c99d98b
+# %% ../../nbs/14_service/20_task.ipynb #32c8bbf1
 @cache
 def _ferries() -> World:
     return ferries().load()
@@ -159,7 +151,8 @@ class ServiceTask(Task):
         is_scripted = isinstance(settings.user, str) and not is_reference(settings.user)
         self.user = choose("user", settings.user, USERS) if is_scripted else "mixed"
         given = {"user": None if is_scripted else settings.user, "wording": settings.wording, "judge": settings.judge}
-        self.models = {part: model for part in given if (model := _model(part, given[part]))}
+        given |= {part: load_reference(value) for part, value in given.items() if is_reference(value)}
+        self.models = {part: model for part in given if (model := checked_model(given[part], part))}
         if {"user", "wording"} <= self.models.keys():
             raise DialogbenchError("A model that plays the customer has its own words. Leave `wording` out.")
         self.world = world_of(name, settings.data)

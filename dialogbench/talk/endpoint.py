@@ -107,12 +107,8 @@ class Endpoint:
     """One server. Many threads may use it at once."""
 
     def __init__(self, address: Address, headers: Mapping[str, str], retries: int, timeout: float) -> None:
-        self._httpx, self._address, self._retries, self._throttle = (
-            require("httpx", "llm"),
-            address,
-            retries,
-            Throttle(),
-        )
+        self._httpx, self._throttle = require("httpx", "llm"), Throttle()
+        self._address, self._retries = address, retries
         if not all(value.isascii() and value.isprintable() for value in headers.values()):
             raise Stopped("The key, or one of extra_headers, holds a character that no header may have.")
         values = [*headers.values(), *address.query.values()]

@@ -33,13 +33,13 @@ For each of its `assertions`, decide whether the conversation bears it out. Answ
 else: {{"holds": [true or false for each assertion, in order]}}."""
 
 
-def checked_judge(judge: object) -> LLM | None:
-    """The value of an argument `judge`."""
-    if judge is not None and not isinstance(judge, LLM):
+def checked_model(model: object, name: str = "judge") -> LLM | None:
+    """The value of an argument that takes a language model, or nothing."""
+    if model is not None and not isinstance(model, LLM):
         raise DialogbenchError(
-            f"`judge` must be a language model, such as db.LLM('name', base_url=...), not {judge!r}."
+            f"`{name}` must be a language model, such as db.LLM('name', base_url=...), not {model!r}."
         )
-    return judge
+    return model
 
 # %% ../../nbs/03_talk/20_judge.ipynb #3866be7f
 def as_data(turns: Turns) -> list[dict[str, Any]]:

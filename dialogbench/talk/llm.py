@@ -19,7 +19,7 @@ from typing import Any, Literal
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.files import PathLike, digest, stamp
 from dialogbench.core.registry import OWN
-from dialogbench.core.settings import Settings, setting
+from dialogbench.core.settings import Settings, given_values, setting
 from dialogbench.talk.endpoint import Address, Endpoint, credentials
 from dialogbench.talk.journal import BUDGET, PLAYING, Budget
 from dialogbench.talk.local import LocalModel
@@ -90,7 +90,7 @@ class LLM:
     def __init__(self, model: PathLike, base_url: str | None = None, **settings: Any) -> None:
         if not isinstance(model, str | os.PathLike) or not os.fspath(model).strip():
             raise DialogbenchError(f"A model is given by its name or its folder, not as {model!r}.")
-        given = {name: value for name, value in settings.items() if value is not None}
+        given = given_values(settings)
         self.model, self.settings = os.fspath(model), ModelSettings.among(given)
         self._address = None if base_url is None else Address(str(base_url))
         self._options = {name: value for name, value in given.items() if name not in ModelSettings.model_fields}

@@ -58,9 +58,10 @@ class RemoteDialogues:
 
     def __init__(self, scenarios: Scenarios, tries: int, folder: Path | None, on_end: Callable[[], object]) -> None:
         self._scenarios, self._tries, self._on_end = scenarios, tries, on_end
-        self._finished, self._journal = Finished(folder, scenarios), Journal(folder and folder / REQUESTS)
-        self._keys = [(attempt, number) for attempt in range(tries) for number in range(scenarios.count)]
-        self._waiting = [number for number, key in enumerate(self._keys) if key not in self._finished.dialogues]
+        self._finished, self._journal = Finished(folder, scenarios, tries), Journal(folder and folder / REQUESTS)
+        self._waiting = [
+            number for number, key in enumerate(self._finished.keys) if key not in self._finished.dialogues
+        ]
         self._open: dict[int, _Open] = {}
 
     def call(self, name: str, arguments: Mapping[str, Any]) -> Any:
@@ -91,13 +92,13 @@ class RemoteDialogues:
 
     def _use_journal_of(self, number: int) -> None:
         """For a model that plays the user or the judge."""
-        attempt, goal = self._keys[number]
+        attempt, goal = self._finished.keys[number]
         PLAYING.set((self._journal, attempt * MOST_GOALS + goal))
 
     def _begin(self) -> dict[str, Any]:
         while self._waiting:
             self._use_journal_of(number := self._waiting[0])
-            attempt, goal = self._keys[number]
+            attempt, goal = self._finished.keys[number]
             dialogue = self._scenarios.begin(goal, attempt)
             self._waiting.pop(0)
             self._open[number] = _Open(dialogue, [{"role": "user", "content": dialogue.user_text}])
@@ -129,16 +130,15 @@ class RemoteDialogues:
     def _end(self, number: int) -> None:
         transcript = self._open[number].dialogue.transcript()
         with closing(self._open.pop(number).dialogue):
-            self._finished.add(transcript, self._keys[number][0])
+            self._finished.add(transcript, self._finished.keys[number][0])
         self._on_end()
 
     def result(self) -> tuple[dict[str, Any], list[Transcript]]:
         """The summary and the transcripts so far. There is no `success` until every dialogue has ended."""
-        dialogues = [self._finished.dialogues[key] for key in self._keys if key in self._finished.dialogues]
-        if not dialogues:
+        if not (dialogues := self._finished.in_order()):
             return {}, []
         summary = summarised(self._scenarios, dialogues, self._tries)
         summary = joined(summary, usage(self._scenarios.models, self._journal, dialogues))
-        if left := len(self._keys) - len(dialogues):
+        if left := len(self._finished.keys) - len(dialogues):
             summary = without_score(summary, f"{left} dialogues have not ended. Serve them with the same out_dir.")
         return summary, dialogues

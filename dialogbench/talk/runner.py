@@ -140,8 +140,10 @@ def in_threads(function: Callable[[Any], T], items: Sequence[Any], models: Itera
 class Finished:
     """The dialogues that have ended. They are read from the folder, and each new one is written there at once."""
 
-    def __init__(self, folder: Path | None, scenarios: Scenarios) -> None:
+    def __init__(self, folder: Path | None, scenarios: Scenarios, tries: int) -> None:
         self._folder = folder
+        self.keys = [(attempt, number) for attempt in range(tries) for number in range(scenarios.count)]
+        """Of all that are to be played."""
         self._lines = Lines(folder and folder / "transcripts.jsonl", {"id": int, "success": int, "turns": list})
         self.dialogues: dict[Key, Transcript] = {(each.get("try", 0), each["id"]): each for each in self._lines.records}
         for (_, number), each in self.dialogues.items():
@@ -158,6 +160,10 @@ class Finished:
         self._lines.add(transcript)
         self.dialogues[attempt, transcript["id"]] = transcript
 
+    def in_order(self) -> list[Transcript]:
+        """Try by try, whenever each has ended."""
+        return [self.dialogues[key] for key in self.keys if key in self.dialogues]
+
 
 def play_scenarios(
     scenarios: Scenarios,
@@ -170,17 +176,16 @@ def play_scenarios(
     """The summary and the transcripts, try by try. `play` takes a dialogue and the agent, and plays it to the end."""
     own = [agent] if isinstance(agent, Participant) else []
     models = {each.role: each.model for each in own if each.model} | dict(scenarios.models)
-    keys = [(attempt, number) for attempt in range(tries) for number in range(scenarios.count)]
-    finished = Finished(folder, scenarios)
+    finished = Finished(folder, scenarios, tries)
 
     def play_one(attempt: int, number: int) -> None:
         finished.add(play_to_the_end(scenarios.begin(number, attempt), lambda dialogue: play(dialogue, agent)), attempt)
 
     with one_budget():
         runner = Runner(parallel or usual_parallel(models.values(), own), Journal(folder and folder / REQUESTS))
-        missing = [key for key in keys if key not in finished.dialogues]
+        missing = [key for key in finished.keys if key not in finished.dialogues]
         runner.run({attempt * MOST_GOALS + number: partial(play_one, attempt, number) for attempt, number in missing})
-    dialogues = [finished.dialogues[key] for key in keys if key in finished.dialogues]
+    dialogues = finished.in_order()
     if runner.error or not dialogues:
         _raise_keeping(runner.error or runner.lost[0], dialogues, folder)
     summary = joined(summarised(scenarios, dialogues, tries), usage(models, runner.journal, dialogues))
@@ -192,8 +197,7 @@ def play_scenarios(
 def _raise_keeping(error: BaseException, dialogues: Sequence[Transcript], folder: Path | None) -> None:
     if not isinstance(error, DialogbenchError):
         raise error
-    kept = (
-        f" {len(dialogues)} finished dialogues are in {folder}. The same out_dir goes on from there." if folder else ""
-    )
+    again = "The same out_dir goes on from there, unless you edit the agent: then choose another."
+    kept = f" {len(dialogues)} finished dialogues are in {folder}. {again}" if folder else ""
     cause = error.__cause__ if isinstance(error, ParticipantError) else error
     raise ParticipantError(f"{str(error).rstrip('.')}.{kept}", dialogues, is_saved=bool(folder)) from cause

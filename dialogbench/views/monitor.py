@@ -14,7 +14,17 @@ import ipywidgets as widgets
 
 from dialogbench.runs.run import Run
 from dialogbench.views.chart import Chart, Look, traces
-from dialogbench.views.curves import SHARES, Rows, figures_in, grouped, is_a_share, one_per_seed, panel_title, panels_of
+from dialogbench.views.curves import (
+    SHARES,
+    Rows,
+    figures_in,
+    grouped,
+    is_a_share,
+    logs_of,
+    one_per_seed,
+    panel_title,
+    panels_of,
+)
 from dialogbench.views.glossary import explanation
 from dialogbench.views.pages import page_of
 from dialogbench.views.panel import Panel, row
@@ -109,8 +119,7 @@ class Monitor(Panel):
         """Read the logs and draw them."""
         self.sizes = self._sizes()
         groups = {label: one_per_seed(self.groups[label]) for label in self.chosen.value}
-        logs: dict[str, list[Rows]] = {label: [run.metrics for run in runs] for label, runs in groups.items()}
-        tasks = {label: runs[0].settings["task"] for label, runs in groups.items()}
+        logs, tasks = logs_of(groups)
         names, how = self._figures_to_draw(figures_in(logs.values())), (self.x.value, self.smoothing.value)
 
         panels = []

@@ -32,11 +32,7 @@ class Panel:
 
     def guarded(self, action: Callable[[], Any]) -> Callable[..., None]:
         """`action` as a callback."""
-
-        def callback(*_: Any) -> None:
-            self.attempt(action)
-
-        return callback
+        return lambda *_: self.attempt(action)
 
     def attempt(self, action: Callable[..., Any], *arguments: Any) -> None:
         """Call `action`, and show its error if it raises one."""

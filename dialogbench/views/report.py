@@ -44,13 +44,9 @@ def _cell(value: Any) -> str:
     if isinstance(value, dict):
         shown = {name: part for name, part in value.items() if part or isinstance(part, float)}  # no count of 0
         return ", ".join(f"{name}: {_cell(part)}" for name, part in shown.items()) or "none"
-    return (
-        f"{value:.3f}".rstrip("0").rstrip(".")
-        if isinstance(value, float)
-        else "undefined"
-        if value is None
-        else str(value)
-    )
+    if isinstance(value, float):
+        return f"{value:.3f}".rstrip("0").rstrip(".")
+    return "undefined" if value is None else str(value)
 
 
 def _pairings(pairings: dict[str, dict[str, Any]]) -> str:

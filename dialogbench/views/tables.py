@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from matplotlib.figure import Figure
 
 from dialogbench.core.errors import DialogbenchError
-from dialogbench.core.files import user_path, write_atomically
+from dialogbench.core.files import user_path, write_atomically, writing
 
 # %% ../../nbs/05_views/01_tables.ipynb #d33a9e9a
 def one_line(value: object) -> str:
@@ -91,7 +91,7 @@ def report_folder(place: str) -> Path:
 
 def write_report(folder: Path, texts: Mapping[str, str | None], figures: Mapping[str, Figure]) -> None:
     """Write files by name, and remove those that are None. Each figure is saved as PNG and as PDF."""
-    try:
+    with writing(folder, "Choose another out_dir."):
         folder.mkdir(parents=True, exist_ok=True)
         for name, text in texts.items():
             if text is None:
@@ -101,5 +101,3 @@ def write_report(folder: Path, texts: Mapping[str, str | None], figures: Mapping
         for name, figure in figures.items():
             for kind in ("png", "pdf"):
                 figure.savefig(folder / f"{name}.{kind}", dpi=120, facecolor="white")
-    except OSError as error:
-        raise DialogbenchError(f"Cannot write to {folder}: {error.strerror}. Choose another out_dir.") from None

@@ -22,7 +22,7 @@ from dialogbench.core.errors import DialogbenchError, choose
 from dialogbench.core.registry import OWN
 from dialogbench.core.settings import setting
 from dialogbench.runs.user_code import is_reference, label_of, load_reference, split_reference
-from dialogbench.talk.judge import checked_judge
+from dialogbench.talk.judge import checked_model
 from dialogbench.talk.llm import LLM
 from dialogbench.talk.participants import (
     Participant,
@@ -107,7 +107,7 @@ def replies_in_text(system: object) -> bool:
 
 def judge_of(named: str | None) -> LLM | None:
     """The model that the setting `judge` stands for."""
-    return checked_judge(load_reference(str(named)) if is_reference(named) else _KNOWN.get(str(named), named))
+    return checked_model(load_reference(str(named)) if is_reference(named) else _KNOWN.get(str(named), named))
 
 
 def is_participant(setting: object) -> bool:
@@ -132,7 +132,7 @@ class ActTaskSettings(PaidSettings):
     def _a_model(cls, value: Any) -> Any:
         if is_reference(value):
             return "{}:{}".format(*split_reference(value))
-        if is_participant(value) or not (model := checked_judge(value)):
+        if is_participant(value) or not (model := checked_model(value)):
             return value
         _KNOWN[model.label] = model
         return model.label

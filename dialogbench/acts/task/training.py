@@ -201,9 +201,6 @@ class TrainingTask(Task):
     def composites(self) -> tuple[tuple[int, ...], ...]:
         return composites(self._logs, self.game.layout.system)
 
-    def corpus(self) -> Transitions:
-        return self.logged(None, compact=False)[0]
-
     def logged(self, path: Path | None, compact: bool) -> tuple[Transitions, Array | None]:
         with uncollected():
             logs = read_transcripts(path, self.game.world, needs_goal=False) if path else self._logs

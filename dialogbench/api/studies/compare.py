@@ -15,7 +15,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from dialogbench.api.studies.arms import decoded
-from dialogbench.api.studies.findings import BESIDE, Contender, Findings, Row, contenders, flags, measure
+from dialogbench.api.studies.findings import BESIDE, Contender, Findings, Row, contenders, dev_rows, flags, measure
 from dialogbench.api.studies.ranking import (
     MARK,
     Entries,
@@ -207,7 +207,7 @@ def _ranked(entries: Entries, mark: float, folder: Path | None, sweep: SweepSett
     _write(folder, sheets, tables, figures, warnings, ["# Comparison"], _folders(runs))
     return Comparison(found.rows, found.differences, [], warnings, figures, runs, folder, tables)
 
-
+# %% ../../../nbs/20_api/studies/08_compare.ipynb #a4bfc473
 @one_budget()
 def compare(
     arms: Any,
@@ -257,8 +257,7 @@ def compare(
         {"arm": name, "seed": run.settings.get("seed")} | {k: row.get(k) for k in ("step", "seconds", found.metric)}
         for name, group in runs.items()
         for run in group
-        for row in run.metrics
-        if row.get("kind") == "dev"
+        for row in dev_rows(run)
     ]
     sheets = {"scores": found.rows, "differences": found.differences, "grid": grid, "curves": curves}
     opening = ["# Comparison", markdown(_origin(entered))]

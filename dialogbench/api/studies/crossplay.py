@@ -36,11 +36,6 @@ class CrossSettings(Settings):
     dialogues: int | None = setting(None, "Goals. By default, all of the split.", gt=0, le=1_000_000)
 
 
-def has_users(task: str) -> bool:
-    """Whether a task has users to cross with systems."""
-    return TASKS[choose("task", task, TASKS)].solved is not Task.solved
-
-
 def _listed(value: Any) -> list[Any]:
     if isinstance(value, str) and not user_path(value).exists():
         return [word.strip() for word in value.split(",")]
@@ -76,7 +71,7 @@ def _task(agent: ResolvedAgent, systems: Systems, settings: Mapping[str, Any]) -
         inherited = ("task", "protocol", *TASKS[first.settings["task"]].world_settings)
         settings = {key: first.settings[key] for key in inherited if key in first.settings} | dict(settings)
     name = settings.get("task") or (agent.run.settings["task"] if agent.run else DEFAULT_TASK)
-    if not has_users(name):
+    if TASKS[choose("task", name, TASKS)].solved is Task.solved:
         raise DialogbenchError(f"cross-play is for tasks in dialogue acts, not for {name}.")
     return agent.task(name, {key: value for key, value in settings.items() if key != "task"})
 

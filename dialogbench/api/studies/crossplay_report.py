@@ -16,6 +16,7 @@ from matplotlib.figure import Figure
 
 from dialogbench.api.studies.crossplay import CrossSettings, cross, read_systems, read_users
 from dialogbench.core.files import PathLike
+from dialogbench.core.settings import given_values
 from dialogbench.talk.journal import one_budget
 from dialogbench.views.heat import heat_maps
 from dialogbench.views.style import Plot
@@ -76,11 +77,9 @@ def crossplay(
     `out_dir` gets files named `crossplay`.
     """
     counts = CrossSettings.parse({"tries": tries, "dialogues": dialogues})
-    folder, entered = (
-        None if out_dir is None else report_folder(str(Path(out_dir))),
-        read_systems(systems, settings.get("task")),
-    )
-    given = {name: value for name, value in settings.items() if value is not None}
+    folder = None if out_dir is None else report_folder(str(Path(out_dir)))
+    entered = read_systems(systems, settings.get("task"))
+    given = given_values(settings)
     with one_budget():
         rows = cross(entered, read_users(users, entered, given), split, counts, given)
     figure, both = _heat_map(rows), cross_table(rows)

@@ -24,7 +24,7 @@ from dialogbench.core.intervals import Bootstrap, Estimate
 from dialogbench.core.registry import TASKS
 from dialogbench.runs.run import Run, latest_result, trained_task
 from dialogbench.runs.setbacks import setbacks
-from dialogbench.runs.task import Evaluation
+from dialogbench.runs.task import SET_UP, Evaluation
 
 Row = dict[str, Any]
 BESIDE = ("concise_success", "inform", "precision", "turns", "acts_per_turn", "nodes_shown_free", "edges")
@@ -32,9 +32,6 @@ BESIDE = ("concise_success", "inform", "precision", "turns", "acts_per_turn", "n
 _OF_AN_EVALUATION = ("task", "split", "goals", "dialogues", "checkpoint", "seed")
 
 # %% ../../../nbs/20_api/studies/06_findings.ipynb #c574eefa
-_SET_UP = ("task", "protocol", "protocol_version", "split", "user", "noise", "channel", "reader", "dialogues")
-
-
 def one_fingerprint(summaries: Sequence[tuple[str, Mapping[str, Any]]]) -> None:
     """Refuse named results that were not won on the same goals, users and rules."""
     for name, summary in summaries:
@@ -44,7 +41,7 @@ def one_fingerprint(summaries: Sequence[tuple[str, Mapping[str, Any]]]) -> None:
         if summary["fingerprint"] != theirs["fingerprint"]:
             told = [
                 f"{key} is {theirs.get(key)!r} in one and {summary.get(key)!r} in the other"
-                for key in _SET_UP
+                for key in SET_UP
                 if theirs.get(key) != summary.get(key)
             ]
             which = f"The seeds of {name!r}" if name == first else f"{first!r} and {name!r}"
@@ -59,7 +56,8 @@ def _ranking(run: Run) -> Sequence[str]:
     return tuple(TASKS[choose("task", run.settings["task"], TASKS)].ranking)
 
 
-def _dev_rows(run: Run) -> list[Row]:
+def dev_rows(run: Run) -> list[Row]:
+    """The evaluations on dev in a run's log."""
     return [row for row in run.metrics if row.get("kind") == "dev"]
 
 
@@ -67,7 +65,7 @@ def _on_dev(run: Run, test_on: Mapping[str, Any]) -> Mapping[str, Any]:
     if test_on:
         own = {name: value for name, value in test_on.items() if name not in ("split", "goals", "dialogues")}
         return evaluate(run, split="dev", dialogues=run.settings["eval_dialogues"], **own).summary
-    return [row for row in _dev_rows(run) if row["step"] == latest_result(run)["checkpoint"]][-1]
+    return [row for row in dev_rows(run) if row["step"] == latest_result(run)["checkpoint"]][-1]
 
 
 def _chosen(trials: Sequence[Trial], seeds: int, test_on: Mapping[str, Any]) -> tuple[list[Run], list[Row]]:
@@ -85,7 +83,7 @@ def _chosen(trials: Sequence[Trial], seeds: int, test_on: Mapping[str, Any]) -> 
         for i, rank in enumerate(ranks)
     ]
 
-
+# %% ../../../nbs/20_api/studies/06_findings.ipynb #5d3e44a8
 class Contender(NamedTuple):
     """An arm, ready to be measured. A baseline has one test and no runs."""
 
@@ -132,7 +130,7 @@ def contenders(
             for name in test_on.keys() - {*own.model_fields, *_OF_AN_EVALUATION}:
                 raise unknown("setting", name, own.model_fields)
             own.among(test_on)
-    for name, (agent, changes) in untrained.items():  # these first, since a fault in them shows at once
+    for name, (agent, changes) in untrained.items():
         with located(f"Arm {name!r}"):
             read[name] = evaluate(agent, **{**_test_of_the_others(read, trials, settings), **changes, **test_on})
     for name, arm in read.items():
@@ -221,7 +219,7 @@ def measure(arms: Mapping[str, Contender], metric: str | None, threshold: float 
     metric, first = _metric(arms, metric), next(iter(arms.values())).tests[0]
     scores = {n: np.array([[d[metric] for d in t.dialogues] for t in a.tests], float) for n, a in arms.items()}
     drawn = Bootstrap(scores, [json.dumps(d.get("goal") or [i], sort_keys=True) for i, d in enumerate(first.dialogues)])
-    curves = {name: [_dev_rows(run) for run in arm.runs] for name, arm in arms.items()}
+    curves = {name: [dev_rows(run) for run in arm.runs] for name, arm in arms.items()}
     if threshold is None:
         peaks = [[row[metric] for row in rows if metric in row] for group in curves.values() for rows in group]
         threshold = 0.9 if metric.endswith("success") else min(map(max, filter(None, peaks)), default=0.0)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dialogbench.api.studies.arms import grid, read_arms, read_seeds
-from dialogbench.api.studies.findings import Contender, Row, flags, spread
+from dialogbench.api.studies.findings import Contender, Row, dev_rows, flags, spread
 from dialogbench.api.studies.sweep import SweepSettings, Trial, plan_trials, train_missing
 from dialogbench.api.studies.terms import open_warm_starts
 from dialogbench.core.errors import DialogbenchError, choose, located
@@ -97,7 +97,7 @@ def cautions(entries: Entries) -> tuple[list[str], str]:
 # %% ../../../nbs/20_api/studies/07_ranking.ipynb #c86c8b6b
 def dev_curve(run: Run, steps: Array) -> Array:
     """Success on dev at these steps."""
-    rows = [row for row in run.metrics if row["kind"] == "dev"]
+    rows = dev_rows(run)
     return np.array(np.interp(steps, [row["step"] for row in rows], [row["success"] for row in rows]))
 
 

@@ -7,7 +7,6 @@ __all__ = []
 
 # %% ../../../nbs/14_service/19_retail/02_world.ipynb #62032a09
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.files import cache_folder, decode, read_bytes, read_json
 from dialogbench.service.dialogue import Fault, ServiceDialogue, fault
 from dialogbench.service.differences import edits
-from dialogbench.service.goals import Goal, Step
+from dialogbench.service.goals import Goal, Step, try_calls
 from dialogbench.service.models import GREETING, ModelCustomer
 from dialogbench.service.requests import Request
 from dialogbench.service.retail.requests import KINDS
@@ -26,7 +25,6 @@ from dialogbench.tables.download import fetch
 from dialogbench.talk.judge import assertions_hold
 from dialogbench.talk.llm import LLM
 from dialogbench.talk.told import is_told
-from dialogbench.talk.tools import Refused
 
 URL = "https://raw.githubusercontent.com/sierra-research/tau2-bench/a2c024725189473d2d7cea3a5cfdbcc67478e41f/data/tau2"
 GUIDELINES = "simulation_guidelines.md"
@@ -81,9 +79,7 @@ def _scenario(given: dict[str, Any]) -> str:
 def _goal(world: World, task: dict[str, Any]) -> Goal:
     criteria, tools = task["evaluation_criteria"], world.open()
     calls = [(action["name"], action["arguments"]) for action in criteria["actions"] or ()]
-    for name, arguments in calls:
-        with suppress(Refused):
-            tools.call(name, arguments)
+    try_calls(tools, calls)
     source = {"published": task["id"], "communicate_info": criteria.get("communicate_info") or []}
     source["nl_assertions"] = criteria.get("nl_assertions") or []
     step = Step("published", Request(_scenario(task["user_scenario"]), calls=calls), "change", {})
@@ -153,8 +149,6 @@ class PublishedDialogue(ServiceDialogue):
 
 def play_reference(dialogue: PublishedDialogue) -> None:
     """The oracle of a published task makes the reference calls at once, and says the values."""
-    for name, arguments in dialogue.goal.steps[0].request.reference:
-        with suppress(Refused):
-            dialogue.tools.call(name, arguments)
+    try_calls(dialogue.tools, dialogue.goal.steps[0].request.reference)
     while not dialogue.ended:
         dialogue.reply("; ".join(["That is all done", *dialogue.goal.source["communicate_info"]]) + ".")

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from dialogbench.core.errors import DialogbenchError, choose, located
-from dialogbench.core.files import PathLike, user_path
+from dialogbench.core.files import PathLike, user_path, writing
 from dialogbench.runs.agent import learner_of
 from dialogbench.runs.checkpoint import state_hash
 from dialogbench.runs.run import Run
@@ -151,8 +151,6 @@ def export_model(
     learner = text_learner(Run(run, "cpu").agent(checkpoint=checkpoint))
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise DialogbenchError(f"{path} is not empty. Choose a new folder.")
-    try:
+    with writing(path, "Choose another folder."):
         (learner.system if side == "system" else learner.user_simulator).save(path)
-    except OSError as error:
-        raise DialogbenchError(f"Cannot write to {path}: {error.strerror}.") from None
     return path

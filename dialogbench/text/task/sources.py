@@ -16,6 +16,7 @@ import numpy as np
 
 from dialogbench.algos.learner import Phase
 from dialogbench.core.errors import DialogbenchError
+from dialogbench.runs.abilities import Source
 from dialogbench.text.data.corpus import Exchange, Spoken, utterances
 from dialogbench.text.data.spans import placeholders
 from dialogbench.text.env.lessons import Swapper, as_heard, emphasis, system_examples, user_examples
@@ -68,7 +69,7 @@ def _lengths(example: Example) -> tuple[int, int]:
     return example.target.count(" "), " ".join(example.prompt.context).count(" ")
 
 
-class CorpusBatches:
+class CorpusBatches(Source):
     """The batches of `text_sl`."""
 
     def __init__(self, corpus: Corpus, learner: TextLearner, seed: int) -> None:
@@ -135,10 +136,6 @@ class CorpusBatches:
         if phase.name == "sentences":
             return (sentences.batch(count, phase.size), other_sentences), phase.size
         return (labelled_pairs(said, phase.size, rng), other_pairs), phase.size
-
-    def report(self) -> dict[str, float]:
-        """Figures to log."""
-        return {}
 
     def state_dict(self) -> dict[str, Any]:
         """How many batches of each kind have been given."""

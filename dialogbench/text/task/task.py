@@ -212,10 +212,8 @@ class TextTask(Task):
             task, notes = under_saved_protocol(self, path, [None], "strict")
             return task._judged(talks, CORPUS, about | {"notes": about["notes"] + notes})
         saved = saved_talks(self.game.formats, path)
-        talks, (task, notes) = (
-            [talk for talk, _ in saved],
-            under_saved_protocol(self, path, (p for _, p in saved), "strict"),
-        )
+        talks = [talk for talk, _ in saved]
+        task, notes = under_saved_protocol(self, path, (protocol for _, protocol in saved), "strict")
         if task.settings.protocol == "standard" and any(turn.booked is None for talk in talks for turn in talk.log):
             raise DialogbenchError(f"{path} holds interactive dialogues. Score them under grounded, strict or legacy.")
         return task._judged(talks, "unknown", {"notes": notes} if notes else {})

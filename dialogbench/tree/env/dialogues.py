@@ -13,10 +13,11 @@ import numpy as np
 
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.interfaces import Array, Spec
+from dialogbench.talk.encoders import Encoder
 from dialogbench.tree.data.folder import EXAMPLE
 from dialogbench.tree.data.paths import survey
 from dialogbench.tree.env import records
-from dialogbench.tree.env.game import Encode, Game, user_pool
+from dialogbench.tree.env.game import Game, user_pool
 from dialogbench.tree.env.matching import NO_KEY, Matcher, softmax
 from dialogbench.tree.env.records import LIVE, QUESTION, VARIABLE, Talk, compiled
 from dialogbench.tree.env.rules import ACT, BEGIN, SETTLE, play
@@ -27,7 +28,7 @@ DRAWS = 4093
 
 # %% ../../../nbs/12_tree/02_env/07_dialogues.ipynb #34e224ee
 @cache
-def example(encode: Encode) -> Game:
+def example(encode: Encoder) -> Game:
     """The graph that ships with the package."""
     return Game(survey(EXAMPLE).sound(), encode)
 
@@ -96,20 +97,16 @@ class Dialogues:
     def _note_cosines(self, rows: Array, places: Array, cosines: Array) -> None:
         edges, exist = self.matcher.edges_of(places)
         self.beliefs.evidence["cosine"][rows[np.nonzero(exist)[0]], edges[exist]] = cosines[..., 0][exist]
-        self.beliefs.heard[rows], self._choices[rows] = (
-            cosines @ self.matcher.answer_weights,
-            np.where(exist, cosines[..., 0], -2).argmax(1),
-        )
+        self.beliefs.heard[rows] = cosines @ self.matcher.answer_weights
+        self._choices[rows] = np.where(exist, cosines[..., 0], -2).argmax(1)
 
     def open(self, rows: Array) -> None:
         """Form the first belief: a free user's question points at goals, and a guided user's answer at a branch."""
         (vectors, texts), b, first = self._said(rows), self.beliefs, self.game.nodes[self.game.first]
         free, goals, answers = self.matcher.opening(vectors, self.keys[texts], self.words[texts])
         b.evidence[rows], b.note["free"][rows], b.note["repeated"][rows] = 0, free, False
-        b.note["wording"][rows], self.nearest_goal[rows] = (
-            self.wordings[texts],
-            np.take(self.game.goals, goals[..., 0].argmax(1)),
-        )
+        b.note["wording"][rows] = self.wordings[texts]
+        self.nearest_goal[rows] = np.take(self.game.goals, goals[..., 0].argmax(1))
         self._note_cosines(rows, self.d["node"][rows], answers)
         if_guided = np.ones((len(rows), len(self.game.goals)))
         if first.kind == QUESTION and first.edges:

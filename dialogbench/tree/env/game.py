@@ -7,15 +7,16 @@ __all__ = []
 
 # %% ../../../nbs/12_tree/02_env/02_game.ipynb #a9974e45
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from dialogbench.core.errors import DialogbenchError, choose
 from dialogbench.core.interfaces import Array
 from dialogbench.tables.values import fold
+from dialogbench.talk.encoders import Encoder
 from dialogbench.tree.data.expressions import Template, Value, spelled
 from dialogbench.tree.data.folder import Texts
 from dialogbench.tree.data.graph import SHOWN
@@ -27,17 +28,6 @@ from dialogbench.tree.env.settings import TreeSettings
 GAP, FILLINGS = "…", 3
 
 # %% ../../../nbs/12_tree/02_env/02_game.ipynb #105887df
-class Encode(Protocol):
-    """One or more text encoders, side by side."""
-
-    @property
-    def widths(self) -> list[int]:
-        """Of each encoder's share of a vector."""
-
-    def __call__(self, texts: Sequence[str], tokens: int = 0) -> Array:
-        """`(n, width)` unit vectors; or, given a number of tokens, `(n, tokens, width)`."""
-
-
 def wording(text: str) -> str:
     """Equal for texts that differ only in letter case and question marks."""
     return fold(text.replace("?", " "))
@@ -53,7 +43,7 @@ def moves_of(route: Route) -> Iterator[tuple[int, int]]:
 class Game:
     """A checked graph and an encoder."""
 
-    def __init__(self, survey: Survey, encode: Encode) -> None:
+    def __init__(self, survey: Survey, encode: Encoder) -> None:
         self.folder, self.logic, self.routes, self.encode = survey.folder, survey.logic, survey.routes, encode
         self.graph, self.variables = self.folder.graph, list(self.logic.domains)
         self.places = {node.id: place for place, node in enumerate(self.graph.nodes)}
@@ -69,10 +59,8 @@ class Game:
         return self.graph.nodes[route.node].kind not in SHOWN, route.steps
 
     def _pack(self) -> None:
-        self.nodes, self.domains = (
-            np.zeros(len(self.places), records.NODE),
-            np.zeros(len(self.variables), records.DOMAIN),
-        )
+        self.nodes = np.zeros(len(self.places), records.NODE)
+        self.domains = np.zeros(len(self.variables), records.DOMAIN)
         self.answers = [(n, edge) for n, node in enumerate(self.graph.nodes) for edge in range(len(node.targets))]
         self.pool, edges, rows = list[int](), 0, 0
         for packed, domain in zip(self.domains, self.logic.domains.values(), strict=True):

@@ -23,11 +23,8 @@ class Pooling(nn.Module):
 
     def __init__(self, kind: str, length: int, width: int, gru_width: int = 0, speakers: bool = False) -> None:
         super().__init__()
-        self.kind, self.speakers, self.width = (
-            kind,
-            speakers,
-            {"none": length * width, "gru": gru_width}.get(kind, width),
-        )
+        self.kind, self.speakers = kind, speakers
+        self.width = {"none": length * width, "gru": gru_width}.get(kind, width)
         self.gru = nn.GRU(width + speakers, gru_width, batch_first=True) if kind == "gru" else None
 
     def forward(self, vectors: Tensor) -> Tensor:
@@ -82,11 +79,8 @@ class TextReader(nn.Module):
         merge: str,
     ) -> None:
         super().__init__()
-        self.poolings, self.attended, self.mean = (
-            nn.ModuleDict(poolings),
-            nn.ModuleDict(attended),
-            Pooling("mean", 0, width),
-        )
+        self.poolings, self.attended = nn.ModuleDict(poolings), nn.ModuleDict(attended)
+        self.mean = Pooling("mean", 0, width)
         self.merges = {name: USUAL_MERGE[name] if merge == "usual" else merge for name in attended}
         contexts = sum(len(poolings.keys() & QUERIES) if merge == "concat" else 1 for _ in attended)
         self.width = sum(pooling.width for pooling in poolings.values()) + contexts * width
