@@ -1,108 +1,165 @@
-"""Prints docs/settings.md, from the settings classes."""
+"""Prints docs/settings.md. Each default is read from a run's plan, and so is the one that runs."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any, Literal, get_args, get_origin
 
-from dialogbench.acts.task.task import ActTask
-from dialogbench.algos.dqn import DQNSettings
-from dialogbench.core.registry import ALGORITHMS
-from dialogbench.runs.plan import RunSettings
+from pydantic.fields import FieldInfo
+
+from dialogbench.algos.learner import LearnerSettings
+from dialogbench.runs.plan import Plan, RunSettings, make_plan
 from dialogbench.service.task import ServiceSettings
 from dialogbench.talk.llm import ModelSettings
-from dialogbench.teams.task import CoverageTask, NavigationTask
-from dialogbench.text.env.settings import TextSettings
-from dialogbench.tree.env.settings import TreeSettings
-from dialogbench.tree.learning.dqn import TreeDQN, TreeDQNSettings
-from scripts.old_reporting import table
+
+Fields = Mapping[str, FieldInfo]
+ACT_LEARNERS = ("dqn", "dqfd", "mle", "pg", "ppo", "gdpl", "madpl")
+SHARED = LearnerSettings.model_fields
 
 
-def meaning(field: Any) -> str:
+@cache
+def plan(algo: str, task: str = "town", **given: Any) -> Plan:
+    """What `db.train` would run."""
+    return make_plan({"algo": algo, "task": task, **given})
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """In Markdown."""
+    lines = ["| " + " | ".join(row) + " |" for row in (header, *rows)]
+    return "\n".join([lines[0], "|" + "---|" * len(header), *lines[1:]])
+
+
+def meaning(field: FieldInfo) -> str:
     """A field's description, with its choices if the description does not name them all."""
     choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
-    unnamed = any(f"`{choice}`" not in field.description for choice in choices)
-    return str(field.description) + f" One of {', '.join(f'`{choice}`' for choice in choices)}." * unnamed
+    if all(f"`{choice}`" in str(field.description) for choice in choices):
+        return str(field.description)
+    return f"{field.description} One of {', '.join(f'`{choice}`' for choice in choices)}."
 
 
-def plain(group: Any, without: Any = None) -> str:
-    """One settings class, or what it adds to its parent."""
-    rows = [
-        [f"`{name}`", "" if f.default is None else f"`{f.default}`", meaning(f)]
-        for name, f in group.model_fields.items()
-        if not without or name in group.__annotations__
+def described(fields: Fields, values: Mapping[str, Any] | None = None) -> str:
+    """A list of settings, each with its default if it has one. Without `values`, those are the fields' own."""
+    lines = []
+    for name, field in fields.items():
+        default = field.default if values is None else values[name]
+        lines.append(f"- `{name}{'' if default is None else f'={default}'}`: {meaning(field)}")
+    return "\n".join(lines)
+
+
+def listed(values: Mapping[str, Any]) -> str:
+    """Some settings, for a sentence."""
+    return ", ".join(f"`{name}={value}`" for name, value in values.items())
+
+
+def changes(new: Plan, old: Plan, besides: Iterable[str] = ()) -> dict[str, Any]:
+    """The defaults of `new` that differ from those of `old`."""
+    before, passed_over = old.settings, {*new.given, *new.task.Settings.model_fields, *besides}
+    return {
+        name: value
+        for name, value in new.settings.items()
+        if before.get(name, value) != value and name not in passed_over
+    }
+
+
+def task(new: Plan) -> str:
+    """A task's settings."""
+    return described(new.task.Settings.model_fields, new.settings)
+
+
+def learner(new: Plan, old: Plan | None = None) -> str:
+    """A learner's own settings, or how they differ from those of `old`. It repeats nothing from the table."""
+    fields, name = new.learner.Settings.model_fields, f"`{new.run.algo}`"
+    in_the_table = new.run.task == "town" and new.run.algo in ACT_LEARNERS
+    if old:
+        known = old.learner.Settings.model_fields
+        where = "" if old.run.task == new.run.task else f" in `{old.run.task}`"
+        text = f"{name} has the settings of `{old.run.algo}`{where}"
+        if lacking := [f"`{setting}`" for setting in known if setting not in fields]:
+            text += f", less {', '.join(lacking)}"
+        if changed := changes(new, old, SHARED if in_the_table else ()):
+            text += f", with {listed(changed)}"
+    else:
+        known, text = SHARED, f"{name} has the shared settings"
+        if not in_the_table:
+            shared = {setting: new.settings[setting] for setting in (*SHARED, "eval_dialogues")}
+            text += f", with {listed(shared)}"
+    added = {setting: field for setting, field in fields.items() if setting not in known}
+    return f"{text}. It adds:\n\n{described(added, new.settings)}" if added else f"{text}."
+
+
+def shared_table() -> str:
+    """The settings that every learner has, with a column for each learner of dialogue acts."""
+    rows, alike = [], {}
+    for name, field in SHARED.items():
+        defaults = [str(plan(algo).settings[name]) for algo in ACT_LEARNERS]
+        if len(set(defaults)) == 1:
+            alike[name] = field
+        else:
+            rows.append([f"`{name}`", *defaults, meaning(field)])
+    return f"{table(['setting', *ACT_LEARNERS, 'meaning'], rows)}\n\n{described(alike, plan('dqn').settings)}"
+
+
+def under(**condition: Any) -> str:
+    """How the learners' defaults change with a condition."""
+    changed = {algo: changes(plan(algo, **condition), plan(algo)) for algo in ACT_LEARNERS[:-1]}
+    return "\n".join(f"- `{algo}`: {listed(values)}" for algo, values in changed.items() if values)
+
+
+def page() -> str:
+    """The whole page."""
+    dqn, tree, text, coverage = plan("dqn"), plan("dqn", "tree"), plan("text_sl", "text"), plan("tom2c", "msmtc")
+    navigation = plan("tom2c", "cn")
+    parts = [
+        "# Settings",
+        "`db.train(name=value)` and `papermill ... -p name value` take all of these, in one flat list. `db.evaluate`, "
+        "`db.score` and `db.make` take the task's. Each stands here with the default that a run gets, if it has one. "
+        "A [preset](training.md#presets) changes several at once, and `run.settings` holds all that a run really used.",
+        "## The run",
+        described(RunSettings.model_fields, dqn.settings),
+        "## Tasks in dialogue acts",
+        "These are `town`, `multiwoz`, `sgd`, `custom` and `generated`.",
+        task(dqn),
+        "## Learners",
+        "Every learner has these shared settings.",
+        shared_table(),
+        "### Q-learning",
+        learner(dqn),
+        learner(plan("dqfd"), dqn),
+        "### Cloning and policy gradients",
+        learner(plan("mle")),
+        learner(plan("pg"), plan("mle")),
+        learner(plan("ppo"), plan("pg")),
+        learner(plan("gdpl"), plan("ppo")),
+        "### Both sides together",
+        learner(plan("madpl")),
+        learner(plan("crl"), plan("madpl")) + " " + learner(plan("iterdpl"), plan("madpl")),
+        "### Defaults that follow the task",
+        "With any `noise` or `train_noise`, training has "
+        f"`confirm_below={plan('dqn', noise=0.2).settings['confirm_below']}`, and:",
+        under(noise=0.2),
+        "With `init=pretrained`:",
+        under(init="pretrained"),
+        "`network=mlp` and `protocol=convlab2` call for the `flat` presets, which are in each learner's notebook.",
+        "## Language models",
+        "These are the arguments of `db.LLM`.",
+        described(ModelSettings.model_fields),
+        "## Customer service",
+        described(ServiceSettings.model_fields),
+        "## Tree search",
+        task(tree),
+        "Here " + learner(tree, dqn),
+        "## The task `text`",
+        task(text),
+        learner(text),
+        learner(plan("text_rl", "text"), text),
+        "## Teams",
+        "These are the settings of `msmtc`.",
+        task(coverage),
+        f"`cn` has {listed(navigation.task.settings.model_dump())}.",
+        learner(coverage),
+        "In `cn`, " + learner(navigation, coverage),
     ]
-    return table(["setting", "default", "meaning"], rows)
-
-
-def listed(settings: Mapping[str, Any]) -> str:
-    """Some settings, as a sentence."""
-    return ", ".join(f"`{name}={value}`" for name, value in settings.items()) + "."
-
-
-def presets(*algos: str) -> list[str]:
-    """A sentence for each of their presets. A learner also has those of its parent that it does not list."""
-    own = [(algo, name, values) for algo in algos for name, values in ALGORITHMS[algo].presets.items() if values]
-    return [f"For `{algo}`, the preset `{name}` sets {listed(values)}" for algo, name, values in own]
-
-
-def team_task(name: str, task: Any) -> list[str]:
-    """A team's task, and how it changes the learner's settings."""
-    presets = [f"The preset `{preset}` sets {listed(values)}" for preset, values in task.presets.items()]
-    return [f"## The task `{name}`", plain(task.Settings), f"Here `tom2c` has {listed(task.defaults)}", *presets]
-
-
-def side_by_side(*algos: str) -> str:
-    """Related algorithms; an empty cell means that the algorithm lacks the setting."""
-    groups = [ALGORITHMS[algo].Settings.model_fields for algo in algos]
-    fields = {name: field for group in groups for name, field in group.items()}
-    rows = [
-        [f"`{name}`", *(f"`{g[name].default}`" if name in g else "" for g in groups), meaning(f)]
-        for name, f in fields.items()
-    ]
-    return table(["setting", *algos, "meaning"], rows)
+    return "\n\n".join(parts)
 
 
 if __name__ == "__main__":
-    print(
-        "# Settings",
-        "`db.train(name=value)` and `papermill ... -p name value` take all of these, in one flat list. `db.evaluate`, "
-        "`db.score` and `db.make` take the task's. `make docs` writes this page from the code.",
-        "A setting that has no effect beside the others, such as `priority_alpha` with a uniform replay, is warned of.",
-        "## The run",
-        plain(RunSettings),
-        "## The tasks `town`, `multiwoz`, `sgd`, `custom` and `generated`",
-        plain(ActTask.Settings),
-        "In training, `eval_dialogues` is 300. Under noise it stays 1,000, and `confirm_below` is 0.7. "
-        "With `reward=evaluator`, `user` or `convlab3`, `reward_unit` is 40. "
-        "The task may also [call for a preset](slots.md#presets).",
-        "## Language models",
-        "These are `db.LLM`'s, and not a run's. [Language-model agents](agents.md) says what they are for.",
-        plain(ModelSettings),
-        "## The tasks `ferries`, `retail` and `service`",
-        plain(ServiceSettings),
-        "## The task `tree`",
-        plain(TreeSettings),
-        "Here `dqn` has these settings too:",
-        plain(TreeDQNSettings, without=DQNSettings),
-        "The task calls for the presets `flat` and `tree`.",
-        *(f"The preset `{name}` sets {listed(own)}" for name, own in TreeDQN.presets.items()),
-        "## The task `text`",
-        plain(TextSettings),
-        "`horizon` is unused here. For `text_sl`, a pretrained model lowers the default `lr`, to suit its layout.",
-        side_by_side("text_sl", "text_rl"),
-        *presets("text_sl", "text_rl"),
-        *(part for name, task in (("msmtc", CoverageTask), ("cn", NavigationTask)) for part in team_task(name, task)),
-        "## Q-learning",
-        "For double DQN without the Munchausen bonus, set `munchausen=0` and `double=True`.",
-        side_by_side("dqn", "dqfd"),
-        *presets("dqn", "dqfd"),
-        "## Cloning and policy gradients",
-        "For `mle`, `steps` counts examples.",
-        side_by_side("mle", "pg", "ppo", "gdpl"),
-        *presets("mle", "pg", "ppo", "gdpl"),
-        "## Both sides together",
-        "`steps` counts exchanges. The presets are [the published form and its baselines](pairs.md#methods).",
-        side_by_side("madpl", "crl", "iterdpl"),
-        "## Teams",
-        side_by_side("tom2c"),
-        sep="\n\n",
-    )
+    print(page())
