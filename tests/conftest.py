@@ -33,9 +33,18 @@ def oracle(name):
         return [json.loads(line) for line in lines]
 
 
-def manual(page):
-    """The Python examples on a page of the docs."""
-    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.DOTALL)
+def blocks(text):
+    """Each fenced block's file, language and code. It has a file if the text before it ends with "as `NAME`:"."""
+    return re.findall(r"(?:as\s`([^`]+)`:\n\n)?```(\w*)\n(.*?)```", text, re.DOTALL)
+
+
+def manual(page, *marks):
+    """For each mark, the one example on a page of the manual that holds it."""
+    codes, found = [code for _, _, code in blocks((ROOT / "docs" / page).read_text("utf-8"))], []
+    for mark in marks:
+        (code,) = [code for code in codes if mark in code]
+        found.append(code)
+    return "\n\n".join(found)
 
 
 def in_a_child(function, *arguments, **keywords):

@@ -77,7 +77,7 @@ def test_a_corpus_that_is_not_given_is_never_downloaded(monkeypatch):
 
 
 def test_plain_python_and_a_language_model_play_and_are_verified(town_alone):
-    exec(manual("participants.md")[0], own := {"__name__": "mine"})
+    exec(manual("participants.md", "class MySystem"), own := {"__name__": "mine"})
     with serving(RuleAgent()) as server:
         for system in (own["MySystem"], db.LLM("m", server.url)):
             found = db.benchmark(system, "small", progress=False)

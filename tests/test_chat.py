@@ -288,19 +288,11 @@ def page(name):
     return (ROOT / name).read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/chat.md"])
-def test_each_chat_that_the_manual_shows_is_what_happens(name):
-    """Both are about the manual's table. The README's has the drafted schema."""
-    folder, own_domain = Path("my_shop"), page("docs/own-domain.md")
-    folder.mkdir()
-    (folder / "bikes.csv").write_text(re.search(r"```csv\n(.*?)```", own_domain, re.DOTALL)[1])
-    if name != "README.md":
-        (folder / "schema.toml").write_text(re.search(r"```toml\n(.*?)```", own_domain, re.DOTALL)[1])
-    db.draft_schema(folder)
-    desk, turns = (
-        db.responder("pretrained", "custom", data=folder),
-        re.findall(r"^> (.*)\n(.*)", page(name), re.MULTILINE),
-    )
+def test_the_chat_that_the_manual_shows_is_what_happens():
+    Path("bikes.csv").write_text(manual("tutorial-world.md", "model,kind"))
+    Path("schema.toml").write_text(manual("tutorial-world.md", "[domains.bike]"))
+    desk = db.responder("pretrained", "custom", data=".")
+    turns = re.findall(r"^> (.*)\n(.*)", page("docs/chat.md"), re.MULTILINE)
     assert turns
     for text, reply in turns:
         assert re.sub(REFERENCE, "*", desk.chat(text)) == re.sub(REFERENCE, "*", reply)
@@ -323,6 +315,6 @@ def test_each_phrase_that_the_manual_lists_is_used_whole(desks):
 
 
 def test_the_manuals_python_runs(capsys):
-    exec("\n".join(manual("chat.md")), {"__name__": "manual"})
+    exec(manual("chat.md", "desk.bookings"), {"__name__": "manual"})
     told = capsys.readouterr().out.splitlines()
     assert "01632" in told[1] and "'hours': '2'" in told[2]

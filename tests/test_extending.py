@@ -15,7 +15,7 @@ from dialogbench.runs.run import weights_of
 @pytest.fixture
 def lamps(monkeypatch):
     monkeypatch.setattr(TASKS, "data", dict(TASKS.data))
-    Path("lamps.py").write_text(manual("own-task.md")[0])
+    Path("lamps.py").write_text(manual("extending.md", "class Lamps"))
     return runpy.run_path("lamps.py", run_name="__main__")
 
 

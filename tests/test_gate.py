@@ -118,7 +118,7 @@ def test_a_model_with_unscored_dialogues_does_not_pass():
 
 
 def test_the_manual_s_comparison_opens_side_by_side():
-    *lines, last = manual("any-agent.md")[1].strip().splitlines()
+    *lines, last = manual("agents.md", "db.gate(").strip().splitlines()
     exec("\n".join([*lines, f"bench = {last}"]), own := {})
     stepper = own["bench"].panel(0)
     now, before = stepper.picture.value.split("The baseline")
@@ -127,7 +127,7 @@ def test_the_manual_s_comparison_opens_side_by_side():
 
 
 def test_the_manual_s_agent_on_a_framework_scores_as_the_model_does_alone(monkeypatch):
-    Path("agent.py").write_text(source := manual("any-agent.md")[0])
+    Path("agent.py").write_text(source := manual("agents.md", "class Mine"))
     assert len([line for line in source.splitlines() if line]) <= 15
     with serving(RuleAgent()) as server:
         monkeypatch.setenv("OPENAI_BASE_URL", server.url)

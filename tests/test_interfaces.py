@@ -16,7 +16,7 @@ from dialogbench.runs.run import weights_of
 from dialogbench.runs.trackers import TRACKERS
 from dialogbench.runs.user_code import code_hash
 
-EXAMPLE = manual("extending.md")[0]
+EXAMPLE = manual("extending.md", "class HuberDQN")
 
 
 def test_the_documented_example_runs_in_under_forty_lines(capfd):

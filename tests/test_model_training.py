@@ -98,7 +98,8 @@ def test_a_local_model_answers_in_batches_that_change_nothing(tiny_model, monkey
 
 def test_in_the_manuals_training_a_rollout_is_the_chat_that_was_taught(tiny_model, bike_shop, monkeypatch):
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
-    tuning, reinforcing = (code.replace("my_shop", str(bike_shop)) for code in manual("training.md"))
+    tuning = manual("fine-tuning.md", "SFTTrainer").replace("my_shop", str(bike_shop))
+    reinforcing = manual("fine-tuning.md", "GRPOTrainer").replace("my_shop", str(bike_shop))
     names, quick = {}, 'max_steps=1, save_strategy="no", logging_steps=1, '
     tuning = re.sub(r"dialogues=\d+", "dialogues=1", tuning).replace(BASE, tiny_model)
     exec(tuning.replace("bf16=", f"{quick}bf16="), names)

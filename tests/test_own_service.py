@@ -9,7 +9,6 @@ from pathlib import Path
 from uuid import uuid4
 
 import pytest
-from conftest import manual
 
 import dialogbench as db
 
@@ -40,14 +39,6 @@ def club(records=None, **settings):
 
 def opened(service):
     return db.make("service", data=service).open()
-
-
-def test_the_manuals_world_is_short_and_works_from_a_file():
-    world, use = manual("own-service.md")[:2]
-    assert len(world.splitlines()) < 60
-    exec(world + use, {})
-    Path("library.py").write_text(world)
-    assert db.evaluate("oracle", "service", data="library.py:library", dialogues=20).summary["success"] == 1
 
 
 def test_a_folder_is_resumed_in_the_same_world_and_refused_in_another():

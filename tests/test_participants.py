@@ -18,8 +18,8 @@ from dialogbench.runs.loop import Trainer
 from dialogbench.runs.run import weights_of
 from dialogbench.runs.task import build_task
 
-EXAMPLES = manual("participants.md")
-exec(compile("\n\n".join(EXAMPLES), "participants.md", "exec"), MANUAL := {"__name__": __name__})
+EXAMPLES = [manual("participants.md", f"class {name}") for name in ("MySystem", "MyUser", "MyTracker", "Wrapped")]
+exec(compile("\n\n".join(EXAMPLES), "participants.md", "exec"), MANUAL := {"__name__": __name__, "db": db})
 MySystem, MyUser, MyTracker, Wrapped = (MANUAL[name] for name in ("MySystem", "MyUser", "MyTracker", "Wrapped"))
 BYE = ["bye", "general", "none", "none"]
 BIKE = {
@@ -38,7 +38,7 @@ def test_the_manuals_system_and_user_are_short_and_succeed(capsys):
     for system, user in [(MySystem, "standard"), ("rule", MyUser), (MySystem, MyUser)]:
         summary = db.evaluate(system, "town", user=user, dialogues=200).summary
         assert summary["success"] >= 0.99 and not summary.get("user_faults")
-    exec("\n\n".join(EXAMPLES), {"__name__": "__main__"})
+    exec(manual("participants.md", "user=MyUser"), MANUAL | {"__name__": "__main__"})
     assert min(map(float, capsys.readouterr().out.split())) > 0.5
 
 

@@ -84,7 +84,7 @@ def test_a_file_that_was_cut_between_two_lines_is_named():
 
 def test_tries_belong_to_any_task(monkeypatch):
     monkeypatch.setitem(TASKS.data, "lamps", None)
-    exec(manual("own-task.md")[0], {"__name__": "mine"})
+    exec(manual("extending.md", "class Lamps"), {"__name__": "mine"})
     answers = itertools.cycle([1, 0])
 
     def right_every_other_time(obs, mask):

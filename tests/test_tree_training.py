@@ -252,7 +252,7 @@ def test_the_guide_says_when_it_is_unsure_and_takes_no_shrug_for_a_value():
 
 def test_the_manuals_conversation_is_what_happens():
     guide = db.responder("rule", "tree")
-    turns = re.findall(r"""guide.respond\("(.*)"\)  # '(.*)'""", "".join(manual("tree.md")))
+    turns = re.findall(r"""guide.respond\("(.*)"\)  # '(.*)'""", manual("tree.md", "guide.respond"))
     assert turns and [guide.respond(text) for text, _ in turns] == [reply for _, reply in turns]
 
 

@@ -27,7 +27,7 @@ from scripts.endpoints import RuleAgent, serving
 
 NASTY = "<b>x</b> & $y$"
 OWN = {"__name__": "mine"}
-exec("\n".join(manual("participants.md")[:2]), OWN)
+exec(manual("participants.md", "class MySystem", "class MyUser"), OWN)
 
 
 @pytest.fixture(scope="module")

@@ -310,8 +310,8 @@ def test_the_command_chats_about_a_bare_spreadsheet(monkeypatch, capsys):
     assert "\x1b" not in told and next(lines) == "never read"
 
 
-def test_the_manuals_examples_run(capsys):
-    exec("\n".join(manual("words.md")), {"__name__": "manual"})
+def test_the_manuals_reader_reads_its_wording(capsys):
+    exec(manual("words.md", "class MyReader"), {"__name__": "manual", "db": db})
     told = capsys.readouterr().out.splitlines()
     assert told[-1] == "1.0"
 
