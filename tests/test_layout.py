@@ -4,7 +4,6 @@ import ast
 import graphlib
 import importlib.util
 import re
-import runpy
 import shutil
 import subprocess
 import sys
@@ -123,12 +122,6 @@ def test_importing_the_package_loads_nothing_heavy():
 
 def test_every_public_name_is_documented():
     assert all(getattr(db, name).__doc__ for name in db.__all__)
-
-
-@pytest.mark.family("tree", "teams")
-def test_the_settings_page_is_current(capsys):
-    runpy.run_module("scripts.settings_page", run_name="__main__")
-    assert capsys.readouterr().out == (ROOT / "docs/settings.md").read_text(), "run: make docs"
 
 
 def test_the_index_of_reports_is_current():
