@@ -174,7 +174,7 @@ def test_opening_hours_are_no_overnight_journey():
 def test_no_sampled_goal_is_in_two_splits(bike_shop):
     for game in (town(), load_game("custom", ActSettings(data=str(bike_shop)))):
         keys = [goal_key(goal) for split in ("train", "dev", "test") for goal in game.goals(split)]
-        assert len(set(keys)) == len(keys) and not game.overlap()
+        assert len(set(keys)) == len(keys) and not game.overlap
 
 
 def test_few_goals_are_gone_round_and_the_interval_shows_it():

@@ -22,22 +22,15 @@ _TASKS = ("town", "multiwoz", "sgd", "custom", "generated")
 
 # %% ../../nbs/10_acts/13_migrations.ipynb #7820d7b5
 @migration("run", to=2)
-def add_settings_of_0_2_0(config: dict[str, Any]) -> None:
-    """Release 0.1.0 had none of these, and behaved as with these values."""
+def add_later_settings(config: dict[str, Any]) -> None:
+    """A run that lacks one of these settings behaved as with this value."""
     settings = config["settings"]
     if settings["task"] in _TASKS:
         add_missing(settings, world_seed=0, tracker=None, parallel=1024, progress_reward=0.0, domain_reward=0.0)
         add_missing(settings, channel="acts", reader="auto", reader_encoder=None, wording=None)
-        add_missing(settings, train_worlds=None, train_users=None, train_noise=None)
+        add_missing(settings, train_worlds=None, train_users=None, train_noise=None, judge=None)
     if "user_positive_weight" in settings:  # MADPL, CRL and IterDPL
         add_missing(settings, critic_optimizer="same", critic_weight_decay=None)
-
-
-@migration("run", to=2)
-def add_judge(config: dict[str, Any]) -> None:
-    """No earlier run had one."""
-    if config["settings"]["task"] in _TASKS:
-        add_missing(config["settings"], judge=None)
 
 # %% ../../nbs/10_acts/13_migrations.ipynb #8c9386ba
 @migration("run", to=2)

@@ -40,14 +40,8 @@ class _Calls:
     def _search(self, domain: Domain, constraints: dict[str, str]) -> Call:
         table = self.game.tables[domain.name]
         rows = table.matching(constraints.items()).tolist()
-        self.seen |= {
-            (domain.name, fold(table.cell(row, domain.entity))) for row in rows[: self.shown] if domain.entity
-        }
-        issued = {
-            "count": 1,
-            "rows": [self.names.arguments(domain, self.dialogue.get("issued", {}).get(domain.name, {}))],
-        }
-        result = found(self.game, domain, rows, self.shown) if domain.size else issued
+        self.seen |= {(domain.name, fold(table.name_of(row))) for row in rows[: self.shown] if domain.entity}
+        result = found(self.game, domain, rows, self.shown, self.dialogue.get("issued", {}).get(domain.name, {}))
         return _call(f"search_{self.names.domains[domain.name]}", self.names.arguments(domain, constraints), result)
 
     def _book(
@@ -70,9 +64,7 @@ class _Calls:
             )
         self.offered |= {domain.name: names[0]} if names else {}
         for booking in (each for each in self.bookings.get(domain.name, ()) if each.turn == number):
-            named = (
-                {domain.entity: self.game.tables[domain.name].cell(booking.row, domain.entity)} if domain.entity else {}
-            )
+            named = {domain.entity: self.game.tables[domain.name].name_of(booking.row)} if domain.entity else {}
             row: Mapping[str, Any] = self.names.arguments(domain, named) | (
                 {ROW_ID: booking.row} if domain.name in self.names.numbered else {}
             )

@@ -52,9 +52,9 @@ def resting_on(wishes: Sequence[Wish]) -> str:
     return f" ({in_words(wishes)})" if wishes else ""
 
 
-def quoted(phrases: Iterable[str], last: str = "or") -> str:
+def quoted(phrases: Iterable[str]) -> str:
     """Some of a person's own words."""
-    return listed([f"“{phrase}”" for phrase in dict.fromkeys(phrases)], last)
+    return listed([f"“{phrase}”" for phrase in dict.fromkeys(phrases)], "or")
 
 
 def columns_of(wishes: Iterable[Wish], row: int) -> list[Column]:

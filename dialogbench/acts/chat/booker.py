@@ -45,8 +45,7 @@ def is_agreed(message: Message, search: Search, proposed: Booking) -> bool:
     if message.listing.domain.name != proposed.domain or message.order or message.dangers:
         return False
     details = all(fold(proposed.details[own.slot.name]) == fold(value) for own, value in message.details.items())
-    fits = all(wish.meets[proposed.row] for wish in message.wishes)
-    return details and fits and search.meant(message) in ([], [proposed.row])
+    return details and message.fits(proposed.row) and search.meant(message) in ([], [proposed.row])
 
 # %% ../../../nbs/10_acts/10_chat/15_booker.ipynb #1ada84e5
 class Booker:
@@ -113,8 +112,7 @@ class Booker:
         ):
             return True
         rows = search.meant(message) or search.focus
-        fits = len(rows) == 1 and all(wish.meets[rows[0]] for wish in message.wishes) and not message.order
-        return bool(message.details) and fits
+        return bool(message.details) and len(rows) == 1 and message.fits(rows[0]) and not message.order
 
     def _begin(self, message: Message, search: Search) -> None:
         """A change starts from the booking that it changes. So does booking the same row again."""
@@ -132,7 +130,7 @@ class Booker:
         """Answer what the message asks, or search, or go to the row that it names."""
         listing, named = search.listing, search.meant(message)
         if not named and search.focus[1:] and message.wishes:
-            named = [row for row in search.focus if all(wish.meets[row] for wish in message.wishes)]
+            named = [row for row in search.focus if message.fits(row)]
         fits = bool(search.focus) and all(wish.meets[search.focus].all() for wish in message.wishes)
         if message.asks or message.order or (not named and not fits and message.searches):
             return search.reply(message)

@@ -115,7 +115,6 @@ def _take_flag(found: Findings, places: range, columns: list[Column]) -> bool:
         return False
     line = found.line(found.clause_of[places.start])
     if flags[0].is_called("toxic|poisonous") and not re.search("toxic|poison", line):
-        found.used.update(places)
         found.wishes.append((places, flagged(flags[0], False)))
     else:
         is_gone = before.endswith("out of") or re.search("sold out|full", typed)

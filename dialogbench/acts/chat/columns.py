@@ -22,7 +22,7 @@ from dialogbench.acts.language.english import INCLUDED, groups_in
 from dialogbench.acts.language.fields import DATE, FLAG, NUMBER, TEXT, TIME, Field
 from dialogbench.acts.language.quantities import Scale
 from dialogbench.acts.language.tokens import stems_of
-from dialogbench.acts.language.wording import one
+from dialogbench.acts.language.wording import is_plural, one
 from dialogbench.core.interfaces import Array
 from dialogbench.tables.amounts import CURRENCIES, amount, ratio, readings
 from dialogbench.tables.bounds import read_dates
@@ -264,4 +264,4 @@ class Column:
             cell = f"“{cell}”"
         elif self.kind == NUMBER and not self.unit and (unit := re.search(r"\((.{1,8})\)$", self.name)):
             cell = f"{unit[1]}{cell}" if unit[1] in CURRENCIES else f"{cell} {unit[1]}"
-        return f"the {word} {'are' if re.search('^(?!number of).*[^sui]s$', word) else 'is'} {cell}", f"{word} {cell}"
+        return f"the {word} {'are' if is_plural(word) else 'is'} {cell}", f"{word} {cell}"

@@ -14,7 +14,7 @@ from dialogbench.acts.chat.clauses import Clauses
 from dialogbench.acts.chat.english import ADJECTIVES, COMPARATIVE, PARTS_OF_DAY, PEOPLE
 from dialogbench.acts.language.fields import DATE, NUMBER, TIME
 from dialogbench.acts.language.mentions import NOUN
-from dialogbench.acts.language.quantities import MONTHS, OPENERS, Quantity, quantity_at
+from dialogbench.acts.language.quantities import MONTHS, Quantity, quantity_at
 from dialogbench.tables.amounts import CURRENCIES
 
 # %% ../../../nbs/10_acts/10_chat/07_figures.ipynb #c2c5ecdb
@@ -51,8 +51,7 @@ def _quantity(message: Clauses, place: int) -> Quantity | None:
         r"an? (child|kid|toddler|teen)", message.after(place)
     ):
         return Quantity(NUMBER, place + 1, 1)
-    counts = tokens.stems[place][-1].isdigit() or tokens.words[place] in OPENERS
-    return quantity_at(tokens, place) if counts else None
+    return quantity_at(tokens, place)
 
 
 def _single(message: Clauses, place: int) -> Figure | None:

@@ -52,6 +52,10 @@ class Message:
         """Whether it makes any of these moves."""
         return not self.moves.isdisjoint(moves)
 
+    def fits(self, row: int) -> bool:
+        """Whether a row meets all its wishes."""
+        return all(wish.meets[row] for wish in self.wishes)
+
     @property
     def searches(self) -> bool:
         """Whether it changes the query."""

@@ -156,7 +156,7 @@ class Chat(Responder):
     def _let_it_speak(self, message: Message) -> str:
         """A system in words says what it likes, but the clerk alone speaks of bookings."""
         clerk, moves, held = self.clerk, message.moves, self._held
-        if (clerk.bookings.proposed and clerk.settles(message)) or (clerk.bookings.standing and "cancel" in moves):
+        if clerk.settles(message) or (clerk.bookings.standing and "cancel" in moves):
             held.untold.append(reply := clerk.reply(message))
             return reply
         clerk.bookings.proposed, clerk.ended = None, "bye" in moves and not (message.asks or message.searches)

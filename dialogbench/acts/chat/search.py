@@ -53,7 +53,7 @@ class Search(Offers):
         """Other than the row that the message names or rules out, or else than the one in hand."""
         this = self.meant(message) or (self.focus if len(self.focus) == 1 and not message.wishes else [])
         pair = self.shown if len(self.shown) == 2 else self.recent
-        rows = [row for row in pair if row not in this and all(wish.meets[row] for wish in message.wishes)]
+        rows = [row for row in pair if row not in this and message.fits(row)]
         if len(rows) == 1:
             message.named = [np.array(rows), *(message.named if message.order or message.does("compare") else [])]
         else:
@@ -61,7 +61,7 @@ class Search(Offers):
 
     def resolve(self, message: Message) -> None:
         """ "The red one" and "the cheaper one" name a row, if just one of those shown fits."""
-        order, rows = message.order, [row for row in self.shown if all(wish.meets[row] for wish in message.wishes)]
+        order, rows = message.order, [row for row in self.shown if message.fits(row)]
         if message.does("the other"):
             self._resolve_the_other(message)
         if message.named or not message.does("picks") or message.does("another") or not self.shown[1:]:

@@ -17,11 +17,12 @@ from dialogbench.acts.chat.english import ADJECTIVES, ALLERGENS
 from dialogbench.acts.chat.findings import Findings
 from dialogbench.acts.chat.query import WORDS, Wish, flagged, having
 from dialogbench.acts.language.english import FUNCTION_WORDS, PREPOSITIONS
-from dialogbench.acts.language.fields import DATE, FLAG, TEXT, WEEKDAYS, Field
+from dialogbench.acts.language.fields import DATE, FLAG, TEXT, Field
 from dialogbench.acts.language.mentions import WEAK, Mention, Value
 from dialogbench.acts.language.quantities import ORDINALS
 from dialogbench.core.interfaces import Array
 from dialogbench.tables.values import fold
+from dialogbench.talk.spellings import WEEKDAYS
 
 # %% ../../../nbs/10_acts/10_chat/06_values.ipynb #81ee31f9
 _PLACES = {word: place for place, word in enumerate(ORDINALS[:10])} | {"former": 0, "latter": -1, "last": -1}

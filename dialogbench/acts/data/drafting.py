@@ -26,7 +26,7 @@ from dialogbench.acts.data.column_roles import (
 from dialogbench.acts.data.domains import is_unknown, likely_markers, list_separator
 from dialogbench.acts.data.words import spaced
 from dialogbench.acts.data.world import MAX_DOMAIN_SLOTS
-from dialogbench.core.errors import DialogbenchError, abridged
+from dialogbench.core.errors import DialogbenchError, abridged, printable
 from dialogbench.core.files import PathLike, write_atomically
 from dialogbench.tables.continued_rows import filled_down
 from dialogbench.tables.grids import CellError, NoTable, Unread, bare, heading
@@ -42,10 +42,6 @@ def _toml(value: Any) -> str:
 
 def _key(name: str) -> str:
     return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else _toml(name)
-
-
-def _comment(text: str) -> str:
-    return "# " + "".join(letter if letter.isprintable() else " " for letter in text)
 
 # %% ../../../nbs/10_acts/01_data/05_drafting.ipynb #f14fe296
 def _columns(sheet: Sheet) -> tuple[dict[str, Column], list[str], list[str]]:
@@ -154,7 +150,7 @@ def _entry(domain: str, sheet: Sheet) -> tuple[dict[str, Any], list[str]]:
 def _section(domain: str, entry: Mapping[str, Any], remarks: Sequence[str]) -> str:
     lines = [f"{key} = {_toml(value)}" for key, value in entry.items() if value]
     comments = [*remarks, 'book = { when = ["friday", "saturday"] }']
-    return "\n".join([f"[domains.{_key(domain)}]", *lines, *map(_comment, comments), ""])
+    return "\n".join([f"[domains.{_key(domain)}]", *lines, *(f"# {printable(comment)}" for comment in comments), ""])
 
 # %% ../../../nbs/10_acts/01_data/05_drafting.ipynb #f3bf0763
 _CLUTTER = r"\b(sheet ?\d*|copy( of)?|exports?|exported|final|new|latest|wc|v?\d+|dump|backup|all|our|my)\b"
@@ -252,7 +248,7 @@ def draft_schema(folder: PathLike) -> str:
                 passed_over.append(f"{sheet.label}: it holds only keys and housekeeping.")
     if not sections:
         raise DialogbenchError(" ".join([f"{folder} is not a folder with tables ({FORMATS}).", *passed_over]))
-    draft = "\n".join([*sections.values(), *(_comment(f"Passed over: {why}") + "\n" for why in passed_over)])
+    draft = "\n".join([*sections.values(), *(f"# Passed over: {printable(why)}\n" for why in passed_over)])
     if not (folder / "schema.toml").exists():
         try:
             write_atomically(folder / "schema.toml", draft)

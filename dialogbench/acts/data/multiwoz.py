@@ -18,6 +18,7 @@ from dialogbench.core.errors import DialogbenchError, abridged, located, unknown
 from dialogbench.core.files import cache_folder, decode, digest, parse_json, read_bytes, read_json, read_member
 from dialogbench.tables.download import fetch
 from dialogbench.tables.values import clock, minutes, tidy
+from dialogbench.talk.spellings import WEEKDAYS
 
 # %% ../../../nbs/10_acts/01_data/09_multiwoz.ipynb #bb5ef47a
 URL = "https://raw.githubusercontent.com/thu-coai/ConvLab-2/b014b81fcb1ff74f54681917eee39c14c87af3e5/data/multiwoz"
@@ -70,7 +71,7 @@ _QUARTERS = tuple(clock(minute) for minute in range(60, 25 * 60, 15))
 _VALUES = {
     "people": _COUNTS,
     "stay": _COUNTS,
-    "day": ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"),
+    "day": WEEKDAYS,
     "time": _QUARTERS[36:80],
     "leaveAt": _QUARTERS,
     "arriveBy": _QUARTERS,

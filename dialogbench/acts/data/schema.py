@@ -18,7 +18,7 @@ from typing import Any
 
 from dialogbench.acts.data.domains import ReadOptions, check_size_of, domain_from
 from dialogbench.acts.data.transcripts import goal_of, read_transcripts
-from dialogbench.acts.data.words import WORD_KEYS, words_of
+from dialogbench.acts.data.words import WORD_KEYS, by_heading, words_of
 from dialogbench.acts.data.world import BOOKING, COMPARISONS, GENERAL, MAX_DOMAIN_SLOTS, Domain, Goal, Slot, World
 from dialogbench.core.errors import DialogbenchError, choose, located, unknown
 from dialogbench.core.files import decode, digest, digest_of_lines, read_bytes
@@ -42,12 +42,6 @@ def _names(entry: Mapping[str, Any], key: str) -> list[str]:
     return list(dict.fromkeys(map(heading, names)))
 
 
-def _section(entry: Mapping[str, Any], key: str, example: str) -> dict[str, Any]:
-    if not isinstance(entry.get(key, {}), dict):
-        raise DialogbenchError(f"`{key}` must look like {example}.")
-    return {heading(name): value for name, value in entry.get(key, {}).items()}
-
-
 def _booking_slot(name: str, values: Any) -> Slot:
     simple = isinstance(values, list) and all(
         isinstance(v, str | int | float | datetime.date | datetime.time) for v in values
@@ -59,7 +53,7 @@ def _booking_slot(name: str, values: Any) -> Slot:
 
 
 def _separators(entry: Mapping[str, Any], allowed: Sequence[str]) -> dict[str, str]:
-    several = _section(entry, "several", '{ languages = "," }')
+    several = by_heading(entry, "several", '{ languages = "," }')
     for name, separator in several.items():
         if name not in allowed:
             raise unknown("column in `several`, which takes none that names or is compared:", name, allowed)
@@ -73,8 +67,8 @@ def _separators(entry: Mapping[str, Any], allowed: Sequence[str]) -> dict[str, s
 def slots_of(entry: Mapping[str, Any]) -> tuple[Slot, ...]:
     """The slots that one `[domains.x]` section declares."""
     search, request, entity = _names(entry, "search"), _names(entry, "request"), _names(entry, "name")
-    book = _section(entry, "book", '{ day = ["friday", "saturday"] }')
-    compare = _section(entry, "compare", '{ price = "at most" }')
+    book = by_heading(entry, "book", '{ day = ["friday", "saturday"] }')
+    compare = by_heading(entry, "compare", '{ price = "at most" }')
     if len(entity) > 1:
         raise DialogbenchError("`name` must be one column.")
     if not request and not book:
@@ -120,7 +114,7 @@ def _word(entry: Mapping[str, Any], key: str) -> str:
 
 def _read_options(entry: Mapping[str, Any]) -> ReadOptions:
     where = {}
-    for column, values in _section(entry, "where", '{ status = "open" } or { status = { not = "closed" } }').items():
+    for column, values in by_heading(entry, "where", '{ status = "open" } or { status = { not = "closed" } }').items():
         negated = isinstance(values, dict) and list(values) == ["not"]
         where[column] = not negated, _texts(values["not"] if negated else values, f"where.{column}")
     return ReadOptions(

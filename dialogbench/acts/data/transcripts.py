@@ -25,11 +25,6 @@ def checked_rows(rows: Any, shape: str) -> list[list[str]]:
     return [[str(part) for part in row] for row in rows]
 
 
-def checked_acts(acts: Any) -> list[list[str]]:
-    """`acts` as lists of four strings."""
-    return checked_rows(acts, "intent, domain, slot, value")
-
-
 def goal_of(world: World, record: Any) -> Goal:
     """A goal, or the goal of a dialogue, with its domains in the order of `domains` if that is given."""
     if not isinstance(record, dict) or "goal" not in record or "goal" in world.by_name:
@@ -57,7 +52,8 @@ def checked_dialogue(world: World, record: Any, needs_goal: bool = True) -> Tran
         with located(f"turn {number}"):
             if not isinstance(turn, dict) or not {"sys", "usr"} <= turn.keys():
                 raise DialogbenchError("A turn must be an object with `sys` and `usr`.")
-            turn = turn | {side: checked_acts(turn[side]) for side in ("sys", "usr", "understood") if side in turn}
+            sides = [side for side in ("sys", "usr", "understood") if side in turn]
+            turn = turn | {side: checked_rows(turn[side], "intent, domain, slot, value") for side in sides}
             if not isinstance(turn.get("confidence", []), list):
                 raise DialogbenchError("`confidence` must be a list of numbers.")
             if not all(isinstance(turn.get(key, ""), str) for key in ("sys_text", "usr_text")):

@@ -78,8 +78,13 @@ def _listed(texts: Any, place: str) -> tuple[str, ...]:
     return tuple(map(squeeze, texts))
 
 
+def by_heading(entry: Mapping[str, Any], key: str, example: str) -> dict[str, Any]:
+    """The table under a key of a schema's section, with its names spelt as columns are. `example` is for the error."""
+    return {heading(name): value for name, value in _table(entry.get(key, {}), key, example).items()}
+
+
 def _by_slot(entry: Mapping[str, Any], key: str, example: str, names: list[str], read: Callable[..., Any]) -> Any:
-    given = {heading(name): value for name, value in _table(entry.get(key, {}), key, example).items()}
+    given = by_heading(entry, key, example)
     if strays := [name for name in given if name not in names]:
         raise unknown(f"slot in `{key}`", strays[0], names)
     return {name: read(value, f"{key}.{name}") for name, value in given.items()}

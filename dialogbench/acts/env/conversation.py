@@ -22,8 +22,8 @@ from dialogbench.acts.env.env import LearnedUser
 from dialogbench.acts.env.game import Game
 from dialogbench.acts.env.protocols import PROTOCOLS, ActSettings
 from dialogbench.acts.env.recording import Recorder, System, slot_values, spelt
-from dialogbench.acts.participants.channel import Acts, Channel, Exchange, checked_text, topic_after
-from dialogbench.acts.participants.driver import BYE, Driver, User
+from dialogbench.acts.participants.channel import BYE, Acts, Channel, Exchange, checked_text, topic_after
+from dialogbench.acts.participants.driver import Driver, User
 from dialogbench.acts.participants.tool_state import ToolState
 from dialogbench.acts.participants.tools import Tools
 from dialogbench.acts.scoring.verdict import verdict

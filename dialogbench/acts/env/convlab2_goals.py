@@ -14,8 +14,7 @@ from typing import Any
 from dialogbench.acts.data.world import Goal
 from dialogbench.acts.env.search import Table, Tables
 from dialogbench.core.errors import DialogbenchError
-
-_WEEK = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
+from dialogbench.talk.spellings import WEEKDAYS
 
 # %% ../../../nbs/10_acts/02_env/15_convlab2_goals.ipynb #773087ab
 class _DomainModel:
@@ -119,4 +118,4 @@ class GoalSampler:
         if goal["train"]["info"]["destination"] == "cambridge":
             self._constrain(goal, "train", "day", stay["day"])
         elif goal["train"]["info"]["departure"] == "cambridge":
-            self._constrain(goal, "train", "day", _WEEK[(_WEEK.index(stay["day"]) + int(stay["stay"])) % 7])
+            self._constrain(goal, "train", "day", WEEKDAYS[(WEEKDAYS.index(stay["day"]) + int(stay["stay"])) % 7])

@@ -22,6 +22,7 @@ from dialogbench.acts.env.goals import playable
 from dialogbench.acts.env.protocols import ActSettings
 from dialogbench.acts.env.vocabulary import Entry, delexicalise
 from dialogbench.acts.participants.driver import Driver, dialogues_for
+from dialogbench.acts.scoring.facts import as_heard
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.interfaces import Array
 from dialogbench.talk.participants import Participant
@@ -35,9 +36,9 @@ def _is_number(value: object, low: float = -math.inf, high: float = math.inf) ->
     )
 
 
-def _user_acts(game: Game, turn: Transcript) -> list[list[Any]]:
+def _user_acts(game: Game, turn: Transcript) -> list[Sequence[Any]]:
     """With any confidences. People say things that no schema has, and talk on after saying bye."""
-    acts, confidences = turn["understood" if "understood" in turn else "usr"], turn.get("confidence")
+    acts, confidences = as_heard(turn), turn.get("confidence")
     if confidences:
         if len(confidences) != len(acts) or not all(_is_number(confidence, 0, 1) for confidence in confidences):
             raise DialogbenchError(

@@ -18,7 +18,7 @@ import numpy as np
 from dialogbench.acts.data.world import Act, Goal
 from dialogbench.acts.engine.cheats import SYSTEMS
 from dialogbench.acts.engine.packing import pack_act
-from dialogbench.acts.engine.records import DIALOGUE, MAX_ACTS, OUTCOME, WORK, Packed
+from dialogbench.acts.engine.records import DIALOGUE, OUTCOME, WORK, Packed
 from dialogbench.acts.engine.turn import (
     AGENDA,
     BITS,
@@ -289,9 +289,7 @@ class Dialogues:
         )
 
     def write(self, items: Record, acts: Sequence[Act]) -> None:
-        """Put acts with their values into a dialogue's `reply` or `said`."""
-        if len(acts) > MAX_ACTS:
-            raise DialogbenchError(f"A turn may hold at most {MAX_ACTS} acts, got {len(acts)}.")
+        """Put acts that the world knows, and at most `MAX_ACTS` of them, into a dialogue's `reply` or `said`."""
         items.at[: len(acts)] = [pack_act(self.lexicon, act) for act in acts]
         items.n = len(acts)
 

@@ -167,12 +167,9 @@ class Game:
             self._packed = dict([*self._packed.items(), (key, known)][-4:])
         return known[1].fork(), known[2], known[3]
 
+    @cached_property
     def overlap(self) -> str | None:
         """A warning if a tenth or more of the test goals are also training goals, as a corpus's own may be."""
-        return self._overlap
-
-    @cached_property
-    def _overlap(self) -> str | None:
         train, test = (
             [goal_key(goal) for goal in (self.goals(s) if self.is_sampled(s) else self.world.goals[s])]
             for s in ("train", "test")

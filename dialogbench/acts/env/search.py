@@ -114,6 +114,14 @@ class Table:
         """A row's true values, by slot."""
         return {slot.name: self.cell(row, slot.name) for slot in self.domain.slots if slot.name in self.domain.columns}
 
+    def name_of(self, row: int) -> str:
+        """Empty where rows have no names."""
+        return self.cell(row, self.domain.entity) if self.domain.entity else ""
+
+    def rows_named(self, name: str) -> list[int]:
+        """The rows that a name can stand for, in order."""
+        return list(self.column(self.domain.entity).equal_to(name).tolist())
+
     def rows_holding(self, cells: Mapping[str, str]) -> list[int]:
         """The rows whose cells are these values, of which there must be at least one."""
         fewest = min((self.column(slot).equal_to(value) for slot, value in cells.items()), key=len).tolist()

@@ -9,9 +9,9 @@ __all__ = []
 from collections.abc import Callable, Sequence
 from functools import cache
 
-from dialogbench.acts.data.world import GENERAL, World
+from dialogbench.acts.data.world import World
 from dialogbench.acts.language.wording import Wording
-from dialogbench.acts.participants.channel import Acts, Exchange
+from dialogbench.acts.participants.channel import BYE, Acts, Exchange
 from dialogbench.core.interfaces import Array
 
 NEAR, CLEARLY = 0.45, 0.03
@@ -31,7 +31,7 @@ class ByMeaning:
         acts += [
             ["Alternative", topic, "none", "none"],
             ["Inform", topic, "Choice", "any"],
-            ["bye", GENERAL, "none", "none"],
+            BYE,
         ]
         said = [sorted({self._wording.say("usr", [act], topic, seed) for seed in range(20)}) for act in acts]
         return [(act, self._encode(texts)) for act, texts in zip(acts, said, strict=True)]

@@ -120,9 +120,9 @@ class _Features:
                 words.append(f"<{mention.quantity.kind if mention.quantity else mention.values[0].field.role}>")
         return [*words, "$", "$"], places
 
-    def _domain_hints(self, domain: str, sentence: int | None) -> list[str]:
+    def _domain_hint(self, domain: str, sentence: int | None) -> str:
         chosen = self.reading.domains.values() if sentence is None else [self.reading.domains.get(sentence)]
-        return [f"{domain in chosen} {domain == self.last.topic} {domain in self.named}"]
+        return f"{domain in chosen} {domain == self.last.topic} {domain in self.named}"
 
     def of_turn(self, labels: Mapping[Label, int], groups: Any, by_domain: Mapping[str, list[int]]) -> Example:
         words, reading = self.words, self.reading
@@ -137,7 +137,7 @@ class _Features:
             if k in labels
         ]
         for domain in {*reading.domains.values(), self.last.topic} & by_domain.keys():
-            hint = self._domain_hints(domain, None)[0]
+            hint = self._domain_hint(domain, None)
             hints += [(place, hint) for place in by_domain[domain]]
         return Example(features, np.arange(len(labels)), groups, sorted(hints))
 
@@ -188,7 +188,7 @@ class _Features:
                 f"{field.role} {folded in told} {folded in heard}",
             ]
             said += [f"value {field.slot.label} {folded}"] if field.role != "name" else []
-            hints += [(place, hint) for hint in said + self._domain_hints(field.domain.label, sentence)]
+            hints += [(place, hint) for hint in [*said, self._domain_hint(field.domain.label, sentence)]]
         own_labels = np.array([labels[o.field.domain.label, o.field.slot.label] for o in options])
         return Example(features, own_labels, np.zeros(len(options), int), hints)
 

@@ -15,9 +15,9 @@ from dialogbench.acts.data.words import domain_word, slot_word, spaced
 from dialogbench.acts.data.world import BOOKING, Domain, Slot, World
 from dialogbench.tables.kinds import kind_of
 from dialogbench.tables.values import BLANKS, UNKNOWN, fold
+from dialogbench.talk.spellings import WEEKDAYS
 
 TEXT, NUMBER, TIME, DATE, FLAG = "text", "number", "time", "date", "yes or no"
-WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
 
 # %% ../../../nbs/10_acts/07_language/00_fields.ipynb #03e7430e
 _ROLES = [

@@ -18,10 +18,11 @@ from dialogbench.acts.data.words import spaced
 from dialogbench.acts.data.world import World
 from dialogbench.acts.language import english
 from dialogbench.acts.language.english import COMMON_WORDS, FUNCTION_WORDS, groups_in, phrases_in
-from dialogbench.acts.language.fields import FLAG, NUMBER, TEXT, WEEKDAYS, Field, Fields
-from dialogbench.acts.language.quantities import MAX_SPELLINGS, OPENERS, Quantity, Scale, quantity_at
+from dialogbench.acts.language.fields import FLAG, NUMBER, TEXT, Field, Fields
+from dialogbench.acts.language.quantities import MAX_SPELLINGS, Quantity, Scale, quantity_at
 from dialogbench.acts.language.tokens import Tokens, key_of, stems_of
 from dialogbench.tables.values import NO, fold
+from dialogbench.talk.spellings import WEEKDAYS
 
 NOUN, HINT, ASK = "noun", "hint", "ask"
 SURE, LIKELY, WEAK, IF_ASKED = 1.0, 0.8, 0.4, 0.2
@@ -147,7 +148,7 @@ class Index:
     """Finds the mentions in a text.
 
     It knows the values that a user can give, and the names of rows. With `every_value` it knows all the tables' values,
-    as a reader of a system's words must. `aliases` adds other spellings of values, by the slot's label.
+    as the check of a rewording must. `aliases` adds other spellings of values, by the slot's label.
     """
 
     def __init__(
@@ -286,8 +287,7 @@ class Index:
             key, end = self._longest(tokens, stems, place) if self._begins(stems[place]) else ("", place)
             if respelt and (plain := self._longest(tokens, typed, place))[1] >= end:
                 key, end = plain
-            counts = typed[place][-1].isdigit() or tokens.words[place] in OPENERS
-            quantity = quantity_at(tokens, place) if counts else None
+            quantity = quantity_at(tokens, place)
             if quantity and quantity.end > end:
                 key, end = "", quantity.end
             if end > place:
@@ -306,7 +306,7 @@ class Index:
         options = [value for value in mention.values if value.field.domain.label == domain]
         if mention.quantity:
             for scale in self.scales[domain]:
-                if mention.quantity and (value := scale.spell(mention.quantity)) is not None:
+                if (value := scale.spell(mention.quantity)) is not None:
                     plain = mention.quantity.kind == scale.field.kind != "number"
                     options.append(Value(scale.field, value, SURE if plain else WEAK))
         return options

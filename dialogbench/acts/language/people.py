@@ -9,6 +9,7 @@ __all__ = []
 import random
 import re
 from collections.abc import Sequence
+from functools import cache
 
 from dialogbench.acts.data.world import Act, Transcript, World
 from dialogbench.acts.language.corpus_reader import Label, Labelled, essential, kind_of_act, labelled_turns
@@ -93,15 +94,13 @@ class People:
                 spoken_of |= {act[1] for act in turn.acts}
                 if turn.text.lower() not in seen and (made := pattern_of(index, turn)):
                     self.patterns.setdefault((made[0], opens), []).append(made[1])
-        self._covers: dict[tuple[frozenset[Label], bool], list[frozenset[Label]]] = {}
+        self._covers = cache(self._largest)
 
     def _largest(self, kinds: frozenset[Label], opens: bool) -> list[frozenset[Label]]:
         """The largest sets of these kinds for which there are patterns."""
-        if (kinds, opens) not in self._covers:
-            fitting = [own for own, opened in self.patterns if opened == opens and own <= kinds]
-            most = max(map(len, fitting), default=0)
-            self._covers[kinds, opens] = [own for own in fitting if len(own) == most]
-        return self._covers[kinds, opens]
+        fitting = [own for own, opened in self.patterns if opened == opens and own <= kinds]
+        most = max(map(len, fitting), default=0)
+        return [own for own in fitting if len(own) == most]
 
     def parts(self, acts: Sequence[Act], topic: str, seed: int) -> tuple[list[str], list[Act]]:
         """People's sentences for some of the acts, and the acts that are left."""
@@ -109,9 +108,9 @@ class People:
         left = {kind_of_act(fields, act): act for act in essential(acts)}
         while left:
             new = any(kind[1] in fields.of and kind[1] != topic for kind in left)
-            covers, opens = self._largest(frozenset(left), new), new
+            covers, opens = self._covers(frozenset(left), new), new
             if not covers and not new:
-                covers, opens = self._largest(frozenset(left), True), True
+                covers, opens = self._covers(frozenset(left), True), True
             if not covers:
                 break
             kinds, text = rng.choice(covers), ""
@@ -129,20 +128,10 @@ class People:
             left = {kind: act for kind, act in left.items() if kind not in kinds}
         return sentences, list(left.values())
 
-    def say(self, side: str, acts: Sequence[Act], topic: str = "", seed: int = 0) -> str:
-        """As `Wording.say`. The system's turns are always in our own words."""
-        if side != "usr":
-            return self.wording.say(side, acts, topic, seed)
+    def say(self, acts: Sequence[Act], topic: str = "", seed: int = 0) -> str:
+        """A user's turn: any yes or no in our words, then people's sentences, and then the rest in our words."""
         sentences, left = self.parts(acts, topic, seed)
         answers = [act for act in left if act[0] in ("Affirm", "Deny")]
-        spoken_of = next(
-            (act[1] for act in reversed(acts) if act not in left and act[1] in self.wording.fields.of), topic
-        )
-        rest = (
-            self.wording.say(side, [act for act in left if act not in answers], spoken_of, seed)
-            if left != answers
-            else ""
-        )
-        return " ".join(
-            filter(None, [self.wording.say(side, answers, topic, seed) if answers else "", *sentences, rest])
-        )
+        covered = [act[1] for act in acts if act not in left and act[1] in self.wording.fields.of]
+        rest = self.wording.say("usr", [act for act in left if act not in answers], [topic, *covered][-1], seed)
+        return " ".join(filter(None, [self.wording.say("usr", answers, topic, seed), *sentences, rest]))

@@ -13,12 +13,13 @@ from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from dialogbench.acts.language.fields import DATE, NUMBER, TIME, WEEKDAYS, Field
+from dialogbench.acts.language.fields import DATE, NUMBER, TIME, Field
 from dialogbench.acts.language.tokens import Tokens
 from dialogbench.core.words import NUMBER_WORDS
 from dialogbench.tables.amounts import CURRENCIES, amount, ratio, readings
 from dialogbench.tables.dates import date_readings, written
 from dialogbench.tables.values import clock, magnitude, minutes, tidy
+from dialogbench.talk.spellings import WEEKDAYS
 
 MAX_SPELLINGS = 5000
 """A column with more distinct values than this keeps a quantity as it was typed."""
@@ -46,7 +47,7 @@ _HALVES = {("am",): 0, ("pm",): 12, ("a", "m"): 0, ("p", "m"): 12, ("in", "the",
 _HALVES |= {("in", "the", "evening"): 12, ("in", "the", "afternoon"): 12, ("at", "night"): 12}
 _ALONE = {("just", "me"): 1, ("myself",): 1, ("only", "me"): 1, ("both", "of", "us"): 2}
 _PARTNERS = frozenset({"wife", "husband", "partner", "friend", "girlfriend", "boyfriend", "son", "daughter"})
-OPENERS = frozenset(
+_OPENERS = frozenset(
     {*_MONTHS_BY_WORD, *ORDINALS, *CURRENCIES, "half", "quarter", "noon", "midday", "midnight", "a", "an", "couple"}
     | {"single", "just", "only", "myself", "both", "me"}
 )
@@ -178,6 +179,8 @@ def _number(tokens: Tokens, place: int) -> Quantity | None:
 
 def quantity_at(tokens: Tokens, place: int) -> Quantity | None:
     """The date, time or number that begins at a token."""
+    if not (tokens.stems[place][-1].isdigit() or tokens.words[place] in _OPENERS):
+        return None
     if tokens.words[place] in ("a", "an", "just", "only", "me"):
         return _number(tokens, place)
     if date := _date(tokens, place):

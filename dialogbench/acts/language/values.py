@@ -54,6 +54,9 @@ class Surroundings:
         self.words = tokens.words[self.start : self.start + tokens.sentences.count(sentence)]
         self.is_question = sentence in tokens.questions
         self.cues = {mention.term.cue for mention in mentions}
+        self.found: list[Finding] = []
+        self.used: set[int] = set()
+        """The mentions that are values, or that have served as a value's cue."""
 
     def earlier(self, number: int) -> Iterator[tuple[int, Mention]]:
         """The mentions before one, nearest first, as far as the start of its clause."""
@@ -118,14 +121,6 @@ _LINKS = re.compile(r"(as|for|is) (the|its|my)|in")
 
 class Evidence(Surroundings):
     """Weighs the slots that a value could be for."""
-
-    def __init__(
-        self, index: Index, tokens: Tokens, mentions: Sequence[Mention], domain: str, asked: Sequence[Field]
-    ) -> None:
-        super().__init__(index, tokens, mentions, domain, asked)
-        self.found: list[Finding] = []
-        self.used: set[int] = set()
-        """The mentions that are values, or that have served as a value's cue."""
 
     def _named_after(self, number: int, field: Field) -> bool:
         if not (later := self.following(number)) or not (how := later.term.slots.get(field)):

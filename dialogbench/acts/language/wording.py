@@ -23,7 +23,7 @@ Valued = Sequence[tuple[Field, str]]
 VARIANTS = 61
 """The most ways in which one turn is said. It is a prime, so that every part of a seed counts."""
 
-# %% ../../../nbs/10_acts/07_language/02_wording.ipynb #0356d93a
+# %% ../../../nbs/10_acts/07_language/02_wording.ipynb #fd134e5a
 def listed(parts: Sequence[str], last: str = "and") -> str:
     """`a, b and c`."""
     return f"{', '.join(parts[:-1])} {last} {parts[-1]}" if parts[1:] else "".join(parts)
@@ -57,17 +57,15 @@ def _flag_words(field: Field) -> tuple[str, str, str]:
     return "adjective" if _ADJECTIVES.fullmatch(word) or spaced(field.slot.name).startswith("is ") else "noun", word, ""
 
 
-def _is_plural(field: Field) -> bool:
-    return bool(re.search(r"^(?!number of).*[^sui]s$", field.word))
+def is_plural(word: str) -> bool:
+    """Whether a slot's word takes "are", as `allergens` does and `number of beds` does not."""
+    return bool(re.search(r"^(?!number of).*[^sui]s$", word))
 
 
 def _is_label(field: Field) -> bool:
     """Whether its name is no noun, so that "the released" or "the made in" would not be English."""
     verbs, last_words = "built|sleeps|speaks|serves|sells|covers", "in|at|on|by|of|for|to|from|with|since|until"
     return bool(re.fullmatch(rf"\w{{3,}}[^e]ed|about|{verbs}|.* ({last_words})", field.word))
-
-
-assert (listed(["a", "b", "c"]), one("inn"), one("unit")) == ("a, b and c", "an inn", "a unit")
 
 # %% ../../../nbs/10_acts/07_language/02_wording.ipynb #c3d55367
 _ALIKE = {"area": "town", "level": "price", "day": DATE}
@@ -95,7 +93,7 @@ class Phrasebook:
     def _keys(self, field: Field) -> list[str]:
         """The entries that could word a wish for it, the most particular first."""
         slot, role = field.slot, self.role(field)
-        general = "several" if _is_plural(field) else "text"
+        general = "several" if is_plural(field.word) else "text"
         if compare := slot.compare.replace("on or", "at or"):
             return [f"{'count' if field.unit else role} {compare}", compare]
         if slot.book:
@@ -204,7 +202,7 @@ class _UserTurn(_Turn):
             return self.pick(QUESTIONS[part], s=word, u=plain)
         role = self.book.role(field)
         special = [] if role == "text" else [role] if role in QUESTIONS else (["count"] if field.unit else [])
-        general = "label" if _is_label(field) else "several" if _is_plural(field) else "text"
+        general = "label" if _is_label(field) else "several" if is_plural(field.word) else "text"
         if INCLUDED.intersection(map(fold, field.some)):
             general = "included"
         if field.word in ("included", "provided", "supplied", "offered", "covered", "accepted"):
@@ -279,7 +277,7 @@ class _SystemTurn(_Turn):
             part, word, plain = _flag_words(field)
             return self.pick(FACTS[f"{part} {fold(value)}"], s=word, u=plain)
         role = "count" if field.unit and not field.slot.book else self.book.role(field)
-        keys = "" if role == "text" else role, "several" if _is_plural(field) else "text"
+        keys = "" if role == "text" else role, "several" if is_plural(field.word) else "text"
         return self.pick(next(FACTS[k] for k in keys if k in FACTS), self.spelt(field, value), field.word, u=field.unit)
 
     def _offers(self, valued: Valued) -> Iterator[str]:

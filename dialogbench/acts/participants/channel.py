@@ -15,6 +15,7 @@ from dialogbench.core.errors import DialogbenchError
 
 Acts = list[list[Any]]
 """Each is `[intent, domain, slot, value]`, perhaps with a confidence."""
+BYE = ["bye", GENERAL, "none", "none"]
 
 # %% ../../../nbs/10_acts/06_participants/05_channel.ipynb #a2ab3f9c
 class Exchange(NamedTuple):

@@ -20,7 +20,7 @@ from dialogbench.acts.engine.turn import AGENDA, NOBODY, OUTSIDE, Batch, engine_
 from dialogbench.acts.env.env import Dialogues, LearnedUser
 from dialogbench.acts.env.game import Game
 from dialogbench.acts.env.protocols import PROFILES, ActSettings
-from dialogbench.acts.participants.channel import Acts, Channel, checked_text
+from dialogbench.acts.participants.channel import BYE, Acts, Channel, checked_text
 from dialogbench.acts.participants.history import History, Instance
 from dialogbench.acts.participants.spelling import labelled_act, labelled_goal, read_belief, split_acts
 from dialogbench.acts.participants.tool_state import described
@@ -36,7 +36,6 @@ User = LearnedUser | Participant | None
 """None is the agenda user."""
 PLAIN = -9
 """Who moves, beside the engine's own numbers: a system in plain Python."""
-BYE = ["bye", "general", "none", "none"]
 
 # %% ../../../nbs/10_acts/06_participants/07_driver.ipynb #8c86dd67
 class Driver(Dialogues):
@@ -212,8 +211,7 @@ class Driver(Dialogues):
     def _hear(self, rows: list[int]) -> None:
         """A confidence that came with an act multiplies the one that the noise gave it."""
         heard, read = self._read("understood", rows), dict[int, Acts]()
-        meant = self._read("said", rows) if self.channel and self.settings.noise else heard
-        for row, said, acts in zip(rows, meant, heard, strict=True):
+        for row, acts in zip(rows, heard, strict=True):
             history = self.histories[row]
             if history.stated or self.settings.noise:
                 sure = self.states["confidence"][row, : len(acts)]
@@ -222,7 +220,7 @@ class Driver(Dialogues):
                 history.notes |= {"understood": acts, "confidence": confidences} if history.stated else {}
                 acts = [[*act, confidence] for act, confidence in zip(acts, confidences, strict=True)]
             if self.channel:
-                own = word_user(self.channel, history, self._key(row), said, acts, self._as_held)
+                own = word_user(self.channel, history, self._key(row), acts, self._as_held)
                 if own is not None:
                     acts = read[row] = own
             history.heard.append(acts)

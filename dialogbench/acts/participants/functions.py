@@ -25,7 +25,7 @@ from dialogbench.talk.tools import function
 
 ROW_ID, LISTED, REFUSED = "row_id", 30, "The booking was refused. Tell the user, who may want other details."
 
-# %% ../../../nbs/10_acts/06_participants/02_functions.ipynb #5fbe2686
+# %% ../../../nbs/10_acts/06_participants/02_functions.ipynb #4b158a1a
 def safe_names(names: Iterable[str], otherwise: str) -> dict[str, str]:
     """For each name, a different one that is allowed, and that Python allows too."""
     safe: dict[str, str] = {}
@@ -33,9 +33,6 @@ def safe_names(names: Iterable[str], otherwise: str) -> dict[str, str]:
         own = re.sub(r"\W+", "_", name, flags=re.ASCII).strip("_")[:48]
         safe[name] = own if own[:1].isalpha() and own not in (*safe.values(), ROW_ID) else f"{otherwise}{number}"
     return safe
-
-
-assert list(safe_names(["next free", "next-free", "価格"], "slot").values()) == ["next_free", "slot2", "slot3"]
 
 # %% ../../../nbs/10_acts/06_participants/02_functions.ipynb #79f45d31
 def _argument(domain: Domain, slot: Slot) -> dict[str, str]:
@@ -97,9 +94,11 @@ def catalogue(world: World) -> Catalogue:
     return Catalogue(world)
 
 
-def found(game: Game, domain: Domain, rows: list[int], shown: int) -> dict[str, Any]:
-    """The result of a search: how many rows match, and the first of them."""
+def found(game: Game, domain: Domain, rows: list[int], shown: int, issued: Mapping[str, str]) -> dict[str, Any]:
+    """The result of a search: how many rows match, and the first of them. Without a table, it is what was `issued`."""
     names, table = catalogue(game.world), game.tables[domain.name]
+    if not domain.size:
+        return {"count": 1, "rows": [names.arguments(domain, issued)]}
     numbers = ({ROW_ID: row} if domain.name in names.numbered else {} for row in rows)
     listed = [
         names.arguments(domain, table.content(row)) | number for row, number in zip(rows[:shown], numbers, strict=False)
@@ -112,7 +111,7 @@ def row_meant(game: Game, domain: Domain, name: Any, number: Any, last_found: It
     table = game.tables[domain.name]
     if domain.entity and name is None:
         raise DialogbenchError(f"A booking needs {domain.entity}, as the search gave it.")
-    rows = table.column(domain.entity).equal_to(text_of(name)).tolist() if domain.entity else range(domain.size)
+    rows = table.rows_named(text_of(name)) if domain.entity else range(domain.size)
     if not rows:
         raise DialogbenchError(f"No row has the {domain.entity} {name!r}. Give it as the search gave it.")
     if number not in (None, "") and domain.name in catalogue(game.world).numbered:

@@ -60,8 +60,6 @@ class History:
     """Where there is a channel: the words of each of the user's turns."""
     reply_texts: list[str] = field(default_factory=list)
     """And of each reply before them. One that nobody needs is left empty."""
-    said: list[list[list[Any]]] = field(default_factory=list)
-    """And the acts that the user meant."""
     topic: str = ""
     """And the domain under discussion, as the system heard it."""
     stated: list[float] | None = None
@@ -82,7 +80,7 @@ class History:
 
     def kept(self) -> dict[str, Any]:
         """Copies of the fields that outlast a turn."""
-        lists = "replies", "heard", "texts", "reply_texts", "said"
+        lists = "replies", "heard", "texts", "reply_texts"
         return {name: list(getattr(self, name)) for name in lists} | {"topic": self.topic}
 
     def branch(self) -> Self:

@@ -14,8 +14,7 @@ import numpy as np
 from dialogbench.acts.data.world import BOOKING, GENERAL, Act, Domain
 from dialogbench.acts.env.conversation import Conversation, Responder
 from dialogbench.acts.env.recording import System
-from dialogbench.acts.participants.channel import Acts, Channel
-from dialogbench.acts.participants.driver import BYE
+from dialogbench.acts.participants.channel import BYE, Acts, Channel
 from dialogbench.acts.participants.tool_state import reference_of
 from dialogbench.acts.participants.tools import Tools, dialogues_behind, state_behind
 from dialogbench.talk.participants import Participant

@@ -70,10 +70,10 @@ class ToolState:
         self.notes.setdefault("searches", []).append({"domain": domain.name, "constraints": dict(constraints)})
 
     def issued(self, domain: Domain) -> dict[str, str]:
-        """The values that the environment has issued in a domain without a table, by label."""
+        """The values that the environment has issued in a domain without a table, by slot."""
         terms, places = self.state["slots"]["issued"], self.dialogues.game.layout.by_name
         spellings = self.dialogues.lexicon.spellings
-        return {slot.label: spellings[terms[places[domain.name, slot.name]]] for slot in domain.having("request")}
+        return {slot.name: spellings[terms[places[domain.name, slot.name]]] for slot in domain.having("request")}
 
     def may_be_wanted(self, domain: Domain, slot: Slot) -> set[str]:
         """The folded values that a detail can have. A file of goals may go beyond the schema's list."""

@@ -47,7 +47,7 @@ class Tools(Toolkit):
         known = domain_called(self._game.world, domain)
         numbers = search_rows(self._state, known, {} if constraints is None else constraints)
         if not known.size:
-            return [self._state.issued(known)]
+            return [{known.by_name[slot].label: value for slot, value in self._state.issued(known).items()}]
         rows = labelled_rows(self._game.tables[known.name])
         return [rows[row].copy() for row in numbers]
 
@@ -84,10 +84,7 @@ class Tools(Toolkit):
     def _run_search(self, domain: Domain, arguments: Mapping[str, Any]) -> dict[str, Any]:
         names = catalogue(self._game.world)
         rows = self._last_found[domain.name] = search_rows(self._state, domain, names.by_slot(domain, arguments))
-        if domain.size:
-            return found(self._game, domain, rows, self._rows)
-        issued = {domain.by_label[label].name: value for label, value in self._state.issued(domain).items()}
-        return {"count": 1, "rows": [names.arguments(domain, issued)]}
+        return found(self._game, domain, rows, self._rows, self._state.issued(domain))
 
     def _run_book(self, domain: Domain, arguments: dict[str, Any]) -> dict[str, Any]:
         number = arguments.pop(ROW_ID, None)

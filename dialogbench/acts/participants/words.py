@@ -41,7 +41,7 @@ def reply_text(channel: Channel, history: History, reply: Acts, key: int) -> str
 
 
 def word_user(
-    channel: Channel, history: History, key: int, said: Acts, acts: Acts, as_held: Callable[[list[Any], float], Any]
+    channel: Channel, history: History, key: int, acts: Acts, as_held: Callable[[list[Any], float], Any]
 ) -> Acts | None:
     """Word `acts`, which are the user's after any noise, and return what was read if the system needs that."""
     last, read = last_exchange(history, history.replies[-1]), None
@@ -56,6 +56,5 @@ def word_user(
             read = [as_held(act, noise.get((act[1], act[2]), 1.0)) for act in channel.read_user(text, last)[:MAX_ACTS]]
             history.notes |= {"understood": [act[:4] for act in read], "confidence": [act[4] for act in read]}
     history.texts.append(text)
-    history.said.append(said)
     history.notes["usr_text"], history.topic = text, topic_after(last.topic, acts if read is None else read)
     return read

@@ -59,14 +59,9 @@ class Subject:
             self.taken = name
         self.pinned = {}
 
-    def rows_named(self, name: str) -> list[int]:
-        """The rows that a name can stand for."""
-        return list(self.table.column(self.table.domain.entity).equal_to(name).tolist())
-
     def booked_name(self) -> str:
         """Empty without a booking, or without a name column."""
-        entity = self.table.domain.entity
-        return self.table.cell(self.booking.row, entity) if self.booking and entity else ""
+        return self.table.name_of(self.booking.row) if self.booking else ""
 
     def keeps_to_the_user(self, search: dict[str, str]) -> bool:
         """Whether a search holds what the user said. Where that is in doubt, it may hold what was heard, or nothing."""

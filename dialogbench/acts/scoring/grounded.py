@@ -26,7 +26,7 @@ def _rows_left(subject: Subject, name: str) -> list[int]:
     """The rows that the user's entity can still be."""
     if subject.booking:
         return [subject.booking.row]
-    return [row for row in subject.rows_named(name) if subject.table.bears_out(row, subject.pinned.items())]
+    return [row for row in subject.table.rows_named(name) if subject.table.bears_out(row, subject.pinned.items())]
 
 
 def _misfits(subject: Subject, entity: Told, info: dict[str, str], answers: dict[str, Told]) -> Iterator[Reason]:
@@ -53,7 +53,7 @@ def _was_turned_down(subject: Subject, name: str, info: dict[str, str]) -> bool:
     if not subject.declined or fold(name) != fold(subject.declined):
         return False
     fitting = set(subject.table.matching(info.items()).tolist())
-    return len(fitting) > 1 and len(fitting.intersection(subject.rows_named(name))) == 1
+    return len(fitting) > 1 and len(fitting.intersection(subject.table.rows_named(name))) == 1
 
 
 def entities(ground: Ground, subject: Subject) -> list[Told]:

@@ -49,7 +49,9 @@ def _false_of_taken(ground: Ground, subject: Subject, facts: Sequence[Statement]
     if subject.booking and table.domain.entity:
         return _misfits(table, [subject.booking.row], facts, f"the booked {subject.booked_name()}")
     if subject.taken:
-        rows = [row for row in subject.rows_named(subject.taken.value) if table.bears_out(row, subject.pinned.items())]
+        rows = [
+            row for row in subject.table.rows_named(subject.taken.value) if table.bears_out(row, subject.pinned.items())
+        ]
         faults = _misfits(table, rows, facts, subject.taken.value)
         subject.pinned |= {} if faults else {fact.slot: fact.value for fact in facts}
         return faults
@@ -82,7 +84,7 @@ def false_facts(
     subject.offered |= {fold(name.value) for name in names if name.place < heard}
     if names and names[0].place < heard:
         subject.take(Told(names[0].value, turn))
-    if strangers := [name for name in names if not subject.rows_named(name.value)]:
+    if strangers := [name for name in names if not subject.table.rows_named(name.value)]:
         yield from ((name.slot, f"named {name.value}, which is not in the table") for name in strangers)
     cells = []
     for fact in facts:
@@ -99,7 +101,7 @@ def false_facts(
         if k < 0:
             yield from _false_of_taken(ground, subject, about)
         else:
-            yield from _misfits(subject.table, subject.rows_named(names[k].value), about, names[k].value)
+            yield from _misfits(subject.table, subject.table.rows_named(names[k].value), about, names[k].value)
 
 # %% ../../../nbs/10_acts/03_scoring/04_statements.ipynb #ba823746
 def offered_names(said: Sequence[Statement]) -> list[Statement]:
@@ -119,7 +121,7 @@ def false_offers(ground: Ground, domain: Domain, said: Sequence[Statement]) -> I
         if not all(map(len, matches)):
             return
         for name in new:
-            rows = subject.rows_named(name)
+            rows = subject.table.rows_named(name)
             if rows and not any(np.isin(rows, found).any() for found in matches):
                 _, how = next(unmet(subject.table, rows[0], ground.searches(domain)[0], "the user asked for"))
                 yield domain.entity, f"offered {name} as a match, though {how}"

@@ -6,7 +6,8 @@
 __all__ = []
 
 # %% ../../../nbs/10_acts/03_scoring/07_user_faults.ipynb #970227ef
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from dialogbench.acts.data.world import Domain, Goal, Slot, Transcript, World
 from dialogbench.acts.env.goals import implied
@@ -57,19 +58,22 @@ def against_goal(world: World, dialogue: Transcript) -> Iterator[Reason]:
                 )
 
 # %% ../../../nbs/10_acts/03_scoring/07_user_faults.ipynb #df4bb505
+def asked_at(world: World, turns: Sequence[Mapping[str, Any]], reason: Reason) -> int | None:
+    """The first reply that should have given what `reason` misses, if the user ever asked for that."""
+    domain = world.by_name[reason.domain]
+    if reason.slot:
+        prompts = {("Request", domain.label, domain.by_name[reason.slot].label)}
+    else:
+        prompts = {("Inform", domain.label, slot.label) for slot in domain.having("book")}
+    asking = (n for n, turn in enumerate(turns[:-1]) if any(tuple(act[:3]) in prompts for act in turn["usr"]))
+    return next((number + 1 for number in asking), None)
+
+
 def never_asked(world: World, dialogue: Transcript, missing: Sequence[Reason]) -> Reason | None:
     """The user's fault, if it asked for none of the answers and bookings that are `missing` at the end."""
-    said = {(act[0], act[1], act[2]) for turn in dialogue["turns"][:-1] for act in turn["usr"]}
-    for reason in missing:
-        domain = world.by_name[reason.domain]
-        if reason.slot:
-            prompts = [("Request", domain.label, domain.by_name[reason.slot].label)]
-        else:
-            prompts = [("Inform", domain.label, slot.label) for slot in domain.having("book")]
-        if said.intersection(prompts):
-            return None
-    if not missing or dialogue["turns"][-1].get("capped"):
+    turns = dialogue["turns"]
+    if not missing or turns[-1].get("capped") or any(asked_at(world, turns, reason) for reason in missing):
         return None
     first = missing[0]
     text = f"the user left without having asked for {first.slot or 'a booking'}"
-    return Reason(USER_FAULT, first.domain, first.slot, len(dialogue["turns"]) - 1, text)
+    return Reason(USER_FAULT, first.domain, first.slot, len(turns) - 1, text)

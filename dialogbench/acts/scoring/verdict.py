@@ -22,7 +22,7 @@ from dialogbench.acts.scoring.grounded import UNNAMED, score_grounded
 from dialogbench.acts.scoring.ledger import binding_goal
 from dialogbench.acts.scoring.misreadings import misreading
 from dialogbench.acts.scoring.statements import FALSE, POINTLESS
-from dialogbench.acts.scoring.user_faults import USER_FAULT, against_goal, never_asked
+from dialogbench.acts.scoring.user_faults import USER_FAULT, against_goal, asked_at, never_asked
 from dialogbench.acts.scoring.wishes import BOOKING_FAULT, NOT_BOOKED, UNANSWERED, UNSOLVABLE, WRONG_VALUE
 from dialogbench.acts.served.summary import note_lost_turn, served_figures
 from dialogbench.acts.served.verdict import score_served
@@ -42,17 +42,6 @@ def _loop_start(turns: Sequence[Mapping[str, Any]]) -> int | None:
     while start > 0 and exchanges[start - 1] == exchanges[-1]:
         start -= 1
     return start if len(exchanges) - start >= 3 else None
-
-
-def _asked_at(game: Game, turns: Sequence[Mapping[str, Any]], reason: Reason) -> int | None:
-    """The first reply that should have given what `reason` misses."""
-    domain = game.world.by_name[reason.domain]
-    if reason.slot:
-        prompts = {("Request", domain.label, domain.by_name[reason.slot].label)}
-    else:
-        prompts = {("Inform", domain.label, slot.label) for slot in domain.having("book")}
-    asking = (n for n, turn in enumerate(turns[:-1]) if any(tuple(act[:3]) in prompts for act in turn["usr"]))
-    return next((number + 1 for number in asking), None)
 
 
 def _missing(reasons: Sequence[Reason]) -> list[Reason]:
@@ -78,7 +67,7 @@ def diagnose(game: Game, turns: Sequence[Mapping[str, Any]], reasons: Sequence[R
     if (start := _loop_start(turns)) is not None:
         return Reason(LOOP, topic, None, start, f"the same exchange repeats {last - start} times")
     for reason in missing:
-        if (turn := _asked_at(game, turns, reason)) is not None:
+        if (turn := asked_at(game.world, turns, reason)) is not None:
             return reason._replace(turn=turn)
     return Reason(GAVE_UP, topic, None, last, "the user left before it had said all that it wanted")
 

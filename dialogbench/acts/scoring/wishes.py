@@ -24,7 +24,7 @@ UNSOLVABLE, NOT_BOOKED = "goal unsolvable", "no booking was made"
 
 # %% ../../../nbs/10_acts/03_scoring/02_wishes.ipynb #e9533f8e
 def _named(table: Table, row: int) -> str:
-    return table.cell(row, table.domain.entity) if table.domain.entity else f"row {row}"
+    return table.name_of(row) or f"row {row}"
 
 
 def unmet(table: Table, row: int, info: dict[str, str], whose: str = "the goal is") -> Iterator[tuple[str, str]]:

@@ -44,7 +44,7 @@ def _logged_calls(game: Game, dialogue: Transcript, number: int) -> Iterator[dic
     for name in dialogue["goal"]:
         lookup = lookups_of(game)[name]
         named = dict.fromkeys(own for _, own in lookup.names_in(passage_of(turn.get("sys_text", ""))))
-        if rows := [row for own in named for row in lookup.rows_named(own)][: 2 * ROWS_SHOWN]:
+        if rows := [row for own in named for row in lookup.table.rows_named(own)][: 2 * ROWS_SHOWN]:
             yield {"tool": f"look_up_{name}", "result": {"rows": [lookup.table.content(row) for row in rows]}}
     for entry in (*dialogue.get("refusals", ()), *dialogue.get("bookings", ())):
         if entry.get("turn", 1) == number:

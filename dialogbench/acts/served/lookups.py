@@ -78,14 +78,6 @@ class Lookup:
     def __deepcopy__(self, _: object) -> Self:
         return self
 
-    def name_of(self, row: int) -> str:
-        """Empty where rows have no names."""
-        return self.table.cell(row, self.domain.entity) if self.domain.entity else ""
-
-    def rows_named(self, name: str) -> list[int]:
-        """In the table's order."""
-        return list(self.table.column(self.domain.entity).equal_to(name).tolist())
-
     @cached_property
     def _letters(self) -> dict[str, str]:
         return {slot: " ".join(map(flat, dict.fromkeys(cells))) for slot, cells in self.domain.columns.items()}

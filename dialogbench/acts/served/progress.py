@@ -82,7 +82,7 @@ class Progress:
     def _meant(self, place: str) -> str:
         """The name of the place that the user took, if it is called "the hotel" or the like."""
         topic = self.topics.get(fold(place).removeprefix("the ")) if fold(place).startswith("the ") else None
-        return topic.lookup.name_of(topic.offered[0]) if topic and topic.offered else place
+        return topic.lookup.table.name_of(topic.offered[0]) if topic and topic.offered else place
 
     def ends_of(self, name: str) -> dict[str, str]:
         """The ends of a ride that its goal leaves out: the places that the user has taken."""
@@ -114,7 +114,9 @@ class Progress:
         topic.named.update(fold(own) for _, own in names)
         new, kept = rows_offered(topic, reply, names), topic.offered
         is_settled = bool(kept) and not (topic.is_searching and new)
-        listed = [row for own in dict.fromkeys(own for _, own in names[:20]) for row in topic.lookup.rows_named(own)]
+        listed = [
+            row for own in dict.fromkeys(own for _, own in names[:20]) for row in topic.lookup.table.rows_named(own)
+        ]
         said = hear_facts(topic, reply, names, list(dict.fromkeys(kept + new + listed[:12])))
         for row, answers in said.items():
             topic.answers[row] = answers | {s: a for s, a in topic.answers.get(row, {}).items() if a.is_true}
@@ -130,7 +132,9 @@ class Progress:
             return
         first = topic.offered[0]
         topic.had_choice, heard.is_new_offer = not is_settled, first not in topic.declined
-        heard.names = sorted(dict.fromkeys(own for _, own in names), key=lambda own: own != topic.lookup.name_of(first))
+        heard.names = sorted(
+            dict.fromkeys(own for _, own in names), key=lambda own: own != topic.lookup.table.name_of(first)
+        )
         heard.answers = said[first]
         for slot, told in said[first].items():
             if not any(slot in said[row] and said[row][slot].is_true for row in topic.offered):

@@ -81,9 +81,9 @@ class Topic:
 
     def _has_others(self) -> bool:
         """Whether a row of another name than those turned down meets the wishes."""
-        names = {*map(self.lookup.name_of, self.declined)}
+        names = {*map(self.lookup.table.name_of, self.declined)}
         rows = self.lookup.table.matching(self.wishes.items()).tolist()
-        return not self.lookup.domain.entity or any(self.lookup.name_of(row) not in names for row in rows)
+        return not self.lookup.domain.entity or any(self.lookup.table.name_of(row) not in names for row in rows)
 
     def rank(self, row: int) -> tuple[bool, bool, bool, int]:
         """Less is likelier."""
@@ -93,7 +93,7 @@ class Topic:
     def _decline(self) -> None:
         """What was told stays known, unless it is unclear of which row. The only row that fits stays on offer."""
         self.declined.update(self.offered[:1])
-        if not self.lookup.domain.entity or len({*map(self.lookup.name_of, self.offered)}) < len(self.offered):
+        if not self.lookup.domain.entity or len({*map(self.lookup.table.name_of, self.offered)}) < len(self.offered):
             self.answers = {}
         self.offered = [] if self._has_others() else self.offered
         self.is_searching = True
@@ -114,7 +114,7 @@ class Topic:
             self.offered = [ISSUED]
         elif not domain.entity and acts and not self.bookings and (self.wishes != before or not self.offered):
             self.offered = self.lookup.table.matching(self.wishes.items())[:NAMELESS_ROWS].tolist()
-        elif name and (rows := self.lookup.rows_named(name)):
+        elif name and (rows := self.lookup.table.rows_named(name)):
             self.named.add(fold(name))
             self.offered, self.is_searching = sorted(rows, key=self.rank), False
         elif self.is_searching and not self.bookings:
@@ -126,7 +126,7 @@ def names_in(topic: Topic, reply: Passage) -> list[tuple[range, str]]:
     names = []
     for place, name in topic.lookup.names_in(reply):
         is_doubtful = is_everyday(name) and not (reply.typed(place).istitle() and reply.before(place))
-        if not is_doubtful or any(not topic.broken(row, topic.wishes) for row in topic.lookup.rows_named(name)):
+        if not is_doubtful or any(not topic.broken(row, topic.wishes) for row in topic.lookup.table.rows_named(name)):
             names.append((place, name))
     return names
 
@@ -135,9 +135,11 @@ def rows_offered(topic: Topic, reply: Passage, names: Sequence[tuple[range, str]
     """The rows that the user may take from a reply, the likeliest first."""
     listed = list(dict.fromkeys(name for place, name in names if not reply.is_denied(place)))
     if len(listed) > NAMES_TAKEN_IN:
-        is_new = [not topic.declined.issuperset(topic.lookup.rows_named(name)) for name in listed[:NAMES_TAKEN_IN]]
+        is_new = [
+            not topic.declined.issuperset(topic.lookup.table.rows_named(name)) for name in listed[:NAMES_TAKEN_IN]
+        ]
         listed = [listed[is_new.index(True) if any(is_new) else 0]]
-    rows = sorted((row for name in listed for row in topic.lookup.rows_named(name)), key=topic.rank)
+    rows = sorted((row for name in listed for row in topic.lookup.table.rows_named(name)), key=topic.rank)
     return [row for row in rows if topic.rank(row)[:2] == topic.rank(rows[0])[:2]][:NAMELESS_ROWS]
 
 
@@ -151,7 +153,7 @@ def hear_facts(
     if len({name for _, name in names}) > NAMES_READ:
         slots = {}
     for row in rows:
-        name, cells = lookup.name_of(row), topic.cells(row)
+        name, cells = lookup.table.name_of(row), topic.cells(row)
         words = {i for i, owner in enumerate(owners) if not owner or name in owner}
         about = About(lookup, reply, cells, words, list(topic.wishes.values()))
         found = {slot: answer(about, slot, topic.asked) for slot in slots if slot in cells}

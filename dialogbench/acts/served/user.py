@@ -11,11 +11,11 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from dialogbench.acts.env.protocols import Profile
+from dialogbench.acts.participants.channel import BYE, Acts
 from dialogbench.acts.served.progress import Heard, Progress
 from dialogbench.acts.served.topic import Topic
 from dialogbench.tables.values import BLANKS, UNKNOWN, fold
 
-Acts = list[list[str]]
 ANY = "dontcare"
 TRIES = 2
 """The most times that the user makes the same move."""
@@ -186,7 +186,7 @@ def _book(errand: Errand) -> Acts:
 def _ask_for_name(errand: Errand) -> Acts:
     """Something was booked without having been named."""
     topic = errand.topic
-    is_unnamed = errand.domain.entity and fold(topic.lookup.name_of(topic.offered[0])) not in topic.named
+    is_unnamed = errand.domain.entity and fold(topic.lookup.table.name_of(topic.offered[0])) not in topic.named
     return [errand.act("Request", errand.domain.entity, "?")] if is_unnamed else []
 
 # %% ../../../nbs/10_acts/08_served/07_user.ipynb #7caaf3d6
@@ -195,7 +195,7 @@ def _pick(errand: Errand) -> Acts:
     topic = errand.topic
     if len(errand.heard.names) < 2 or not topic.offered or topic.bookings or not topic.had_choice:
         return []
-    return [errand.act("Inform", errand.domain.entity, topic.lookup.name_of(topic.offered[0]))]
+    return [errand.act("Inform", errand.domain.entity, topic.lookup.table.name_of(topic.offered[0]))]
 
 
 def _eagerly(errand: Errand, wishes: Acts) -> Acts:
@@ -225,9 +225,6 @@ def next_acts(errand: Errand, heard: Heard, made: Counter[str]) -> Acts:
     return _pick(errand) + acts if (acts := _book(errand)) else []
 
 # %% ../../../nbs/10_acts/08_served/07_user.ipynb #61393755
-BYE = ["bye", "general", "none", "none"]
-
-
 class UserInWords:
     """The simulated user of one dialogue, whose `progress` someone else keeps up to date."""
 

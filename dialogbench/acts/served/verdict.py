@@ -41,12 +41,12 @@ def _entity_faults(topic: Topic, ends: dict[str, str]) -> Iterator[tuple[str | N
         for slot in topic.broken(row, ends | info):
             arranged = (topic.arranged or {}).get(slot, "nothing")
             yield slot, f"it was arranged with {arranged} as the {slot}, but the goal is {(ends | info)[slot]}"
-    elif lookup.domain.entity and fold(lookup.name_of(row)) not in topic.named:
-        yield None, f"{lookup.name_of(row)} was booked without having been named"
+    elif lookup.domain.entity and fold(lookup.table.name_of(row)) not in topic.named:
+        yield None, f"{lookup.table.name_of(row)} was booked without having been named"
     elif not topic.bookings:
         yield from unmet(lookup.table, row, info)
         if "another" in topic.goal and topic.is_left_with_declined():
-            yield None, f"the user wanted an alternative, but was left with {lookup.name_of(row)}"
+            yield None, f"the user wanted an alternative, but was left with {lookup.table.name_of(row)}"
 
 
 def score_served(game: Game, dialogue: Transcript) -> tuple[dict[str, Any], list[Reason]]:

@@ -112,7 +112,7 @@ class Channels:
 
     def _say(self, split: str, side: str, acts: Sequence[Act], topic: str, seed: int) -> str:
         if self.settings.channel == "human" and side == "usr":
-            return people_of(self.world, split).say(side, acts, topic, seed)
+            return people_of(self.world, split).say(acts, topic, seed)
         if self._own_voice and acts:
             return checked_text(self._own_voice.say(side, [list(act) for act in acts], random.Random(seed)))
         return wording_of(self.world, split == "test").say(side, acts, topic, seed)

@@ -72,7 +72,7 @@ def _warnings(game: Game) -> Iterator[str]:
         if domain.entity and (repeats := domain.size - len(game.tables[domain.name].column(domain.entity).keys)):
             yield f"{domain.name}: {repeats} rows repeat another's {domain.entity}"
     try:
-        yield from filter(None, [game.overlap()])
+        yield from filter(None, [game.overlap])
     except DialogbenchError as error:
         yield str(error)
 

@@ -178,7 +178,7 @@ class TrainingTask(Task):
         return self.game.world.hash_as_read
 
     def notes(self) -> list[str]:
-        notes = [*self.game.world.notes, *filter(None, [self.game.overlap()])]
+        notes = [*self.game.world.notes, *filter(None, [self.game.overlap])]
         if self.saw_corpus and self.game.world.held_out:
             chosen_on = "sampled dev goals" if self.game.is_sampled("dev") else "the other tenth"
             notes.append(f"The corpus is nine tenths of dev, and the checkpoint was chosen on {chosen_on}.")
