@@ -59,9 +59,8 @@ class _Calls:
             self.sought[domain.name] = wishes
             yield self._search(domain, wishes)
         for name in names:
-            yield from (
-                [] if (domain.name, fold(name)) in self.seen else [self._search(domain, wishes | {domain.entity: name})]
-            )
+            if (domain.name, fold(name)) not in self.seen:
+                yield self._search(domain, wishes | {domain.entity: name})
         self.offered |= {domain.name: names[0]} if names else {}
         for booking in (each for each in self.bookings.get(domain.name, ()) if each.turn == number):
             named = {domain.entity: self.game.tables[domain.name].name_of(booking.row)} if domain.entity else {}

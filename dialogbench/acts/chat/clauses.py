@@ -84,7 +84,7 @@ _REACHED_OVER = frozenset(
     interested into made located looking after all more i we rather""".split()
 )
 
-
+# %% ../../../nbs/10_acts/10_chat/03_clauses.ipynb #bf944be1
 class Clauses:
     """One message about one table."""
 

@@ -121,13 +121,10 @@ def _take_flag(found: Findings, places: range, columns: list[Column]) -> bool:
         found.keep(places, flagged(flags[0], not is_gone or flags[0].is_called("sold|full")))
     return True
 
-
+# %% ../../../nbs/10_acts/10_chat/09_column_words.ipynb #b26904ae
 def _take_noun(found: Findings, mention: Mention) -> None:
-    places, clause, fields = (
-        range(mention.start, mention.end),
-        found.clause_of[mention.start],
-        found.fields_at(mention.start),
-    )
+    places = range(mention.start, mention.end)
+    clause, fields = found.clause_of[mention.start], found.fields_at(mention.start)
     columns, before, order = _columns_for(found, mention), found.before(mention.start), found.message.order
     given = {column for own, wish in found.wishes if own.start in clause for column in wish.columns}
     if not columns:

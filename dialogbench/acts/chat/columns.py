@@ -132,7 +132,7 @@ def _unit_in_name(field: Field) -> str:
     measures = [unit for unit in units if (ratio(unit, unit) or unit in ("mi", "%")) and field.role != "price"]
     return next(iter([*(unit for unit in units if unit in CURRENCIES), *measures]), "")
 
-
+# %% ../../../nbs/10_acts/10_chat/01_columns.ipynb #cacee56f
 class Column:
     """One column of a table."""
 

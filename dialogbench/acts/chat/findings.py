@@ -42,7 +42,7 @@ _WAIVED_AFTER = re.compile(
     r"(\w+ ){0,3}(not (\w+ )?(matter|important|needed|necessary|essential|issue|must)|no (object|issue)|optional)"
 )
 
-
+# %% ../../../nbs/10_acts/10_chat/05_findings.ipynb #d3b2b5d5
 class Findings(Clauses):
     """A message while it is read. Wishes, names and questions keep their places until their clauses are judged."""
 

@@ -68,7 +68,7 @@ def _is_an_age(found: Findings, figure: Figure) -> bool:
         (is_said_of_someone and _is_bare(found, figure)) or re.match(r"(years?|yrs?) olds?|yo\b", after)
     )
 
-
+# %% ../../../nbs/10_acts/10_chat/08_numbers.ipynb #9861d264
 def _for_a_number(found: Findings, figure: Figure, column: Column, bounded: bool) -> float:
     quantity, unit, named = figure.first, column.written_unit, _by_words(found, figure, column.field)
     is_the_price = column is found.listing.price
@@ -106,7 +106,7 @@ def _for_a_column(found: Findings, figure: Figure, column: Column, bounded: bool
     )
     return 3 + _by_words(found, figure, column.field) if column.kind == figure.first.kind or is_an_hour else 0
 
-
+# %% ../../../nbs/10_acts/10_chat/08_numbers.ipynb #f6f2bfb4
 def _spelt(found: Findings, field: Field, quantity: Quantity) -> str:
     """The value that a quantity would be for a detail of a booking, or nothing."""
     scale, is_people = found.vocabulary.scale_of.get(field), quantity.unit == "people" and counts_people(field)

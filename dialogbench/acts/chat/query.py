@@ -65,7 +65,7 @@ class Wish:
 _ALL_VALUES = ["all", "any", "both", "daily", "every day", "unisex", "everyone"]
 _ALL_VALUES += [f"all {what}" for what in ("day", "week", "year", "levels", "ages", "abilities", "seasons")]
 
-
+# %% ../../../nbs/10_acts/10_chat/02_query.ipynb #7f6bc7e4
 def having(column: Column, value: str) -> Wish:
     """The wish for a value. A dish that is served `all day` is served at lunch too."""
     meets = column.holding(value)
@@ -89,15 +89,7 @@ def between(column: Column, low: float, high: float, text: str, value: str = "")
     """The wish for a cell that reaches into a stretch."""
     noun = "sleeps" if column.is_called("^sleeps$") else column.word.removeprefix("number of ")
     meets = (column.highs >= low) & (column.lows <= high)
-    return Wish(
-        BOUND,
-        (column,),
-        f"{noun} {text}",
-        meets,
-        ~np.isnan(column.lows),
-        value,
-        (low, high),
-    )
+    return Wish(BOUND, (column,), f"{noun} {text}", meets, ~np.isnan(column.lows), value, (low, high))
 
 
 def beyond(column: Column, sign: int, size: float, text: str, value: str = "") -> Wish:

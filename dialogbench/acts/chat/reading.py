@@ -169,7 +169,7 @@ def _answer_briefly(found: Findings) -> None:
     elif message.does("no", "indifferent", "any", "unsure"):
         message.waived.append(columns[0])
 
-
+# %% ../../../nbs/10_acts/10_chat/10_reading.ipynb #42597ec4
 def read(vocabulary: Vocabulary, text: str, topic: str = "", contexts: Mapping[str, Context] | None = None) -> Message:
     """All that a text says. It is about the `topic`, unless it speaks more of another table."""
     tokens = spelt_out(text)

@@ -34,7 +34,7 @@ def vocabulary_of(game: Game) -> Vocabulary:
     with uncollected():
         return Vocabulary(game)
 
-
+# %% ../../../nbs/10_acts/10_chat/18_responder.ipynb #07e27a26
 class Chat(Responder):
     """A responder whose `chat` is for people."""
 
@@ -119,9 +119,8 @@ class Chat(Responder):
             for c in from_acts(listing, reply).asked
             if c not in settled and not c.lists_allergens and c is not listing.name
         ]
-        return fitting[0] if fitting else int(rows[0]), next(
-            (c for c in asked if len(set(c.codes[rows[:99]])) > 1), None
-        )
+        telling = (column for column in asked if len(set(column.codes[rows[:99]])) > 1)
+        return fitting[0] if fitting else int(rows[0]), next(telling, None)
 
     def _read(self, text: str) -> Message:
         """By the chat's rules, unless the settings name a reader. An encoder gets what the rules make nothing of."""

@@ -160,7 +160,7 @@ def _is_believed(found: Findings, mention: Mention, value: Value) -> bool:
         value.strength > WEAK or _fit(found, mention, value) >= 3 or has_its_capital or ends_its_clause or is_an_answer
     )
 
-
+# %% ../../../nbs/10_acts/10_chat/06_values.ipynb #85bc0407
 def take_nights(found: Findings, nights: float) -> bool:
     """Those between two days, if a booking counts them."""
     field = next((field for field in found.listing.details if field.role == "nights"), None)
@@ -186,7 +186,7 @@ def take_detail(found: Findings, places: range, field: Field, value: str) -> Non
         first, last = (WEEKDAYS.index(fold(day)) for day in (message.details[field], value))
         found.used.update(places if take_nights(found, (last - first) % 7 or 7) else ())
 
-
+# %% ../../../nbs/10_acts/10_chat/06_values.ipynb #6b816e03
 def _take_value(found: Findings, mention: Mention) -> None:
     listing, places = found.listing, range(mention.start, mention.end)
     values = [value for value in found.values(mention) if listing.of.get(value.field) not in listing.allergens]

@@ -34,10 +34,8 @@ def _drawn(values: list[str], rows: int, rng: random.Random) -> list[str]:
 
 def _search_column(name: str, rows: int, rng: random.Random) -> tuple[Slot, list[str]]:
     kind = rng.choices(["words", "yes or no", "several", "ordered"], [12, 3, 2, 4])[0]
-    slot, values = (
-        Slot(name, name, search=True, request=rng.random() < 0.6),
-        _values(name, rng.choice([2, 3, 5, 8, 25])),
-    )
+    slot = Slot(name, name, search=True, request=rng.random() < 0.6)
+    values = _values(name, rng.choice([2, 3, 5, 8, 25]))
     if kind == "ordered":
         comparisons, spelt = rng.choice(list(_ORDERED.items()))
         values = [spelt(rank) for rank in range(rng.choice([5, 40]))]

@@ -114,10 +114,8 @@ def words_of(domain: Domain, entry: Mapping[str, Any], headers: Mapping[str, str
         if len(spaced(header).split()) > len(spaced(name).split()):
             others.setdefault(name, (_said(header),))
     synonyms = _by_slot(entry, "synonyms", example, names, lambda given, place: _table(given, place, example))
-    asked, given = (
-        [slot.name for slot in domain.having("request")],
-        [slot.name for slot in domain.slots if slot.search or slot.book],
-    )
+    asked = [slot.name for slot in domain.having("request")]
+    given = [slot.name for slot in domain.slots if slot.search or slot.book]
     return Words(
         others.get(domain.name, ()) if domain.name in names else others.pop(domain.name, ()),
         others,

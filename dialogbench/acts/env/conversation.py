@@ -38,7 +38,7 @@ def town(protocol: str = "grounded") -> Game:
     """The built-in world."""
     return Game(read_folder(TOWN, "town"), PROTOCOLS[protocol])
 
-
+# %% ../../../nbs/10_acts/02_env/07_conversation.ipynb #b5cd47f7
 class Conversation:
     """Episode `episode` of an evaluation with this `seed`. The user has not spoken yet."""
 
@@ -119,19 +119,19 @@ class Conversation:
         """The label of the domain that the system last heard of, or nothing."""
         return self.world.domains[self.state.topic].label if self.state.topic >= 0 else ""
 
-    def ruled_out(self, acts: Sequence[Act], desk: ToolState | None = None) -> list[Act]:
+    def ruled_out(self, acts: Sequence[Act], tool_state: ToolState | None = None) -> list[Act]:
         """The booking details among a person's acts that the schema does not allow."""
-        if desk is None:
-            desk = ToolState()
-            desk.dialogues, desk.state = self._dialogues, self.state
-        return list(filter(desk.rules_out, acts))
+        if tool_state is None:
+            tool_state = ToolState()
+            tool_state.dialogues, tool_state.state = self._dialogues, self.state
+        return list(filter(tool_state.rules_out, acts))
 
-    def understand(self, channel: Channel, text: str, desk: ToolState | None = None) -> tuple[Acts, str]:
+    def understand(self, channel: Channel, text: str, tool_state: ToolState | None = None) -> tuple[Acts, str]:
         """A person's words as acts, and an apology if there are none or a detail is ruled out. That one is denied."""
         reply, turn = self.last_reply(), self.turns[-1] if self.turns else {"usr": []}
         last = Exchange(turn.get("understood", turn["usr"]), reply, topic_after(self.topic, reply))
         acts = channel.read_user(checked_text(text), last)
-        refused = self.ruled_out(acts, desk)
+        refused = self.ruled_out(acts, tool_state)
         apology = channel.apologise(refused, last.topic) if refused or not acts else ""
         return [["Deny", *act[1:4], 1.0] if act in refused else list(act) for act in acts], apology
 

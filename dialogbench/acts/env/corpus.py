@@ -52,12 +52,12 @@ def _as_chosen(game: Game, logs: Sequence[Transcript], bits: Array) -> None:
     """Where the environment refused a booking, the log shows a NoBook, but what the system chose was to book."""
     index = {entry: i for i, entry in enumerate(game.layout.system)}
     refusal, booking = index.get(Entry(BOOKING, "NoBook")), index.get(Entry(BOOKING, "Book", "Ref"))
-    for i, log in enumerate(logs if refusal is not None and booking is not None else ()):
-        if log.get("refusals"):
+    for i, log in enumerate(logs):
+        if log.get("refusals") and refusal is not None and booking is not None:
             bits[i, :, booking] |= bits[i, :, refusal]
             bits[i, :, refusal] = False
 
-
+# %% ../../../nbs/10_acts/02_env/09_corpus.ipynb #57ffe098
 def _replay(dialogues: Dialogues, logs: Sequence[Transcript], side: str, compact: bool) -> list[tuple[Array, ...]]:
     """For each log: one side's observations, its masks, and the actions between them."""
     game, seen, topics = dialogues.game, [], []
@@ -96,7 +96,7 @@ def _replay(dialogues: Dialogues, logs: Sequence[Transcript], side: str, compact
         (obs[i, [*range(n), n - 1]], masks[i, [*range(n), n - 1]], bits[i, :n].copy()) for i, n in enumerate(lengths)
     ]
 
-
+# %% ../../../nbs/10_acts/02_env/09_corpus.ipynb #8275f45a
 def logged_rewards(logs: Sequence[Transcript]) -> Array | None:
     """The reward of each reply, end to end; None if the logs record none."""
     rewards = [

@@ -70,7 +70,7 @@ class LearnedUser(NamedTuple):
     label: str
     act: Callable[[Array, Array], Array]
 
-
+# %% ../../../nbs/10_acts/02_env/05_env.ipynb #180cebb5
 class Dialogues:
     """`size` dialogues on `goals`: drawn at random if `shuffle`, or else episode *i* on goal *i*."""
 

@@ -117,11 +117,8 @@ class Game:
         rules.profile = -1 if settings.user == "mixed" else list(PROFILES).index(settings.profile)
         rules.noise, rules.confirm_below = settings.noise, settings.confirm_below
         rules.progress_reward, rules.domain_reward = settings.progress_reward, settings.domain_reward
-        rules.reward, rules.act_cost, rules.fact_cost = (
-            REWARDS.index(settings.reward),
-            settings.act_cost,
-            settings.fact_cost,
-        )
+        rules.reward = REWARDS.index(settings.reward)
+        rules.act_cost, rules.fact_cost = settings.act_cost, settings.fact_cost
         rules.system_bits = len(self.layout.user)
         rules.turn_bit = -1 if self.protocol.published_layout else self.spec.observations - 1
         return rules

@@ -143,8 +143,8 @@ class Snapper:
             for entry in self.for_tracker:
                 if attempt in entry or entry in attempt:
                     return entry
-            for entry in self.for_tracker if len(attempt) >= 10 else ():
-                if _within(attempt, entry, 3 if len(attempt) >= 15 else 2):
+            for entry in self.for_tracker:
+                if len(attempt) >= 10 and _within(attempt, entry, 3 if len(attempt) >= 15 else 2):
                     return entry
         return value
 

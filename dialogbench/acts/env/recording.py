@@ -80,7 +80,7 @@ def waived_wishes(dialogues: Dialogues, state: Record) -> dict[str, list[str]]:
         if parts.get("reqt") and dialogues.game.tables[name].domain.size
     }
 
-
+# %% ../../../nbs/10_acts/02_env/06_recording.ipynb #2cbd3efb
 class Recorder:
     """Writes the transcript of one dialogue."""
 

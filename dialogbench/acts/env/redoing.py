@@ -30,15 +30,15 @@ def _row_booked(talk: Conversation, name: str, booking: Booking) -> int:
 
 def _redo_tools(talk: Conversation, dialogue: Transcript, number: int) -> None:
     """Search and book as the system did before the reply of turn `number`."""
-    desk, domains = state_behind(talk.tools()), talk.world.by_name
+    tool_state, domains = state_behind(talk.tools()), talk.world.by_name
     for name, constraints in recorded_searches(talk.game, dialogue["turns"][number]).items():
-        desk.note_search(domains[name], constraints)
+        tool_state.note_search(domains[name], constraints)
     for refusal in dialogue.get("refusals") or ():
         if refusal.get("turn") == number:
-            desk.book(domains[refusal["domain"]], 0, refusal["details"])
+            tool_state.book(domains[refusal["domain"]], 0, refusal["details"])
     for name, booking in recorded_bookings(talk.game, dialogue):
         if booking.turn == number:
-            desk.book(domains[name], _row_booked(talk, name, booking), booking.details)
+            tool_state.book(domains[name], _row_booked(talk, name, booking), booking.details)
 
 
 def redo_reply(talk: Conversation, dialogue: Transcript, number: int, with_tools: bool = True) -> None:

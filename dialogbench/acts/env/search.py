@@ -88,7 +88,7 @@ def listed_items(slot: Slot, cell: str) -> list[str]:
     items = slot.items(cell) if slot.separator else re.split(r"[,;] ", cell)
     return [fold(item) for item in items] if items != [cell] else []
 
-
+# %% ../../../nbs/10_acts/02_env/01_search.ipynb #9a8899af
 class Table:
     """A domain's rows under one protocol."""
 

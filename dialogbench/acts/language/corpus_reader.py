@@ -164,11 +164,8 @@ class _Features:
 
     def of_mention(self, mention: Mention, options: Sequence[Value], labels: Mapping[Label, int]) -> Example:
         words, first, final = self.words, self.places[mention.start], self.places[mention.end - 1]
-        (a, b), (c, d), sentence = (
-            words[first - 2 : first],
-            words[final + 1 : final + 3],
-            self.reading.tokens.sentences[mention.start],
-        )
+        (a, b), (c, d) = words[first - 2 : first], words[final + 1 : final + 3]  # two words on each side
+        sentence = self.reading.tokens.sentences[mention.start]
         features = [*self.context, *words, f"is {words[first]}", f"l {b}", f"ll {a}", f"r {c}", f"rr {d}", f"l {a} {b}"]
         features += [f"r {c} {d}", f"lr {b} {c}", f"asks {sentence in self.reading.tokens.questions}"]
         features += [f"before {word}" for word in words[max(0, first - 6) : first]]

@@ -66,11 +66,8 @@ class Linear:
         squares, hinted_squares, rng = weights + 0.1, hinted + 0.1, np.random.default_rng(0)
         epochs = min(MOST_EPOCHS, max(1, MOST_UPDATES // max(1, len(examples))))
         for number in np.concatenate([rng.permutation(len(examples)) for _ in range(epochs)]).tolist():
-            (own, places, which), groups, used = (
-                packed[number],
-                examples[number].groups,
-                of_label[examples[number].labels],
-            )
+            own, places, which = packed[number]
+            groups, used = examples[number].groups, of_label[examples[number].labels]
             own = own[rng.random(len(own)) > DROPOUT]
             scores = weights[own].sum(0)[used].sum(1) / (1 - DROPOUT) + np.bincount(places, hinted[which], len(used))
             chances = _probabilities(scores, groups)

@@ -139,11 +139,8 @@ def _date(tokens: Tokens, place: int) -> Quantity | None:
 # %% ../../../nbs/10_acts/07_language/05_quantities.ipynb #4c38867b
 def _unit(word: str) -> str:
     """A currency or a measure, in the one spelling that tables use; or nothing."""
-    unit = (
-        parts.unit
-        if (parts := amount(f"1 {'pound' if word == 'quid' else 'dollar' if word == 'bucks' else word}"))
-        else ""
-    )
+    parts = amount("1 " + {"quid": "pound", "bucks": "dollar"}.get(word, word))
+    unit = parts.unit if parts else ""
     return unit if unit in CURRENCIES or unit in ("%", "mi") or ratio(unit, unit) else ""
 
 
@@ -248,12 +245,7 @@ class Scale:
         if kind == quantity.kind:
             return self._time(quantity.size, quantity.either_half) if kind == TIME else self._date(quantity)
         if kind == TIME and quantity.kind == NUMBER and not quantity.unit and 1 <= quantity.size <= 2400:
-            digits = (
-                f"{quantity.size:.2f}".replace(".", ":")
-                if quantity.size < 25
-                else f"{quantity.size / 100:.2f}".replace(".", ":")
-            )
-            return (
-                None if (size := minutes(digits)) is None or 25 <= quantity.size < 100 else self._time(size, size < 720)
-            )
+            hours = quantity.size if quantity.size < 25 else quantity.size / 100  # 9.30 or 930
+            size = minutes(f"{hours:.2f}".replace(".", ":"))
+            return None if size is None or 25 <= quantity.size < 100 else self._time(size, size < 720)
         return None

@@ -93,7 +93,8 @@ def _short_answers(reading: Reading, asked: Sequence[Field], shrugs: bool) -> It
     bare = len(reading.tokens.words) < 5 and not reading.findings
     for field in unanswered:
         if not field.given:  # "would you like the phone number?"
-            yield from ([Finding("Request", field, "?", 0.7)] if first == "yes" and field.slot.request else [])
+            if first == "yes" and field.slot.request:
+                yield Finding("Request", field, "?", 0.7)
         elif shrugs and not waved and (field.slot.search or not asked[1:]):
             yield Finding("Inform", field, DONTCARE, 0.6 if reading.findings or asked[1:] else 0.85)
         elif bare and field.kind == FLAG and len(unanswered) == 1 and first in ("yes", "no", "not", "needless"):

@@ -62,6 +62,7 @@ _ASKING = frozenset(
 )
 _OWNERS = frozenset({"the", "its", "their", "his", "her", "what", "which", "and", "many", "much"})
 _COMPARING = frozenset({"same", "different", "another", "other", "similar", "particular", "specific", "certain"})
+_BEFORE_A_WISH = frozenset({"in", "within", "by", "with", "around", "for", "on"})
 _LISTING = frozenset({"or", "and", "the", "of", "nor"})
 _MOVING_ON = frozenset({"i", "but", "just", "tell", "give", "please", "long", "can", "could"})
 _THERE_IS = frozenset({"there", "have", "got", "of", "know", "recommend", "suggest", "find", "you", "need", "want"})
@@ -77,7 +78,7 @@ _CHECKING = re.compile(
 )
 
 
-class _Slots(Values):
+class _SlotWords(Values):
     """Tells what is meant by a slot's word that no value has claimed."""
 
     offered = False
@@ -149,13 +150,8 @@ class _Slots(Values):
         for _, other in self.earlier(number):
             if other.term.cue in ("not", "no", "needless"):
                 between = self.tokens.words[other.end : mention.start]
-                reaches = len(between) < (2 if other.term.cue == "no" else 6) and not {
-                    "and",
-                    "with",
-                    "i",
-                    "it",
-                }.intersection(between)
-                return other.term.cue if reaches else ""
+                is_near = len(between) < (2 if other.term.cue == "no" else 6)
+                return other.term.cue if is_near and {"and", "with", "i", "it"}.isdisjoint(between) else ""
         return ""
 
     def _flag(self, number: int, field: Field, yes: str) -> Finding | None:
@@ -177,15 +173,7 @@ class _Slots(Values):
         """For a slot that can also be given: whether its word stands as it would in a question."""
         mention, tokens = self.mentions[number], self.tokens
         before = word_before(tokens, mention.start, ("type", "kind", "of", "exact", "sort"))
-        if before in _COMPARING or word_before(tokens, mention.start, _DEFINITE) in (
-            "in",
-            "within",
-            "by",
-            "with",
-            "around",
-            "for",
-            "on",
-        ):
+        if before in _COMPARING or word_before(tokens, mention.start, _DEFINITE) in _BEFORE_A_WISH:
             return 0.0
         if len(self.words) <= mention.end - mention.start + 2 or COMMON_WORDS.isdisjoint(self.words):
             return 0.7
@@ -249,7 +237,7 @@ class _Slots(Values):
         return Finding("Request", field, "?", confidence) if confidence else None
 
 # %% ../../../nbs/10_acts/07_language/08_sentence.ipynb #399a0225
-class Sentence(_Slots):
+class Sentence(_SlotWords):
     """The findings of one sentence."""
 
     def _slotless(self) -> Iterator[Finding]:

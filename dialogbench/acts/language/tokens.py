@@ -47,9 +47,9 @@ def _plain_character(character: str) -> str:
         return "'"
     if character.isdecimal():
         return str(int(character))
-    return (unicodedata.normalize("NFKD", character) if character < "\u0900" or character > "\uff00" else character)[
-        0
-    ].lower()[0]
+    if character < "\u0900" or character > "\uff00":
+        character = unicodedata.normalize("NFKD", character)[0]
+    return character.lower()[0]
 
 
 @lru_cache(maxsize=1 << 16)
@@ -60,9 +60,9 @@ def _forms(token: str) -> tuple[str, str]:
         return word, str(NUMBER_WORDS[word])
     if len(word) < 4 or word[-1] != "s" or word.endswith(("ss", "us", "is")):
         return word, word
-    return word, word[:-3] + "y" if word.endswith("ies") and len(word) > 6 else word[
-        : -2 if word.endswith(("sses", "ches", "shes", "xes")) else -1
-    ]
+    if word.endswith("ies") and len(word) > 6:
+        return word, word[:-3] + "y"
+    return word, word[:-2] if word.endswith(("sses", "ches", "shes", "xes")) else word[:-1]
 
 
 def key_of(phrase: str) -> str:

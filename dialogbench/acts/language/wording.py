@@ -309,15 +309,16 @@ class _SystemTurn(_Turn):
         if intent in ("Book", "OfferBooked", "OfferBook") or reference != "none":
             yield from self._offers([pair for pair in valued if pair not in details])
             yield self.pick(SYSTEM["OfferBook" if intent == "OfferBook" else "Book"], self.wishes(details))
-            yield from [self.pick(SYSTEM["Ref"], reference)] if reference != "none" else []
+            if reference != "none":
+                yield self.pick(SYSTEM["Ref"], reference)
         elif intent in ("Inform", "Recommend"):
             bare = [self.pick(SYSTEM["OfferBook" if label == BOOKING else "Inform"])] if "none" in special else []
             yield from self._offers(valued) if valued else bare
         elif intent == "Request":
             yield from self._requests([field for field, _ in valued])
         elif intent == "Confirm":
-            frame = SYSTEM["Confirm" if details == given else "Confirm one"]
-            yield from [self.pick(frame, self.wishes(given))] if given else []
+            if given:
+                yield self.pick(SYSTEM["Confirm" if details == given else "Confirm one"], self.wishes(given))
             yield from (self.pick(SYSTEM["Confirm any"], s=f.word) for f, value in valued if _is_blank(value))
         elif intent == "Select":
             options = [value if field.names else f"one {self.wish(field, value)}" for field, value in given]

@@ -301,7 +301,7 @@ class Driver(Dialogues):
         self.histories, self.beliefs = [History(**history) for history in told["scripts"]], np.array(state["beliefs"])
         return True
 
-
+# %% ../../../nbs/10_acts/06_participants/07_driver.ipynb #9aac01c3
 def dialogues_for(
     game: Game,
     settings: ActSettings,

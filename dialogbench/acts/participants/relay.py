@@ -28,7 +28,7 @@ class Relay(Responder):
     ) -> None:
         self._tools, self._references, outer = tools, dict[str, str](), dialogues_behind(tools)
         super().__init__(outer.game, outer.settings, system, tracker, channel)
-        self._desk = state_behind(tools)
+        self._tool_state = state_behind(tools)
 
     def _book(self, k: int) -> bool:
         """Make the booking that has just been made in domain `k` of our own conversation."""
@@ -82,7 +82,7 @@ class Relay(Responder):
         channel = cast(Channel, self._channel)
         if self._talk.ended:
             self.reset()
-        self.understood, apology = self._talk.understand(channel, text, self._desk)
+        self.understood, apology = self._talk.understand(channel, text, self._tool_state)
         acts, topic, seed = self.understood, self._talk.topic, len(self._talk.turns)
         if self._chats:
             return self._reply_in_words(channel, text, acts)

@@ -147,10 +147,8 @@ def _matching(table: Table, constraints: frozenset[tuple[str, str]]) -> Array:
 
 def search_rows(state: ToolState, domain: Domain, constraints: Any) -> list[int]:
     """Make a search, and give the numbers of the rows that it finds."""
-    table, slots = (
-        state.dialogues.game.tables[domain.name],
-        [s for s in domain.slots if s.search or s.name == domain.entity],
-    )
+    table = state.dialogues.game.tables[domain.name]
+    slots = [slot for slot in domain.slots if slot.search or slot.name == domain.entity]
     given = _by_slot(slots, constraints, f"search slot of {domain.label}")
     wanted = {slot.name: _constraint(table, slot, value) for slot, value in given.items()}
     state.note_search(domain, wanted)

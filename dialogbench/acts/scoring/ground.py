@@ -70,11 +70,8 @@ class Subject:
             return fold(value) if self.table.constrains(slot, value) else ""
 
         for slot in (slot.name for slot in self.table.domain.having("search")):
-            value, said, heard = (
-                constraint(slot, search.get(slot, "")),
-                self.said.get(slot, ""),
-                self.heard.get(slot, ""),
-            )
+            value = constraint(slot, search.get(slot, ""))
+            said, heard = self.said.get(slot, ""), self.heard.get(slot, "")
             if heard is not None and constraint(slot, heard) == constraint(slot, said):
                 if value != constraint(slot, said):
                     return False

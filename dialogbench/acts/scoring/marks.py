@@ -130,7 +130,7 @@ class _Marker:
         others = [Mark(self.domain.name, item, WRONG, item[0]) for item in self.faults if item not in marks]
         return [*marks.values(), *others]
 
-
+# %% ../../../nbs/10_acts/03_scoring/10_marks.ipynb #897dd4cb
 def goal_marks(game: Game, dialogue: Transcript, over: bool = True) -> dict[str, list[Mark]]:
     """The marks of a scored dialogue, for each domain of its goal and any other in which something was wrong."""
     facts = read_facts(game, dialogue)

@@ -65,7 +65,7 @@ def is_everyday(value: str) -> bool:
         return False
     return len(flat(value)) < (3 if value.isalpha() else 4) or COMMON_WORDS.issuperset(value.lower().split())
 
-
+# %% ../../../nbs/10_acts/08_served/00_lookups.ipynb #12f9c776
 class Lookup:
     """One domain. Its indexes are built when they are first needed."""
 

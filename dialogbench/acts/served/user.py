@@ -24,7 +24,9 @@ TRIES = 2
 def _other_wishes(topic: Topic, rng: random.Random) -> dict[str, str] | None:
     table, info = topic.lookup.table, topic.goal["info"]
     slots = [slot for slot in info if slot != table.domain.entity and slot in table.domain.columns]
-    for _ in range(10 if slots else 0):
+    if not slots:
+        return None
+    for _ in range(10):
         slot = table.domain.by_name[rng.choice(slots)]
         value = rng.choice(slot.items(table.cell(rng.randrange(table.domain.size), slot.name)))
         wishes = info | {slot.name: value}
@@ -112,9 +114,8 @@ def _describe(errand: Errand) -> Acts:
     new = [slot for slot in asked if slot not in topic.wishes]
     misheard = [s for s, v in (heard.empty_search or {}).items() if fold(v) != fold(wanted.get(s, ANY))]
     urgent = [*(slot for slot in broken if errand.domain.entity or slot in topic.wishes), *new]
-    urgent += [slot for slot in misheard if slot in errand.domain.by_name and errand.domain.by_name[slot].search] * (
-        not is_offer
-    )
+    if not is_offer:
+        urgent += [slot for slot in misheard if slot in errand.domain.by_name and errand.domain.by_name[slot].search]
     most = 2 if errand.profile.reticent else max(len(urgent), errand.profile.initiative)
     return errand.give(urgent + unsaid, wanted, most)
 

@@ -34,14 +34,8 @@ def read_policy(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         raise DialogbenchError(
             f"{path} is neither a run folder nor a whole ConvLab-2 policy: {type(error).__name__}."
         ) from None
-    if [tuple(policy[key].shape) for key in _KEYS] != [
-        (hidden, 340),
-        (hidden,),
-        (hidden, hidden),
-        (hidden,),
-        (209, hidden),
-        (209,),
-    ]:
+    shapes = [(hidden, 340), (hidden,), (hidden, hidden), (hidden,), (209, hidden), (209,)]
+    if [tuple(policy[key].shape) for key in _KEYS] != shapes:
         raise DialogbenchError(f"{path} belongs to another world: it is not a network from 340 bits to 209 acts.")
     return {"policy": policy}, {"hidden": hidden, "layers": 2}
 

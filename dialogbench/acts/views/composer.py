@@ -32,10 +32,8 @@ class Composer:
         self.domain, self.intent, self.slot = (
             panel.control(widgets.Dropdown, label, self._narrow) for label in ("Domain", "Intent", "Slot")
         )
-        self.value, self.listing = (
-            panel.control(widgets.Combobox, "Value", self._list, "220px"),
-            panel.own(Clickable, self.remove),
-        )
+        self.value = panel.control(widgets.Combobox, "Value", self._list, "220px")
+        self.listing = panel.own(Clickable, self.remove)
         add = panel.button("Add act", self.add, "Keep this act, and compose a further one for the same move.")
         self.box = row(self.domain, self.intent, self.slot, self.value, add)
 
