@@ -149,6 +149,7 @@ def page() -> str:
         "Here " + learner(tree, dqn),
         "## The task `text`",
         task(text),
+        "For `text_rl`, `steps` counts exchanges and `num_envs` the goals in an update. `horizon` is unused here.",
         learner(text),
         learner(plan("text_rl", "text"), text),
         "## Teams",

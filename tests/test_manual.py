@@ -127,7 +127,7 @@ def test_an_example_that_is_left_to_another_test_is_in_it():
 
 @pytest.mark.family("tree", "teams")
 def test_each_paper_s_command_makes_a_plan(multiwoz):
-    (published,) = re.findall(r"so add `(-p .*?)`", PAGES["README.md"])
+    (published,) = re.findall(r"so\sadd\s`(-p .*?)`", PAGES["README.md"])
     places = {"GRAPH": ROOT / "dialogbench/data/bike_hire", "MULTIWOZ": multiwoz}
     commands = re.findall(r"\| `(-p algo .*?)`", PAGES["README.md"])
     assert len(commands) >= 10
