@@ -1,17 +1,19 @@
 """A person's chat about a table: what can be asked, and that no reply misleads."""
 
+import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
 from conftest import ROOT, manual, shared
+from customers import EXPECTED, REFERENCE, misses
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dialogbench as db
 from dialogbench.api.command import main
 from scripts.endpoints import calling, serving
-from scripts.report_chat import REFERENCE, misses, shared_customers
 
 TABLES = {
     "pies": """\
@@ -179,10 +181,23 @@ def test_a_conversation(desks, script):
         assert not (expected and misses(reply, expected)) and reply.count("?") <= 1, (text, reply)
 
 
-def test_the_shared_customers_are_answered_rightly():
-    shared("cases/chat/customers")
-    for world, wrong in shared_customers("rule", Path()).items():
-        assert not wrong, world
+@pytest.mark.parametrize("suffix", ["", "_schema"], ids=["drafted", "edited"])
+def test_the_shared_customers_are_answered_rightly(suffix):
+    source, desks = shared("cases/chat/customers"), {}
+    for world in ("menu", "cottages"):
+        Path(world).mkdir()
+        for path in (source / (world + suffix)).iterdir():
+            shutil.copyfile(path, Path(world, path.name))
+        db.draft_schema(world)
+        desks[world] = db.responder("rule", "custom", data=world)
+    for conversation in json.loads((source / "conversations.json").read_text(encoding="utf-8"))["conversations"]:
+        desk = desks[conversation["world"]]
+        desk.reset()
+        for turn, expected in zip(conversation["turns"], EXPECTED[conversation["id"][:2]], strict=True):
+            if not suffix and (expected.startswith("Shall") or expected == "no booking"):
+                expected = "I can't"  # a drafted schema takes no bookings, and must say so
+            reply = desk.chat(turn["user"])
+            assert not misses(reply, expected), (turn["user"], reply)
 
 
 class Reckless:
