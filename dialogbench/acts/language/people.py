@@ -132,6 +132,6 @@ class People:
         """A user's turn: any yes or no in our words, then people's sentences, and then the rest in our words."""
         sentences, left = self.parts(acts, topic, seed)
         answers = [act for act in left if act[0] in ("Affirm", "Deny")]
-        covered = [act[1] for act in acts if act not in left and act[1] in self.wording.fields.of]
+        covered = [act[1] for act in essential(acts) if act not in left and act[1] in self.wording.fields.of]
         rest = self.wording.say("usr", [act for act in left if act not in answers], [topic, *covered][-1], seed)
         return " ".join(filter(None, [self.wording.say("usr", answers, topic, seed), *sentences, rest]))
