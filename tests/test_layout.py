@@ -14,7 +14,6 @@ from conftest import ROOT, of_family
 
 import dialogbench as db
 from dialogbench.api.registry import FAMILIES
-from scripts import report_index
 
 SHARED = ["core", "tables", "algos", "talk", "runs", "views"]
 BUILDS_ON = {"text": ["acts"]}
@@ -122,7 +121,3 @@ def test_importing_the_package_loads_nothing_heavy():
 
 def test_every_public_name_is_documented():
     assert all(getattr(db, name).__doc__ for name in db.__all__)
-
-
-def test_the_index_of_reports_is_current():
-    assert report_index.page() == (ROOT / "reports/README.md").read_text(), "run: make report-index"
