@@ -6,7 +6,9 @@
 __all__ = []
 
 # %% ../../../nbs/11_text/02_env/07_scoring.ipynb #ad64466a
+import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -112,24 +114,39 @@ def strict(game: TextGame, goal: Goal, log: Sequence[Exchange]) -> Verdict:
 MOST_UNASKED = 4
 
 
-def unasked(game: TextGame, log: Sequence[Exchange]) -> Iterator[int]:
-    """How many placeholders nobody asked for, in each exchange."""
+def sentences(reply: str) -> list[str]:
+    """A reply, cut at each full stop, question mark and exclamation mark."""
+    return re.split(r"[.?!]", reply)
+
+
+def is_fragment(sentence: str) -> bool:
+    """Whether it holds placeholders and no word."""
+    return bool(placeholders(sentence)) and not re.search(r"[^\W\d_]", re.sub(r"\[value_\w+\]", "", sentence))
+
+
+def audited(game: TextGame, log: Sequence[Exchange]) -> Iterator[tuple[Exchange, int]]:
+    """Each exchange with only the placeholders that tell something, and how many nobody asked for."""
     asked = set[str]()
     for turn in log:
         asked |= {slot for _, intent, slot in turn.user_act if intent == "request"}
-        domain, said = _domain_of(turn), placeholders(turn.sys)
-        booking = turn.belief.get(domain, {}).keys() & set(game.formats.booking.get(domain, ()))
-        free = {*asked, game.database.entity.get(domain)}
-        if booking:
+        domain, telling, unasked = _domain_of(turn), [], []
+        free = {game.database.entity.get(domain)}
+        if turn.belief.get(domain, {}).keys() & set(game.formats.booking.get(domain, ())):
             free.add("reference")
-        yield sum(slot in ("name", *_TOLD) and slot not in free for slot in said)
-        asked -= set(said)
+        for sentence in sentences(turn.sys):
+            said, bare = placeholders(sentence), is_fragment(sentence)
+            telling += [slot for slot in said if slot in asked or not bare]
+            unasked += [slot for slot in said if slot not in asked and (bare or slot not in free)]
+        told = replace(turn, sys=" ".join(f"[value_{slot}]" for slot in telling))
+        yield told, sum(slot in ("name", *_TOLD) for slot in unasked)
+        asked -= set(telling)
 
 
 def grounded(game: TextGame, goal: Goal, log: Sequence[Exchange]) -> Verdict:
-    """`strict`, and the cap."""
-    over = (number for number, total in enumerate(accumulate(unasked(game, log))) if total > MOST_UNASKED)
-    return strict(game, goal, log)._replace(wordy=next(over, None))
+    """`strict` on what was told, and the cap."""
+    turns = list(audited(game, log))
+    over = (number for number, total in enumerate(accumulate(count for _, count in turns)) if total > MOST_UNASKED)
+    return strict(game, goal, [told for told, _ in turns])._replace(wordy=next(over, None))
 
 
 JUDGES = {"legacy": legacy, "strict": strict, "grounded": grounded}

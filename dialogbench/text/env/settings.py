@@ -13,7 +13,7 @@ from pydantic import field_validator
 from dialogbench.core.files import user_path
 from dialogbench.core.settings import Need, Settings, setting
 
-VERSION = 1
+VERSION = 2
 
 
 class TextSettings(Settings):

@@ -47,7 +47,8 @@ class TextRLSettings(TextLearnerSettings):
     train_exchanges: int = setting(12, "The turn cap in training, if below the task's.", gt=0)
     sample_beliefs: bool = setting(False, "Sample and reward beliefs too, rather than write them greedily.")
     rewarded: Literal["both", "strict", "legacy", "grounded"] = setting(
-        "both", "Whose success is paid: `strict`, `legacy`, the mean of `both` of those, or `grounded`."
+        "grounded",
+        "Whose success is paid. `strict`, `legacy` and the mean of `both` of those can be gamed.",
     )
     perplexity_weight: float = setting(0.0, "Of exp(-sentence score) of the speaker's own utterance.", ge=0)
     sentence_weight: float = setting(0.0, "Of min(1, 1 / sentence score) of the same.", ge=0)
@@ -114,7 +115,7 @@ _SMOKE = {
     "eval_dialogues": 20,
     "test_dialogues": 20,
 }
-_CPU = {"steps": 16_000, "sides": "system", "rewarded": "grounded", "eval_every": 8000}
+_CPU = {"steps": 16_000, "sides": "system", "eval_every": 8000}
 _FULL: dict[str, Any] = {"steps": 240_000, "num_envs": 10, "round_updates": 20, "train_exchanges": 20, "lr": 1e-4}
 _FULL |= {
     "sample_beliefs": True,
