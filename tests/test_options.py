@@ -111,7 +111,7 @@ def test_a_run_on_several_team_sizes_resumes_exactly():
         (DQN, {"duelling": True}),
         (DQN | {"network": "mlp", "munchausen": 0}, {"temperature": 1.0}),
         (DQN | {"reward": "convlab3"}, {"act_cost": 0.5}),
-        (TINY | {"algo": "ppo", "steps": 64, "num_envs": 8}, {"clone_lr": 0.5}),
+        (TINY | {"algo": "ppo", "steps": 64, "num_envs": 8, "clone_steps": 0}, {"clone_lr": 0.5}),
         of_family("teams", TEAM | {"update": "a2c"}, {"clip": 0.01}),
     ],
 )

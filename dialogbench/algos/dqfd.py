@@ -29,7 +29,11 @@ class DQfDSettings(DQNSettings):
     steps: int = setting(
         20_000, "The budget: transitions summed over the batch. 0 learns from the demonstrations alone.", ge=0
     )
-    lr: float = setting(1e-2, "The learning rate.", gt=0)
+    num_envs: int = setting(256, "Episodes played at once.", gt=0, le=65_536)
+    batch_size: int = setting(256, "Examples in a gradient step.", gt=0)
+    hidden: int = setting(32, "The width of the hidden layers.", gt=0)
+    n_step: int = setting(1, "Rewards summed before bootstrapping.", gt=0, le=100)
+    temperature: float = setting(0.01, "As in `dqn`.", gt=0)
     gamma: float = setting(0.7, "The discount. The demonstrations show what pays later.", ge=0, le=1)
     munchausen: float = setting(0.0, "The weight of the Munchausen bonus; 0 gives plain Q-learning.", ge=0, le=1)
     learning_starts: int = setting(0, "Transitions to gather before the first gradient step.", ge=0)

@@ -35,14 +35,15 @@ from dialogbench.core.settings import Need, setting
 class DQNSettings(NetworkSettings, ReplaySettings):
     """Settings of `dqn`."""
 
-    steps: int = setting(120_000, "The budget: transitions summed over the batch.", gt=0)
-    num_envs: int = setting(256, "Episodes played at once.", gt=0, le=65_536)
-    gamma: float = setting(0.98, "The discount.", ge=0, le=1)
-    n_step: int = setting(1, "Rewards summed before bootstrapping.", gt=0, le=100)
+    steps: int = setting(300_000, "The budget: transitions summed over the batch.", gt=0)
+    num_envs: int = setting(512, "Episodes played at once.", gt=0, le=65_536)
+    batch_size: int = setting(512, "Examples in a gradient step.", gt=0)
+    gamma: float = setting(0.995, "The discount.", ge=0, le=1)
+    n_step: int = setting(2, "Rewards summed before bootstrapping.", gt=0, le=100)
     replay_size: int = setting(100_000, "Transitions kept.", gt=0)
     horizon: int = setting(1, "Steps of each episode between updates.", gt=0, le=10_000)
-    lr: float = setting(0.005, "The learning rate.", gt=0)
-    hidden: int = setting(32, "The width of the hidden layers.", gt=0)
+    lr: float = setting(0.01, "The learning rate.", gt=0)
+    hidden: int = setting(64, "The width of the hidden layers.", gt=0)
     layers: int = setting(2, "The number of hidden layers.", gt=0, le=100)
     actions: Literal["single", "composite"] = setting(
         "composite", "Choose one act, or also sets of acts: common ones, or with a slot network any."
@@ -64,7 +65,7 @@ class DQNSettings(NetworkSettings, ReplaySettings):
     munchausen: float = setting(0.9, "The weight of the Munchausen bonus; 0 gives plain Q-learning.", ge=0, le=1)
     munchausen_clip: float = setting(-1.0, "The bonus is at least this, before it is weighted.", lt=0)
     temperature: float = setting(
-        0.01, "The temperature of Munchausen's soft policy, or of a slot network's exploration.", gt=0
+        0.005, "The temperature of Munchausen's soft policy, or of a slot network's exploration.", gt=0
     )
     explorations: int = setting(1, "How many times the schedules of ε and β are gone through.", gt=0)
     q_max: float | None = setting(None, "A cap on the values that are bootstrapped from.")
@@ -81,13 +82,15 @@ class DQNSettings(NetworkSettings, ReplaySettings):
     ]
 
 # %% ../../nbs/02_algos/08_dqn.ipynb #77b98f84
+SMALL = {"hidden": 32, "num_envs": 256, "batch_size": 256, "n_step": 1}
 PRESETS: Mapping[str, Mapping[str, Any]] = {
-    "noisy": {"steps": 400_000, "lr": 1e-2, "gamma": 0.93, "temperature": 0.004},
-    "fine_tune": {"steps": 40_000, "lr": 2e-3, "epsilon_start": 0.1},
+    "noisy": {**SMALL, "steps": 400_000, "gamma": 0.93, "temperature": 0.004},
+    "fine_tune": {**SMALL, "steps": 40_000, "lr": 2e-3, "gamma": 0.98, "temperature": 0.01, "epsilon_start": 0.1},
     "flat": {
         "network": "mlp", "hidden": 128, "layers": 1, "actions": "single", "steps": 400_000, "num_envs": 128,
-        "updates": 1, "lr": 2e-3, "gamma": 0.95, "n_step": 3, "replay_size": 50_000, "target_every": 10,
-        "learning_starts": 1000, "epsilon_end": 0.05, "epsilon_share": 0.15, "munchausen": 0.9, "temperature": 0.003,
+        "batch_size": 256, "updates": 1, "lr": 2e-3, "gamma": 0.95, "n_step": 3, "replay_size": 50_000,
+        "target_every": 10, "learning_starts": 1000, "epsilon_end": 0.05, "epsilon_share": 0.15, "munchausen": 0.9,
+        "temperature": 0.003,
     },
     "flat_grounded": {"steps": 350_000, "gamma": 0.8, "n_step": 1},
     "flat_convlab3": {"gamma": 0.9, "n_step": 2, "updates": 2},

@@ -224,7 +224,7 @@ class ServiceTask(Task):
     def scenarios(self, split: str, dialogues: int | None, goals: Any, seed: int) -> Scenarios:
         """The dialogues that `evaluate` plays."""
         split, published = choose("split", split, SPLITS), [] if goals is None else self._published(goals, dialogues)
-        setup = {"protocol": f"service-{VERSION}", "user": self.user, "requests": self.settings.requests}
+        setup = {"protocol": f"service-{VERSION}", "user": self.user, "requests_per_task": self.settings.requests}
         setup |= {"goals": goals} if published else {"split": split, "seed": seed}
         setup |= {part: model.label for part, model in self.models.items()}
         fixed = [each.as_json() for each in published]
