@@ -3,15 +3,13 @@ BIN := .venv/bin
 INSTALL ?= $(BIN)/pip install --no-compile
 # Extra papermill flags for `make train`, such as ARGS="-p algo ppo".
 ARGS ?=
-REPORTS := report-simulator report-learners report-own-domain report-pairs report-sgd report-tree
-REPORTS += report-text report-teams report-crossplay report-memory report-participants report-words report-grounded
-REPORTS += report-learning report-slots report-agents report-leaderboard report-team-variant report-service report-served report-chat
+REPORTS := $(patsubst reports/%.ipynb,report-%,$(wildcard reports/*.ipynb))
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 # pip is told not to compile bytecode, which takes minutes, so Python must be free to keep it for what is imported.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup train lab export docs fixtures test test-oldest test-servers compile lint check-export notebooks pytest
-.PHONY: site pretrained bench reports report-index report-cuda report-small-model $(REPORTS)
+.PHONY: site pretrained reports report-gpu $(REPORTS)
 
 setup: .venv/.all
 
@@ -74,15 +72,14 @@ test-servers: .venv/.all
 pretrained: .venv/.all
 	$(BIN)/python -m scripts.pretrain
 
-bench: .venv/.all
-	$(BIN)/python -m scripts.bench
+reports: $(REPORTS)
 
-# The index is made from the other reports. `report-cuda` needs a GPU and `report-small-model` llama.cpp, so they are left out.
-reports: $(REPORTS) bench
-	$(MAKE) report-index
+$(REPORTS): .venv/.all
+	OMP_NUM_THREADS=1 $(BIN)/python -m scripts.reporting $(subst report-,,$@)
 
-$(REPORTS) report-index report-cuda report-small-model: .venv/.all
-	$(BIN)/python -m scripts.$(subst -,_,$@)
+report-gpu: .venv/.all
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'This needs a CUDA device.'"
+	OMP_NUM_THREADS=1 $(BIN)/python -m scripts.reporting speed gpu
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -1,7 +1,7 @@
 """`site/`: the manual, the reports, the notebooks with their output, and a reference, as pages that need no network.
 
-nbdev's own route to Quarto shows only the output that is stored in a notebook, and ours store none. So the notebooks
-are run here, and Quarto is given the result.
+nbdev's own route to Quarto shows only the output that is stored in a notebook, and the library's store none. So
+they are run here, and Quarto is given the result. The tutorials and the reports keep their own output.
 """
 
 import inspect
@@ -13,12 +13,14 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from html import unescape
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 import dialogbench as db
 from scripts.executing import run_notebook
-from scripts.old_reporting import JOBS, ROOT
+from scripts.reporting import ROOT
 
 
 def _entry(name: str, thing: Any, level: int) -> Iterator[str]:
@@ -47,10 +49,10 @@ def configuration(source: Path) -> dict[str, Any]:
     listed = re.findall(r"^\| \[.*?\]\((docs/[\w-]+\.md)\)", (ROOT / "README.md").read_text("utf-8"), re.MULTILINE)
     folders = sorted(folder.name for folder in source.glob("nbs/[0-9][0-9]_*"))
     layers = [{"section": folder[3:], "contents": pages(f"nbs/{folder}/**/*.ipynb")} for folder in folders]
-    sections = {"Manual": listed, "Notebooks to run": pages("nbs/*.ipynb"), "Reports": pages("reports/*.md")}
-    sections["Tutorials"] = pages("nbs/tutorials/*.ipynb")
+    sections = {"Manual": listed, "Notebooks to run": pages("nbs/*.ipynb"), "Tutorials": pages("nbs/tutorials/*.ipynb")}
+    sections["Reports"] = ["reports/README.md", *pages("reports/*.ipynb")]
     contents = [{"section": name, "contents": own} for name, own in (sections | {"The source": layers}).items()]
-    sidebar = {"contents": ["index.md", *contents, "reference.md"], "collapse-level": 1, "search": True}
+    sidebar = {"contents": ["index.md", *contents, "reference.md", "CHANGELOG.md"], "collapse-level": 1, "search": True}
     html = {"toc": True, "html-math-method": "mathml", "from": "markdown+gfm_auto_identifiers"}
     html |= {"code-overflow": "wrap", "grid": {"body-width": "1100px"}}  # lines of code have up to 120 characters
     return {
@@ -66,6 +68,18 @@ def without_remote_scripts(page: str) -> str:
     return re.sub(r"""<script [^>]*src="https?://[^>]*></script>|<script[^>]*>define\('jquery'.*?</script>""", "", page)
 
 
+def broken_links(site: Path) -> Iterator[str]:
+    """Each link or picture within the site whose file or anchor is missing."""
+    pages = {page.resolve(): page.read_text("utf-8") for page in site.glob("**/*.html")}
+    for page, text in pages.items():
+        for link in set(re.findall(r'<(?:a|img) [^>]*?(?:href|src)="([^"]+)"', text)):
+            parts = urlsplit(unescape(link))
+            target = (page.parent / unquote(parts.path)).resolve() if parts.path else page
+            anchored = not parts.fragment or f'id="{unquote(parts.fragment)}"' in pages.get(target, "")
+            if not parts.scheme and not (target.exists() and anchored):
+                yield f"{page.relative_to(site.resolve())}: {link}"
+
+
 if __name__ == "__main__":
     if not shutil.which("quarto"):
         raise SystemExit("The site needs Quarto on the path. conda-forge has it, in the package quarto.")
@@ -74,13 +88,17 @@ if __name__ == "__main__":
         for part in ("docs", "reports", "nbs"):
             shutil.copytree(ROOT / part, source / part, ignore=shutil.ignore_patterns(".*"))
         shutil.copy(ROOT / "README.md", source / "index.md")
+        shutil.copy(ROOT / "CHANGELOG.md", source)
         (source / "reference.md").write_text(reference(), "utf-8")
-        with ProcessPoolExecutor(JOBS, multiprocessing.get_context("spawn")) as pool:
-            list(pool.map(run_notebook, sorted(source.glob("nbs/**/*.ipynb"))))
+        notebooks = [path for path in sorted(source.glob("nbs/**/*.ipynb")) if path.parent.name != "tutorials"]
+        with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+            list(pool.map(run_notebook, notebooks))
         (source / "_quarto.yml").write_text(json.dumps(configuration(source)))
         subprocess.run(["quarto", "render", "--quiet"], cwd=source, check=True)
         for page in source.glob("site/**/*.html"):
             page.write_text(without_remote_scripts(page.read_text("utf-8")), "utf-8")
         shutil.rmtree(ROOT / "site", ignore_errors=True)
         shutil.copytree(source / "site", ROOT / "site")
+    if broken := sorted(broken_links(ROOT / "site")):
+        raise SystemExit("\n".join(["These links are broken:", *broken]))
     print("To read it with search, run: python -m http.server --bind 127.0.0.1 --directory site")

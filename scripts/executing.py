@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dialogbench.core.errors import require
-from scripts.old_reporting import ROOT
+from scripts.reporting import ROOT
 
 
 def lasting_outputs(source: str, outputs: list[Any]) -> list[Any]:

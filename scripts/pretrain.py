@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 import dialogbench as db
 from dialogbench.acts.learning.pretrained import WEIGHTS
 from dialogbench.runs.run import weights_of
-from scripts.old_reporting import RUNS
+from scripts.reporting import RUNS
 
 WORLDS = {"task": "generated", "train_worlds": "generated:1-4", "user": "mixed"}
 NOISE = {"train_noise": "0,0.2,0.35", "noise": 0.2}

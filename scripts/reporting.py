@@ -92,7 +92,7 @@ def measure(name: str, tags: Sequence[str]) -> None:
     outputs = {cell.id: cell.outputs for cell in done.cells if _tags(cell)}
     notebook = nbformat.read(path, 4)  # it may have been edited meanwhile
     for cell in notebook.cells:
-        if cell.id in outputs:
+        if outputs.get(cell.id):  # a cell that could measure nothing keeps what it had
             cell.outputs = [output for output in outputs[cell.id] if _is_result(output)]
     nbformat.write(notebook, path)
 

@@ -1,10 +1,11 @@
-"""A tiny run folder for each family, which every later version must open. Those that exist are never written again."""
+"""Tiny runs and results, which every later version must open. Those that exist are never written again."""
 
 import contextlib
 from pathlib import Path
 from typing import Any
 
 import dialogbench as db
+from scripts.endpoints import RuleAgent, serving
 
 FIXTURES = Path(__file__).parent.parent / "tests" / "fixtures"
 TINY: dict[str, Any] = {"steps": 256, "eval_every": 256, "eval_dialogues": 3, "test_dialogues": 3}
@@ -30,10 +31,29 @@ FAMILIES: dict[str, dict[str, Any]] = {
     },
 }
 
+
+def write_runs() -> None:
+    """One for each family."""
+    for family, settings in FAMILIES.items():
+        if not Path(family).exists():
+            db.train(run_dir=family, **TINY | settings)
+
+
+def write_results() -> None:
+    """Evaluations in acts and in customer service, a model's with its journal, and a benchmark."""
+    if Path("benchmark").exists():
+        return
+    db.evaluate("rule", dialogues=3, out_dir="evaluation")
+    db.evaluate("oracle", "ferries", dialogues=2, out_dir="service")
+    with serving(RuleAgent()) as server:
+        db.evaluate(db.LLM("m", server.url, parallel=1), dialogues=2, out_dir="journal")
+    db.benchmark("rule", "small", out_dir="benchmark", jobs=0, progress=False)
+
+
 if __name__ == "__main__":
-    (folder := FIXTURES / db.__version__).mkdir(parents=True, exist_ok=True)
-    with contextlib.chdir(folder):  # so that no path of this machine is stored
-        for family, settings in FAMILIES.items():
-            if not Path(family).exists():
-                (db.train(run_dir=family, **TINY | settings).path / ".lock").unlink(missing_ok=True)
-                print(f"wrote {folder / family}")
+    for name, write in {db.__version__: write_runs, f"{db.__version__}-results": write_results}.items():
+        (folder := FIXTURES / name).mkdir(exist_ok=True)
+        with contextlib.chdir(folder):  # so that no path of this machine is stored
+            write()
+        for lock in folder.rglob(".lock"):
+            lock.unlink()

@@ -91,7 +91,7 @@ def test_a_baseline_with_other_requests_is_refused_by_that_name(capsys):
     played = "oracle", "--task", "ferries", "--dialogues", 2
     assert status(*played, "--requests", 1, "--out-dir", "last") == 0
     assert status(*played, "--requests", 2, "--baseline", "last") == 2
-    assert "another test: requests was 1, and is 2." in capsys.readouterr().err
+    assert "another test: requests_per_task was 1, and is 2." in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("task", ["town", "ferries"])

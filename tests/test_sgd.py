@@ -3,6 +3,7 @@
 import json
 import shutil
 import tarfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,11 +14,13 @@ from test_learners import QUICK, final_weights
 import dialogbench as db
 from dialogbench.acts.data.sgd import files, world
 from dialogbench.acts.env.conversation import Conversation
-from dialogbench.acts.env.protocols import ActSettings
+from dialogbench.acts.env.game import Game
+from dialogbench.acts.env.protocols import GROUNDED, ActSettings
+from dialogbench.acts.scoring.facts import read_facts
+from dialogbench.acts.scoring.wishes import score_wishes
 from dialogbench.acts.task.worlds import load_game
 from dialogbench.core.registry import ALGORITHMS
 from dialogbench.tables.download import checksum
-from scripts.report_sgd import causes_of
 
 SCHEMA = {
     "service_name": "Tea_1",
@@ -67,9 +70,15 @@ def game_of(settings):
     return load_game("sgd", ActSettings.parse({name: value for name, value in settings.items() if name != "task"}))
 
 
+def goals_met(world, count):
+    """How many of the first logged dialogues meet their own goals. They give references as row numbers."""
+    game = Game(world, replace(GROUNDED, opaque_references=False))
+    return sum(not score_wishes(game, log, read_facts(game, log))[1] for log in world.corpus()[:count])
+
+
 def test_a_folder_and_its_archives_are_one_world_which_is_mined_once(teashop, monkeypatch):
     game = game_of(teashop)
-    assert game.goals("test")[0] == {"Tea_1": GOAL} and causes_of(game.world, game.world.corpus()[:1])["accepted"]
+    assert game.goals("test")[0] == {"Tea_1": GOAL} and goals_met(game.world, 1)
     for kind, root in (("xztar", "tea"), ("zip", ".")):
         archive = shutil.make_archive(f"{kind}/packed", kind, root, "tea" if root == "." else ".")
         for data in (archive, kind):
@@ -140,7 +149,7 @@ def test_the_published_files():
     sizes = [len(game.goals(split)) for split in ("train", "dev", "test")]
     assert 2800 < sum(sizes) < 3100 and [round(10 * size / sum(sizes)) for size in sizes] == [7, 1, 2]
     assert [db.evaluate(system, **sgd).summary["success"] for system in ("rule", "silent")] == [1, 0]
-    assert causes_of(game.world, game.world.corpus()[:500])["accepted"] > 425
+    assert goals_met(game.world, 500) > 425
     with tarfile.open(*files.sgd_files(sgd["data"])) as archive:
         first = next(member for member in archive if member.name.endswith(".json"))
         known = json.loads(Path(files.__file__).with_name("checksums.json").read_text())

@@ -23,7 +23,13 @@ from scripts.write_fixtures import FIXTURES, TINY
 
 RUNS = sorted(path.parent for path in FIXTURES.glob("*/*/config.json") if read_json(path)["settings"]["task"] in TASKS)
 RESULTS = FIXTURES / "0.2.0-results"
-each_run = pytest.mark.parametrize("folder", RUNS, ids=lambda folder: f"{folder.parent.name}-{folder.name}")
+EVALUATIONS = sorted(path.parent for path in FIXTURES.glob("*-results/*/result.json"))
+
+
+def each(folders):
+    return pytest.mark.parametrize("folder", folders, ids=lambda folder: f"{folder.parent.name}-{folder.name}")
+
+
 pytestmark = pytest.mark.filterwarnings("ignore:.*begun by other dialogbench code")
 
 
@@ -32,7 +38,7 @@ def contents(folder):
     return {path.relative_to(folder): path.read_bytes() for path in files}
 
 
-@each_run
+@each(RUNS)
 def test_a_stored_run_has_exactly_todays_settings(folder):
     """If this fails, a setting came or went without a step in its owner's `migrations` notebook."""
     settings = db.load(folder, "cpu").settings
@@ -43,7 +49,7 @@ def test_a_stored_run_has_exactly_todays_settings(folder):
         group.among(settings)
 
 
-@each_run
+@each(RUNS)
 def test_a_stored_run_opens_whole_and_goes_on(folder):
     run = db.load(shutil.copytree(folder, "run"), "cpu")
     result, metrics, stored = run.result, run.metrics, run.dialogues
@@ -55,7 +61,7 @@ def test_a_stored_run_opens_whole_and_goes_on(folder):
         played = next(key for key in ("log", "turns", "goals", "steps") if key in stored[0])
         assert [d[played] for d in again.dialogues] == [d[played] for d in stored]
     else:
-        assert "protocol_version" in result, "only the rules of dialogue acts have changed"
+        assert "protocol_version" in result, "only the rules of acts and of text have changed"
     command = {name: run.settings[name] for name in ("algo", "task", "device", "progress")} | {"run_dir": "run"}
     assert db.train(**command).result == result and contents("run") == contents(folder)
 
@@ -103,18 +109,19 @@ def test_a_changed_default_neither_stops_a_run_nor_changes_it(monkeypatch):
     assert code_hash(Mine) != before
 
 
-@pytest.mark.parametrize("name", ["evaluation", "strict-evaluation", "journal"])
-def test_a_stored_evaluation_opens_as_it_was_recorded(name):
-    folder = shutil.copytree(RESULTS / name, Path(name))
+@each(EVALUATIONS)
+def test_a_stored_evaluation_opens_as_it_was_recorded(folder):
+    stored, folder = folder, shutil.copytree(folder, Path(folder.name))
     recorded = json.loads((folder / "result.json").read_text())
     scored = db.score(folder)
     assert len(scored.dialogues) == recorded["dialogues"]
-    assert scored.summary["book_rate"] == recorded["book_rate"] and scored.summary["recall"] == recorded["recall"]
+    for figure in ("book_rate", "recall") if "recall" in recorded else ("success",):
+        assert scored.summary[figure] == recorded[figure]
     (row,) = db.compare({"stored": folder}, out_dir="report").rows
     assert row["success"] == recorded["success"]
     bench = db.explore([], transcripts=folder)
     assert not [error for panel in (bench, *bench.panels.values()) for error in panel.errors]
-    assert contents(folder) == contents(RESULTS / name)
+    assert contents(folder) == contents(stored)
 
 
 def test_strict_transcripts_get_their_bookings_with_or_without_a_protocol():
@@ -129,22 +136,24 @@ def test_strict_transcripts_get_their_bookings_with_or_without_a_protocol():
         assert any(booked) and booked == [{name for name in d["goal"] if "book" in d["goal"][name]} for d in saved]
 
 
-def test_a_stored_journal_is_neither_paid_for_again_nor_lost():
+@each(sorted(FIXTURES.glob("*-results/journal")))
+def test_a_stored_journal_is_neither_paid_for_again_nor_lost(folder):
     """Under the rules that it was played by, a repeat is free. Under others, it is refused."""
-    folder = shutil.copytree(RESULTS / "journal", Path("journal"))
+    stored, folder = folder, shutil.copytree(folder, Path("journal"))
     with serving(lambda request: {"content": ""}) as server, contextlib.suppress(db.DialogbenchError):
         assert db.evaluate(db.LLM("m", server.url, parallel=1), dialogues=2, out_dir=folder).summary["success"] == 1
     assert not server.requests
     for name in ("requests.jsonl", "transcripts.jsonl"):
-        assert (folder / name).read_bytes() == (RESULTS / "journal" / name).read_bytes()
+        assert (folder / name).read_bytes() == (stored / name).read_bytes()
 
 
-def test_a_stored_benchmark_shows_its_recorded_score_and_notices_an_edit():
-    folder = shutil.copytree(RESULTS / "benchmark", Path("benchmark"))
+@each(sorted(FIXTURES.glob("*-results/benchmark")))
+def test_a_stored_benchmark_shows_its_recorded_score_and_notices_an_edit(folder):
+    stored, folder = folder, shutil.copytree(folder, Path("benchmark"))
     recorded = json.loads((folder / "benchmark.json").read_text())["summary"]
     verified = db.verify(folder)
     assert {name: verified.summary[name] for name in recorded} == recorded and verified._repr_html_()
-    assert contents(folder) == contents(RESULTS / "benchmark")
+    assert contents(folder) == contents(stored)
     cell = folder / "town/standard/transcripts.jsonl"
     cell.write_text(cell.read_text().replace("Kelp Bay", "Kelp Cove"))
     with pytest.raises(db.DialogbenchError, match="changed"):
