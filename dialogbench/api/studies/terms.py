@@ -72,6 +72,6 @@ def differences_in_terms(terms: Mapping[str, Mapping[str, Any]]) -> tuple[list[s
         told = f"{key} is " + ", ".join(f"{own[key]} in {arm}" for arm, own in terms.items() if key in own)
         if aid := next((aid for aid, pattern in _AIDS.items() if re.search(pattern, key)), None):
             flags.append(f"The arms differ in {aid}: {told}.")
-        else:
+        elif key != "algo" or any(own[key] != arm for arm, own in terms.items()):  # or their names say it
             others.append(told)
     return flags, f"Of their settings, {'; '.join(others)}." if others else ""
