@@ -101,6 +101,7 @@ CHECKING = [["Confirm", "flat", "day", "Friday"], ["Confirm", "flat", "time", "1
         (ASKING, "not fussed", "Inform district dontcare"),
         (CHECKING, "yep", "Affirm day Friday; Affirm time 10:00"),
         (CHECKING, "no", "Deny day Friday; Deny time 10:00"),
+        (CHECKING, "No, I do not want Friday.", "Deny day Friday"),
         (CHECKING, "no, Monday", "Deny day Friday; Inform day Monday"),
     ],
 )
@@ -154,6 +155,8 @@ def test_the_wording_reads_as_english():
         text for text in texts if re.search(r"prices is|\b1 (people|nights|hours)|\ba [aeio]|[{}]|dontcare|  ", text)
     ]
     assert all(text[-1] in ".?" for text in texts)
+    denials = [turn["usr_text"] for d in played for turn in d["turns"] if any(a[0] == "Deny" for a in turn["usr"])]
+    assert denials and not [text for text in denials if re.search(r"\b(say|said)\b", text)]  # it may have said so
 
 
 def test_systems_cope_with_held_out_phrasings(bike_shop, flats):

@@ -103,7 +103,7 @@ USER = {
     "||Can you offer me something else?|I'd like to hear another option.",
     "Affirm": "Yes, that's right.|Yes.||That is correct.|Yes, exactly.",
     "Affirm some": "Yes, {v} is right.||{v} is correct.",
-    "Deny": "No, not {v}.||No, I did not say {v}.",
+    "Deny": "No, not {v}.||No, I do not want {v}.",
     "Deny any": "No, the {s} is wrong.||No, you have the {s} wrong.",
     "Affirm any": "Yes, the {s} is right.||You have the {s} right.",
     "bye": "Goodbye.|Thank you, goodbye.||That's all, thanks. Bye.|That is everything. Goodbye.",
