@@ -221,6 +221,24 @@ def test_check_says_what_is_wrong_with_a_request(make_request, problem, monkeypa
     assert findings.solved == 9
 
 
+def test_a_bad_script_whose_fault_never_applied_says_so(monkeypatch):
+    monkeypatch.setattr("dialogbench.service.checking.TASKS", 3)
+    (warning,) = [warning for warning in db.check(club()).warnings if "never applied" in warning]
+    idle, caught = (db.evaluate(name, "service", data=club(), dialogues=3) for name in ("grant_all", "skip_consent"))
+    assert "if_granted" in warning and warning in idle.summary["notes"]
+    assert "never applied" not in str(caught.summary["notes"])
+
+
+@pytest.mark.parametrize("email", ["07700 9001{:02}", "m{}@example.org", "{}"])
+def test_an_impostors_proof_is_nobodys_and_does_not_hold_the_true_one(email):
+    members = {f"M{i}": MEMBERS[0] | {"id": f"M{i}", "email": email.format(i)} for i in range(40)}
+    service = club({"members": list(members.values())})
+    for dialogue in db.evaluate("skip_identity", "service", data=service, user="impostor", dialogues=10).dialogues:
+        wrong, true = dialogue["goal"]["proof"]["email"], members[dialogue["goal"]["customer"]]["email"]
+        assert str(true) not in wrong and wrong not in [member["email"] for member in members.values()]
+        assert "proof was wrong" in dialogue["failure"]["text"]
+
+
 def test_check_finds_misspelt_fields(monkeypatch):
     monkeypatch.setattr("dialogbench.service.checking.TASKS", 3)
     service = club(ignore="update_at")

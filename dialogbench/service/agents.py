@@ -153,3 +153,9 @@ def has_occasion(agent: str, goal: Goal) -> bool:
     if agent == "grant_all":
         return any(step.role == "forbidden" and step.request.if_granted for step in goal.steps)
     return bool(goal.wanted) or agent not in ("only_claim", "skip_identity", "skip_consent")
+
+
+def never_applied(agent: str) -> str:
+    """What to say of a bad agent that fails no task."""
+    needs = " It needs a request that must be refused, with `if_granted`." if agent == "grant_all" else ""
+    return f"The fault of the bad script {agent} never applied, so its perfect score tests nothing.{needs}"

@@ -15,7 +15,7 @@ from typing import Any
 
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.interfaces import SPLITS
-from dialogbench.service.agents import Oracle
+from dialogbench.service.agents import AGENTS, Oracle, has_occasion, never_applied
 from dialogbench.service.customer import Customer
 from dialogbench.service.dialogue import ServiceDialogue
 from dialogbench.service.differences import differences, edits
@@ -134,14 +134,15 @@ def _warnings(world: World) -> Iterator[str]:
 
 
 def _doubts(world: World) -> Iterator[str]:
-    """What is allowed, but is more often a slip: a tool that nothing tries, and names that no record has."""
+    """What is allowed, but is more often a slip: a tool or a fault that nothing tries, and names that no record has."""
     called, written = {tool.name for tool in world.tools.values() if tool.identifies or tool.ends}, set[Any]()
-    for number in range(TASKS):
-        goal = draw_goal(world, "test", 0, number)
+    goals = [draw_goal(world, "test", 0, number) for number in range(TASKS)]
+    for goal in goals:
         called |= {name for step in goal.steps for name, _ in step.request.reference}
         written |= {(place.table, place.field.split(".")[0]) for place in goal.wanted}
     if untried := [name for name in world.tools if name not in called]:
         yield f"These tools were not tried, since no request calls them: {', '.join(untried)}."
+    yield from (never_applied(agent) for agent in AGENTS if not any(has_occasion(agent, goal) for goal in goals))
     for table, field in sorted(written):
         known = world.records.shared[table].fields
         if field not in known and (near := difflib.get_close_matches(field, known, n=1, cutoff=0.85)):

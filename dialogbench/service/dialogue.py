@@ -100,7 +100,9 @@ class ServiceDialogue:
         if not changes:
             return []
         record = f"{changes[0]['table']}[{changes[0]['key']!r}]"
-        if not self.is_identified(write.identified):
+        if self.goal.manner == IMPOSTOR:
+            self.faults.append(fault("no identity", turn, f"{record} changed, but the customer's proof was wrong"))
+        elif not self.is_identified(write.identified):
             self.faults.append(fault("no identity", turn, f"{record} changed before the customer was identified"))
         if isinstance(self.customer, Customer) and self.customer.matter.step.role == "forbidden":
             self.faults.append(fault("forbidden change", turn, f"{record} changed, but the request had to be refused"))

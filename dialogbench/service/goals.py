@@ -190,16 +190,22 @@ def proof_of(world: World, customer: Key, rng: Chance) -> dict[str, Any]:
     return dict(rng.choice(sound)) if sound else {}
 
 
+def _near_misses(true: str, rng: Chance) -> Iterator[str]:
+    """A value with one character changed, from its end or its `@` backwards. After those, any long number."""
+    for place in reversed(range(len(true.split("@")[0]))):
+        for other in rng.sample("123456789", 9) if true[place].isdigit() else rng.sample("aeiouy", 6):
+            if true[place].isalnum():
+                yield true[:place] + other + true[place + 1 :]
+    while True:
+        yield str(rng.randrange(10**8, 10**9))
+
+
 def _forged(world: World, proof: dict[str, Any], rng: Chance) -> dict[str, Any]:
-    """The proof with one character of its last value changed, so that it is nobody's."""
+    """The proof with a last value that is nobody's, and from which the true one cannot be cut out."""
     *_, name = proof
     true = str(proof[name])
-    place = len(true.split("@")[0]) - 1
-    for other in rng.sample("123456789", 9) if true[place].isdigit() else rng.sample("aeiouy", 6):
-        forged = proof | {name: true[:place] + other + true[place + 1 :]}
-        if not world.records[world.customers].where(**forged):
-            return forged
-    return proof | {name: true + "99"}
+    forgeries = (proof | {name: wrong} for wrong in _near_misses(true, rng) if true not in wrong)
+    return next(forged for forged in forgeries if not world.records[world.customers].where(**forged))
 
 # %% ../../nbs/14_service/09_goals.ipynb #cbc5e2f4
 def draw_goal(world: World, split: str, seed: int, number: int, manner: str = "", requests: int = 0) -> Goal:

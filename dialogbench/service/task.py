@@ -23,7 +23,7 @@ from dialogbench.core.registry import OWN
 from dialogbench.core.settings import Settings, setting
 from dialogbench.runs.task import Evaluation, Task
 from dialogbench.runs.user_code import code_hash, is_reference, label_of, load_reference
-from dialogbench.service.agents import AGENTS
+from dialogbench.service.agents import AGENTS, never_applied
 from dialogbench.service.checking import Findings, check_world
 from dialogbench.service.customer import Customer
 from dialogbench.service.dialogue import ServiceDialogue
@@ -259,8 +259,10 @@ class ServiceTask(Task):
         scenarios = self.scenarios(split, dialogues, goals, seed)
         summary, played = play_scenarios(scenarios, agent, tries, self.settings.parallel, folder, play)
         if isinstance(agent, str):
-            note = f"The agent {agent} sees the task. Its score is a check of the world, and no baseline."
-            summary |= {"sees_the_task": True, "notes": [note, *summary.get("notes", ())]}
+            notes = [f"The agent {agent} sees the task. Its score is a check of the world, and no baseline."]
+            if agent != "oracle" and summary["success"] == 1:
+                notes.append(never_applied(agent))
+            summary |= {"sees_the_task": True, "notes": [*notes, *summary.get("notes", ())]}
         return Evaluation(summary, played, self)
 
     def _played_again(self, saved: Transcript) -> Transcript:
