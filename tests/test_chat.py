@@ -31,6 +31,17 @@ Grebe,Ely,6,2018,900,no,£150,2027-04-01,2027-06-30,01632 960002
 Coot,Ware,4,2014,"2,500",yes,£110,2027-01-01,2027-12-31,01632 960003
 Swan,Rye,8,2021,300,yes,£220,2027-07-01,2027-12-31,01632 960004
 """,
+    "tools": """\
+Tool,Category,Power,Price,Branch,Delivery
+Arlo,Drill,Mains,£14,Harlow,Yes
+Brix,drill,Battery,£10,Ware,no
+Cobb,Saw,Petrol,£42,Epping,No
+Dunn,Sander,Mains,£40,Harlow,Yes
+Egan,Sander,Mains,£16,Epping,No
+Finch,Mower,Mains,£11,Harlow,No
+Gale,Mixer,Battery,£8,Epping,Yes
+Holt,Mixer,Mains,POA,Ware,Yes
+""",
     "caps": "Name,Season,Sale price,Regular price\nWool Cap,winter,,30\nSun Cap,summer,8,11\nFlat Cap,all year,,25\n",
 }
 BOAT_SCHEMA = """\
@@ -42,12 +53,22 @@ request = ["berths", "year", "engine hours", "available from", "available to", "
 compare = { "price per night" = "at most" }
 book = { day = ["friday", "saturday"], nights = ["1", "2", "3"] }
 """
+TOOL_SCHEMA = """\
+[domains.tool]
+table = "tools.csv"
+name = "tool"
+search = ["category", "power", "branch"]
+request = ["price", "delivery", "branch"]
+book = { day = ["friday", "saturday"] }
+questions = { delivery = ["Do you deliver?"], branch = ["Where do I pick it up?"] }
+"""
 
 
 @pytest.fixture(scope="module")
 def shops(tmp_path_factory):
     folders = {name: tmp_path_factory.mktemp(name) for name in TABLES}
     (folders["boats"] / "schema.toml").write_text(BOAT_SCHEMA)
+    (folders["tools"] / "schema.toml").write_text(TOOL_SCHEMA)
     for name, folder in folders.items():
         (folder / f"{name}.csv").write_text(TABLES[name], encoding="utf-8")
         db.draft_schema(folder)
@@ -167,6 +188,44 @@ caps
 the Wool Cap
 how much is it? => price is 30 | !sale
 what is the price? => price is 30
+
+tools
+book Gale for Saturday
+yes
+book Cobb for Friday
+yes
+cancel the drill => ^You have no such booking. | !Shall
+move the mixer to Friday => ^Shall I change your booking of Gale (day saturday) to Gale (day friday)?
+no
+cancel the mixer => ^Shall I cancel your booking of Gale
+cancel the petrol one => ^Shall I cancel your booking of Cobb
+no
+cancel my booking => ^Which shall I cancel: Gale (day saturday) or Cobb (day friday)?
+the first one => ^Shall I cancel your booking of Gale
+no
+cancel the Epping booking => ^Which shall I cancel
+the saw => ^Shall I cancel your booking of Cobb
+cancel the Gale booking => ^Your booking of Gale (day saturday) is cancelled.
+am I still booked? => Cobb | !Gale
+
+tools
+a battery drill => Brix
+Do you deliver? => ^Brix: it has no delivery. | !match
+where do I pick it up? => ^Brix: the branch is Ware.
+where do I pick up the second one? => ^I don't know which one you mean. | !Ware
+
+tools
+a battery drill with delivery => If I leave out power Battery, | I suggest Arlo
+anything cheaper? => I suggest Brix
+anything cheaper? => no match | !suggest Arlo | !Gale
+
+tools
+a saw, do you deliver? => no delivery | !Yes
+
+tools
+a mains sander from Harlow => Dunn
+anything cheaper? => If I leave out branch Harlow, | I suggest Egan
+anything cheaper? => no match | !Finch | !Gale
 """
 
 
@@ -179,6 +238,12 @@ def test_a_conversation(desks, script):
         text, _, expected = turn.partition(" => ")
         reply = desk.chat(text)
         assert not (expected and misses(reply, expected)) and reply.count("?") <= 1, (text, reply)
+
+
+def test_check_counts_values_as_the_chat_does_and_names_a_stray_cell(shops):
+    columns = db.check(shops["tools"]).columns["tool"]
+    assert "5 distinct" in columns["category"] and "2 distinct" in columns["delivery"]
+    assert columns["price"].endswith("not read as number because of 'POA'")
 
 
 @pytest.mark.parametrize("suffix", ["", "_schema"], ids=["drafted", "edited"])

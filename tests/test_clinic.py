@@ -47,7 +47,7 @@ def test_the_draft_is_read_as_it_was_meant(clinic):
         "languages": "lists of 3 distinct values, such as ['Urdu', 'Polish', 'English']",
         "next free": "date, on or before, from '2026-04-03 09:30' to '2026-04-28 09:30'",
         "fee": "number, at most, from '£30.00' to '£1,200.00'",
-        "step-free": "yes or no, 4 distinct, such as 'Y'",
+        "step-free": "yes or no, 2 distinct, such as 'Y'",
         "name": "text, 6 distinct, such as 'Dr Alder'",
         "phone": "text, 6 distinct, such as '01632 960002'",
     }

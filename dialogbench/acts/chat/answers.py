@@ -15,6 +15,7 @@ from dialogbench.acts.chat.query import ALLERGY, Listing, Order, Wish
 from dialogbench.acts.language.fields import TEXT
 from dialogbench.acts.language.wording import listed
 from dialogbench.core.interfaces import Array
+from dialogbench.tables.values import fold
 
 MOST_ROWS, MOST_VALUES = 8, 12
 """How many rows a reply lists, and how many values of a column."""
@@ -138,6 +139,6 @@ def overview(column: Column, rows: Array) -> str:
         return f"The {column.word} goes from {low} to {high}."
     rows = rows[np.unique(column.codes[rows], return_index=True)[1]][:200]
     cells = map(column.cell, rows[np.argsort(column.lows[rows], kind="stable")])
-    values = list(dict.fromkeys(item for cell in cells for item in column.field.slot.items(cell)))
+    values = list({fold(item): item for cell in cells for item in column.field.slot.items(cell)}.values())
     shown = [*values[:MOST_VALUES], "others"] if len(values) > MOST_VALUES else values
     return f"The {column.word} can be {listed(shown, 'or')}."

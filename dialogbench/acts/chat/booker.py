@@ -36,16 +36,41 @@ class Reply:
         return " ".join(filter(None, [*dict.fromkeys(self.said), self.question]))
 
 
+def _is_named(booking: Booking, message: Message) -> bool:
+    """Whether a booking is of the table that a message speaks of, and of a row that it names, if it does either."""
+    if not (message.named or message.wishes or message.does("noun")):
+        return True
+    is_its_row = not message.named or any(booking.row in rows for rows in message.named)
+    return booking.domain == message.listing.domain.name and is_its_row
+
+
+def _has_details(booking: Booking, message: Message) -> bool:
+    return all(fold(booking.details.get(own.slot.name, "")) == fold(value) for own, value in message.details.items())
+
+
+def _meant(bookings: Sequence[Booking], message: Message) -> list[Booking]:
+    """Those that a message may mean: by name, by any value of the row, by a detail or by the reference."""
+    named = [booking for booking in bookings if _is_named(booking, message)]
+    meant = [booking for booking in named if message.fits(booking.row)]
+    if not meant and (message.named or message.does("it")):  # "cancel it, I want a red one"
+        meant = named
+    meant = [booking for booking in bookings if booking.reference in message.text.upper()] or meant
+    return [booking for booking in meant if _has_details(booking, message)] or meant
+
+
 def is_agreed(message: Message, search: Search, proposed: Booking) -> bool:
     """Whether a message is a yes to just this: it names no other row, detail or wish."""
     if proposed.reference:
-        return message.does("yes", "cancel now") and not message.does("book", "keep", "change", "terms", "no")
+        is_this = _is_named(proposed, message) and message.fits(proposed.row) and _has_details(proposed, message)
+        agrees = message.does("yes") or (message.does("cancel now") and not message.unused)
+        return is_this and agrees and not message.does("book", "keep", "change", "terms", "no", "no such place")
     if not message.does("yes") or message.does("cancel", "another", "keep", "refuses a detail", "no such place"):
         return False
     if message.listing.domain.name != proposed.domain or message.order or message.dangers:
         return False
-    details = all(fold(proposed.details[own.slot.name]) == fold(value) for own, value in message.details.items())
-    return details and message.fits(proposed.row) and search.meant(message) in ([], [proposed.row])
+    return (
+        _has_details(proposed, message) and message.fits(proposed.row) and search.meant(message) in ([], [proposed.row])
+    )
 
 # %% ../../../nbs/10_acts/10_chat/15_booker.ipynb #1ada84e5
 class Booker:
@@ -54,6 +79,8 @@ class Booker:
     def __init__(self) -> None:
         self.bookings, self.details = Bookings(), dict[Field, str]()
         self.under_way, self._replaces = False, ""
+        self._in_doubt: list[Booking] = []
+        """The bookings of which the chat has just asked which to cancel."""
 
     def drop(self) -> None:
         """Forget the booking that is under way, but not its details."""
@@ -70,28 +97,36 @@ class Booker:
                 self.details[detail] = next((own for own in detail.slot.values if fold(own) == fold(value)), value)
         return apologies
 
+    def says_which(self, message: Message) -> bool:
+        """Whether a message picks among the bookings that were in doubt. The question lasts for this one message."""
+        in_doubt, self._in_doubt = self._in_doubt, []
+        picks = 0 < len(_meant(in_doubt, message)) < len(in_doubt)
+        return picks and not message.asks and not message.does("book", "change", "keep", "exists")
+
+    def _ask_which(self, meant: list[Booking], search: Search) -> Reply:
+        is_one_table = all(booking.domain == search.listing.domain.name for booking in meant)
+        self._in_doubt, search.shown = meant, [booking.row for booking in meant if is_one_table]
+        return Reply([], f"Which shall I cancel: {listed([str(booking) for booking in meant], 'or')}?")
+
     def cancel(self, message: Message, search: Search) -> Reply:
         """At once if the message plainly says so and there is no doubt which; otherwise after a yes."""
         bookings, named, was_under_way = self.bookings, search.meant(message), self.under_way
         self.drop()
-        meant = [
-            b for b in bookings.standing if not named or (b.row in named and b.domain == search.listing.domain.name)
-        ]
-        given = {detail.slot.name: value for detail, value in message.details.items()}
-        meant = [b for b in meant if b.reference in message.text.upper()] or meant
-        meant = [b for b in meant if given.items() <= b.details.items()] or meant
-        if was_under_way and not (meant and message.does("mine")):
+        meant = _meant(bookings.standing, message)
+        if was_under_way and not (meant and (message.does("mine") or message.named or message.wishes)):
             return Reply(["I have dropped that.", bookings.status()])
         if not meant and bookings.log and not named:
-            return Reply([bookings.status()])
+            return Reply(["You have no such booking." if bookings.standing else "", bookings.status()])
         if not meant:
             search.focus = named or search.focus
             return Reply(
                 [f"I can't cancel that: {ONLY_OURS}", bookings.status(), contact(search.listing, search.focus)]
             )
-        if len(meant) == 1 and message.does("cancel now") and not message.unused and not message.details:
+        if meant[1:]:
+            return self._ask_which(meant, search)
+        if message.does("cancel now") and not (message.unused or message.details or message.wishes or was_under_way):
             return Reply([bookings.cancel(meant[0])])
-        return Reply([bookings.status()] if meant[1:] else [], bookings.propose(meant[-1]))
+        return Reply([], bookings.propose(meant[0]))
 
     def is_wanted(self, message: Message, search: Search) -> bool:
         """Whether a message begins a booking or a change, or goes on with one."""
@@ -118,6 +153,8 @@ class Booker:
         """A change starts from the booking that it changes. So does booking the same row again."""
         standing = [booking for booking in self.bookings.standing if booking.domain == search.listing.domain.name]
         same = [booking for booking in standing if booking.row in (search.meant(message) or search.focus)]
+        if message.details and message.wishes and message.does("change"):  # "move the red one to Friday"
+            same = [booking for booking in standing if message.fits(booking.row)] or same
         changes = message.does("change", "cancel") or (same and not message.does("also", "another"))
         if changes and (old := next(reversed(same or standing), None)):
             self._replaces = old.reference

@@ -93,6 +93,10 @@ class Clerk:
 
     def _serve(self, message: Message, search: Search, proposed: Booking | None) -> Reply:
         booker, bookings = self.booker, self.bookings
+        if message.does("no such place") and not (message.named or message.searches):
+            return Reply()
+        if booker.says_which(message):
+            return booker.cancel(message, search)
         if proposed and is_agreed(message, search, proposed):
             booker.drop()
             booker.details.clear()
@@ -158,7 +162,8 @@ class Clerk:
         if (message.searches or message.named or message.does("noun")) and domain != self.topic:
             self.topic = domain
             self.booker.drop()
-        search.resolve(message)
+        if message.does("book") or not (message.does("cancel") and message.wishes):  # a booked row, not one shown
+            search.resolve(message)
         reply = self._serve(message, search, proposed)
         reply.said.append(_total(message, search, self.booker))
         reply.said += self._remarks(message, search, is_answered=bool(str(reply)))

@@ -15,6 +15,7 @@ from dialogbench.acts.chat.query import Order, flagged
 from dialogbench.acts.language.english import FUNCTION_WORDS
 from dialogbench.acts.language.fields import FLAG, NUMBER, TEXT, TIME
 from dialogbench.acts.language.mentions import ASK, HINT, NOUN, Mention
+from dialogbench.acts.language.tokens import key_of
 
 # %% ../../../nbs/10_acts/10_chat/09_column_words.ipynb #a65b7258
 _ADVERBS = {"most": (SUPERLATIVE, 1), "least": (SUPERLATIVE, -1), "more": (COMPARATIVE, 1), "less": (COMPARATIVE, -1)}
@@ -83,6 +84,17 @@ def take_adjectives(found: Findings) -> None:
     price, message = found.listing.price, found.message
     if price and price.ordered and found.take(r"too much|(bit|too) steep|(over|out of) (my|our) budget|not afford"):
         message.order = message.order or Order(price, -1, COMPARATIVE)
+
+# %% ../../../nbs/10_acts/10_chat/09_column_words.ipynb #82577b88
+def take_questions(found: Findings) -> None:
+    """The schema's own `questions`."""
+    questions = found.listing.domain.words.questions
+    for mention in found.mentions:
+        key = key_of(found.typed(range(mention.start, mention.end)))
+        for field in found.fields_at(mention.start):
+            if field in found.listing.of and key in map(key_of, questions.get(field.slot.name, ())):
+                found.use(mention.start)
+                found.asked.append((mention.start, found.listing.of[field]))
 
 # %% ../../../nbs/10_acts/10_chat/09_column_words.ipynb #fa753a36
 _QUALIFIERS = frozenset(

@@ -46,17 +46,27 @@ def _gives_way(old: Wish, new: Wish, message: Message) -> bool:
     return contradicts or not adds
 
 
-def _left_out(listing: Listing, old: Sequence[Wish], new: Sequence[Wish]) -> Sequence[Wish]:
-    """The wishes without which something matches: old ones if that is enough, and none if nothing helps."""
-    older, newer = ([wish for wish in own if not _is_firm(wish)] for own in (old, new))
-    for wishes in (older, newer):
-        wishes.sort(key=lambda wish: (is_a_need(wish), wish.kind == VALUE))
-    tries: list[Sequence[Wish]] = [*combinations(older, 1), *combinations(older[:6], 2), older]
-    if new and not len(listing.rows(new)):
-        tries = [dropped for wish in newer for dropped in ([wish], [*older, wish])]
-    elif any(wish.kind != BOUND for wish in new):  # a new subject, for which only the needs and the budget still count
-        tries.insert(0, [wish for wish in older if not is_a_need(wish) and not wish.columns[0].is_price])
-    for dropped in filter(None, tries):
+def _is_the_kind(wish: Wish) -> bool:
+    """Whether it says what kind of thing is wanted, as a value of the column `category` does."""
+    return wish.kind != WORDS and wish.columns[0].field.role == "kind"
+
+
+def _left_out(listing: Listing, old: Sequence[Wish], new: Sequence[Wish], in_hand: list[int]) -> Sequence[Wish]:
+    """The fewest wishes without which something matches, or none if nothing helps.
+
+    Old ones go before new ones, and the kind of thing goes last. A word that was just searched for counts as a kind.
+    Other things being equal, what the rows in hand meet is kept, and then the needs and the budget.
+    """
+
+    def loss(dropped: Sequence[Wish]) -> tuple[int, ...]:
+        kinds = sum(_is_the_kind(wish) or (wish.kind == WORDS and wish in new) for wish in dropped)
+        needs = sum(is_a_need(wish) or (wish in old and wish.columns[0].is_price) for wish in dropped)
+        met, values = sum(all(wish.meets[in_hand]) for wish in dropped), sum(wish.kind == VALUE for wish in dropped)
+        return kinds, sum(wish in new for wish in dropped), len(dropped), met, needs, values
+
+    loose = [wish for wish in (*old, *new) if not _is_firm(wish)][-8:]
+    tries = [dropped for count in range(len(loose)) for dropped in combinations(loose, count + 1)]
+    for dropped in sorted(tries, key=loss):
         rest = [wish for wish in (*old, *new) if wish not in dropped]
         is_near = not all(map(_is_firm, rest)) or all(wish.kind == BOUND for wish in dropped)
         if is_near and len(listing.rows(rest)):
@@ -161,9 +171,10 @@ class Offers:
 
     def _nothing(self, message: Message, old: Sequence[Wish], new: Sequence[Wish], is_sure: bool) -> list[str]:
         """Say that nothing matches, and offer the nearest."""
-        listing, wishes, dropped = self.listing, self.wishes, _left_out(self.listing, old, new)
+        listing, wishes, dropped = self.listing, self.wishes, _left_out(self.listing, old, new, self.focus)
         said = [f"{'No' if is_sure and not len(listing.rows(new)) else 'Sorry'}, I have no match{resting_on(wishes)}."]
         lasting = [wish for wish in old if is_a_need(wish) or (wish.columns[0].is_price and not wish.is_passing)]
+        lasting += filter(_is_the_kind, old)  # so each offer of another kind says so
         spent = [wish for wish in dropped or new if not wish.meets.any() or (wish in old and wish not in lasting)]
         self.wishes = [wish for wish in wishes if wish not in spent or _is_firm(wish)]
         if not dropped:

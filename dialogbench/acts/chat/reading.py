@@ -12,13 +12,14 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from dialogbench.acts.chat.clauses import Vocabulary, spelt_out
-from dialogbench.acts.chat.column_words import take_adjectives, take_nouns
+from dialogbench.acts.chat.column_words import take_adjectives, take_nouns, take_questions
 from dialogbench.acts.chat.english import FORMS, MOVES, QUESTION_WORDS
 from dialogbench.acts.chat.findings import NOTHING_BEFORE, Context, Findings
 from dialogbench.acts.chat.message import Message
 from dialogbench.acts.chat.numbers import take_numbers, take_one_more
 from dialogbench.acts.chat.query import ALLERGY, Wish, flagged
 from dialogbench.acts.chat.values import speaks_of_an_allergy, take_allergens, take_names, take_values, take_words
+from dialogbench.acts.language.english import FUNCTION_WORDS
 from dialogbench.acts.language.sentence import domain_scores
 
 # %% ../../../nbs/10_acts/10_chat/10_reading.ipynb #32a04042
@@ -113,12 +114,13 @@ def _take_subject(found: Findings, clause: range) -> None:
 def _judge_clause(found: Findings, clause: range) -> None:
     message, opening, is_whole = found.message, found.opening(clause), not found.spare(clause)
     wishes = [wish for places, wish in found.wishes if places.start in clause]
+    asks_a_column = any(place in clause for place, _ in found.asked)
     if _is_a_check(found, clause, wishes):
         message.checks += wishes
         message.wishes += [wish for wish in wishes if wish.kind == ALLERGY and speaks_of_an_allergy(found)]
         message.moves.add("of the row")
         is_plain = not re.search(r"\b(not|or|no)\b(?! (more|less|later))", opening)
-        if is_whole and is_plain and not any(place in clause for place, _ in found.asked):
+        if is_whole and is_plain and not asks_a_column:
             message.moves.add("polar")
         elif wishes:
             message.moves.add("unsettled")
@@ -126,14 +128,25 @@ def _judge_clause(found: Findings, clause: range) -> None:
             message.moves.add("safe")
         return
     message.wishes += wishes
-    if is_whole and re.match(r"((do|have) you|(is|are) (there|any)|do(es)? any)(?!.*\b(not|know)\b)", opening):
+    can_be_settled = is_whole and (wishes or not asks_a_column)
+    if can_be_settled and re.match(r"((do|have) you|(is|are) (there|any)|do(es)? any)(?!.*\b(not|know)\b)", opening):
         message.moves.add("exists")
     if _REFERS_BACK.search(opening):
         message.moves.add("of the row")
 
 # %% ../../../nbs/10_acts/10_chat/10_reading.ipynb #09138013
+def _take_described_booking(found: Findings) -> None:
+    """In "the red bike booking" the last word is no verb, and the others are still to be read."""
+    for places in found.find(r"(my|our|the|that)( \S+){1,3} (booking|reservation)"):
+        if places[-1] not in found.used and FUNCTION_WORDS.isdisjoint(map(found.word, places[1:])):
+            found.used.add(places[-1])
+            found.message.moves.add("mine")
+
+
 def _take_moves(found: Findings) -> None:
     for move, pattern in MOVES.items():
+        if move == "mine":
+            _take_described_booking(found)
         if move == "book" and found.listing.noun.endswith("book"):
             pattern = r"book(?= (it|that|this|the|me|@)( |$))|reserve|reservation"
         if found.take(pattern):
@@ -180,6 +193,7 @@ def read(vocabulary: Vocabulary, text: str, topic: str = "", contexts: Mapping[s
         take_names,
         take_one_more,
         _take_moves,
+        take_questions,
         take_allergens,
         take_values,
         take_numbers,

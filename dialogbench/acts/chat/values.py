@@ -48,7 +48,7 @@ def take_names(found: Findings) -> None:
             elif wish.meets.any():
                 found.named.append((mention.start, np.flatnonzero(wish.meets)))
     nouns = "".join(f"|{re.escape(found.word(place))}" for place in found.nouns)
-    pattern = rf"{_NTH} (one|option|choice|two{nouns})|(number|option) \d"
+    pattern = rf"(?<!\ba ){_NTH} (one|option|choice|two{nouns})|(number|option) \d"
     if not any(field.kind == DATE for field in (*listing.of, *listing.details)):
         pattern += rf"|(?<=the ){_NTH}(?= (is|has|and|or|please|cost|have|sounds|then)\b|$)"
     for places in found.take(pattern):

@@ -8,6 +8,8 @@ __all__ = ['Findings', 'check']
 # %% ../../../nbs/10_acts/11_task/05_checking.ipynb #c78e8515
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
+from statistics import mode
 
 from dialogbench.acts.data.domains import is_unknown
 from dialogbench.acts.data.world import Domain, Slot
@@ -60,7 +62,12 @@ def _described(domain: Domain, slot: Slot) -> str:
     if slot.separator:
         items = {fold(item) for cell in cells for item in slot.items(cell)}
         return f"lists of {len(items)} distinct values, such as {slot.items(max(cells[:100], key=len))[:5]}"
-    return f"{kind_of(cells)}, {len(cells)} distinct, such as {cells[0][:60]!r}"
+    kind, usual = kind_of(cells), mode(kind_of([cell]) for cell in cells[:50])
+    described = f"{kind}, {len(set(map(fold, cells)))} distinct, such as {cells[0][:60]!r}"
+    if kind == "text" != usual:
+        odd = islice((repr(cell[:60]) for cell in cells if kind_of([cell]) != usual), 3)
+        return f"{described}; not read as {usual} because of {', '.join(odd)}"
+    return described
 
 
 def _warnings(game: Game) -> Iterator[str]:
