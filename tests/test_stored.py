@@ -155,6 +155,6 @@ def test_a_stored_benchmark_shows_its_recorded_score_and_notices_an_edit(folder)
     assert {name: verified.summary[name] for name in recorded} == recorded and verified._repr_html_()
     assert contents(folder) == contents(stored)
     cell = folder / "town/standard/transcripts.jsonl"
-    cell.write_text(cell.read_text().replace("Kelp Bay", "Kelp Cove"))
+    cell.write_text(cell.read_text().replace('"Inform"', '"Recommend"', 1))
     with pytest.raises(db.DialogbenchError, match="changed"):
         db.verify(folder)
