@@ -12,6 +12,7 @@ import pytest
 from conftest import in_a_child
 
 import dialogbench as db
+from dialogbench.runs.user_code import code_hash
 from scripts.endpoints import Raw, RuleAgent, calling, serving
 
 GOAL = {"inn": {"info": {"prices": "expensive"}, "reqt": ["phone"]}}
@@ -106,7 +107,7 @@ def test_cost_is_counted_and_a_cap_holds_across_attempts():
     assert len(requests) == 8 - 3 and result.summary["cost"] == pytest.approx(8 * 0.003)
     with pytest.raises(db.DialogbenchError, match="does not count tokens"):
         play(lambda _: Raw(200, {"choices": [{"message": OFFER}]}), token_budget=100)
-    with pytest.raises(db.DialogbenchError, match="another evaluation: system was"):
+    with pytest.raises(db.DialogbenchError, match="another evaluation: temperature was None, and is now 1"):
         play(answer, [GOAL] * 4, "out", temperature=1)
 
 
@@ -306,6 +307,35 @@ def test_a_cap_holds_for_the_whole_call(call):
     with serving(answer) as server, pytest.raises(db.DialogbenchError, match="token_budget"):
         call(db.LLM("m", server.url, token_budget=3000, parallel=1))
     assert sum(len(request["messages"]) == 2 for request in server.requests) == 3
+
+
+@pytest.mark.parametrize("task", ["town", "ferries"])
+def test_a_result_records_what_was_played_and_no_secret(task):
+    secrets = {"extra_headers": {"X-Own": "hush"}, "extra_body": {"source": {"login": "hush", "top_n": 3}}}
+    with serving(script()) as server:
+        brief, rude = (db.LLM("m", server.url, prompt=text, top_p=0.5, **secrets) for text in ("Be brief.", "Be rude."))
+        summary = db.evaluate(brief, task, dialogues=1, out_dir="out").summary
+        with pytest.raises(db.DialogbenchError, match="prompt was 'Be brief.', and is now 'Be rude.'"):
+            db.evaluate(rude, task, dialogues=1, out_dir="out")
+    setup = json.loads(Path("out/setup.json").read_text())
+    assert summary["system"] == brief.label != rude.label and code_hash(lambda: brief) != code_hash(lambda: rude)
+    assert setup["model"] == summary["model"] and summary["model"]["top_p"] == 0.5
+    assert task == "ferries" or (setup["settings"]["protocol"], setup["settings"]["channel"]) == ("served", "words")
+    assert not any("hush" in path.read_text() for path in Path("out").iterdir())
+    assert "\n1 agent: \n1 user:  " in db.as_text(db.score("out").dialogues[0])
+
+
+def test_a_services_policy_reaches_the_model_once_whatever_the_prompt():
+    policy = db.make("ferries").policy.strip()
+    for prompt in ("Be brief.", "{default} Be brief.", f"Be brief. {policy}"):
+        given = db.episodes("ferries", prompt=prompt)[0].messages[0]["content"]
+        assert given.count(policy) == 1 and "Be brief." in given
+
+
+def test_a_failure_under_noise_names_the_noise():
+    failures = [each["failure"] for each in db.evaluate("rule", protocol="served", noise=0.6, dialogues=10).dialogues]
+    texts = [failure["text"] for failure in failures if failure and "misreading" in failure]
+    assert texts and all("garbled, under noise" in text for text in texts)
 
 
 def test_a_models_identity_covers_its_server_but_no_secret():

@@ -91,7 +91,7 @@ def test_a_baseline_with_other_requests_is_refused_by_that_name(capsys):
     played = "oracle", "--task", "ferries", "--dialogues", 2
     assert status(*played, "--requests", 1, "--out-dir", "last") == 0
     assert status(*played, "--requests", 2, "--baseline", "last") == 2
-    assert "another test: requests_per_task was 1, and is 2." in capsys.readouterr().err
+    assert "another test: requests was 1, and is 2." in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("task", ["town", "ferries"])
@@ -115,6 +115,23 @@ def test_a_model_with_unscored_dialogues_does_not_pass():
     with serving(lambda request: next(answers)) as server:
         given = "--dialogues", 2, "--min", 0, "--retries", 0, "--temperature", 0.5, "--parallel", 1
         assert status("m", "--base-url", server.url, *given) == 2 and server.requests[0]["temperature"] == 0.5
+
+
+@pytest.mark.filterwarnings("default:The dialogues in")
+def test_a_gate_on_a_server_plays_anew_and_the_command_speaks_plainly(capsys):
+    with serving(lambda request: {"content": "Goodbye."}) as server:
+        command = "m", "--base-url", server.url, "--dialogues", 1, "--tries", 2, "--out-dir", "out"
+        assert status(*command, "--prompt", "Be brief.") == status(*command, "--prompt", "Be brief.") == 0
+        told = capsys.readouterr()
+        assert re.match(r"Success 0.000 .* on 1 goals, each tried 2 times", told.out) and "pass:" not in told.out
+        assert told.err.startswith("The dialogues in") and server.requests[0]["messages"][0]["content"] == "Be brief."
+        for wrong, message in {
+            ("--prompt", "Be brief.", "--min", 0): "a gate must play anew",
+            ("--promt", "hello"): "Did you mean --prompt?",
+            ("--nosie", 0.3): "Did you mean 'noise'?",
+            ("--trakcer", "mine"): "Did you mean 'tracker'?",
+        }.items():
+            assert status(*command, *wrong) == 2 and message in capsys.readouterr().err
 
 
 def test_the_manual_s_comparison_opens_side_by_side():

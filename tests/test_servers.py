@@ -87,8 +87,24 @@ def test_empty_replies_and_endless_calls_count_against_the_agent():
     summary = play(script(filtered, {}, {"content": "<think>Try Willow House."}))[0].summary
     assert (summary["success"], summary["empty_replies"], summary["transport_errors"]) == (0, 1, 0)
     assert "called no tool" in " ".join(summary["notes"])
-    result, requests = play(script(*[SEARCH] * 3, OFFER, PHONE), max_calls=3)
+    result, requests = play(script(*[SEARCH] * 3, OFFER, PHONE), max_calls=2)
     assert result.dialogues[0]["turns"][1]["sys_text"] == "" and requests[3]["messages"][-1]["role"] == "user"
+    assert len(result.dialogues[0]["turns"][1]["calls"]) == 2 and "past max_calls" in result.summary["notes"][-1]
+    assert play(script(SEARCH, OFFER, PHONE), max_calls=1)[0].summary["success"] == 1
+    stalled = play(script(*[SEARCH] * 2, *[{"content": "Hm."}] * 9), max_calls=1)[0].dialogues[0]
+    assert "misread" not in stalled["failure"]["text"]
+
+
+def test_a_note_says_when_most_calls_are_invalid():
+    notes = play(script(calling("find_inn", {}), OFFER, PHONE))[0].summary["notes"]
+    assert "1 of 1 tool calls were invalid" in notes[-1] and "find_inn" in notes[-1]
+
+
+def test_a_servers_own_parameters_are_not_taken_for_slips():
+    names = """top_p top_k min_p seed stop user n max_tokens max_completion_tokens max_output_tokens max_tool_calls
+    logit_bias logprobs prompt_logprobs cache_prompt parallel_tool_calls service_tier metadata models thinking_budget"""
+    assert set(names.split()) < db.LLM("m", "http://127.0.0.1:1", **dict.fromkeys(names.split(), 1)).record.keys()
+    assert db.LLM("m", "http://127.0.0.1:1", extra_body={"promt": 1}).record["promt"] == 1
 
 
 @pytest.mark.parametrize(
@@ -179,6 +195,9 @@ def test_a_server_that_is_down_or_slow_is_a_clear_error():
         (["m", "http://127.0.0.1:1"], {"api_key": "x"}, "key_variable"),
         (["m", "http://127.0.0.1:1"], {"max_cost": 1}, "input_price"),
         (["m", "http://127.0.0.1:1"], {"replies": "word"}, "Did you mean 'words'"),
+        (["m", "http://127.0.0.1:1"], {"promt": "Hello"}, "Did you mean 'prompt'.*extra_body"),
+        (["m", "http://127.0.0.1:1"], {"noise": 0.3}, "belongs to the evaluation"),
+        (["m", "http://127.0.0.1:1"], {"prompt": __file__}, "name of a file"),
         (["m", "http://127.0.0.1:1"], {"stream": True}, "Leave stream out"),
     ],
 )

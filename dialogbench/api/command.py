@@ -9,9 +9,11 @@ __all__ = []
 import argparse
 import difflib
 import re
+import sys
 import traceback
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+import warnings
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -74,7 +76,7 @@ def chat(folder: Path, system: Any = None, show_acts: bool = False) -> None:
             print(printable(reply))
 
 # %% ../../nbs/20_api/06_command.ipynb #e84f8fae
-_OTHERS = "Any other setting of the task is given likewise, as in --noise 0.3 or --parallel 8."
+_OTHERS = "Any other setting of the task or the model is given likewise, as in --noise 0.3 or --parallel 8."
 _PLAYED = {
     "task": "by default, town",
     "data": "the task's data",
@@ -104,6 +106,7 @@ def _parser() -> argparse.ArgumentParser:
     gate = commands.add_parser("evaluate", help=about, description=about, epilog=_OTHERS, allow_abbrev=False)
     gate.add_argument("agent", metavar="AGENT", help="file.py:Name, a run's folder, a script, or a model's name")
     gate.add_argument("--base-url", help="where the model AGENT is served")
+    gate.add_argument("--prompt", metavar="TEXT", help='the prompt of that model, as in --prompt "$(cat prompt.txt)"')
     gate.add_argument("--min", help="the lowest success that passes")
     gate.add_argument("--baseline", metavar="FOLDER", help="a saved evaluation; its goals and tries are the default")
     gate.add_argument("--junit", metavar="FILE", help="write JUnit XML")
@@ -131,6 +134,15 @@ def _settings(words: Sequence[str], options: Collection[str]) -> dict[str, str]:
     return settings
 
 
+@contextmanager
+def _plain_warnings() -> Iterator[None]:
+    """Without the file and the line of ours that raised them."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: print(printable(str(message)), file=sys.stderr)
+        yield
+
+
+@_plain_warnings()
 def main(arguments: Sequence[str] | None = None) -> None:
     """The command line."""
     given, others = (parser := _parser()).parse_known_args(arguments)

@@ -86,8 +86,9 @@ def evaluate(
     if out_dir is None:
         with _keeping_finished_dialogues():
             return playing()
-    with claimed_for(user_path(out_dir), f"{resolved.name}#{resolved.identity}", built, split, counts.seed) as folder:
-        if (folder / RESULT).exists() and not resolved.is_certain and built.participant(agent):
+    system, participant = f"{resolved.name}#{resolved.identity}", resolved.participant(built)
+    with claimed_for(user_path(out_dir), system, participant, built, split, counts.seed) as folder:
+        if (folder / RESULT).exists() and not resolved.is_certain and participant:
             warnings.warn(
                 f"The dialogues in {folder} are not played again. If a file or a model that {resolved.name} uses has "
                 "changed since, choose another out_dir.",

@@ -24,8 +24,9 @@ from dialogbench.core.interfaces import SPLITS
 from dialogbench.core.registry import TASKS
 from dialogbench.core.settings import Settings, setting
 from dialogbench.runs.opening import open_result
+from dialogbench.runs.results import SETUP
 from dialogbench.runs.task import DEFAULT_TASK, SET_UP, Evaluation, task_record
-from dialogbench.talk.llm import LLM
+from dialogbench.talk.llm import LLM, refuse_slips
 
 Dialogue = Mapping[str, Any]
 SIGNIFICANCE, LISTED = 0.05, 20
@@ -113,8 +114,8 @@ class Gate:
         return self.passed
 
     def __repr__(self) -> str:
-        lines = [] if self.passed else ["The gate fails."]
-        lines += [f"{'pass' if passed else 'FAIL'}: {why}" for passed, why in self.checks.values()]
+        (_, score), *conditions = self.checks.values()
+        lines = [score, *(f"{'pass' if passed else 'FAIL'}: {why}" for passed, why in conditions)]
         if self.regressions:
             lines += ["Passed before, and fail now:", *(f"  {_regression_line(r)}" for r in self.regressions[:LISTED])]
         if rest := self.regressions[LISTED:]:
@@ -158,7 +159,9 @@ class GateSettings(Settings):
 
 def _score_line(summary: Mapping[str, Any]) -> str:
     interval = " (95% interval {:.3f} to {:.3f})".format(*summary["success_ci"]) if "success_ci" in summary else ""
-    return f"Success {summary['success']:.3f}{interval} on {summary.get('dialogues', 'all')} dialogues."
+    count, tries = summary.get("dialogues", "all"), sum(name.startswith("pass^") for name in summary)
+    played = f"{count // tries} goals, each tried {tries} times" if tries else f"{count} dialogues"
+    return f"Success {summary['success']:.3f}{interval} on {played}."
 
 # %% ../../nbs/20_api/07_gate.ipynb #eec732fd
 def gate(
@@ -199,11 +202,12 @@ def _as_the_baseline(before: Evaluation, task: str | None) -> dict[str, Any]:
 def _served_model(name: str, base_url: str, settings: dict[str, Any]) -> LLM:
     """The model. It takes out of `settings` all that are neither `evaluate`'s nor the task's."""
     task = TASKS[choose("task", settings.get("task", DEFAULT_TASK), TASKS)]
-    own = {}
-    for key in settings.keys() - inspect.signature(evaluate).parameters.keys() - task.Settings.model_fields.keys():
+    of_the_test, own = [*inspect.signature(evaluate).parameters, *task.Settings.model_fields], {}
+    for key in sorted(settings.keys() - of_the_test):
         own[key] = text = settings.pop(key)
         with suppress(ValueError):
             own[key] = json.loads(text)
+    refuse_slips(own, [*of_the_test, "min", "baseline", "junit"])
     return LLM(name, base_url, **own)
 
 
@@ -224,6 +228,11 @@ def run_gate(
         if "out_dir" in settings and user_path(settings["out_dir"]) == user_path(baseline):
             raise DialogbenchError("--out-dir is the baseline's folder. Choose another.")
         settings = _as_the_baseline(before, settings.get("task")) | settings
+    if (min is not None or baseline) and "out_dir" in settings and (user_path(settings["out_dir"]) / SETUP).exists():
+        raise DialogbenchError(
+            f"{settings['out_dir']} holds an earlier evaluation, and a gate must play anew. Choose another --out-dir, "
+            "or leave it out. To hold saved dialogues to a mark, use db.gate."
+        )
     result = evaluate(_served_model(agent, base_url, settings) if base_url else agent, **settings)
     found = gate(result, min=min, baseline=before)
     print(found, *map(printable, result.summary.get("notes", ())), sep="\n")

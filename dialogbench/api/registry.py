@@ -64,6 +64,7 @@ SHARED = Family(
         "runs.run:load",
         "runs.task:Task",
         "runs.task:register_task",
+        "talk.dialogue:as_text",
         "talk.llm:LLM",
         "views.curves:LiveCurves",
         "views.curves:plot_curves",

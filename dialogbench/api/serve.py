@@ -27,6 +27,7 @@ from dialogbench.runs.results import RESULT, save_in_claimed, unused_folder
 from dialogbench.runs.task import DEFAULT_TASK, build_task
 from dialogbench.talk.dialogue import Talks
 from dialogbench.talk.journal import one_budget
+from dialogbench.talk.participants import Participant
 from dialogbench.talk.remote import HOW, RemoteDialogues, remote_schemas
 from dialogbench.talk.tools import Toolkit, as_json
 
@@ -125,7 +126,8 @@ def serve(
         raise DialogbenchError(f"Task {task} has no tools to serve.")
     scenarios, system = talks.scenarios(split, counts.dialogues, goals, counts.seed), f"mcp:{name}"
     folder = user_path(out_dir) if out_dir else unused_folder(user_path("runs") / f"served-{built.name}")
-    with claimed_for(folder, system, built, split, counts.seed), one_budget(), ThreadPoolExecutor(1) as thread:
+    client = Participant("system", system, build=lambda tools: None, chats=True)
+    with claimed_for(folder, system, client, built, split, counts.seed), one_budget(), ThreadPoolExecutor(1) as thread:
         dialogues: RemoteDialogues = RemoteDialogues(
             scenarios, counts.tries, folder, lambda: _save(dialogues, folder, system)
         )

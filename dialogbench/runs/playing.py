@@ -20,6 +20,7 @@ from dialogbench.runs.results import claimed
 from dialogbench.runs.setbacks import with_setbacks
 from dialogbench.runs.task import Evaluation, Task, task_record
 from dialogbench.talk.dialogue import of_try
+from dialogbench.talk.participants import Participant
 from dialogbench.talk.summaries import pass_k
 
 # %% ../../nbs/04_runs/26_playing.ipynb #d2423b27
@@ -45,6 +46,10 @@ def joined_tries(tries: Sequence[Evaluation]) -> Evaluation:
     return Evaluation(summary, dialogues, tries[0]._task)
 
 # %% ../../nbs/04_runs/26_playing.ipynb #5bdfff7f
+def _model_of(player: Any) -> dict[str, Any]:
+    return {"model": player.model.record} if isinstance(player, Participant) and player.model else {}
+
+
 def play(
     agent: ResolvedAgent,
     task: Task,
@@ -72,6 +77,8 @@ def play(
     ]
     evaluation = played[0] if len(played) == 1 else joined_tries(played)
     summary = evaluation.summary
+    if isinstance(player, Participant):
+        summary = summary | {"system": player.label} | _model_of(player)
     if agent.run:
         of_training = ("steps", "seconds", "notes", "presets")
         cost = cost or {key: value for key, value in with_setbacks(agent.run).items() if key in of_training}
@@ -81,8 +88,11 @@ def play(
 
 # %% ../../nbs/04_runs/26_playing.ipynb #bf3611ee
 @contextmanager
-def claimed_for(folder: Path, system: str, task: Task, split: str = "test", seed: int = 0) -> Iterator[Path]:
+def claimed_for(
+    folder: Path, system: str, participant: Any, task: Task, split: str = "test", seed: int = 0
+) -> Iterator[Path]:
     """Hold a folder for one system on one task. Only the numbers of dialogues and of tries may change there."""
-    setup, notes = task_record(task)
-    with claimed(folder, {"system": system, "split": str(split).lower(), "seed": seed} | setup, notes):
+    setup, notes = task_record(task, participant)
+    who = _model_of(participant) | {"system": system}  # the model first, so that a refusal names what differs
+    with claimed(folder, who | {"split": str(split).lower(), "seed": seed} | setup, notes):
         yield folder

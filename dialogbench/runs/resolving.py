@@ -10,7 +10,7 @@ import os
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +56,8 @@ class ResolvedAgent:
     task_defaults: Mapping[str, Any] = field(default_factory=dict)
     own_settings: tuple[str, ...] = ()
     """Those of the caller's settings that describe the agent, and not the task."""
+    participant: Callable[[Task], Any] = lambda task: None
+    """Gives the agent as something that talks in a task, if it is that."""
 
     @cached_property
     def identity(self) -> str:
@@ -124,7 +126,10 @@ def _from_code(given: Any) -> ResolvedAgent:
     is_certain = code.is_pinned if isinstance(code, LLM) else learner is not None and not is_own(type(learner))
     travels = is_reference(given) and not isinstance(code, LLM)  # a model stays where its budget is counted
     source = "{}:{}".format(*split_reference(given)) if travels else code
-    return ResolvedAgent(name_of(given), source, lambda task: _own_player(given, task), contents, is_certain)
+    player = partial(_own_player, given)
+    return ResolvedAgent(
+        name_of(given), source, player, contents, is_certain, participant=lambda task: task.participant(given)
+    )
 
 # %% ../../nbs/04_runs/25_resolving.ipynb #bbaff75c
 def _from_run(run: Run, checkpoint: str | int) -> ResolvedAgent:

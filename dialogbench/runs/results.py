@@ -104,7 +104,7 @@ def _check_owner(folder: Path, setup: Record, kind: str) -> None:
         if isinstance(before, dict) and isinstance(now, dict):
             name = next(key for key in before | now if key not in before or key not in now or before[key] != now[key])
             before, now = before.get(name), now.get(name)
-        told = f"{name} was {before!r}, and is now {now!r}"
+        told = f"{name} was {before!r:.300}, and is now {now!r:.300}"
         raise DialogbenchError(f"{folder} holds another {kind}: {told}. Choose another out_dir.")
 
 

@@ -105,6 +105,10 @@ class Task(ABC):
         """A hash of the data as it was read, which saving a file in another way leaves alone."""
         return digest(dict(self.hashes))
 
+    def _as_played(self, system: Any) -> dict[str, Any]:
+        """The settings that follow from who plays. `system` is what `participant` gave."""
+        return {}
+
     def notes(self) -> list[str]:
         """What a reader of a result trained on this task must know."""
         return []
@@ -169,9 +173,9 @@ def build_task(name: str, settings: Mapping[str, Any]) -> Task:
     return task
 
 
-def task_record(task: Task) -> tuple[dict[str, Any], dict[str, Any]]:
+def task_record(task: Task, system: Any = None) -> tuple[dict[str, Any], dict[str, Any]]:
     """For `setup.json`: what defines the task, with files and partners as hashes; and where its data is."""
-    given = task.settings.model_dump(exclude={"parallel"}) if task.settings else {}
+    given = task.settings.model_dump(exclude={"parallel"}) | task._as_played(system) if task.settings else {}
     settings = {name: value for name, value in given.items() if task.partners.get(name, value) == value}
     notes = {}
     if isinstance(data := settings.get("data"), str) and Path(data).expanduser().exists():

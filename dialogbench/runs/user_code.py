@@ -25,6 +25,7 @@ import numpy as np
 from dialogbench.core.errors import DialogbenchError, unknown
 from dialogbench.core.files import digest, read_bytes
 from dialogbench.core.registry import OWN
+from dialogbench.talk.llm import LLM
 from dialogbench.talk.participants import unwrapped
 
 # %% ../../nbs/04_runs/02_user_code.ipynb #7b73b85c
@@ -172,6 +173,8 @@ def _parts(thing: Any) -> Iterator[Any]:
     elif isinstance(thing, property | staticmethod | classmethod | types.MethodType):
         yield thing.fget if isinstance(thing, property) else thing.__func__
         yield getattr(thing, "__self__", None)
+    elif isinstance(thing, LLM):
+        yield thing.label
     elif inspect.ismodule(thing):
         yield read_bytes(Path(thing.__file__)) if is_own(thing) and thing.__file__ else thing.__name__
     elif not isinstance(thing, type | types.FunctionType):

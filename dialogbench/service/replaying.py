@@ -55,7 +55,7 @@ def _play_turn(dialogue: ServiceDialogue, turn: Transcript) -> None:
     for call in turn.get("calls", ()):
         if dialogue.tools.answer(call["tool"], call["arguments"]) != call["result"]:
             raise DialogbenchError(f"its call of {call['tool']} has another result than the records give")
-    dialogue.tools.notes |= {name: turn[name] for name in ("overflow", "error") if name in turn}
+    dialogue.tools.notes |= {name: turn[name] for name in ("overflow", "error", "out_of_calls") if name in turn}
     dialogue.reply(turn.get("sys_text", ""))
 
 

@@ -22,7 +22,8 @@ from dialogbench.service.records import Changes, Key, Records, Table, leaves, pl
 from dialogbench.service.requests import Request
 from dialogbench.talk.tools import Refused, Toolkit
 
-PROMPT = """You are a customer service agent. Serve the customer with the tools, and keep to the policy below.
+ROLE = "You are a customer service agent."
+RULES = """Serve the customer with the tools, and keep to the policy below.
 Before you change any record, find out who the customer is, say what you will do, and wait for their yes.
 Never give away another customer's details.
 
@@ -109,13 +110,18 @@ class Tools(Toolkit):
 
     def __init__(self, world: World, records: Records) -> None:
         super().__init__()
-        self.schemas, self.policy, self.instructions = world.schemas, world.policy, PROMPT.format(policy=world.policy)
+        self.schemas, self.policy = world.schemas, world.policy
+        self.instructions = f"{ROLE} {RULES.format(policy=world.policy)}"
         self._world, self._records = world, records
         self._copy: PrivateDatabase | None = None
         self._writes: list[Write] = []
         self.identified: frozenset[Key] = frozenset()
         self.has_ended = False
         """Whether a tool has ended the dialogue."""
+
+    def with_policy(self, prompt: str) -> str:
+        has_it = " ".join(self.policy.split()) in " ".join(prompt.split())
+        return prompt if has_it else f"{prompt}\n\n{RULES.format(policy=self.policy)}"
 
     @property
     def database(self) -> str:

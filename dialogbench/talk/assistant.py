@@ -14,7 +14,7 @@ from dialogbench.core.awaiting import awaited
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.talk.llm import LLM, ModelSettings, complete
 from dialogbench.talk.messages import Completion, Message, Stopped, normal_message, parsed_object, spoken_text
-from dialogbench.talk.tools import Toolkit
+from dialogbench.talk.tools import Toolkit, as_json
 
 # %% ../../nbs/03_talk/10_assistant.ipynb #d57e3c20
 SILENCE = "..."
@@ -60,7 +60,7 @@ class Assistant:
     def __init__(self, tools: Toolkit, settings: ModelSettings) -> None:
         tools.adapt(settings.rows, settings.replies)
         self.tools, self._settings, self._rounds = tools, settings, 0
-        self._history = History(settings.prompt_or(tools.instructions))
+        self._history = History(tools.with_policy(settings.prompt_or(tools.instructions)))
         self.messages = self._history.messages
 
     def hear(self, text: str) -> None:
@@ -82,14 +82,19 @@ class Assistant:
         return ""
 
     def _run_calls(self, calls: list[Message], aside: str) -> Any:
+        self._rounds += 1
+        is_last = self._rounds > self._settings.max_calls
+        is_reply = self._settings.replies == "acts" and all(call["function"]["name"] == "reply" for call in calls)
+        if is_last and not is_reply:
+            for call in calls:
+                self._history.add_result(call, as_json({"error": "Not run: too many calls before a reply."}))
+            self.tools.notes["out_of_calls"] = True
+            return ""
         for call in calls:
             self._history.add_result(call, self.tools.answer(call["function"]["name"], call["function"]["arguments"]))
         if aside:
             self.tools.notes["calls"][-len(calls)]["aside"] = aside
-        self._rounds += 1
-        if self.tools.spoken is None and self._rounds >= self._settings.max_calls:
-            return ""
-        return self.tools.spoken
+        return "" if is_last and self.tools.spoken is None else self.tools.spoken
 
 # %% ../../nbs/03_talk/10_assistant.ipynb #133d808e
 class ModelAgent:

@@ -64,7 +64,7 @@ class Episode:
 # %% ../../nbs/03_talk/14_episode.ipynb #3e61f837
 def as_chat(turns: Sequence[Mapping[str, Any]], tools: Toolkit, settings: ModelSettings) -> dict[str, list[Message]]:
     """The `messages` and the `tools` of a dialogue's turns."""
-    history = History(settings.prompt_or(tools.instructions))
+    history = History(tools.with_policy(settings.prompt_or(tools.instructions)))
     for heard, turn in zip(turns, turns[1:], strict=False):
         history.add_user(heard["usr_text"])
         for call in turn.get("calls", ()):

@@ -6,15 +6,18 @@
 __all__ = ['LLM']
 
 # %% ../../nbs/03_talk/08_llm.ipynb #f54752bc
+import difflib
 import json
 import os
 import re
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
+
+from pydantic import field_validator
 
 from dialogbench.core.errors import DialogbenchError
 from dialogbench.core.files import PathLike, digest, stamp
@@ -31,12 +34,14 @@ _LOADING = threading.Lock()
 class ModelSettings(Settings):
     """Settings of `db.LLM`."""
 
-    prompt: str | None = setting(None, "Replaces the default prompt. `{default}` in it stands for that prompt.")
+    prompt: str | None = setting(
+        None, "Replaces the default prompt, though not a service's policy. `{default}` in it stands for that prompt."
+    )
     replies: Literal["words", "acts"] = setting(
         "words", "`words` are under the protocol `served`. With `acts` the model replies through a tool, in typed acts."
     )
     rows: int = setting(10, "The most rows that a search shows.", gt=0)
-    max_calls: int = setting(10, "The most messages with tool calls before a reply. After that it is empty.", gt=0)
+    max_calls: int = setting(10, "The most messages with tool calls before a reply. One more, and it is empty.", gt=0)
     parallel: int = setting(8, "Dialogues at once. No result depends on it.", gt=0, le=512)
     retries: int = setting(4, "How often a request is tried again when no answer comes.", ge=0, le=20)
     timeout: float = setting(300.0, "Seconds to wait for one answer.", gt=0)
@@ -49,11 +54,47 @@ class ModelSettings(Settings):
     token_budget: int | None = setting(None, "The same, in tokens read and written.", gt=0)
     device: str = setting("auto", "Where a local model runs.")
 
+    @field_validator("prompt")
+    @classmethod
+    def _is_no_file(cls, prompt: str | None) -> str | None:
+        if prompt and os.path.isfile(os.path.expanduser(prompt)):
+            raise DialogbenchError(
+                f'The prompt is the name of a file. Give its text, as in --prompt "$(cat {prompt})" or '
+                f"prompt=Path({prompt!r}).read_text()."
+            )
+        return prompt
+
     def prompt_or(self, default: str) -> str:
         """The prompt that the model is given."""
         return default if self.prompt is None else self.prompt.replace("{default}", default)
 
 # %% ../../nbs/03_talk/08_llm.ipynb #a30148a9
+_OURS = (*ModelSettings.model_fields, "base_url", "extra_body", "extra_headers", "extra_query")
+_OF_THE_TEST = ("task", "dialogues", "tries", "out_dir", "noise", "protocol", "channel", "judge", "wording")
+
+
+def refuse_slips(names: Iterable[str], of_the_test: Iterable[str] = _OF_THE_TEST) -> None:
+    """Raise at a name that is meant for a model's settings, or for the evaluation's, and not for a server."""
+    known = [*_OURS, *of_the_test]
+    for name in names:
+        if name not in _OURS and (near := difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.8)):
+            hint = (
+                "It belongs to the evaluation, if its task has it." if name in known else f"Did you mean {near[0]!r}?"
+            )
+            raise DialogbenchError(
+                f"A model has no setting {name!r}. {hint} To send it to the server all the same, put it in extra_body."
+            )
+
+# %% ../../nbs/03_talk/08_llm.ipynb #0068e965
+_HARMLESS = ("stop", "tool_choice", "reasoning_effort", "effort", "verbosity", "service_tier", "type")
+
+
+def _recorded(name: str, value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(key): _recorded(key, inner) for key, inner in value.items()}
+    return value if isinstance(value, int | float | None) or name in _HARMLESS else "not recorded"
+
+
 def _extra(options: dict[str, Any], name: str) -> dict[str, Any]:
     """Take out one of the three options that OpenAI's own client has for additions to a request."""
     if not isinstance(extra := options.pop(name, {}), Mapping):
@@ -80,7 +121,7 @@ def _check(model: str, address: Address | None, settings: ModelSettings, options
     except (TypeError, ValueError) as error:
         raise DialogbenchError(f"The options of a request must fit into JSON: {error}.") from None
 
-# %% ../../nbs/03_talk/08_llm.ipynb #fc0fa1a8
+# %% ../../nbs/03_talk/08_llm.ipynb #dd19c45b
 class LLM:
     """A language model: one served at `base_url`, or else a Hugging Face model, by name or folder, run here.
 
@@ -90,7 +131,7 @@ class LLM:
     def __init__(self, model: PathLike, base_url: str | None = None, **settings: Any) -> None:
         if not isinstance(model, str | os.PathLike) or not os.fspath(model).strip():
             raise DialogbenchError(f"A model is given by its name or its folder, not as {model!r}.")
-        given = given_values(settings)
+        refuse_slips(given := given_values(settings))
         self.model, self.settings = os.fspath(model), ModelSettings.among(given)
         self._address = None if base_url is None else Address(str(base_url))
         self._options = {name: value for name, value in given.items() if name not in ModelSettings.model_fields}
@@ -112,13 +153,21 @@ class LLM:
         """Whether `label` covers the weights, as it does for a folder. What a server holds cannot be known."""
         return not self._address and Path(self.model).expanduser().is_dir()
 
+    @property
+    def _asked(self) -> dict[str, Any]:
+        return self.settings.model_dump(include={"prompt", "replies", "rows", "max_calls"})
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """For a result: its name, prompt and options, with no address, key or header."""
+        return {"name": self.model, **self._asked, **_recorded("", self._options)}
+
     @cached_property
     def label(self) -> str:
         """`own:name#hash`. The hash covers all that we know of that can change an answer."""
         folder = Path(self.model).expanduser()
         files = [entry[1:] for entry in stamp(sorted(folder.iterdir()))] if self.is_pinned else []
-        asked = self.settings.model_dump(include={"prompt", "replies", "rows", "max_calls"})
-        known = [asked, sorted(self._options.items()), files, *self._server()]
+        known = [self._asked, sorted(self._options.items()), files, *self._server()]
         return f"{OWN}{folder.resolve().name if files else self.model}#{digest(known)}"
 
     def _server(self) -> list[Any]:

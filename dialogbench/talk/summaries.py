@@ -53,6 +53,13 @@ def _notes_on_calls(turns: Sequence[Mapping[str, Any]], calls: Sequence[Mapping[
         yield "The model called no tool. Check that the server's chat template shows it the tools."
 
 
+def _notes_on_waste(turns: Sequence[Mapping[str, Any]], calls: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    if (bad := [call for call in calls if call.get("bad")]) and 2 * len(bad) >= len(calls):
+        yield f"{len(bad)} of {len(calls)} tool calls were invalid. The first got: {bad[0]['result']:.200}"
+    if count := sum("out_of_calls" in turn for turn in turns):
+        yield f"{count} replies were empty, since the agent went on calling tools past max_calls."
+
+
 def _notes_on_cuts(part: str, used: Mapping[str, Any]) -> Iterator[str]:
     if count := used["cut_by_length"]:
         yield f'{count} of the {part}\'s answers ended with finish_reason "length". Raise max_tokens.'
@@ -75,6 +82,7 @@ def usage(models: Mapping[str, LLM], journal: Journal, dialogues: Sequence[Trans
         figures |= {"tool_calls": len(calls), "bad_calls": sum(bool(call.get("bad")) for call in calls)}
     if "system" in models:
         notes += _notes_on_calls(turns, calls)
+    notes += _notes_on_waste(turns, calls)
     return figures | ({"transport_errors": 0} if models else {}) | ({"notes": notes} if notes else {})
 
 

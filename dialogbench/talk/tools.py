@@ -61,6 +61,10 @@ class Toolkit(ABC):
         if replies != "words":
             raise DialogbenchError("This task has no dialogue acts. Leave `replies` out.")
 
+    def with_policy(self, prompt: str) -> str:
+        """An agent's prompt, with any policy that it is held to and that the prompt leaves out."""
+        return prompt
+
     def call(self, name: str, arguments: Mapping[str, Any] | str = "{}") -> Any:
         """A tool's result, fit for JSON. `arguments` may be JSON text. A wrong call raises `DialogbenchError`."""
         text = arguments if isinstance(arguments, str) else as_json(arguments)

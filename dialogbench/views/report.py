@@ -33,6 +33,8 @@ def headline(summary: dict[str, Any]) -> str:
     spread = " (95% interval {:.3f} to {:.3f})".format(*interval) if interval else ""
     unit = "dialogues" if name == "success" else "episodes"
     goals = f"{summary.get('dialogues', 'the')} {summary.get('split', 'scored')} {unit}"
+    if tries := sum(key.startswith("pass^") for key in summary):
+        goals += f" ({summary['dialogues'] // tries} goals, each tried {tries} times)"
     if summary.get("nodes_shown_free") is not None:
         goals += f", with {summary['nodes_shown_free']:.1f} nodes shown to a free user"
     return f"{name.title()} {summary[name]:.3f}{spread} on {goals}"

@@ -105,7 +105,8 @@ def _note_misreading(game: Game, dialogue: Transcript, failure: dict[str, Any]) 
     until = failure["turn"] if failure["cause"] in (FALSE, POINTLESS) else len(dialogue["turns"])
     if found := misreading(game.world, dialogue, failure["domain"], until):
         failure["misreading"] = found
-        failure["text"] += f". It began with a misreading in turn {found['turn']}: {found['text']}"
+        how = "the user's words reaching the system garbled, under noise," if dialogue.get("noise") else "a misreading"
+        failure["text"] += f". It began with {how} in turn {found['turn']}: {found['text']}"
 
 # %% ../../../nbs/10_acts/03_scoring/09_verdict.ipynb #4ee94ce3
 def _scores(game: Game, dialogue: Transcript) -> tuple[dict[str, Any], list[Reason]]:

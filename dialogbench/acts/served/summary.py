@@ -21,10 +21,10 @@ BY_RULES = (
 
 # %% ../../../nbs/10_acts/08_served/09_summary.ipynb #19f30bfd
 def note_lost_turn(dialogue: Transcript, failure: dict[str, Any]) -> None:
-    """Say that a reply may have been misread, if the user left soon after it."""
+    """Say that a reply may have been misread, if the user left soon after it, and had met no silence."""
     turns = dialogue["turns"]
     lost = [number for number, turn in enumerate(turns) if turn.get("lost") and number >= len(turns) - 3]
-    if lost and failure["cause"] != FALSE and turns[lost[0]].get("sys_text"):
+    if lost and failure["cause"] != FALSE and all(turn.get("sys_text") for turn in turns[1:]):
         failure["lost_at"] = lost[0]
         failure["text"] += f". The user did not find what it needed in reply {lost[0]}, which may have been misread"
 

@@ -91,7 +91,7 @@ def participant(role: str, code: Any, world: World | None = None) -> Participant
     else:
         label, loaded = label_of(code), load_reference(code) if is_reference(code) else code
     if role == "system" and (isinstance(loaded, LLM) or is_chat_function(loaded)):
-        return as_system(loaded, label)
+        return as_system(loaded, loaded.label if isinstance(loaded, LLM) else label)
     if isinstance(loaded, LLM):
         return _played_by(loaded, role, world)
     _check_fits(role, loaded)

@@ -83,6 +83,11 @@ class ActTask(TrainingTask):
         """The task in which a system is played."""
         return self._served if replies_in_text(system) else self
 
+    def _as_played(self, system: Any) -> dict[str, Any]:
+        task = self.for_system(system)
+        channel = task.channels.between(system, task.user, "test")
+        return {"protocol": task.settings.protocol, "channel": channel.setup["channel"] if channel else "acts"}
+
     def _identified(
         self,
         game: Game,

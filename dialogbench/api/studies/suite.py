@@ -34,7 +34,7 @@ def _play_cell(agent: ResolvedAgent, identity: str, cell: Cell, data: Data, fold
         folder.mkdir(parents=True, exist_ok=True)
         write_json(folder / UNPLAYED, {"why": str(error)})
         return
-    with claimed_for(folder, f"{agent.name}#{identity}", task):
+    with claimed_for(folder, f"{agent.name}#{identity}", agent.participant(task), task):
         played = play(agent, task, "test", cell.goals, tries=TRIES, folder=folder, alone=True)
         if lost := TRIES * cell.goals - len(played.dialogues):
             raise DialogbenchError(f"{lost} dialogues were lost to transport errors.")
