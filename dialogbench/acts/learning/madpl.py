@@ -57,7 +57,8 @@ class MADPLSettings(CloningSettings):
         0.5, "The share of dialogues with a scripted side: half the agenda user, half the rule system.", ge=0, le=1
     )
     demonstrations: str = setting("rule", "A scripted system, `corpus`, a file of transcripts or a run folder.")
-    clone_steps: int = setting(100_000, "Examples to clone first, for each side that no run starts.", ge=0)
+    demonstration_steps: int = setting(60_000, "Transitions to record, if they are played.", gt=0)
+    clone_steps: int = setting(300_000, "Examples to clone first, for each side that no run starts.", ge=0)
     clone_lr: float = setting(2e-3, "The learning rate while cloning.", gt=0)
     clone_batch_size: int = setting(64, "Examples in a gradient step while cloning.", gt=0)
     positive_weight: float = setting(2.5, "The weight of acts that were said.", gt=0)
@@ -107,7 +108,7 @@ class MADPL(MLE):
         "cloned": {"learning": "neither", "steps": 100_000},
         "system_only": {"learning": "system", "critic": "role"},
         "user_only": {"learning": "user", "critic": "role"},
-        "published": {"scripted_share": 0.0, "demonstrations": "auto", "steps": 400_000},
+        "published": {"scripted_share": 0.0, "demonstrations": "auto", "clone_steps": 100_000, "steps": 400_000},
         "scripted": {"scripted_share": 0.5, "demonstrations": "rule"},
     }
     two_sided, plays = True, True
