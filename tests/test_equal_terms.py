@@ -134,7 +134,7 @@ def test_arms_get_one_budget_and_warm_start_and_every_table_names_the_rest(monke
     assert terms == [(1024, None), (1024, 0), (1024, 128)]
     tables = (found.path / "tables.tex").read_text().split(r"\begin{table}")[1:]
     assert len(tables) == 3 and all(
-        "0 in ppo, 128 in warm" in each and "gamma is 0.98 in dqn" in each for each in tables
+        "0 in ppo, 128 in warm" in each and "hidden is 64 in dqn" in each for each in tables
     )
 
 

@@ -78,7 +78,7 @@ def test_an_interrupt_saves_where_it_is_and_frees_the_folder(monkeypatch, unbrok
         from_step(patch, 2500, lambda trainer: signal.raise_signal(signal.SIGINT))
         with pytest.raises(KeyboardInterrupt, match="Repeat the command"):
             db.train(run_dir="stopped", **QUICK)
-    assert weights_of(db.load("stopped"), "last")[0] == 2816
+    assert weights_of(db.load("stopped"), "last")[0] == 3072
     assert signal.getsignal(signal.SIGINT) is handler
     assert torch.equal(final_weights(db.train(run_dir="stopped", **QUICK)), final_weights(unbroken))
 

@@ -99,7 +99,7 @@ def test_a_policy_answers_outside_the_simulator():
     assert desk.belief == {}
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::ResourceWarning")  # an earlier test's sockets may be collected here
 @pytest.mark.parametrize("actions", ["single", "multi"])
 @pytest.mark.parametrize("name", ["Town-v2", "MultiWOZ-v2", "MultiWOZConvLab2-v1", "Custom-v2"])
 def test_gymnasiums_checker(request, name, actions):

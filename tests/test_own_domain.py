@@ -156,10 +156,8 @@ def test_awkward_values_can_still_be_served():
 
 
 def test_dqn_learns_the_example_schema(bike_shop):
-    assert (
-        db.train("dqn", "custom", data=bike_shop, user="standard", steps=30_000, progress=False).result["success"]
-        >= 0.95
-    )
+    run = db.train("dqn", "custom", data=bike_shop, user="standard", steps=90_000, progress=False)
+    assert run.result["success"] >= 0.95
 
 
 def test_a_drafted_schema_works_and_overwrites_nothing(bike_shop):

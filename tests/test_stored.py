@@ -62,11 +62,12 @@ def test_a_stored_run_opens_whole_and_goes_on(folder):
         assert [d[played] for d in again.dialogues] == [d[played] for d in stored]
     else:
         assert "protocol_version" in result, "only the rules of acts and of text have changed"
-    command = {name: run.settings[name] for name in ("algo", "task", "device", "progress")} | {"run_dir": "run"}
+    given = ("algo", "task", "device", "progress", *run.config["given"])
+    command = {name: run.settings[name] for name in given} | {"run_dir": "run"}
     assert db.train(**command).result == result and contents("run") == contents(folder)
 
     before = dict(tensors_in(weights_of(run, "last")[1]))
-    longer = db.train(**command, steps=2 * result["steps"])
+    longer = db.train(**command | {"steps": 2 * result["steps"]})
     assert {name for name, value in run.settings.items() if longer.settings[name] != value} <= {"steps", "run_dir"}
     assert longer.result["steps"] > result["steps"] and longer.metrics[: len(metrics)] == metrics
     assert any(not weight.equal(before[name]) for name, weight in tensors_in(weights_of(longer, "last")[1]))

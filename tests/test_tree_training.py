@@ -288,7 +288,7 @@ def test_off_as_yaml_hands_it_over():
 def test_a_graph_of_one_s_own_is_explored_with_a_sentence_encoder():
     bench = db.explore([], "tree", data=shutil.copytree(EXAMPLE, "graph"), encoder="all-MiniLM-L6-v2+ngrams+yesno")
     stepper = bench.panel(0)
-    assert "db-label" in stepper.internals.value
+    assert "db-label" in stepper.picture.value
     stepper.say("Who composed the Moonlight Sonata?")
     assert OFF_SUBJECT in stepper.picture.value
     stepper.say("Somebody has pinched my bicycle")  # which shares hardly a word with the graph

@@ -87,7 +87,10 @@ class Stepper(Panel):
         self.page = (kind or page_of(subject.task))(self, subject)
         refill(self.controls, *self.page.controls)
         refill(self.below, *self.page.below)
-        self.offer(self.beside, [NOBODY, *([BASELINE] if subject.baseline else []), *subject.systems], BASELINE)
+        if subject.baseline:
+            self.offer(self.beside, [NOBODY, BASELINE, *subject.systems], BASELINE)
+        else:
+            self.offer(self.beside, [NOBODY, *subject.systems])
         with self.quietly():
             if type(before) is not type(self.page):
                 self.cursor.value = 0
