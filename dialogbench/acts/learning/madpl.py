@@ -54,7 +54,7 @@ class MADPLSettings(CloningSettings):
     critic: Critic = setting("hybrid", _WHAT)
     turn_updates: int = setting(10, "Rollouts for which a side learns, when they learn in turn.", gt=0)
     scripted_share: float = setting(
-        0.5, "The share of dialogues with a scripted side: half the agenda user, half the rule system.", ge=0, le=1
+        0.75, "The share of dialogues with a scripted side: half the agenda user, half the rule system.", ge=0, le=1
     )
     demonstrations: str = setting("rule", "A scripted system, `corpus`, a file of transcripts or a run folder.")
     demonstration_steps: int = setting(60_000, "Transitions to record, if they are played.", gt=0)
