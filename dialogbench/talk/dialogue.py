@@ -95,7 +95,8 @@ def as_text(dialogue: Transcript) -> str:
     lines = [f"{name}: {dialogue[name]}" for name in ("user", "goal") if name in dialogue]
     for number, turn in enumerate(dialogue["turns"]):
         for call in turn.get("calls", ()):
-            lines.append(f"{number} tool:  {call['tool']} {call['arguments']} -> {call['result']:.200}")
+            result = call["result"] if len(call["result"]) <= 200 else f"{call['result']:.200}…"
+            lines.append(f"{number} tool:  {call['tool']} {call['arguments']} -> {result}")
         if number:
             lines.append(f"{number} agent: {turn.get('sys_text', turn.get('sys', ''))}")
         lines.append(f"{number} user:  {turn.get('usr_text', turn.get('usr', ''))}")
