@@ -120,6 +120,11 @@ def test_the_examples_of_files_are_read(tutorial_files):
     assert db.score("logs.jsonl", "custom", data="my_shop").summary["success"] == 1
 
 
+def test_the_tutorials_service_is_short_and_can_be_solved(tutorial_files):
+    assert len(Path("library.py").read_text("utf-8").splitlines()) < 60
+    assert db.evaluate("oracle", "service", data="library.py:library", dialogues=20).summary["success"] == 1
+
+
 def test_an_example_that_is_left_to_another_test_is_in_it():
     for (page, mark), test in RUN_ELSEWHERE.items():
         assert f'manual("{page}", "{mark}")' in (ROOT / "tests" / test).read_text("utf-8"), (page, mark)
