@@ -91,11 +91,11 @@ def measure(name: str, tags: Sequence[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         nbformat.write(notebook, chosen := Path(folder, path.name))
         done = papermill.execute_notebook(chosen, None, cwd=RUNS, progress_bar=False)
-    outputs = {cell.id: cell.outputs for cell in done.cells if _tags(cell)}
+    outputs = {cell.id: list(filter(_is_result, cell.outputs)) for cell in done.cells if _tags(cell)}
     notebook = nbformat.read(path, 4)  # it may have been edited meanwhile
     for cell in notebook.cells:
         if outputs.get(cell.id):  # a cell that could measure nothing keeps what it had
-            cell.outputs = [output for output in outputs[cell.id] if _is_result(output)]
+            cell.outputs = outputs[cell.id]
     nbformat.write(notebook, path)
 
 

@@ -84,7 +84,8 @@ class Tools(Toolkit):
     def _run_search(self, domain: Domain, arguments: Mapping[str, Any]) -> dict[str, Any]:
         names = catalogue(self._game.world)
         rows = self._last_found[domain.name] = search_rows(self._state, domain, names.by_slot(domain, arguments))
-        return found(self._game, domain, rows, self._rows, self._state.issued(domain))
+        issued = {} if domain.size else self._state.issued(domain)
+        return found(self._game, domain, rows, self._rows, issued)
 
     def _run_book(self, domain: Domain, arguments: dict[str, Any]) -> dict[str, Any]:
         number = arguments.pop(ROW_ID, None)
